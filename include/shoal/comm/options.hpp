@@ -1,0 +1,60 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace shoal::comm {
+
+enum class Transport : std::uint8_t {
+  Auto,  ///< Shared memory inside a host, TCP between hosts.
+  Tcp,   ///< TCP everywhere.
+};
+
+/// Settings that a group has for itself, also when it is split from another.
+struct GroupOptions {
+  /// Connect in the constructor instead of in the first collective.
+  bool eager = false;
+  /// How long start-up, and each call, may wait for other ranks. A call warns once, after half of it or a minute.
+  std::chrono::milliseconds timeout = std::chrono::minutes(30);
+};
+
+/// Settings of a group made from a store. Groups split from it inherit all but `group`. An empty optional is taken
+/// from the environment variable named beside it.
+struct Options {
+  GroupOptions group;
+  /// SHOAL_TRANSPORT: "auto" (the default) or "tcp".
+  std::optional<Transport> transport;
+  /// SHOAL_SOCKET_IFNAME: the network interface to listen on. By default, the one that routes to `store_host`.
+  std::optional<std::string> interface;
+  /// The name or address of the store's machine. If it is empty and no interface is set, ranks listen on loopback.
+  std::string store_host;
+  /// SHOAL_PEER_TIMEOUT, in seconds: a host that is unreachable for this long is reported lost. By default 30 s.
+  std::optional<std::chrono::milliseconds> peer_timeout;
+  /// SHOAL_HOST: ranks share memory only if they also agree on this, so one machine can stand in for several.
+  std::optional<std::string> host;
+  /// SHOAL_ISA: "baseline", "avx2" or "avx512". By default, the best that the processor has.
+  std::optional<std::string> instruction_set;
+  /// The step in which large calls move through shared memory: a multiple of 64, the same on all ranks.
+  std::size_t chunk_bytes = std::size_t{256} << 10;
+  /// The number that reports use for each rank, such as its rank in the whole job. By default, its rank here.
+  std::vector<int> names;
+  /// Polled about every 50 ms on a caller's thread while it is blocked. Returning true aborts the group.
+  std::function<bool()> interrupted;
+  /// Receives warnings, on any thread. By default they go to standard error.
+  std::function<void(const std::string&)> warn;
+};
+
+struct CallOptions {
+  /// Shown in reports. It is part of the call's signature, so all ranks must pass the same one.
+  std::string_view label;
+  /// By default, the group's.
+  std::optional<std::chrono::milliseconds> timeout;
+};
+
+}  // namespace shoal::comm
