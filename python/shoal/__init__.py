@@ -1,0 +1,61 @@
+"""Shoal: a torch.distributed backend, fully sharded training and checkpoints."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from shoal import _torch_check  # noqa: F401
+
+# isort: split
+from shoal import _C  # noqa: F401
+from shoal._build import VERSION as __version__
+
+if TYPE_CHECKING:
+    from shoal.checkpoint import load, save
+    from shoal.fsdp import (
+        CPUOffloadPolicy,
+        FSDPModule,
+        GradScaler,
+        MixedPrecisionPolicy,
+        OffloadPolicy,
+        fully_shard,
+        materialize,
+        register_fsdp_forward_method,
+        replicate,
+        statistics,
+        summon_full_params,
+    )
+
+__all__ = [
+    "CPUOffloadPolicy",
+    "FSDPModule",
+    "GradScaler",
+    "MixedPrecisionPolicy",
+    "OffloadPolicy",
+    "__version__",
+    "fully_shard",
+    "load",
+    "materialize",
+    "register_fsdp_forward_method",
+    "replicate",
+    "save",
+    "statistics",
+    "summon_full_params",
+]
+
+_CHECKPOINT_NAMES = ("load", "save")
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        """Loads the upper layers on first use: they import DTensor, which users of the backend alone do not need."""
+        if name in ("checkpoint", "fsdp"):
+            return importlib.import_module(f"shoal.{name}")
+        if name not in __all__:
+            raise AttributeError(f"module 'shoal' has no attribute '{name}'")
+        layer = "checkpoint" if name in _CHECKPOINT_NAMES else "fsdp"
+        globals()[name] = getattr(importlib.import_module(f"shoal.{layer}"), name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <torch/csrc/utils/pybind.h>
+
+/// Each function adds one layer to the extension shoal._C.
+namespace shoal::python {
+
+void bind_backend(pybind11::module_& module);
+void bind_fsdp(pybind11::module_& module);
+void bind_checkpoint(pybind11::module_& module);
+
+}  // namespace shoal::python

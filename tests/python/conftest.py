@@ -1,0 +1,13 @@
+"""Imports torch once, before any test forks its ranks. Tests use `harness`, which lies beside this file."""
+
+import os
+
+# A forked child hangs in its first parallel region if its parent ever started OpenMP's threads.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+import torch
+
+import shoal  # noqa: F401
+
+torch.set_num_threads(1)
