@@ -1,0 +1,158 @@
+#include "backend/staging.hpp"
+
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <condition_variable>
+#include <cstdlib>
+#include <deque>
+#include <string_view>
+#include <thread>
+#include <utility>
+
+#include "shoal/backend/record_streams.hpp"
+
+namespace shoal::backend {
+namespace {
+
+using StagingClock = std::chrono::steady_clock;
+
+bool avoid_record_streams_from_environment() {
+  const char* text = std::getenv("SHOAL_AVOID_RECORD_STREAMS");
+  const std::string_view value = text ? text : "";
+  TORCH_CHECK_VALUE(value.empty() || value == "0" || value == "1", "SHOAL_AVOID_RECORD_STREAMS is \"", value,
+                    "\", but must be 0 or 1.");
+  return value == "1";
+}
+
+/// Returns what went wrong, if anything. It polls because an event's own wait has no deadline.
+std::optional<std::string> wait_for_device(const Transfer& transfer, std::chrono::milliseconds timeout) {
+  constexpr std::chrono::microseconds kSpin(200);
+  constexpr std::chrono::microseconds kLongestNap(1000);
+  const auto began = StagingClock::now();
+  try {
+    while (!transfer.on_host()) {
+      const auto waited = std::chrono::duration_cast<std::chrono::microseconds>(StagingClock::now() - began);
+      if (std::chrono::duration_cast<std::chrono::milliseconds>(waited) >= timeout) {
+        return c10::str(transfer.device(), " did not finish the kernels ahead of a call within ", timeout.count(),
+                        " ms");
+      }
+      if (waited < kSpin) {
+        std::this_thread::yield();
+      } else {
+        std::this_thread::sleep_for(std::min(waited / 16, kLongestNap));
+      }
+    }
+  } catch (const c10::Error& error) {
+    return c10::str(transfer.device(), " failed: ", error.what_without_backtrace());
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+/// Runs jobs in order. Its thread shares in owning it, because a job may drop the last reference to the group.
+class Staging::Queue {
+ public:
+  static std::shared_ptr<Queue> start() {
+    auto queue = std::make_shared<Queue>();
+    queue->thread_ = std::thread([queue] { queue->serve(); });
+    return queue;
+  }
+
+  void push(std::function<void()> job) {
+    const std::lock_guard lock(mutex_);
+    jobs_.push_back(std::move(job));
+    ++pushed_;
+    changed_.notify_all();
+  }
+
+  /// Each job has its own deadline, which bounds this wait.
+  void wait_for_earlier_jobs() {
+    if (!can_wait()) return;
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [this, earlier = pushed_] { return finished_ >= earlier; });
+  }
+
+  void stop() {
+    if (getpid() != process_) return;  // A forked child has no thread to stop, and the thread's share keeps this alive.
+    {
+      const std::lock_guard lock(mutex_);
+      stopping_ = true;
+      changed_.notify_all();
+    }
+    if (can_wait()) {
+      thread_.join();
+    } else {
+      thread_.detach();
+    }
+  }
+
+ private:
+  bool can_wait() const { return getpid() == process_ && std::this_thread::get_id() != thread_.get_id(); }
+
+  void serve() {
+    std::unique_lock lock(mutex_);
+    while (true) {
+      changed_.wait(lock, [this] { return stopping_ || !jobs_.empty(); });
+      if (jobs_.empty()) return;
+      std::function<void()> job = std::move(jobs_.front());
+      jobs_.pop_front();
+      lock.unlock();
+      job();
+      job = nullptr;
+      lock.lock();
+      ++finished_;
+      changed_.notify_all();
+    }
+  }
+
+  const pid_t process_ = getpid();
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<std::function<void()>> jobs_;
+  std::uint64_t pushed_ = 0;
+  std::uint64_t finished_ = 0;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+Staging::Staging(std::optional<bool> avoid_record_streams, std::function<void(const std::string&)> abort)
+    : avoid_record_streams_(avoid_record_streams ? *avoid_record_streams : avoid_record_streams_from_environment()),
+      abort_(std::move(abort)) {}
+
+Staging::~Staging() {
+  if (queue_) queue_->stop();
+}
+
+std::shared_ptr<Transfer> Staging::begin(c10::Device device, bool prefers_hold) {
+  TORCH_CHECK_VALUE(!device.is_meta(), "A tensor on the meta device has no data to communicate.");
+  const bool hold = AvoidRecordStreams::current().value_or(prefers_hold || avoid_record_streams_);
+
+  const std::lock_guard lock(mutex_);
+  auto found = std::ranges::find(streams_, device, [](const CopyStreams& pair) { return pair.to_host.device(); });
+  if (found == streams_.end()) {
+    const c10::impl::VirtualGuardImpl runtime(device.type());
+    const auto stream = [&] { return runtime.getStreamFromGlobalPool(device, /*isHighPriority=*/true); };
+    found = streams_.insert(found, {stream(), stream()});
+  }
+  if (!queue_) {
+    queue_ = Queue::start();
+    used_.store(true, std::memory_order_release);
+  }
+  return std::make_shared<Transfer>(*found, hold);
+}
+
+void Staging::when_on_host(std::shared_ptr<Transfer> transfer, std::chrono::milliseconds timeout,
+                           std::function<void()> start) {
+  transfer->copy_in();
+  queue_->push([transfer = std::move(transfer), timeout, start = std::move(start), abort = abort_] {
+    if (const auto trouble = wait_for_device(*transfer, timeout)) abort(*trouble);
+    start();
+  });
+}
+
+void Staging::wait_until_idle() const { queue_->wait_for_earlier_jobs(); }
+
+}  // namespace shoal::backend

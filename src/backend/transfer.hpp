@@ -1,0 +1,66 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/Event.h>
+#include <c10/core/Stream.h>
+
+#include <cstdint>
+#include <functional>
+#include <mutex>
+#include <vector>
+
+namespace shoal::backend {
+
+enum class Access : std::uint8_t { Read, Write, ReadWrite };
+
+/// One stream for each direction, so that a call's results never queue behind a later call's wait for its inputs.
+struct CopyStreams {
+  c10::Stream to_host;
+  c10::Stream to_device;
+};
+
+/// Takes one call's device tensors to pinned memory and back, and keeps the allocator off them meanwhile.
+class Transfer {
+ public:
+  /// `hold` keeps the tensors alive until join(). Otherwise they are recorded on the streams that touch them.
+  Transfer(CopyStreams streams, bool hold);
+  ~Transfer();
+  Transfer(const Transfer&) = delete;
+  Transfer& operator=(const Transfer&) = delete;
+
+  c10::Device device() const { return streams_.to_host.device(); }
+
+  /// A contiguous pinned tensor that takes the place of `tensor`, and lives as long as this object. Its data is not
+  /// there until on_host().
+  at::Tensor stand_in(const at::Tensor& tensor, Access access);
+
+  /// Queues the inputs' copies behind the work on the current stream.
+  void copy_in();
+  /// Whether the device has got through those copies, and so through all that came before the call.
+  bool on_host() const { return copied_in_.query(); }
+
+  /// After the call has succeeded, on any thread: queues the outputs' copies and then runs `done` with their stream
+  /// current, which is where a future must be completed. Throws if the device refuses a copy.
+  void copy_back(const std::function<void()>& done);
+
+  /// After copy_back(): makes the current stream wait for the outputs, and lets go of held tensors.
+  void join();
+
+ private:
+  struct Pair {
+    at::Tensor device;
+    at::Tensor host;
+    Access access;
+  };
+  void record_streams(const Pair& pair) const;
+
+  CopyStreams streams_;
+  bool hold_;
+  c10::Event copied_in_;
+  c10::Event copied_back_;
+  std::vector<Pair> pairs_;
+  std::mutex held_mutex_;
+  std::vector<Pair> held_;
+};
+
+}  // namespace shoal::backend
