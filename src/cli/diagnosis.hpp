@@ -1,0 +1,42 @@
+#pragma once
+
+#include <set>
+#include <string>
+#include <vector>
+
+#include "shoal/comm/communicator.hpp"
+
+namespace shoal::cli {
+
+struct RankFacts {
+  comm::Description::Member member;
+  std::string kernel;  ///< The same for all ranks that one running kernel serves, in whatever container.
+  std::string instruction_set;
+  std::string torch_version;
+  std::set<int> cpus;
+  int threads = 0;  ///< OMP_NUM_THREADS, or 0 if it is not set.
+  bool forced_tcp = false;
+  bool named_host = false;  ///< SHOAL_HOST is set.
+  bool huge_pages = true;
+};
+
+/// All-reduce inside one host, or between the first ranks of two.
+struct LinkFacts {
+  int from_host = 0;
+  int to_host = 0;
+  double microseconds = 0;
+  double gigabytes_per_second = 0;
+};
+
+struct JobFacts {
+  std::vector<RankFacts> ranks;
+  std::vector<LinkFacts> links;
+};
+
+/// "inside host 0", or "from host 0 to host 1".
+std::string name_of(const LinkFacts& link);
+
+/// What is wrong or slow, each with its remedy.
+std::vector<std::string> diagnose(const JobFacts& job);
+
+}  // namespace shoal::cli

@@ -1,0 +1,177 @@
+#include "cli/doctor.hpp"
+
+#include <sched.h>
+#include <torch/headeronly/version.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <fstream>
+
+#include "cli/diagnosis.hpp"
+#include "cli/text.hpp"
+#include "cli/timing.hpp"
+#include "shoal/backend/launch.hpp"
+
+namespace shoal::cli {
+namespace {
+
+/// What a rank knows of itself, in a form that can be gathered.
+struct SelfReport {
+  using Word = std::array<char, 48>;
+  Word kernel;
+  Word instruction_set;
+  Word torch_version;
+  cpu_set_t cpus;
+  int threads;
+  bool forced_tcp;
+  bool named_host;
+  bool huge_pages;
+};
+
+SelfReport::Word to_word(const std::string& text) {
+  SelfReport::Word word{};
+  text.copy(word.data(), word.size() - 1);
+  return word;
+}
+
+std::string first_line(const char* path) {
+  std::string line;
+  std::getline(std::ifstream(path), line);
+  return line;
+}
+
+std::string variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+template <typename Value>
+std::vector<Value> gather_values(comm::Communicator& world, const Value& value) {
+  std::vector<Value> values(static_cast<std::size_t>(world.size()));
+  world.run(comm::AllGather{&value, values.data(), sizeof(Value)});
+  return values;
+}
+
+std::vector<RankFacts> examine_ranks(comm::Communicator& world) {
+  const comm::Description description = world.describe();
+  const std::string boot = first_line("/proc/sys/kernel/random/boot_id");
+  SelfReport self{
+      .kernel = to_word(boot.empty() ? description.members[static_cast<std::size_t>(world.rank())].machine : boot),
+      .instruction_set = to_word(description.instruction_set),
+      .torch_version = to_word(TORCH_VERSION),
+      .threads = static_cast<int>(std::strtol(variable("OMP_NUM_THREADS").c_str(), nullptr, 10)),
+      .forced_tcp = variable("SHOAL_TRANSPORT") == "tcp",
+      .named_host = !variable("SHOAL_HOST").empty(),
+      .huge_pages = first_line("/sys/kernel/mm/transparent_hugepage/enabled").find("[never]") == std::string::npos};
+  sched_getaffinity(0, sizeof self.cpus, &self.cpus);
+
+  std::vector<RankFacts> ranks;
+  for (const SelfReport& report : gather_values(world, self)) {
+    std::set<int> cpus;
+    for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+      if (CPU_ISSET(cpu, &report.cpus)) cpus.insert(cpu);
+    }
+    ranks.push_back({description.members[ranks.size()], report.kernel.data(), report.instruction_set.data(),
+                     report.torch_version.data(), cpus, report.threads, report.forced_tcp, report.named_host,
+                     report.huge_pages});
+  }
+  return ranks;
+}
+
+LinkFacts measure_link(comm::Communicator& group, int from_host, int to_host) {
+  return {from_host, to_host, time_cell(group, {.bytes = 8}, 5, 40).microseconds,
+          time_cell(group, {.bytes = std::size_t{8} << 20}, 3, 1).bus_bandwidth};
+}
+
+/// Measures every host, then a ring through all hosts, in at most four rounds however many there are.
+std::vector<LinkFacts> examine_links(comm::Communicator& world, const std::vector<RankFacts>& ranks) {
+  std::vector<std::vector<int>> hosts;
+  for (const RankFacts& rank : ranks) {
+    const auto host = static_cast<std::size_t>(rank.member.host);
+    hosts.resize(std::max(hosts.size(), host + 1));
+    hosts[host].push_back(rank.member.name);
+  }
+  const int count = static_cast<int>(hosts.size());
+  const auto ranks_of = [&](int host) -> const std::vector<int>& { return hosts[static_cast<std::size_t>(host)]; };
+
+  std::vector<LinkFacts> links;
+  for (int round = 0; round < 4; ++round) {
+    LinkFacts measured;
+    for (int from = 0; from < count; ++from) {
+      const int to = round == 0 ? from : (from + 1) % count;
+      // No host is in two links of one round. The link that closes the ring has a round to itself.
+      const bool due = round == 0 || (to == 0 ? round == 3 && count > 2 : round == 1 + from % 2);
+      const std::vector<int> members = round == 0 ? ranks_of(from) : std::vector{ranks_of(from)[0], ranks_of(to)[0]};
+      if (!due || members.size() < 2 || std::ranges::count(members, world.rank()) == 0) continue;
+      const LinkFacts link = measure_link(*world.split(members), from, to);
+      if (members[0] == world.rank()) measured = link;
+    }
+    for (const LinkFacts& link : gather_values(world, measured)) {
+      if (link.microseconds > 0) links.push_back(link);
+    }
+  }
+  return links;
+}
+
+void print_ranks(const std::vector<RankFacts>& ranks) {
+  int machine_width = 7;
+  int address_width = 7;
+  for (const RankFacts& rank : ranks) {
+    machine_width = std::max(machine_width, static_cast<int>(rank.member.machine.size()));
+    address_width = std::max(address_width, static_cast<int>(rank.member.address.size()));
+  }
+  std::printf("\nrank  host  %-*s  %-*s  instructions  threads  cores\n", machine_width, "machine", address_width,
+              "address");
+  for (const RankFacts& rank : ranks) {
+    std::printf("%4d  %4d  %-*s  %-*s  %-12s  %7s  %zu (%s)\n", rank.member.name, rank.member.host, machine_width,
+                rank.member.machine.c_str(), address_width, rank.member.address.c_str(), rank.instruction_set.c_str(),
+                rank.threads > 0 ? std::to_string(rank.threads).c_str() : "unset", rank.cpus.size(),
+                ranges(rank.cpus).c_str());
+  }
+}
+
+void print_link(const std::string& name, const std::string& transport, const LinkFacts& link) {
+  std::printf("%-28s  %-9s  %12.1f  %16.2f\n", name.c_str(), transport.c_str(), link.microseconds,
+              link.gigabytes_per_second);
+}
+
+}  // namespace
+
+void doctor(const DoctorOptions& options) {
+  const Launch launch = read_launch();
+  const auto timeout =
+      std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(options.timeout_seconds));
+  const bool prints = launch.rank == 0;
+  if (prints) {
+    std::printf("shoal %s, torch %s, launcher: %s\n", SHOAL_VERSION, TORCH_VERSION, launch.launcher.c_str());
+    if (launch.size > 1) std::printf("The ranks meet at %s, port %d.\n", launch.store_host.c_str(), launch.store_port);
+    std::fflush(stdout);
+  }
+  const auto world = connect(launch, {.group = {.eager = true, .timeout = timeout}});
+  const comm::Description description = world->describe();
+  JobFacts job{.ranks = examine_ranks(*world)};
+  if (prints) {
+    std::printf("%s.\n", summary(description).c_str());
+    print_ranks(job.ranks);
+    std::fflush(stdout);
+  }
+  const LinkFacts whole = measure_link(*world, 0, 0);
+  job.links = examine_links(*world, job.ranks);
+  if (!prints) return;
+
+  if (world->size() > 1) {
+    std::printf("\n%-28s  transport  latency (us)  bandwidth (GB/s)\n", "all-reduce");
+    print_link("over the whole job", join(description.transports, "+"), whole);
+    for (const LinkFacts& link : job.links) {
+      print_link(name_of(link), link.from_host == link.to_host ? "shm" : "tcp", link);
+    }
+  }
+  const std::vector<std::string> findings = diagnose(job);
+  std::printf("\n%s\n", findings.empty() ? "Nothing looks wrong or slow." : "Findings:");
+  for (const std::string& finding : findings) std::printf("- %s\n", finding.c_str());
+}
+
+}  // namespace shoal::cli

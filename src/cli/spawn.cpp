@@ -1,0 +1,104 @@
+#include "cli/spawn.hpp"
+
+#include <netinet/in.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+
+#include <csignal>
+#include <cstdlib>
+#include <cstring>
+#include <filesystem>
+#include <stdexcept>
+#include <string>
+
+#include "cli/cores.hpp"
+
+namespace shoal::cli {
+namespace {
+
+void set_number(const char* name, int value, bool overwrite = true) {
+  setenv(name, std::to_string(value).c_str(), static_cast<int>(overwrite));
+}
+
+void set_job_environment(int ranks, int port) {
+  set_number("WORLD_SIZE", ranks);
+  set_number("LOCAL_WORLD_SIZE", ranks);
+  setenv("MASTER_ADDR", "127.0.0.1", 1);
+  set_number("MASTER_PORT", port);
+  unsetenv("TORCHELASTIC_USE_AGENT_STORE");
+  setenv("PYTHONUNBUFFERED", "1", 0);
+}
+
+/// In a forked child. Returns only if the program cannot be run, with errno set.
+void execute(std::vector<std::string> command) {
+  sigset_t none;
+  sigemptyset(&none);
+  sigprocmask(SIG_SETMASK, &none, nullptr);
+  std::vector<char*> arguments;
+  arguments.reserve(command.size() + 1);
+  for (std::string& word : command) arguments.push_back(word.data());
+  arguments.push_back(nullptr);
+  // `shoal` means this very program, whether or not it is on the path.
+  std::error_code unknown;
+  const std::string self = command[0] == "shoal" ? std::filesystem::read_symlink("/proc/self/exe", unknown) : "";
+  execvp(self.empty() ? arguments[0] : self.c_str(), arguments.data());
+}
+
+[[noreturn]] void refuse_program(const std::string& program, int error) {
+  throw std::runtime_error("cannot start " + program + ": " + std::strerror(error) +
+                           (program.ends_with(".py") ? ". To run a script, write `python " + program + "`." : ""));
+}
+
+}  // namespace
+
+ReservedPort::ReservedPort()
+    : socket_(checked(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "cannot make a socket")) {
+  sockaddr_in address{.sin_family = AF_INET, .sin_port = 0, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  socklen_t length = sizeof address;
+  auto* generic = reinterpret_cast<sockaddr*>(&address);
+  checked(bind(socket_.get(), generic, length), "cannot find a free port on the loopback interface");
+  checked(getsockname(socket_.get(), generic, &length), "cannot read the port");
+  // Set after bind(), which could otherwise pick a port that another launcher holds in the same way.
+  const int on = 1;
+  checked(setsockopt(socket_.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on), "cannot share the port");
+  number_ = ntohs(address.sin_port);
+}
+
+std::vector<pid_t> spawn_ranks(const RunOptions& options, int port, Relay& relay) {
+  set_job_environment(options.ranks, port);
+  const std::vector<Core> cores = usable_cores();
+  const Descriptor nothing(checked(open("/dev/null", O_RDONLY | O_CLOEXEC), "cannot open /dev/null"));
+  const pid_t supervisor = getpid();
+  std::vector<pid_t> processes;
+  for (int rank = 0; rank < options.ranks; ++rank) {
+    const CoreShare share = share_of_cores(cores, core_quota(), rank, options.ranks);
+    const std::string label = "[rank " + std::to_string(rank) + "] ";
+    // Rank 0's standard output is the job's: it has no label, so that it can be piped, and keeps its terminal.
+    const bool direct = rank == 0 && isatty(STDOUT_FILENO) != 0;
+    const Descriptor output = direct ? Descriptor() : relay.open(STDOUT_FILENO, rank == 0 ? "" : label);
+    const Descriptor errors = relay.open(STDERR_FILENO, label);
+    Pipe failure;
+    processes.push_back(checked(fork(), "cannot fork"));
+    if (processes.back() == 0) {
+      setsid();
+      prctl(PR_SET_PDEATHSIG, SIGKILL);
+      if (getppid() != supervisor) _exit(1);
+      if (rank != 0) dup2(nothing.get(), STDIN_FILENO);
+      if (output) dup2(output.get(), STDOUT_FILENO);
+      dup2(errors.get(), STDERR_FILENO);
+      if (share.cpus && !options.no_bind) sched_setaffinity(0, sizeof(cpu_set_t), &*share.cpus);
+      set_number("RANK", rank);
+      set_number("LOCAL_RANK", rank);
+      set_number("OMP_NUM_THREADS", share.threads, /*overwrite=*/false);
+      execute(options.command);
+      const int error = errno;
+      _exit(write(failure.writer.get(), &error, sizeof error) < 0 ? 1 : 127);
+    }
+    failure.writer.close();
+    int error = 0;
+    if (read(failure.reader.get(), &error, sizeof error) > 0) refuse_program(options.command[0], error);
+  }
+  return processes;
+}
+
+}  // namespace shoal::cli
