@@ -1,0 +1,101 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <torch/nn/module.h>
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shoal/backend/group.hpp"
+#include "shoal/fsdp/controls.hpp"
+#include "shoal/fsdp/options.hpp"
+#include "shoal/fsdp/policies.hpp"
+#include "shoal/fsdp/shard.hpp"
+#include "shoal/fsdp/statistics.hpp"
+
+namespace shoal {
+
+struct ShardOptions {
+  /// Chooses the units. Without it, and without `by_hand`, the whole model is one unit.
+  UnitPolicy units;
+  /// More units, each a list of the names of its modules. It is called by the first of them.
+  std::vector<std::vector<std::string>> by_hand;
+  /// For every unit.
+  UnitOptions settings;
+  /// Changes `settings` for one unit. The root unit's name is empty.
+  std::function<void(const std::string& name, UnitOptions& settings)> configure;
+  /// Parameters to leave as they are: neither sharded nor synchronised.
+  std::vector<at::Tensor> ignored;
+  /// Fills the parameters and buffers that a module holds itself, for a model with tensors on the meta device. It is
+  /// called for every module, in the order of Module::apply, with memory behind one unit or a few at a time.
+  std::function<void(torch::nn::Module&)> initialize;
+  /// Makes the group of `members`, ranks of the world, for `shard_size` and `reshard_size`. Every rank calls it for
+  /// every group, in the same order, and returns nothing unless it is a member. By default, Group::split.
+  std::function<std::optional<Group>(const std::vector<int>& members)> make_group;
+};
+
+/// Frees a module's parameters and buffers by moving them to the meta device. Called on each layer as it is built,
+/// it lets a model that fits on no rank be given to fully_shard with ShardOptions::initialize.
+void defer(torch::nn::Module& module);
+
+/// A model whose parameters are spread over a group: all of Sharded<M> that does not depend on M.
+///
+/// The module's own parameters have data only inside a pass. The optimizer takes parameters(). Unless noted, all ranks
+/// must make the same calls in the same order. Copies refer to the same model.
+class ShardedModel {
+ public:
+  /// Every rank ends up with rank 0's parameters and buffers.
+  ShardedModel(std::shared_ptr<torch::nn::Module> module, const Group& world, const ShardOptions& options);
+
+  /// This rank's shards, in the order of the module's parameters, and then the ignored parameters. Local.
+  std::vector<at::Tensor> parameters() const;
+  /// The same tensors, under their parameters' names. A flat shard is called "<unit>._flat_param_<n>". Local.
+  torch::OrderedDict<std::string, at::Tensor> named_parameters() const;
+  /// The same tensors, with what lies in each. Local.
+  std::vector<Shard> shards() const;
+  torch::nn::Module& module() const;
+  const Group& world() const;
+  void zero_grad(bool set_to_none = true) const;
+
+  /// Scales gradients down to a norm, over all ranks' shards, of at most `max_norm`. Returns the norm before that.
+  at::Tensor clip_grad_norm(double max_norm, double norm_type = 2.0) const;
+  /// Sets UnitControls::requires_gradient_sync for every unit. Local.
+  void set_requires_gradient_sync(bool sync) const;
+
+  /// Makes every unit's weights present, until reshard() or the end of the next backward.
+  void unshard() const;
+  /// Releases all weights that are still present.
+  void reshard() const;
+  /// Runs `body` while the module's parameters are whole, in their own dtype. With `write_back`, each rank then keeps
+  /// its part of what `body` left in them.
+  void with_full_parameters(const std::function<void()>& body, bool write_back = true) const;
+
+  /// The root unit, whose name is empty, comes first. Local, as are the next four.
+  std::vector<std::string> unit_names() const;
+  UnitControls& controls(const std::string& unit) const;
+  /// Names the units to gather as `unit` starts, in place of the one that came next last time.
+  void set_forward_prefetch(const std::string& unit, const std::vector<std::string>& next) const;
+  void set_backward_prefetch(const std::string& unit, const std::vector<std::string>& next) const;
+  /// Whether ranks read some unit's weights from one copy in shared memory.
+  bool shares_weights() const;
+
+  /// Local.
+  Counters counters() const;
+  /// Covers the time since the previous call.
+  TimeSummary time_summary() const;
+
+ protected:
+  /// Runs `body` as a forward pass.
+  void run_pass(const std::function<void()>& body) const;
+  at::Tensor cast_input(const at::Tensor& tensor) const;
+  at::Tensor cast_output(const at::Tensor& tensor) const;
+
+ private:
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace shoal
