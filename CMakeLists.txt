@@ -6,6 +6,7 @@ option(SHOAL_BUILD_PYTHON "Build the Python extension" OFF)
 option(SHOAL_BUILD_TESTS "Build the tests" OFF)
 option(SHOAL_BUILD_EXAMPLES "Build the examples" OFF)
 option(SHOAL_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
+set(SHOAL_TORCH_DIR "" CACHE PATH "The folder that holds LibTorch's include and lib; by default, Python's torch")
 set(SHOAL_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as thread or address,undefined")
 
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
@@ -26,6 +27,8 @@ if(SHOAL_WITH_TORCH)
     shoal_add_if_present(examples)
   endif()
 endif()
+
+include(ShoalInstall)
 
 if(SHOAL_BUILD_TESTS)
   enable_testing()

@@ -47,7 +47,7 @@ function(shoal_add_layer layer)
   target_include_directories(shoal_${layer}
     PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>"
     PRIVATE "${PROJECT_SOURCE_DIR}/src")
-  install(TARGETS shoal_${layer} EXPORT shoal_${layer}_targets)
+  set_property(GLOBAL APPEND PROPERTY SHOAL_LAYERS ${layer})
 endfunction()
 
 # Makes a GoogleTest program from every source in the calling directory, and one CTest test that runs it.

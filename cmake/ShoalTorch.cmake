@@ -1,7 +1,7 @@
 # Defines shoal::torch: LibTorch's headers, c10 and torch_cpu. find_package(Torch) is avoided because on a CUDA
 # wheel it demands a CUDA toolkit, which device-generic code does not need.
 #
-# Sets SHOAL_TORCH_DIR (unless it is given), SHOAL_TORCH_INCLUDE_DIR and SHOAL_TORCH_VERSION.
+# Sets SHOAL_TORCH_DIR (unless it is given), SHOAL_TORCH_INCLUDE_DIR, SHOAL_TORCH_LIBRARY_DIR and SHOAL_TORCH_VERSION.
 
 if(NOT SHOAL_TORCH_DIR)
   find_package(Python REQUIRED COMPONENTS Interpreter)
@@ -18,8 +18,9 @@ if(NOT SHOAL_TORCH_DIR)
   if(NOT shoal_found_torch)
     message(FATAL_ERROR "${Python_EXECUTABLE} has no torch. Install it, or set SHOAL_TORCH_DIR to a LibTorch folder.")
   endif()
-  set(SHOAL_TORCH_DIR "${shoal_found_torch}" CACHE PATH "The folder that holds LibTorch's include and lib" FORCE)
+  set(SHOAL_TORCH_DIR "${shoal_found_torch}")
 endif()
+file(REAL_PATH "${SHOAL_TORCH_DIR}" SHOAL_TORCH_DIR)
 
 # conda keeps the headers in its environment's include folder, four levels above the Python package.
 unset(SHOAL_TORCH_INCLUDE_DIR)
@@ -36,6 +37,10 @@ if(SHOAL_TORCH_VERSION VERSION_LESS 2.11)
   message(FATAL_ERROR "Shoal needs torch 2.11 or later, but ${SHOAL_TORCH_DIR} holds ${SHOAL_TORCH_VERSION}.")
 endif()
 
+# Under conda the libraries are links into the environment's lib folder, which also holds the C++ library that torch needs.
+file(REAL_PATH "${SHOAL_TORCH_DIR}/lib/libc10.so" SHOAL_TORCH_LIBRARY_DIR)
+cmake_path(GET SHOAL_TORCH_LIBRARY_DIR PARENT_PATH SHOAL_TORCH_LIBRARY_DIR)
+
 if(TARGET shoal::torch)
   return()
 endif()
@@ -45,9 +50,6 @@ target_include_directories(shoal::torch INTERFACE
 # The layout of some LibTorch classes depends on NDEBUG, and its binaries are built with it.
 target_compile_definitions(shoal::torch INTERFACE NDEBUG)
 target_compile_features(shoal::torch INTERFACE cxx_std_20)
-# Under conda these are links into the environment's lib folder, which also holds the C++ library that torch needs.
-file(REAL_PATH "${SHOAL_TORCH_DIR}/lib/libc10.so" shoal_torch_libraries)
-cmake_path(GET shoal_torch_libraries PARENT_PATH shoal_torch_libraries)
-target_link_directories(shoal::torch INTERFACE "${shoal_torch_libraries}")
+target_link_directories(shoal::torch INTERFACE "${SHOAL_TORCH_LIBRARY_DIR}")
 target_link_libraries(shoal::torch INTERFACE
-  "${shoal_torch_libraries}/libtorch_cpu.so" "${shoal_torch_libraries}/libc10.so")
+  "${SHOAL_TORCH_LIBRARY_DIR}/libtorch_cpu.so" "${SHOAL_TORCH_LIBRARY_DIR}/libc10.so")

@@ -8,4 +8,3 @@ target_link_libraries(shoal_cli PRIVATE CLI11::CLI11 shoal::backend $<TARGET_NAM
 # These files only parse arguments, and optimising CLI11 takes longer than compiling all the rest.
 file(GLOB parsers CONFIGURE_DEPENDS main.cpp *_command.cpp)
 set_source_files_properties(${parsers} PROPERTIES COMPILE_OPTIONS -O0)
-install(TARGETS shoal_cli)

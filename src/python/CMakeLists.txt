@@ -13,7 +13,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 Python_add_library(shoal_python MODULE WITH_SOABI ${sources})
 set_target_properties(shoal_python PROPERTIES OUTPUT_NAME _C LIBRARY_OUTPUT_DIRECTORY "${staged}/shoal")
 target_include_directories(shoal_python PRIVATE "${PROJECT_SOURCE_DIR}/src")
-find_library(SHOAL_TORCH_PYTHON torch_python HINTS "${SHOAL_TORCH_DIR}/lib" REQUIRED)
+find_library(SHOAL_TORCH_PYTHON torch_python HINTS "${SHOAL_TORCH_LIBRARY_DIR}" NO_CACHE REQUIRED)
 target_link_libraries(shoal_python PRIVATE shoal::backend $<TARGET_NAME_IF_EXISTS:shoal::fsdp>
                                            $<TARGET_NAME_IF_EXISTS:shoal::checkpoint> "${SHOAL_TORCH_PYTHON}")
 shoal_use_precompiled(shoal_python bindings)

@@ -1,0 +1,67 @@
+# Every target does its own set-up. Settings: PYTHON, VENV, JOBS, and ARGS for the demo and the benchmarks.
+SHELL := bash
+.SHELLFLAGS := -eu -o pipefail -c
+.NOTPARALLEL:
+.DEFAULT_GOAL := help
+
+PRESET ?= release
+# Runs what follows with the Python that the set-up chose, and with the package and programs of build/dev.
+WITH_DEV := . build/env.sh && export PYTHONPATH="$(CURDIR)/build/dev/python" PATH="$(CURDIR)/build/dev/bin:$$PATH" &&
+CTEST := . build/env.sh && ctest --output-on-failure --no-tests=error --test-dir
+
+.PHONY: help demo build test test-streams test-gpu test-sanitizers test-install stress lint format bench sources clean
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
+
+demo: ## Train a GPT on two ranks, from C++
+	@scripts/setup.sh build
+	@scripts/build.sh $(PRESET) shoal_cli gpt
+	build/$(PRESET)/bin/shoal run -n 2 build/$(PRESET)/bin/gpt $(ARGS)
+
+build: ## Build everything, with tests and the Python package, in build/dev
+	@scripts/setup.sh test
+	@scripts/build.sh dev
+
+test: build ## Run the C++ and Python tests
+	@$(CTEST) build/dev
+	@$(WITH_DEV) "$$PYTHON" -m pytest
+
+test-streams: ## Run only the tests on the simulated accelerator
+	@scripts/setup.sh test
+	@scripts/build.sh dev streams_tests
+	@$(CTEST) build/dev -R '^streams'
+
+test-gpu: ## Run the tests that need a GPU; after `make sources` it needs no network
+	@bash tests/gpu/run.sh
+
+test-sanitizers: ## Run the tests of comm under ThreadSanitizer and AddressSanitizer
+	@scripts/setup.sh test
+	@for preset in tsan asan; do scripts/build.sh $$preset; $(CTEST) build/$$preset; done
+
+test-install: ## Install in every supported way, outside the checkout, and train
+	@scripts/setup.sh test
+	@. build/env.sh && scripts/check_install.sh
+
+stress: build ## Run the chaos and soak tests at full length
+	@$(WITH_DEV) "$$PYTHON" -m pytest -s tests/python/system/test_chaos.py tests/python/system/test_soak.py --full-length
+
+lint: ## Check formatting, types and the linters' rules
+	@scripts/setup.sh lint
+	@scripts/build.sh dev shoal_comm
+	@. build/env.sh && scripts/lint.sh
+
+format: ## Format all sources
+	@scripts/setup.sh lint
+	@. build/env.sh && scripts/lint.sh --format
+
+bench: ## Rerun every comparison and redraw the plots in docs/
+	@scripts/setup.sh bench
+	@scripts/build.sh dev shoal_cli shoal_python
+	@$(WITH_DEV) "$$PYTHON" bench/all.py $(ARGS)
+
+sources: ## Put third-party sources in .deps, for a machine with no network
+	@cmake -P cmake/ShoalSources.cmake
+
+clean: ## Remove everything built
+	rm -rf build dist

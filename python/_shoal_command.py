@@ -1,0 +1,27 @@
+"""The `shoal` command. It lies outside the package because importing that imports torch, which takes seconds."""
+
+import importlib
+import importlib.metadata
+import importlib.util
+import os
+import runpy
+import signal
+import sys
+from pathlib import Path
+
+
+def main() -> None:
+    """Replaces this process with the package's native program."""
+    spec = importlib.util.find_spec("shoal")
+    folders = map(Path, (spec and spec.submodule_search_locations) or ())
+    package = next((folder for folder in folders if (folder / "bin/shoal").exists()), None)
+    if package is None:
+        sys.exit("shoal: the package is damaged, or hidden by another named shoal. Install it again.")
+    if runpy.run_path(str(package / "_build.py"))["TORCH_VERSION"] != importlib.metadata.version("torch"):
+        try:
+            importlib.import_module("shoal")  # It knows which differences matter, and how to mend them.
+        except ImportError as error:
+            sys.exit(f"shoal: {error}")
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    os.execv(package / "bin/shoal", ["shoal", *sys.argv[1:]])
