@@ -34,7 +34,7 @@ class Watch {
       const timespec patience = time_left();
       const int signal = sigtimedwait(&signals, &info, &patience);
       if (signal == kFrontDied) {
-        exit_code_ = 128 + SIGKILL;
+        raise(kFrontDied);  // It stays pending, and ends this process once that has cleaned up.
         return;
       }
       if (signal == SIGCHLD) {
@@ -151,9 +151,10 @@ int supervise(const RunOptions& options) {
     // Nothing is left to clean up, so from here a signal may simply end the wait for that reader.
     sigset_t ending;
     sigemptyset(&ending);
-    for (const int signal : {SIGINT, SIGTERM, kFrontDied}) sigaddset(&ending, signal);
+    for (const int signal : {SIGINT, SIGTERM}) sigaddset(&ending, signal);
     const timespec no_wait{};
     while (sigtimedwait(&ending, nullptr, &no_wait) > 0) continue;
+    sigaddset(&ending, kFrontDied);
     pthread_sigmask(SIG_UNBLOCK, &ending, nullptr);
   }
   std::cerr << watch.report();

@@ -1,0 +1,54 @@
+"""Memory, descriptors, threads and mappings stay flat over a long run."""
+
+import gc
+import os
+from pathlib import Path
+
+import pytest
+from workloads import advance, collectives, training
+
+from harness import run
+
+# Room for buffers that are touched late. Over a million calls it is four bytes for each.
+MEMORY_SLACK_KIB = 4096
+MAPPING_SLACK = 8
+
+
+def resources():
+    gc.collect(0)
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return {
+        "KiB": int(status["RssAnon"].split()[0]) + int(status["RssShmem"].split()[0]),
+        "descriptors": len(os.listdir("/proc/self/fd")),
+        "threads": int(status["Threads"]),
+        "mappings": len(Path("/proc/self/maps").read_text().splitlines()),
+    }
+
+
+@pytest.mark.parametrize(
+    ("env", "calls"),
+    [({}, 1_000_000), ({"SHOAL_SHARED_WEIGHTS": "0"}, 100_000), ({"SHOAL_TRANSPORT": "tcp"}, 200_000)],
+    ids=["shared", "gathered", "tcp"],
+)
+def test_soak(env, calls, pytestconfig):
+    shrink = 1 if pytestconfig.getoption("--full-length", False) else 50
+    calls, steps = calls // shrink, 2000 // shrink
+
+    def body(rank):
+        gc.freeze()  # Collecting would otherwise copy the pages that came from the parent.
+        mixed, sharded = collectives(0, (1, 7, 300, 5000, 40_000), (40, 40, 40, 5, 1)), training(0)
+
+        def stretch(calls, steps):
+            for _ in range(steps):
+                advance(mixed, calls // steps)
+                next(sharded)
+            return resources()
+
+        return [stretch(3000, 20), *(stretch(calls // 4, steps // 4) for _ in range(4))]
+
+    for rank, (first, *later) in enumerate(run(body, 2, env=env, deadline=1800 // shrink + 120)):
+        print(f"rank {rank}, over {calls} calls and {steps} steps:", first, *later, sep="\n  ")
+        for sample in later:
+            assert (sample["descriptors"], sample["threads"]) == (first["descriptors"], first["threads"])
+            assert sample["KiB"] <= first["KiB"] + MEMORY_SLACK_KIB
+            assert sample["mappings"] <= first["mappings"] + MAPPING_SLACK
