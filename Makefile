@@ -58,7 +58,7 @@ format: ## Format all sources
 bench: ## Rerun every comparison and redraw the plots in docs/
 	@scripts/setup.sh bench
 	@scripts/build.sh dev shoal_cli shoal_python
-	@$(WITH_DEV) "$$PYTHON" bench/all.py $(ARGS)
+	@$(WITH_DEV) "$$PYTHON" bench/compare.py $(ARGS)
 
 sources: ## Put third-party sources in .deps, for a machine with no network
 	@cmake -P cmake/ShoalSources.cmake

@@ -136,7 +136,8 @@ def scale() -> Results:
 
 def describe_machine() -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}, torch {torch.__version__}"
+    processor = model[1] if model else platform.machine()
+    return f"{len(os.sched_getaffinity(0))} cores of {processor}, torch {torch.__version__}"
 
 
 def main() -> None:
