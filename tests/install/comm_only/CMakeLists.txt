@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.25)
+project(all_reduce CXX)
+find_package(shoal REQUIRED COMPONENTS comm)
+add_executable(all_reduce all_reduce.cpp)
+target_link_libraries(all_reduce PRIVATE shoal::comm)

@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.25)
+project(train CXX)
+find_package(shoal 0.1 REQUIRED)
+add_executable(train train.cpp)
+target_link_libraries(train PRIVATE shoal::shoal)
