@@ -19,6 +19,9 @@ class Front {
   /// requires_grad and grad from `parameter`, and adopts a `local` that has moved by re-pointing it.
   virtual void refresh(std::span<Shard> /*shards*/) {}
 
+  /// The engine will not read `parameter` again before the next refresh, so the front may take it back.
+  virtual void rest(std::span<Shard> /*shards*/) {}
+
   /// Makes the model use the unit's whole parameters, or its shards again. After a backward that threw, the latter
   /// may come from a destructor, on a thread that holds the interpreter's lock.
   virtual void expose(bool /*whole*/) {}

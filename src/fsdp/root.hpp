@@ -36,8 +36,10 @@ class Root {
 
   /// Calls nest, in any grad mode, also inside backward. The outermost is a pass. If enter throws, do not leave.
   void enter(Unit& unit);
-  /// Also after the call threw, with `failed`: then it does not throw itself.
+  /// Also after the call threw, with `failed`: then it throws only an error of the engine that caused that one.
   void leave(Unit& unit, bool failed = false);
+  /// Whether `tensor` is a weight or a view of one. A call that returns such a tensor should copy it before it leaves.
+  bool is_weight(const at::Tensor& tensor) const;
   /// Forgets open calls, an unfinished backward and gradients that were not reduced. Local.
   void reset();
 

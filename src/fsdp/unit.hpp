@@ -28,8 +28,8 @@ struct UnitState;
 /// A set of parameters that are gathered and reduced together, as a front sees it. A Root runs it.
 class Unit {
  public:
-  /// A collective. Cuts the first rank's values into shards. If any tensor is on the meta device the shards are too,
-  /// until the front reports real ones, and nothing is broadcast. `mesh` stands in for the options' two sizes.
+  /// A collective. Cuts the first rank's values into shards. A tensor on the meta device gets a meta shard,
+  /// until the front reports a real one. `mesh` stands in for the options' two sizes.
   Unit(std::string name, std::vector<Parameter> parameters, Mesh mesh, const UnitOptions& options);
   ~Unit();
   Unit(const Unit&) = delete;

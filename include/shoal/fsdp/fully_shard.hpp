@@ -74,14 +74,16 @@ class Sharded : public ShardedModel {
   /// The module's forward, as a pass. Mixed precision casts tensors, also in vectors, tuples, pairs and optionals.
   template <typename... Args>
   auto forward(Args&&... args) const {
-    const auto call = [&](M& module) { return module.forward(input(std::forward<Args>(args))...); };
-    if constexpr (std::is_void_v<decltype(call(*module_))>) {
-      run(call);
-    } else {
-      auto result = run(call);
-      detail::cast_tensors(result, [this](const at::Tensor& tensor) { return cast_output(tensor); });
-      return result;
-    }
+    return run([&](M& module) {
+      const auto call = [&] { return module.forward(input(std::forward<Args>(args))...); };
+      if constexpr (std::is_void_v<decltype(call())>) {
+        call();
+      } else {
+        auto result = call();
+        detail::cast_tensors(result, [this](const at::Tensor& tensor) { return cast_output(tensor); });
+        return result;
+      }
+    });
   }
 
   template <typename... Args>

@@ -58,6 +58,8 @@ class ShardedModel {
   std::vector<Shard> shards() const;
   torch::nn::Module& module() const;
   const Group& world() const;
+  /// Where the model computes, also when its shards are offloaded.
+  c10::Device device() const;
   void zero_grad(bool set_to_none = true) const;
 
   /// Scales gradients down to a norm, over all ranks' shards, of at most `max_norm`. Returns the norm before that.

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <torch/csrc/autograd/function.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+namespace shoal::fsdp {
+
+/// The nodes that a backward is about to run.
+struct Graph {
+  struct Operation {
+    torch::autograd::Node* node = nullptr;
+    std::uint64_t number = 0;
+    std::uint64_t thread = 0;
+  };
+  struct Leaf {
+    torch::autograd::Node* node = nullptr;
+    const c10::TensorImpl* tensor = nullptr;
+  };
+
+  /// By rising number.
+  std::vector<Operation> operations;
+  /// The nodes that accumulate into a tensor's grad.
+  std::vector<Leaf> leaves;
+  /// The node that runs first. It is too late to hook it.
+  torch::autograd::Node* first = nullptr;
+  /// False if the caller named the inputs that it wants gradients for.
+  bool whole = true;
+
+  bool has_operation_in(std::uint64_t thread, std::uint64_t first_number, std::uint64_t end_number) const;
+};
+
+class BackwardObserver {
+ public:
+  virtual ~BackwardObserver() = default;
+  /// Runs before the first node of every backward in the process, nested ones included. It must not throw.
+  virtual void on_backward(const Graph& graph) = 0;
+};
+
+/// Tells `observer` of backwards for as long as it lives. Observers are told in the order in which they were added.
+///
+/// A hook on a unit's outputs would miss every other way into its weights: a loss kept in an attribute, an output in
+/// an opaque object, a view that is edited in place. So this listens for autograd's profiling callback instead.
+void watch_backwards(const std::shared_ptr<BackwardObserver>& observer);
+/// Stops listening if no observer is left.
+void forget_dead_observers();
+
+/// Calls `call(owner)` before `node` runs, while `owner` lives.
+void hook_node(torch::autograd::Node& node, const std::shared_ptr<void>& owner, std::function<void(void*)> call);
+/// Calls `call` when the current backward has succeeded. If it fails, `call` is only destroyed.
+void after_backward(std::function<void()> call);
+bool inside_backward();
+
+}  // namespace shoal::fsdp

@@ -1,0 +1,78 @@
+#include "fsdp/root.hpp"
+
+#include <malloc.h>
+
+#include <sstream>
+#include <stdexcept>
+#include <utility>
+
+#include "fsdp/gradient_norm.hpp"
+#include "fsdp/schedule.hpp"
+#include "fsdp/tensors.hpp"
+
+namespace shoal::fsdp {
+namespace {
+
+template <typename Setting>
+void require_equal(std::span<const std::shared_ptr<UnitState>> units, const char* name, const Setting& setting) {
+  const UnitState& first = *units.front();
+  std::ostringstream others;
+  for (const auto& unit : units) {
+    if (setting(*unit) != setting(first)) others << ", " << std::boolalpha << setting(*unit) << " in " << unit->title();
+  }
+  if (others.view().empty()) return;
+  throw std::invalid_argument(c10::str(name, " must be equal across the units of a model, but it is ", std::boolalpha,
+                                       setting(first), " in ", first.title(), others.str(), "."));
+}
+
+}  // namespace
+
+Root::Root(std::vector<std::shared_ptr<Unit>> units, Calls calls) {
+  TORCH_CHECK(!units.empty(), "A root needs a unit.");
+  std::vector<std::shared_ptr<UnitState>> states;
+  states.reserve(units.size());
+  for (const auto& unit : units) states.push_back(unit->state().shared_from_this());
+  require_equal(states, "limit_all_gathers", [](const UnitState& unit) { return unit.options.limit_all_gathers; });
+  require_equal(states, "use_orig_params", [](const UnitState& unit) { return unit.options.use_orig_params; });
+  require_equal(states, "The device", [](const UnitState& unit) { return unit.device; });
+  schedule_ = std::make_shared<Schedule>(std::move(states), calls);
+  schedule_->start();
+#ifdef __GLIBC__
+  // The whole model has just been freed, and malloc would keep much of it.
+  malloc_trim(0);
+#endif
+}
+
+Root::~Root() = default;
+
+void Root::enter(Unit& unit) { schedule_->enter(unit.state()); }
+
+void Root::leave(Unit& unit, bool failed) { schedule_->leave(unit.state(), failed); }
+
+bool Root::is_weight(const at::Tensor& tensor) const { return schedule_->is_weight(tensor); }
+
+void Root::reset() { schedule_->reset(); }
+
+void Root::unshard(Unit& unit, bool async) { schedule_->unshard(unit.state(), async); }
+
+void Root::reshard(Unit& unit) { schedule_->reshard(unit.state()); }
+
+void Root::finish_gradients() { schedule_->finish_gradients(); }
+
+void Root::set_post_optimizer_event(std::shared_ptr<c10::Event> event) {
+  schedule_->set_post_optimizer_event(std::move(event));
+}
+
+at::Tensor Root::gradient_norm(double norm_type, const std::vector<at::Tensor>& others) {
+  const PlainOps plain;
+  return fsdp::gradient_norm(schedule_->units(), others, norm_type, schedule_->context().messenger);
+}
+
+Counters Root::counters() const { return schedule_->context().counters; }
+
+TimeSummary Root::time_summary() {
+  const PlainOps plain;
+  return schedule_->context().messenger.summarize(schedule_->units().front()->mesh);
+}
+
+}  // namespace shoal::fsdp

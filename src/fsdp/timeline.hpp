@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <span>
+#include <vector>
+
+// What backward must do, worked out from what forward did.
+//
+// Autograd numbers its nodes as a thread makes them, and runs them in the opposite order. So forward only notes over
+// which numbers each unit was held, and backward holds it over the same numbers. The order of the resulting steps
+// depends on the order of the holds alone, not on which parameters or outputs a rank happened to use.
+namespace shoal::fsdp {
+
+inline constexpr std::uint64_t kStillOpen = std::numeric_limits<std::uint64_t>::max();
+
+struct Moment {
+  /// The number of the next autograd node.
+  std::uint64_t node = kStillOpen;
+  /// Orders moments, also those with no node between them.
+  std::uint64_t tick = kStillOpen;
+};
+
+/// One hold of a unit.
+struct Span {
+  std::size_t unit = 0;
+  Moment begin;
+  Moment end;
+  /// The unit could have had gradients, so other ranks may have made nodes even if this one did not.
+  bool trainable = false;
+
+  bool covers(std::uint64_t node) const { return begin.node <= node && node < end.node; }
+  bool needs_backward() const { return trainable || begin.node != end.node; }
+};
+
+/// The holds of one outermost call. It takes part in a backward as a whole, if any node made during it does.
+struct Recording {
+  std::uint64_t thread = 0;
+  std::uint64_t first_node = 0;
+  std::uint64_t end_node = kStillOpen;
+  /// Every unit was held throughout, and none needs gathering.
+  bool blanket = false;
+  std::vector<Span> spans;
+};
+
+enum class Action : std::uint8_t { Hold, Release, Reduce };
+
+struct Step {
+  Action action = Action::Hold;
+  std::size_t unit = 0;
+  /// The step is due before any node with a lower number runs.
+  std::uint64_t node = 0;
+  bool operator==(const Step&) const = default;
+};
+
+/// Replays `recordings` in reverse. With `reduce`, each trainable unit is reduced after its last release.
+std::vector<Step> plan_backward(std::span<const Recording* const> recordings, bool reduce);
+
+/// For a plan made from blanket recordings: keeps the order of the reductions, but makes each due as soon as the
+/// nodes down to `last_use[unit]` have run. Ranks may differ in those, since reductions are then the only collectives.
+std::vector<Step> hasten_reductions(std::span<const Step> steps, std::span<const std::uint64_t> last_use);
+
+}  // namespace shoal::fsdp

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <c10/core/StorageImpl.h>
+
+// What differs between the supported versions of LibTorch. Include it from one file only.
+namespace shoal::fsdp {
+
+bool& access_error_flag(c10::StorageImpl& storage);
+
+/// Older versions can set this private flag but not clear it. An explicit instantiation may name a private member.
+template <bool c10::StorageImpl::*Flag>
+struct AccessErrorFlag {
+  friend bool& access_error_flag(c10::StorageImpl& storage) { return storage.*Flag; }
+};
+template struct AccessErrorFlag<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
+
+/// Undoes StorageImpl::release_data_and_set_meta_custom_data_ptr_error_msg_. Set a data pointer next.
+template <typename Storage>
+void clear_access_error(Storage& storage) {
+  if constexpr (requires { storage.clear_data_ptr_access_error_msg_(); }) {
+    storage.clear_data_ptr_access_error_msg_();
+  } else {
+    access_error_flag(storage) = false;
+  }
+}
+
+}  // namespace shoal::fsdp

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+namespace shoal::fsdp {
+
+struct Context;
+struct UnitState;
+
+enum class Presence : std::uint8_t { Absent, Arriving, Present };
+
+/// How a unit's whole parameters get their data.
+class Weights {
+ public:
+  virtual ~Weights() = default;
+
+  /// Resident weights cost nothing to make present, so they are for the whole of a pass. Others are gathered.
+  virtual bool resident() const = 0;
+  Presence presence() const { return presence_; }
+
+  /// The shards may have changed since the last call. Comes before the barrier that opens a forward pass.
+  virtual void renew() = 0;
+  /// Starts what make_present will need.
+  virtual void prefetch() = 0;
+  virtual void make_present() = 0;
+  /// With `backward_follows`, the weights will be wanted again before the shards change.
+  virtual void release(bool backward_follows) = 0;
+
+ protected:
+  Presence presence_ = Presence::Absent;
+};
+
+/// The shards' own memory, or a copy of it in the compute dtype. With Sharing::Host, a collective.
+std::unique_ptr<Weights> make_resident_weights(UnitState& unit);
+std::unique_ptr<Weights> make_gathered_weights(UnitState& unit, Context& context);
+
+}  // namespace shoal::fsdp
