@@ -84,6 +84,7 @@ Gradients::Target Gradients::target(std::size_t piece, Counters& counters) {
     renew_buffer(piece, counters);
     if (existing.defined()) slot.buffer.copy_(existing.to_dense());
   }
+  slot.absorbed = existing.defined();
   slot.target = slot.fresh ? slot.buffer : existing;
   return {slot.target, existing.defined()};
 }
@@ -96,7 +97,10 @@ bool Gradients::publish(std::size_t piece, bool used_by_any_rank) {
   if (!reduced || !used_by_any_rank) return false;
   if (slot.fresh) {
     if (!slot.wrapped.defined()) slot.wrapped = unit_.front->wrap_gradient(piece, slot.buffer);
-    unit_.store.shards()[piece].parameter.mutable_grad() = slot.wrapped;
+    at::Tensor& grad = unit_.store.shards()[piece].parameter.mutable_grad();
+    // A loss may also use the shard itself, and autograd has then left that part here since target().
+    if (grad.defined() && !slot.absorbed) slot.buffer.add_(unit_.front->unwrap_gradient(grad));
+    grad = slot.wrapped;
   }
   return true;
 }

@@ -59,6 +59,8 @@ class Gradients {
     /// The target of this backward, and whether it is `buffer`, still to be published.
     at::Tensor target;
     bool fresh = false;
+    /// It has taken in the shard's earlier grad.
+    bool absorbed = false;
     bool used = false;
   };
 

@@ -124,6 +124,7 @@ class Schedule final : public BackwardObserver, public std::enable_shared_from_t
   void open(Backward& backward);
   void before_operation(Backward& backward, std::uint64_t number, std::uint64_t thread);
   void before_accumulation(Backward& backward, std::size_t unit);
+  void before_foreign_accumulation(const c10::TensorImpl* tensor);
   void run_step(Backward& backward);
   void hold_for_backward(Backward& backward, std::size_t unit);
   void release_after_backward(Backward& backward, std::size_t unit);

@@ -102,7 +102,13 @@ void Schedule::on_backward(const Graph& graph) {
   }
   for (const Graph::Leaf& leaf : graph.leaves) {
     const auto entry = tensor_owners_.find(leaf.tensor);
-    if (entry == tensor_owners_.end()) continue;
+    if (entry == tensor_owners_.end()) {
+      if (backward->steps.empty()) continue;
+      hook(leaf.node, [tensor = leaf.tensor](void* owner) {
+        static_cast<Backward*>(owner)->schedule->before_foreign_accumulation(tensor);
+      });
+      continue;
+    }
     involved = true;
     hook(leaf.node, [unit = entry->second](void* owner) {
       auto& self = *static_cast<Backward*>(owner);
@@ -160,6 +166,17 @@ void Schedule::before_accumulation(Backward& backward, std::size_t unit) {
   const std::lock_guard lock(mutex_);
   open(backward);
   units_[unit]->gradients.unreduced = true;
+}
+
+/// A loss may use a shard directly. Autograd then adds to the grad that a reduction may still be adding to.
+void Schedule::before_foreign_accumulation(const c10::TensorImpl* tensor) {
+  const std::lock_guard lock(mutex_);
+  const auto is_it = [&](const Shard& shard) { return shard.parameter.unsafeGetTensorImpl() == tensor; };
+  const auto has_it = [&](std::size_t unit) { return std::ranges::any_of(units_[unit]->store.shards(), is_it); };
+  if (std::ranges::none_of(reduced_, has_it)) return;
+  const PlainOps plain;
+  reducer_.finish();
+  Streams::block_host(context_.streams.mark(Lane::Reduce));
 }
 
 void Schedule::run_step(Backward& backward) {

@@ -30,8 +30,8 @@ Sharing choose_sharing(const Mesh& mesh, const UnitOptions& options, c10::Device
   return allowed && device.is_cpu() && paths != nullptr && paths->on_one_host() ? Sharing::Host : Sharing::Private;
 }
 
-int kind_of(c10::ScalarType dtype, bool keeps_dtype, bool frozen) {
-  return static_cast<int>(dtype) * 4 + (keeps_dtype ? 2 : 0) + (frozen ? 1 : 0);
+int kind_of(c10::ScalarType dtype, bool keeps_dtype, bool frozen = false, bool meta = false) {
+  return static_cast<int>(dtype) * 8 + (keeps_dtype ? 4 : 0) + (frozen ? 2 : 0) + (meta ? 1 : 0);
 }
 
 }  // namespace
@@ -47,8 +47,9 @@ ShardStore::ShardStore(std::span<const Parameter> parameters, Mesh mesh, const U
       sharing_(choose_sharing(mesh_, options, device)) {
   std::vector<c10::ScalarType> dtypes;
   for (const auto& [names, tensor, keep_dtype] : parameters) {
-    // A flat shard has one requires_grad, so frozen parameters get their own.
-    specs_.push_back({tensor.sizes().vec(), kind_of(tensor.scalar_type(), keep_dtype, !tensor.requires_grad())});
+    // A flat shard has one requires_grad and one device, so frozen and meta parameters get their own.
+    specs_.push_back(
+        {tensor.sizes().vec(), kind_of(tensor.scalar_type(), keep_dtype, !tensor.requires_grad(), tensor.is_meta())});
     keeps_dtype_.push_back(keep_dtype);
     dtypes.push_back(tensor.scalar_type());
   }
@@ -76,7 +77,7 @@ ShardStore::ShardStore(std::span<const Parameter> parameters, Mesh mesh, const U
 void ShardStore::lay_out(std::span<const c10::ScalarType> dtypes) {
   // Flat pieces are the optimizer's tensors, so they stay as they were first made.
   for (std::size_t parameter = 0; parameter < specs_.size() && !flat_; ++parameter) {
-    specs_[parameter].kind = kind_of(dtypes[parameter], keeps_dtype_[parameter], /*frozen=*/false);
+    specs_[parameter].kind = kind_of(dtypes[parameter], keeps_dtype_[parameter]);
   }
   layout_ = make_layout(specs_, mesh_.shard_size(), flat_);
 
