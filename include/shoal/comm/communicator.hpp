@@ -48,7 +48,8 @@ class Communicator {
   /// Meets the other ranks and opens the control channel, after which the store is not used again. Shared memory and
   /// data connections follow on first use, or here if the group is eager.
   Communicator(Store& store, int rank, int size, const Options& options = {});
-  /// Lets calls in flight end, then tells the other ranks that this one has left. It does not wait for them.
+  /// Lets collectives and sends in flight end, cancels receives, and tells the other ranks that this one has left.
+  /// It does not wait for them to leave.
   ~Communicator();
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
@@ -59,7 +60,7 @@ class Communicator {
   /// Carries out a collective, on this thread if no other is queued.
   void run(const Collective& collective, const CallOptions& options = {});
   /// Queues a collective for the progress thread. A failed group reports its error through the request.
-  Request start(Collective collective, const CallOptions& options = {}, Completion completion = {});
+  Request start(const Collective& collective, const CallOptions& options = {}, Completion completion = {});
 
   /// Messages between two ranks with the same tag arrive in order, and must agree in type and count. A rank may
   /// send to itself. A large send ends only once it is received. Tags are not negative.

@@ -17,8 +17,8 @@ struct Outcome {
 };
 
 /// Runs once when a call ends, before its Request reports that, on a progress thread or on the thread that started
-/// the call. It may start further calls and drop the last reference to the communicator. It must not throw, and
-/// holds up later calls while it runs.
+/// the call. It may start further calls and drop the last reference to the communicator. It must not throw. Later
+/// calls of the group wait for it, so it must not wait for them.
 using Completion = std::function<void(const Outcome&)>;
 
 /// An asynchronous call. It progresses and meets its deadline whether or not anyone waits. Its buffers must stay

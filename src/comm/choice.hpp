@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstddef>
+
+/// Which algorithm serves a call: pure functions of what all ranks know alike. No choice changes a result's bits.
+namespace shoal::comm {
+
+/// Inside a host, whether reading buffers in place saves more than the two steps that it adds.
+bool worth_reading_in_place(std::size_t bytes_per_peer, std::size_t chunk_bytes);
+
+/// Whether process_vm_readv, which pins each page, beats two copies through staging memory.
+bool worth_kernel_copy(std::size_t bytes_per_peer, std::size_t output_bytes, std::size_t chunk_bytes);
+
+/// Whether an output is so large that writing it through the cache only evicts what is useful.
+bool worth_streaming(std::size_t output_bytes, int local_ranks);
+
+/// Whether every rank of a host should reduce the whole buffer itself, in one step.
+bool all_reduce_in_one_step(std::size_t bytes, int local_ranks, std::size_t chunk_bytes);
+
+/// Between hosts, whether the data should ride on the exchange of signatures that opens every call. `phases` is 2 for
+/// an all-reduce, and 1 for a call that would otherwise be a reduce-scatter or an all-gather alone.
+bool ride_on_agreement(std::size_t bytes, int phases, int hosts, std::size_t chunk_bytes);
+
+/// Between hosts, how many bytes of partial results one rank handles at a time.
+std::size_t window_bytes(int hosts, std::size_t chunk_bytes);
+
+}  // namespace shoal::comm

@@ -1,0 +1,205 @@
+#include "comm/faults/blame.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include "comm/faults/wording.hpp"
+
+namespace shoal::comm {
+namespace {
+
+constexpr std::size_t kMostDetails = 16;
+
+const PastCall* find_call(const std::optional<Status>& status, std::uint64_t call) {
+  if (!status) return nullptr;
+  const auto found = std::ranges::find(status->recent, call, &PastCall::number);
+  return found == status->recent.end() ? nullptr : &*found;
+}
+
+std::string call_text(const PastCall& call) { return "call " + std::to_string(call.number) + ", " + call.text; }
+
+/// Lines under a report's first, with the members that share a line named together.
+class Details {
+ public:
+  void add(int name, const std::string& text) {
+    auto line = std::ranges::find(lines_, text, &Line::first);
+    if (line == lines_.end()) line = lines_.insert(line, {text, {}});
+    line->second.push_back(name);
+  }
+
+  std::string to_string() const {
+    std::string text;
+    for (std::size_t i = 0; i < std::min(lines_.size(), kMostDetails); ++i) {
+      text += "\n  " + ranks_text(lines_[i].second) + ": " + lines_[i].first;
+    }
+    return lines_.size() > kMostDetails ? text + "\n  (and more)" : text;
+  }
+
+ private:
+  using Line = std::pair<std::string, std::vector<int>>;
+  std::vector<Line> lines_;
+};
+
+/// The members of a group, sorted by where they stand in the earliest call that any of them is blocked in.
+class Stall {
+ public:
+  explicit Stall(const Answers& answers) : answers_(answers), witnessed_(answers.size()) {
+    for (const std::optional<Status>& status : answers) {
+      if (status && status->entered > status->finished && (!witness_ || status->entered < witness_->entered))
+        witness_ = status;
+    }
+    call_ = witness_ ? witness_->entered : 0;
+    for (const std::optional<Status>& status : answers) {
+      if (!status || status->entered != call_) continue;
+      for (const std::size_t member : status->witnessed) {
+        if (member < witnessed_.size()) witnessed_[member] = true;
+      }
+    }
+  }
+
+  std::uint64_t call() const { return call_; }
+  bool entered(std::size_t member) const {
+    return answers_[member] ? answers_[member]->entered >= call_ : witnessed_[member];
+  }
+
+  std::string title() const {
+    const PastCall* call = find_call(witness_, call_);
+    return "call " + std::to_string(call_) + (call ? " (" + call->text.substr(0, call->text.find('(')) + ")" : "");
+  }
+
+  std::string describe(std::size_t member) const {
+    const std::optional<Status>& status = answers_[member];
+    std::string text = entered(member) ? "entered and did not finish" : "never entered";
+    if (!status) {
+      // No call ends until all members have entered it, so this one made the same calls as the others until now.
+      const PastCall* last = find_call(witness_, entered(member) ? call_ : call_ - 1);
+      text += ", and does not answer (stopped, or cut off)";
+      return text + (last ? "; its last call was " + call_text(*last) : "; it has made no call");
+    }
+    if (status->finished >= call_) text = "finished";
+    if (!status->elsewhere.empty()) text += "; it is blocked in another group's " + status->elsewhere;
+    if (status->recent.empty()) return text + "; it has made no call";
+    text += "; its last call was " + call_text(status->recent.back());
+    for (auto call = status->recent.rbegin() + 1; call != status->recent.rend(); ++call)
+      text += "\n      after " + call_text(*call);
+    return text;
+  }
+
+ private:
+  const Answers& answers_;
+  std::vector<bool> witnessed_;
+  std::optional<Status> witness_;
+  std::uint64_t call_ = 0;
+};
+
+}  // namespace
+
+std::optional<Fault> blame_mismatch(std::uint64_t call, const Answers& answers, const std::vector<int>& names,
+                                    Quorum quorum) {
+  std::map<std::uint64_t, std::size_t> votes;
+  std::size_t absent = 0;
+  Details details;
+  for (std::size_t member = 0; member < answers.size(); ++member) {
+    const PastCall* made = find_call(answers[member], call);
+    ++(made ? votes[made->signature] : absent);
+    details.add(names[member], made ? made->text : "has not entered this call");
+  }
+  if (votes.size() < 2) return std::nullopt;
+  std::vector<std::size_t> counts;
+  counts.reserve(votes.size());
+  for (const auto& [signature, count] : votes) counts.push_back(count);
+  std::ranges::sort(counts, std::greater());
+  if (absent > 0 && (quorum == Quorum::Everyone || (quorum == Quorum::Decisive && counts[0] <= counts[1] + absent))) {
+    return std::nullopt;
+  }
+
+  const bool tie = counts[0] == counts[1];
+  std::vector<int> culprits;
+  for (std::size_t member = 0; member < answers.size(); ++member) {
+    const PastCall* made = find_call(answers[member], call);
+    if (made && (tie || votes[made->signature] < counts[0])) culprits.push_back(names[member]);
+  }
+  return Fault{ErrorKind::Mismatch,
+               "mismatch in call " + std::to_string(call) + ": " + ranks_text(culprits) +
+                   (tie ? " made different calls" : " did not make the same call as the others") + details.to_string() +
+                   "\nAll ranks must make the same collective calls in the same order.",
+               culprits};
+}
+
+Fault blame_stall(Milliseconds timeout, const Answers& answers, const std::vector<int>& names) {
+  const Stall stall(answers);
+  if (auto mismatch = blame_mismatch(stall.call(), answers, names, Quorum::Present)) return *mismatch;
+
+  std::vector<int> absent;
+  std::vector<int> stuck;
+  std::vector<int> held_up;
+  std::vector<int> late;
+  Details details;
+  for (std::size_t member = 0; member < answers.size(); ++member) {
+    const std::optional<Status>& status = answers[member];
+    details.add(names[member], stall.describe(member));
+    if (!stall.entered(member)) {
+      (status && !status->elsewhere.empty() ? held_up : absent).push_back(names[member]);
+    } else if (!status) {
+      stuck.push_back(names[member]);
+    } else if (status->finished < stall.call() && Milliseconds(status->waited_ms) < timeout / 2) {
+      late.push_back(names[member]);
+    }
+  }
+  // A member that is blocked in another group is a victim too, so it is named only when nobody else can be.
+  if (absent.empty() && stuck.empty()) absent = held_up;
+
+  std::string headline;
+  if (!absent.empty()) headline = ranks_text(absent) + " never entered " + stall.title();
+  if (!stuck.empty()) {
+    headline += (absent.empty() ? "" : "; ") + ranks_text(stuck) + " entered and did not finish " + stall.title();
+  }
+  std::vector<int> culprits = absent;
+  culprits.insert(culprits.end(), stuck.begin(), stuck.end());
+  if (culprits.empty()) {
+    culprits = late;
+    headline = late.empty()
+                   ? "all ranks entered and did not finish " + stall.title() + ", so the network may be at fault"
+                   : ranks_text(late) + " came too late to " + stall.title();
+  }
+  return {ErrorKind::Timeout, "timed out after " + seconds_text(timeout) + ": " + headline + details.to_string(),
+          culprits};
+}
+
+Fault blame_sizes(std::uint64_t call, const std::string& text, const std::vector<std::uint64_t>& sent,
+                  const std::vector<std::uint64_t>& expected, int root, const std::vector<int>& names) {
+  const std::size_t size = names.size();
+  std::vector<std::pair<std::size_t, std::size_t>> disputes;
+  std::vector<std::size_t> involvement(size);
+  Details details;
+  for (std::size_t from = 0; from < size; ++from) {
+    for (std::size_t to = 0; to < size; ++to) {
+      if (sent[from * size + to] == expected[to * size + from]) continue;
+      disputes.emplace_back(from, to);
+      ++involvement[from];
+      if (to != from) ++involvement[to];
+      details.add(names[from], "sends count=" + std::to_string(sent[from * size + to]) + " to " + rank_text(names[to]) +
+                                   ", which expects count=" + std::to_string(expected[to * size + from]));
+    }
+  }
+  // A root is a party to every dispute, so it loses only when at least half of the others contradict it.
+  const bool root_is_upheld = root >= 0 && 2 * involvement[root] < size;
+  std::vector<bool> guilty(size);
+  for (const auto& [from, to] : disputes) {
+    const auto weight = [&](std::size_t m) {
+      return root_is_upheld && m == static_cast<std::size_t>(root) ? 0 : involvement[m];
+    };
+    if (weight(from) >= weight(to)) guilty[from] = true;
+    if (weight(to) >= weight(from)) guilty[to] = true;
+  }
+  std::vector<int> culprits;
+  for (std::size_t member = 0; member < size; ++member) {
+    if (guilty[member]) culprits.push_back(names[member]);
+  }
+  return {ErrorKind::Mismatch,
+          "mismatch in call " + std::to_string(call) + ": " + ranks_text(culprits) +
+              " gave sizes that do not pair up\n  " + text + details.to_string(),
+          culprits};
+}
+
+}  // namespace shoal::comm

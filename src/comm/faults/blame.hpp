@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "comm/net/messages.hpp"
+#include "comm/os/clock.hpp"
+
+/// Who is to blame, as pure functions. Lists have one entry for each member of the group, and `names` gives the
+/// numbers that reports use for them.
+namespace shoal::comm {
+
+/// Empty for a member that did not answer.
+using Answers = std::vector<std::optional<Status>>;
+
+enum class Quorum : std::uint8_t {
+  Everyone,  ///< Judge only if all members have entered the call.
+  Decisive,  ///< Judge if those that have not could no longer change who is in the majority.
+  Present,   ///< Judge by those that have.
+};
+
+/// Blames the members outside the majority, or all on a tie. Empty if no disagreement shows, or without a quorum.
+std::optional<Fault> blame_mismatch(std::uint64_t call, const Answers& answers, const std::vector<int>& names,
+                                    Quorum quorum);
+
+/// Blames the members that hold up a call which has timed out.
+Fault blame_stall(Milliseconds timeout, const Answers& answers, const std::vector<int>& names);
+
+/// For a gather, scatter or all-to-all whose sizes do not pair up. Entry [i * n + j] of `sent` is what member i sends
+/// to member j, and that of `expected` is what member i expects from member j. `root` is -1 if there is none.
+Fault blame_sizes(std::uint64_t call, const std::string& text, const std::vector<std::uint64_t>& sent,
+                  const std::vector<std::uint64_t>& expected, int root, const std::vector<int>& names);
+
+/// A member that is gone from the group.
+struct Absence {
+  int member = 0;
+  Departure::How how = Departure::How::Left;
+  std::uint64_t finished = 0;  ///< The calls that it completed, if it left.
+  std::optional<Fault> cause;
+  std::string place;
+  Instant when;
+};
+
+/// What a rank has heard about its group.
+struct News {
+  std::optional<Verdict> verdict;
+  Instant verdict_time;
+  std::vector<Absence> absences;  ///< In the order heard.
+  bool cut_off = false;           ///< Most of the job is unreachable, so the fault lies on this side.
+};
+
+/// Where a waiting rank stands.
+struct Situation {
+  static constexpr int kAnyone = -1;
+
+  std::uint64_t call = 0;  ///< 0 for a send or receive.
+  int peer = kAnyone;
+  /// Since when nothing has moved. Empty on entering a call.
+  std::optional<Instant> stalled_since;
+  Instant now;
+};
+
+/// The verdict if there is one, else the first death. Empty if there is neither.
+std::optional<Fault> known_fault(const News& news, const std::vector<int>& names);
+
+/// Whether the news means that a wait should end, and with what error.
+std::optional<Fault> find_obstacle(const News& news, const Situation& situation, const std::vector<int>& names);
+
+}  // namespace shoal::comm

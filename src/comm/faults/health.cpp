@@ -1,0 +1,50 @@
+#include "comm/faults/health.hpp"
+
+#include <utility>
+
+#include "comm/faults/wording.hpp"
+
+namespace shoal::comm {
+
+Health::Health(const Settings& settings, Monitor& monitor, const Members& members)
+    : settings_(settings), monitor_(monitor), members_(members) {
+  monitor_.open(members_.context, history_);
+}
+
+Health::~Health() { monitor_.close(members_.context); }
+
+Error Health::fail(Fault fault) {
+  const Fault standing = monitor_.pronounce({members_.context, history_.finished() + 1, std::move(fault)});
+  history_.note_failure();
+  failed_.store(true, std::memory_order_release);
+  return standing.to_error();
+}
+
+void Health::refresh() {
+  const std::uint64_t epoch = monitor_.epoch();
+  if (std::exchange(news_epoch_, epoch) == epoch) return;
+  news_ = monitor_.news_for(members_.context, members_.ranks);
+  if (!news_.verdict && news_.absences.empty()) quiet_epoch_.store(epoch, std::memory_order_relaxed);
+}
+
+std::optional<Error> Health::error() {
+  const std::lock_guard lock(mutex_);
+  refresh();
+  const std::optional<Fault> fault = known_fault(news_, members_.names);
+  return fault ? std::optional(fault->to_error()) : std::nullopt;
+}
+
+void Health::check_news(const Situation& situation) {
+  throw_if_failed();
+  std::unique_lock lock(mutex_);
+  refresh();
+  std::optional<Fault> obstacle = find_obstacle(news_, situation, members_.names);
+  lock.unlock();
+  if (obstacle) throw fail(std::move(*obstacle));
+}
+
+void Health::poll_interrupt() {
+  if (!failed_.load(std::memory_order_acquire) && settings_.interrupted()) fail(interruption(members_.my_name()));
+}
+
+}  // namespace shoal::comm

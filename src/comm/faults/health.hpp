@@ -1,0 +1,70 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "comm/faults/blame.hpp"
+#include "comm/faults/history.hpp"
+#include "comm/faults/monitor.hpp"
+#include "comm/settings.hpp"
+
+namespace shoal::comm {
+
+/// Who is in one group.
+struct Members {
+  std::uint64_t context = 0;
+  int me = 0;
+  std::vector<int> ranks;  ///< Each member's rank in the roster.
+  std::vector<int> names;
+
+  int size() const { return static_cast<int>(ranks.size()); }
+  int my_name() const { return names[me]; }
+};
+
+/// Whether one group still works, as this rank sees it. Any thread may use it.
+class Health {
+ public:
+  Health(const Settings& settings, Monitor& monitor, const Members& members);
+  /// Tells the other members how far this rank came.
+  ~Health();
+
+  const Settings& settings() const { return settings_; }
+  const Members& members() const { return members_; }
+  Monitor& monitor() const { return monitor_; }
+  History& history() { return history_; }
+
+  /// Fails the group on all ranks, unless it has failed already. Returns the failure that stands.
+  Error fail(Fault fault);
+  std::optional<Error> error();
+
+  void throw_if_failed() {
+    if (failed_.load(std::memory_order_acquire)) throw fail({});
+  }
+
+  /// Throws if the group has failed, or if what this rank has heard means that it must.
+  void check(const Situation& situation) {
+    if (monitor_.epoch() != quiet_epoch_.load(std::memory_order_relaxed)) check_news(situation);
+  }
+
+  /// Asks the user's callback, and fails the group if it says to stop.
+  void poll_interrupt();
+
+ private:
+  void check_news(const Situation& situation);
+  void refresh();
+
+  const Settings& settings_;
+  Monitor& monitor_;
+  const Members& members_;
+  History history_;
+  std::atomic<bool> failed_{false};
+  std::atomic<std::uint64_t> quiet_epoch_{0};  // An epoch at which there was no news of this group.
+  std::mutex mutex_;
+  std::uint64_t news_epoch_ = 0;
+  News news_;
+};
+
+}  // namespace shoal::comm

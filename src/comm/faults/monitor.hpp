@@ -1,0 +1,91 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "comm/faults/blame.hpp"
+#include "comm/faults/history.hpp"
+#include "comm/net/control_channel.hpp"
+
+namespace shoal::comm {
+
+/// This rank's voice and memory on the control channel, for a group and all its subgroups. Ranks here are the
+/// roster's.
+class Monitor final : public ControlChannel::Listener {
+ public:
+  /// How long ranks get to answer an inquiry before they count as silent.
+  static constexpr Milliseconds kAnswerTime{600};
+
+  Monitor(const Roster& roster, ControlChannel& channel) : roster_(roster), channel_(channel) {}
+
+  /// From here until close(), inquiries about `context` are answered from `history`.
+  void open(std::uint64_t context, const History& history);
+  void close(std::uint64_t context);
+  /// Tells everyone that this rank is leaving all contexts.
+  void leave();
+  bool failed_recently();
+
+  /// Changes whenever news_for might.
+  std::uint64_t epoch() const { return epoch_.load(std::memory_order_acquire); }
+  News news_for(std::uint64_t context, const std::vector<int>& members);
+  bool is_gone(int rank);
+
+  /// Spreads a verdict, unless the group already has one. Returns the one that stands.
+  Fault pronounce(Verdict verdict);
+  /// Reports a connection that ended. Unless the rank's farewell comes soon, it is declared dead.
+  void suspect(int rank);
+
+  struct Canvass {
+    Answers answers;
+    Milliseconds age;
+  };
+  /// Keeps an inquiry going for as long as it is called, and gives the answers so far. Gives nothing while another
+  /// rank is inquiring: one rank judges, so that all get the same verdict.
+  std::optional<Canvass> canvass(std::uint64_t context, const std::vector<int>& members);
+
+  bool on_message(int origin, const Body& body) override;
+  void on_link_ended(int peer, bool was_live) override;
+  void on_link_silent(int peer) override;
+  void on_tick() override;
+
+ private:
+  struct Hearing {
+    int leader = -1;
+    Instant opened;
+    Instant asked;
+    std::map<int, Status> answers;
+  };
+
+  struct Context {
+    const History* history = nullptr;
+    std::optional<Verdict> verdict;
+    Instant verdict_time;
+    std::map<int, Absence> closed;
+    Hearing hearing;
+    Instant created = Clock::now();
+  };
+
+  bool answer(int origin, std::uint64_t context);
+  Status status_in(std::uint64_t context);
+  Context& context_of(std::uint64_t context);
+  std::optional<Fault> recent_fault() const;
+  void record(const Departure& departure);
+  void announce(Departure::How how, std::vector<int> ranks);
+  void announce_closed(std::uint64_t context, const History& history);
+
+  const Roster& roster_;
+  ControlChannel& channel_;
+  std::atomic<std::uint64_t> epoch_{0};
+  std::mutex mutex_;
+  std::map<std::uint64_t, Context> contexts_;
+  std::map<int, Absence> gone_;
+  std::map<int, Instant> suspects_;
+  std::optional<Fault> last_fault_;
+  Instant last_fault_time_;
+};
+
+}  // namespace shoal::comm

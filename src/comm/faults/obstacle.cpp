@@ -1,0 +1,101 @@
+// What the loss of a member means for a wait.
+
+#include <algorithm>
+
+#include "comm/faults/blame.hpp"
+#include "comm/faults/wording.hpp"
+
+namespace shoal::comm {
+namespace {
+
+using How = Departure::How;
+
+// A rank may die just after its last contribution, so a call in flight goes on for as long as it keeps moving.
+constexpr Milliseconds kGraceAfterFault{300};
+// A sender's farewell can overtake its last message, by a retransmission or two.
+constexpr Milliseconds kGraceAfterFarewell{700};
+// Deaths further apart than this are taken as cause and effect.
+constexpr Milliseconds kTogether{50};
+
+const Absence* first_loss(const News& news) {
+  const auto found = std::ranges::find_if(news.absences, [](const Absence& a) { return a.how != How::Left; });
+  return found == news.absences.end() ? nullptr : &*found;
+}
+
+Fault loss_fault(const News& news, const Absence& first, const std::vector<int>& names) {
+  std::vector<int> culprits;
+  for (const Absence& absence : news.absences) {
+    const bool together = first.how == How::Unreachable || absence.when - first.when <= kTogether;
+    if (absence.how == first.how && together) culprits.push_back(names[absence.member]);
+  }
+  std::ranges::sort(culprits);
+  if (first.how == How::Died) {
+    return {ErrorKind::PeerLost,
+            ranks_text(culprits) + " died\nThe process on " + first.place +
+                " ended without leaving the group, or its connection broke. Its own output says why, or the kernel's "
+                "log if it ran out of memory.",
+            culprits};
+  }
+  if (news.cut_off) {
+    std::vector<int> this_side = names;
+    std::erase_if(this_side, [&](int name) { return std::ranges::binary_search(culprits, name); });
+    culprits = this_side;
+  }
+  return {ErrorKind::PeerLost,
+          ranks_text(culprits) + " became unreachable\n" +
+              (news.cut_off ? "This host is cut off from most of the job."
+                            : "The host " + first.place + " is down or cut off.") +
+              " SHOAL_PEER_TIMEOUT sets how long an outage may last.",
+          culprits};
+}
+
+Fault early_leave_fault(const Absence& absence, const std::string& owed, const std::vector<int>& names) {
+  const int name = names[absence.member];
+  if (absence.cause) {
+    Fault fault = *absence.cause;
+    fault.message += "\nThat made " + rank_text(name) + " leave this group.";
+    return fault;
+  }
+  return {ErrorKind::PeerLost,
+          rank_text(name) + " left the group without " + owed +
+              "\nIt exited or destroyed the group. Its own output shows whether an exception made it do so.",
+          {name}};
+}
+
+}  // namespace
+
+std::optional<Fault> known_fault(const News& news, const std::vector<int>& names) {
+  if (news.verdict) return news.verdict->fault;
+  const Absence* loss = first_loss(news);
+  return loss ? std::optional(loss_fault(news, *loss, names)) : std::nullopt;
+}
+
+std::optional<Fault> find_obstacle(const News& news, const Situation& situation, const std::vector<int>& names) {
+  const bool collective = situation.call > 0;
+  const auto stalled_after = [&](Instant event, Milliseconds grace) {
+    return situation.stalled_since && situation.now - std::max(event, *situation.stalled_since) > grace;
+  };
+  if (news.verdict) {
+    const bool hopeless = !situation.stalled_since || (collective && situation.call >= news.verdict->call);
+    if (hopeless || stalled_after(news.verdict_time, kGraceAfterFault)) return news.verdict->fault;
+  }
+  if (const Absence* loss = first_loss(news)) {
+    // No member finishes a collective before all have entered it, so the dead cannot have done their part in this one.
+    const bool hopeless = collective && !situation.stalled_since;
+    if (hopeless || stalled_after(loss->when, kGraceAfterFault)) return known_fault(news, names);
+  }
+  for (const Absence& absence : news.absences) {
+    if (absence.how != How::Left) continue;
+    std::string owed;
+    if (collective && absence.finished < situation.call) owed = "making call " + std::to_string(absence.finished + 1);
+    const bool nobody_else = situation.peer == Situation::kAnyone && news.absences.size() + 1 == names.size();
+    if (!collective && (absence.member == situation.peer || nobody_else) &&
+        stalled_after(absence.when, kGraceAfterFarewell)) {
+      owed = "the send or receive that another was waiting for";
+    }
+    if (!owed.empty()) return known_fault(news, names).value_or(early_leave_fault(absence, owed, names));
+  }
+  return std::nullopt;
+}
+
+}  // namespace shoal::comm

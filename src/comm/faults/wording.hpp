@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "comm/net/messages.hpp"
+#include "comm/os/clock.hpp"
+
+/// Phrases that reports share. Ranks here are names, as in Options::names.
+namespace shoal::comm {
+
+std::string rank_text(int name);
+/// "rank 1, rank 2 and rank 5". A very long list is cut short.
+std::string ranks_text(const std::vector<int>& names);
+std::string seconds_text(Milliseconds duration);
+
+Fault interruption(int name);
+
+/// How long a wait lasts before it warns.
+inline Milliseconds warning_delay(Milliseconds timeout) { return std::min(timeout / 2, Milliseconds(60'000)); }
+
+}  // namespace shoal::comm

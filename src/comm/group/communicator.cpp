@@ -1,0 +1,215 @@
+#include "shoal/comm/communicator.hpp"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <set>
+#include <stdexcept>
+#include <utility>
+
+#include "comm/faults/wording.hpp"
+#include "comm/group/call_queue.hpp"
+#include "comm/group/point_to_point.hpp"
+#include "comm/hash.hpp"
+
+namespace shoal::comm {
+
+class Communicator::Impl : public std::enable_shared_from_this<Impl> {
+ public:
+  Impl(std::shared_ptr<Fabric> shared, Members who, const GroupOptions& options, bool made_by_split)
+      : fabric(std::move(shared)),
+        members(std::move(who)),
+        eager(options.eager),
+        made_by_split(made_by_split),
+        timeout(checked_timeout(options.timeout)),
+        health(fabric->settings, fabric->monitor, members),
+        executor(*fabric, health),
+        queue(executor, health),
+        point_to_point(fabric->messenger, health) {
+    if (!eager) return;
+    Plan plan;
+    make_plan(plan, CallKind::Connect, {});
+    queue.run(plan, timeout);
+  }
+
+  ~Impl() { fabric->messenger.forget(members.context); }
+
+  bool is_usable() const { return fabric->birthplace.is_this_process(); }
+
+  /// Every call that involves other ranks comes through here.
+  Impl& checked() {
+    if (!is_usable()) throw std::logic_error("a forked child cannot use its parent's group");
+    return *this;
+  }
+
+  Milliseconds timeout_of(const CallOptions& options) const {
+    return options.timeout ? checked_timeout(*options.timeout) : timeout.load();
+  }
+
+  std::shared_ptr<Request::State> make_request(Completion completion) {
+    return std::make_shared<Request::State>(std::shared_ptr<Health>(shared_from_this(), &health),
+                                            std::move(completion));
+  }
+
+  Request start_errand(Errand errand, const CallOptions& options, Completion completion) {
+    if (errand.tag < 0) throw std::invalid_argument("a tag must not be negative");
+    errand.label = options.label;
+    errand.timeout = timeout_of(options);
+    const auto request = make_request(std::move(completion));
+    // The completion may run here, and may destroy the communicator.
+    const auto alive = shared_from_this();
+    point_to_point.start(std::move(errand), request);
+    return Request(request);
+  }
+
+  /// Members find the same context without talking, since each counts the splits with these members that it has made.
+  Members subgroup(const std::vector<int>& chosen) {
+    Members sub{.me = static_cast<int>(std::ranges::find(chosen, members.me) - chosen.begin())};
+    if (sub.me == std::ssize(chosen)) throw std::invalid_argument("only a subgroup's members may call split");
+    if (std::set(chosen.begin(), chosen.end()).size() != chosen.size())
+      throw std::invalid_argument("a subgroup lists a rank twice");
+    Hash hash;
+    for (const int member : chosen) {
+      check_member(member, members, "subgroup's member");
+      sub.ranks.push_back(members.ranks[member]);
+      sub.names.push_back(members.names[member]);
+      hash.add(member);
+    }
+    const std::lock_guard lock(splits_mutex_);
+    const std::uint64_t earlier = splits_[hash.value()]++;
+    sub.context = hash.add(members.context).add(earlier).value();
+    return sub;
+  }
+
+  const std::shared_ptr<Fabric> fabric;
+  const Members members;
+  const bool eager;
+  const bool made_by_split;
+  std::atomic<Milliseconds> timeout;
+  Health health;
+  Executor executor;
+  CallQueue queue;
+  PointToPoint point_to_point;
+
+ private:
+  std::mutex splits_mutex_;
+  std::map<std::uint64_t, std::uint64_t> splits_;
+};
+
+Communicator::Communicator(Store& store, int rank, int size, const Options& options) {
+  auto fabric = Fabric::create(store, Settings(rank, size, options), checked_timeout(options.group.timeout));
+  Members everyone{.context = 1, .me = rank, .ranks = std::vector<int>(size), .names = fabric->settings.names};
+  std::iota(everyone.ranks.begin(), everyone.ranks.end(), 0);
+  impl_ = std::make_shared<Impl>(std::move(fabric), std::move(everyone), options.group, false);
+}
+
+Communicator::Communicator(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
+
+Communicator::~Communicator() {
+  if (impl_->is_usable()) {
+    impl_->queue.close();
+    impl_->point_to_point.close();
+  } else {
+    // The threads that teardown would join and the locks that it would take belong to the parent.
+    static auto* const abandoned = new std::vector<std::shared_ptr<Impl>>;
+    const std::lock_guard lock(process_mutex());
+    abandoned->push_back(impl_);
+  }
+}
+
+int Communicator::rank() const { return impl_->members.me; }
+
+int Communicator::size() const { return impl_->members.size(); }
+
+void Communicator::run(const Collective& collective, const CallOptions& options) {
+  // Taken and put back, so that a steady call allocates nothing and a nested one, from a callback, does no harm.
+  thread_local std::unique_ptr<Plan> spare;
+  std::unique_ptr<Plan> plan = spare ? std::move(spare) : std::make_unique<Plan>();
+  Impl& impl = impl_->checked();
+  make_plan(*plan, collective, options.label, impl.members);
+  impl.queue.run(*plan, impl.timeout_of(options));
+  spare = std::move(plan);
+}
+
+Request Communicator::start(const Collective& collective, const CallOptions& options, Completion completion) {
+  // The completion may destroy this communicator on the progress thread before the queue has returned.
+  const std::shared_ptr<Impl> impl = impl_;
+  Plan plan;
+  make_plan(plan, collective, options.label, impl->checked().members);
+  const auto request = impl->make_request(std::move(completion));
+  impl->queue.start(std::move(plan), impl->timeout_of(options), request);
+  return Request(request);
+}
+
+Request Communicator::send(ConstBlock data, DataType type, int destination, int tag, const CallOptions& options,
+                           Completion completion) {
+  check_member(destination, impl_->members, "destination");
+  return impl_->checked().start_errand({true, destination, tag, type, checked_extent(data.data, data.count, type)},
+                                       options, std::move(completion));
+}
+
+Request Communicator::receive(Block data, DataType type, int source, int tag, const CallOptions& options,
+                              Completion completion) {
+  static_assert(kAnySource == Situation::kAnyone);
+  if (source != kAnySource) check_member(source, impl_->members, "source");
+  return impl_->checked().start_errand({false, source, tag, type, checked_extent(data.data, data.count, type)}, options,
+                                       std::move(completion));
+}
+
+std::shared_ptr<std::byte> Communicator::allocate(std::size_t bytes) { return impl_->fabric->arena->allocate(bytes); }
+
+std::shared_ptr<std::byte> Communicator::allocate_shared(std::size_t bytes, const CallOptions& options) {
+  Impl& impl = impl_->checked();
+  if (impl.executor.topology().hosts() > 1) throw std::invalid_argument("allocate_shared needs all ranks on one host");
+  Plan plan;
+  make_plan(plan, CallKind::AllocateShared, options.label);
+  plan.signature.count = bytes;
+  const std::shared_ptr<Mapping> region = impl.queue.run(plan, impl.timeout_of(options));
+  return {region, region->data()};
+}
+
+std::unique_ptr<Communicator> Communicator::split(const std::vector<int>& members, const GroupOptions& options) {
+  checked_timeout(options.timeout);
+  auto impl = std::make_shared<Impl>(impl_->fabric, impl_->checked().subgroup(members), options, true);
+  return std::unique_ptr<Communicator>(new Communicator(std::move(impl)));
+}
+
+void Communicator::abort(const std::string& reason) {
+  if (!impl_->is_usable()) return;
+  const int name = impl_->members.my_name();
+  impl_->health.fail(
+      {ErrorKind::Aborted, rank_text(name) + " aborted the group" + (reason.empty() ? "" : "\n" + reason), {name}});
+}
+
+std::optional<Error> Communicator::error() const { return impl_->checked().health.error(); }
+
+std::vector<int> Communicator::lost() const {
+  std::vector<int> lost;
+  for (int member = 0; member < size(); ++member) {
+    if (impl_->checked().fabric->monitor.is_gone(impl_->members.ranks[member])) lost.push_back(member);
+  }
+  return lost;
+}
+
+void Communicator::set_timeout(std::chrono::milliseconds timeout) { impl_->timeout = checked_timeout(timeout); }
+
+std::uint64_t Communicator::calls() const { return impl_->queue.issued() - (impl_->eager ? 1 : 0); }
+
+Description Communicator::describe() const {
+  Impl& impl = impl_->checked();
+  const Topology& topology = impl.executor.topology();
+  Description description{.connected = impl.queue.issued() > 0,
+                          .made_by_split = impl.made_by_split,
+                          .instruction_set = impl.fabric->settings.kernels->name,
+                          .connections = impl.fabric->messenger.connections()};
+  for (int member = 0; member < size(); ++member) {
+    const Card& card = impl.fabric->roster.cards[impl.members.ranks[member]];
+    description.members.push_back(
+        {impl.members.names[member], topology.host_of(member), card.address.to_string(), card.machine});
+  }
+  if (topology.hosts() < size()) description.transports.emplace_back("shm");
+  if (topology.hosts() > 1) description.transports.emplace_back("tcp");
+  return description;
+}
+
+}  // namespace shoal::comm

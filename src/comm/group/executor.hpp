@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "comm/group/fabric.hpp"
+#include "comm/group/plan.hpp"
+#include "comm/hosts/cluster.hpp"
+
+namespace shoal::comm {
+
+/// Carries out one group's plans, one at a time. It sets up the group's shared memory in the first.
+class Executor {
+ public:
+  Executor(Fabric& fabric, Health& health);
+
+  const Topology& topology() const { return topology_; }
+
+  /// Throws nothing but the group's Error. Returns the region that an AllocateShared call made.
+  std::shared_ptr<Mapping> execute(const Plan& plan, Milliseconds timeout, bool on_callers_thread);
+
+ private:
+  std::shared_ptr<Mapping> dispatch(const Plan& plan, Watch& watch);
+  void barrier(Watch& watch);
+  void gather_all(Watch& watch, Stream input, const Streams& outputs);
+  void exchange_blocks(const Plan& plan, Watch& watch);
+  std::vector<std::uint64_t> gather_words(Watch& watch, std::vector<std::uint64_t> mine);
+  [[noreturn]] void report_sizes(const Plan& plan, Watch& watch);
+
+  Fabric& fabric_;
+  Health& health_;
+  Topology topology_;
+  std::optional<Host> host_;
+  std::optional<Cluster> cluster_;
+};
+
+}  // namespace shoal::comm

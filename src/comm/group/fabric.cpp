@@ -1,0 +1,99 @@
+#include "comm/group/fabric.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <mutex>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "comm/faults/wording.hpp"
+
+namespace shoal::comm {
+namespace {
+
+// A roll call and a wait's grace follow the silence, and must end within the time that the user set.
+Milliseconds silence_limit(Milliseconds peer_timeout) {
+  return std::max(peer_timeout - Milliseconds(1200), peer_timeout / 2);
+}
+
+bool has_local_peer(const Roster& roster) {
+  return std::ranges::count(roster.cards, roster.cards[roster.rank].anchor, &Card::anchor) > 1;
+}
+
+std::vector<std::weak_ptr<Fabric>>& open_fabrics() {
+  static auto& fabrics = *new std::vector<std::weak_ptr<Fabric>>;
+  return fabrics;
+}
+
+// A process that exits with an error counts as dead, unless another rank's failure made it exit. Then its farewell
+// passes the blame on.
+void leave_at_exit(int status, void* /*unused*/) {
+  std::unique_lock lock(process_mutex());
+  const std::vector<std::weak_ptr<Fabric>> fabrics = open_fabrics();
+  lock.unlock();
+  for (const std::weak_ptr<Fabric>& weak : fabrics) {
+    const std::shared_ptr<Fabric> fabric = weak.lock();
+    if (!fabric || !fabric->birthplace.is_this_process()) continue;
+    if (status == 0 || fabric->monitor.failed_recently()) fabric->monitor.leave();
+  }
+}
+
+void register_for_exit(const std::shared_ptr<Fabric>& fabric) {
+  [[maybe_unused]] static const int registered = on_exit(leave_at_exit, nullptr);
+  const std::lock_guard lock(process_mutex());
+  std::erase_if(open_fabrics(), [](const std::weak_ptr<Fabric>& weak) { return weak.expired(); });
+  open_fabrics().push_back(fabric);
+}
+
+void await_neighbours(const Fabric& fabric, Milliseconds timeout) {
+  const Settings& settings = fabric.settings;
+  const Instant deadline = Clock::now() + timeout;
+  for (std::chrono::microseconds pause{100};; pause = std::min(2 * pause, std::chrono::microseconds(20'000))) {
+    std::vector<int> unmet = fabric.channel.unmet_neighbours();
+    if (unmet.empty()) return;
+    if (settings.interrupted()) throw interruption(settings.names[settings.rank]).to_error();
+    if (Clock::now() > deadline) {
+      const std::string address = fabric.roster.cards[unmet.front()].address.to_string();
+      for (int& rank : unmet) rank = settings.names[rank];
+      throw Error(ErrorKind::Timeout,
+                  ranks_text(unmet) + " joined the group but could not be reached within " + seconds_text(timeout) +
+                      "\nNothing answered at " + address +
+                      ". Check the firewall, or choose another network interface with SHOAL_SOCKET_IFNAME.",
+                  unmet);
+    }
+    std::this_thread::sleep_for(pause);
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<Fabric> Fabric::create(Store& store, Settings settings, Milliseconds timeout) {
+  Membership membership = meet(store, settings, timeout);
+  auto fabric = std::make_shared<Fabric>(std::move(settings), std::move(membership));
+  await_neighbours(*fabric, timeout);
+  register_for_exit(fabric);
+  return fabric;
+}
+
+Fabric::Fabric(Settings chosen, Membership membership)
+    : settings(std::move(chosen)),
+      roster(std::move(membership.roster)),
+      arena(std::make_shared<Arena>(has_local_peer(roster))),
+      messenger(roster, *settings.kernels),
+      attachments(roster),
+      channel(roster, std::move(membership.doorman), silence_limit(settings.peer_timeout)),
+      monitor(roster, channel) {
+  channel.start(monitor, [this](Arrival arrival) {
+    const Hello& hello = arrival.hello;
+    if (hello.purpose == Purpose::Data) messenger.adopt(hello.from, std::move(arrival.socket));
+    if (hello.purpose == Purpose::Attachment) attachments.arrive(hello.from, hello.key, std::move(arrival.attachment));
+  });
+}
+
+Fabric::~Fabric() {
+  monitor.leave();
+  channel.stop();
+}
+
+}  // namespace shoal::comm

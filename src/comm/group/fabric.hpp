@@ -1,0 +1,35 @@
+#pragma once
+
+#include <memory>
+
+#include "comm/faults/monitor.hpp"
+#include "comm/net/attachments.hpp"
+#include "comm/net/control_channel.hpp"
+#include "comm/net/messenger.hpp"
+#include "comm/net/startup.hpp"
+#include "comm/settings.hpp"
+#include "comm/shm/arena.hpp"
+
+namespace shoal::comm {
+
+/// The connections and memory that a group made from a store shares with all groups split from it.
+struct Fabric {
+  /// Returns once the control channel is open. If the process exits normally first, the other ranks hear that it left.
+  static std::shared_ptr<Fabric> create(Store& store, Settings settings, Milliseconds timeout);
+
+  Fabric(Settings chosen, Membership membership);
+  ~Fabric();
+  Fabric(const Fabric&) = delete;
+  Fabric& operator=(const Fabric&) = delete;
+
+  const Birthplace birthplace;
+  const Settings settings;
+  const Roster roster;
+  const std::shared_ptr<Arena> arena;
+  Messenger messenger;
+  Attachments attachments;
+  ControlChannel channel;
+  Monitor monitor;
+};
+
+}  // namespace shoal::comm

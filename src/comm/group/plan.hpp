@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstddef>
+#include <string_view>
+
+#include "comm/faults/health.hpp"
+#include "comm/faults/signature.hpp"
+#include "comm/kernels/stream.hpp"
+#include "comm/shm/host.hpp"
+#include "shoal/comm/collectives.hpp"
+
+namespace shoal::comm {
+
+/// A collective with its arguments checked, in the one form that the algorithms take.
+///
+///   kind                        inputs            outputs
+///   all-gather, broadcast       one stream        one for each member
+///   reduce-scatter, reduce      one for each      one stream
+///   all-reduce                  one stream        one stream
+///   gather, scatter, all-to-all one for each      one for each
+struct Plan {
+  Signature signature;
+  Streams inputs;
+  Streams outputs;
+  Recipe recipe;
+  int root = -1;
+};
+
+/// Each overwrites `plan`, whose capacity it reuses, leaving the call's number to be filled in. The first throws
+/// std::invalid_argument for a bad argument.
+void make_plan(Plan& plan, const Collective& collective, std::string_view label, const Members& members);
+void make_plan(Plan& plan, CallKind kind, std::string_view label);
+
+/// Throws std::invalid_argument if there are elements but no data, or too many to address.
+Extent checked_extent(const void* data, std::size_t count, DataType type);
+void check_member(int member, const Members& members, const char* role);
+
+}  // namespace shoal::comm

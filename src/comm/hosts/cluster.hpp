@@ -1,0 +1,112 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "comm/hosts/exchange.hpp"
+#include "comm/hosts/topology.hpp"
+#include "comm/shm/host.hpp"
+
+/// The collectives of a group that spans hosts, one to a file. Streams are indexed by member.
+namespace shoal::comm {
+
+/// Memory for partial results, which only grows.
+class Scratch {
+ public:
+  Extent take(std::size_t bytes) {
+    if (bytes > bytes_.size()) bytes_ = std::vector<std::byte>(bytes);
+    return {bytes_.data(), bytes};
+  }
+
+ private:
+  std::vector<std::byte> bytes_;
+};
+
+struct Cluster {
+  Cluster(const Topology& topology, Host& host, Messenger& messenger, int me)
+      : topology(topology),
+        host(host),
+        exchanger(messenger),
+        me(me),
+        my_host(topology.host_of(me)),
+        my_node(topology.node_of(my_host)) {}
+
+  /// This rank's position on its host, which is the lane that it speaks for, if any.
+  int position() const { return host.channel.rank(); }
+  bool speaks_for_lane() const { return position() < topology.lanes(); }
+  int counterpart_on(int other_host) const { return topology.members_on(other_host)[position()]; }
+  int counterpart_in(int node) const { return counterpart_on(topology.first_host(node)); }
+
+  /// Combines this rank's partial results with those of another, the lower one's first.
+  void combine(const Formula& formula, Stream mine, Stream theirs, bool mine_is_lower, Stream output) {
+    pair.clear();
+    for (const Stream operand : {mine_is_lower ? mine : theirs, mine_is_lower ? theirs : mine}) {
+      pair.open();
+      pair.add(operand);
+    }
+    Cursor target(output);
+    host.kernels.reduce(formula, pair, nullptr, target);
+  }
+
+  /// Turns complete sums into the output.
+  void finish(const Formula& formula, Extent totals, Stream output) {
+    pair.clear();
+    pair.open();
+    pair.add(totals);
+    Cursor target(output);
+    host.kernels.reduce(formula, pair, nullptr, target);
+  }
+
+  const Topology& topology;
+  Host& host;
+  Exchanger exchanger;
+  int me;
+  int my_host;
+  int my_node;
+
+  // Working space, kept so that a steady call allocates nothing.
+  Scratch partial;
+  Scratch incoming;
+  Scratch unwanted;
+  Streams window;
+  Streams results;
+  Streams local;
+  Streams legs;
+  Streams pair;
+};
+
+/// The three parts of a reduction that spans hosts. Together they round exactly as the whole would.
+struct Stages {
+  explicit Stages(const Recipe& whole)
+      : accumulator(accumulator_of(whole.formula.input, whole.formula.op)),
+        inside{{whole.formula.input, accumulator, whole.formula.op}, whole.premultiply},
+        between{accumulator, accumulator, whole.formula.op},
+        last{accumulator, whole.formula.output, whole.formula.op, whole.formula.divisor, whole.formula.scale} {}
+
+  /// The size of the partial results for `bytes` of input.
+  std::size_t widen(std::size_t bytes) const { return bytes / size_of(inside.formula.input) * size_of(accumulator); }
+
+  DataType accumulator;
+  Recipe inside;
+  Formula between;
+  Formula last;
+};
+
+/// Opens every call, along one pattern whatever the call is, so that ranks which disagree still meet. It returns only
+/// once all members have entered with the same signature. On the way it sums `input`, which may be empty, and gives
+/// the totals, which last until the next call.
+Extent agree(Cluster& cluster, Watch& watch, Stream input, const Stages& stages);
+void agree(Cluster& cluster, Watch& watch);
+
+/// These are whole calls, which begin with the agreement.
+void all_gather(Cluster& cluster, Watch& watch, Stream input, const Streams& outputs);
+void reduce_scatter(Cluster& cluster, Watch& watch, const Streams& inputs, Stream output, const Recipe& recipe);
+/// A rank that does not want the result, as in a reduce, gives an output with null data.
+void all_reduce(Cluster& cluster, Watch& watch, Extent input, Extent output, const Recipe& recipe);
+
+/// These are parts of calls, for after the agreement.
+void gather_by_doubling(Cluster& cluster, Watch& watch, Stream input, const Streams& outputs);
+void scatter_by_halving(Cluster& cluster, Watch& watch, const Streams& inputs, Stream output, const Stages& stages);
+void exchange_with_all(Cluster& cluster, Watch& watch, const Streams& inputs, const Streams& outputs);
+
+}  // namespace shoal::comm

@@ -1,0 +1,59 @@
+#include "comm/kernels/stream.hpp"
+
+#include <array>
+#include <cstdint>
+#include <cstring>
+
+namespace shoal::comm {
+namespace {
+
+alignas(64) constexpr std::array<std::byte, 4096> kZeros = {};
+
+}  // namespace
+
+void StreamKernels::pack(std::byte* to, Cursor& from, std::size_t bytes) const {
+  from.walk(bytes, [&](const Extent& extent) {
+    if (extent.data) {
+      kernels_.copy(to, extent.data, extent.bytes);
+    } else {
+      std::memset(to, 0, extent.bytes);
+    }
+    to += extent.bytes;
+  });
+}
+
+void StreamKernels::unpack(Cursor& to, const std::byte* from, std::size_t bytes, bool streaming) const {
+  to.walk(bytes, [&](const Extent& extent) {
+    if (extent.data != from) (streaming ? kernels_.stream : kernels_.copy)(extent.data, from, extent.bytes);
+    from += extent.bytes;
+  });
+}
+
+void StreamKernels::copy(Cursor& to, Cursor& from, std::size_t bytes, bool streaming) const {
+  from.walk(bytes, [&](const Extent& extent) { unpack(to, extent.data, extent.bytes, streaming); });
+}
+
+void StreamKernels::reduce(const Formula& formula, const Streams& inputs, const double* factors, Cursor& output) {
+  const std::size_t input_size = size_of(formula.input);
+  const std::size_t output_size = size_of(formula.output);
+  cursors_.resize(inputs.size());
+  pointers_.resize(inputs.size());
+  for (int k = 0; k < inputs.size(); ++k) cursors_[k] = Cursor(inputs[k]);
+  for (std::size_t left = inputs.bytes(0); left > 0;) {
+    // The longest run that is contiguous in the output and in every input.
+    std::size_t bytes = std::min(left, output.peek(SIZE_MAX).bytes / output_size * input_size);
+    for (int k = 0; k < inputs.size(); ++k) {
+      const Extent next = cursors_[k].peek(bytes);
+      pointers_[k] = next.data ? next.data : kZeros.data();
+      bytes = next.data ? next.bytes : std::min(next.bytes, kZeros.size());
+    }
+    for (Cursor& cursor : cursors_) cursor.take(bytes);
+    const std::size_t count = bytes / input_size;
+    const Extent target = output.take(count * output_size);
+    comm::reduce(kernels_, formula,
+                 {pointers_.data(), inputs.size(), factors, target.data, nullptr, count, target.accumulate});
+    left -= bytes;
+  }
+}
+
+}  // namespace shoal::comm

@@ -1,0 +1,145 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "comm/kernels/kernels.hpp"
+
+/// The words that the algorithms share. An *extent* is a run of bytes. A *stream* is a list of extents that is read or
+/// written as if it were contiguous, which is how single, coalesced and uneven calls become one case.
+namespace shoal::comm {
+
+struct Extent {
+  std::byte* data = nullptr;  ///< Null reads as zeros. An input's bytes are never written, although the type allows it.
+  std::size_t bytes = 0;
+  bool accumulate = false;  ///< A reduction adds to this output.
+};
+
+using Stream = std::span<const Extent>;
+
+inline std::size_t bytes_in(Stream stream) {
+  std::size_t bytes = 0;
+  for (const Extent& extent : stream) bytes += extent.bytes;
+  return bytes;
+}
+
+/// A position in a stream.
+class Cursor {
+ public:
+  Cursor() = default;
+  explicit Cursor(Stream stream) : rest_(stream) {}
+
+  /// The next contiguous bytes, at most `limit` of them. Empty at the end of the stream.
+  Extent peek(std::size_t limit) const {
+    if (rest_.empty()) return {};
+    const Extent& extent = rest_.front();
+    return {extent.data ? extent.data + offset_ : nullptr, std::min(limit, extent.bytes - offset_), extent.accumulate};
+  }
+
+  Extent take(std::size_t limit) {
+    const Extent taken = peek(limit);
+    offset_ += taken.bytes;
+    if (!rest_.empty() && offset_ == rest_.front().bytes) {
+      rest_ = rest_.subspan(1);
+      offset_ = 0;
+    }
+    return taken;
+  }
+
+  /// Passes each extent of the next `bytes` to `visit`, stopping early at the end of the stream.
+  template <class Visit>
+  void walk(std::size_t bytes, Visit visit) {
+    while (bytes > 0 && !rest_.empty()) {
+      const Extent extent = take(bytes);
+      if (extent.bytes > 0) visit(extent);
+      bytes -= extent.bytes;
+    }
+  }
+
+  void skip(std::size_t bytes) {
+    walk(bytes, [](const Extent&) {});
+  }
+
+ private:
+  Stream rest_;
+  std::size_t offset_ = 0;
+};
+
+/// A list of streams, usually one for each rank. Clearing keeps the capacity, so a steady call allocates nothing.
+class Streams {
+ public:
+  void clear() {
+    extents_.clear();
+    streams_.clear();
+  }
+
+  /// Starts a further stream, to which `add` appends.
+  void open() { streams_.push_back({extents_.size(), 0, 0}); }
+
+  void add(const Extent& extent) {
+    if (extent.bytes == 0) return;
+    extents_.push_back(extent);
+    streams_.back().extents += 1;
+    streams_.back().bytes += extent.bytes;
+  }
+
+  void add(Cursor& from, std::size_t bytes) {
+    from.walk(bytes, [this](const Extent& extent) { add(extent); });
+  }
+
+  void add(Stream stream) {
+    for (const Extent& extent : stream) add(extent);
+  }
+
+  int size() const { return static_cast<int>(streams_.size()); }
+  Stream operator[](int index) const { return all().subspan(streams_[index].first, streams_[index].extents); }
+  std::size_t bytes(int index) const { return streams_[index].bytes; }
+  /// All the streams, end to end.
+  Stream all() const { return extents_; }
+
+  std::size_t longest() const {
+    std::size_t bytes = 0;
+    for (const Entry& stream : streams_) bytes = std::max(bytes, stream.bytes);
+    return bytes;
+  }
+
+ private:
+  struct Entry {
+    std::size_t first;
+    std::size_t extents;
+    std::size_t bytes;
+  };
+  std::vector<Extent> extents_;
+  std::vector<Entry> streams_;
+};
+
+/// The part of `total` bytes that lies in [offset, offset + limit).
+inline std::size_t clip(std::size_t total, std::size_t offset, std::size_t limit) {
+  return offset < total ? std::min(total - offset, limit) : 0;
+}
+
+/// Runs the kernels over streams.
+class StreamKernels {
+ public:
+  explicit StreamKernels(const Kernels& kernels) : kernels_(kernels) {}
+
+  const Kernels& plain() const { return kernels_; }
+
+  /// Each of these moves up to `bytes` and advances its cursors. `streaming` bypasses the cache.
+  void pack(std::byte* to, Cursor& from, std::size_t bytes) const;
+  void unpack(Cursor& to, const std::byte* from, std::size_t bytes, bool streaming = false) const;
+  /// Skips what is already in place.
+  void copy(Cursor& to, Cursor& from, std::size_t bytes, bool streaming = false) const;
+
+  /// Reduces streams of equal length, and advances `output`. `factors` is as in Operands.
+  void reduce(const Formula& formula, const Streams& inputs, const double* factors, Cursor& output);
+
+ private:
+  const Kernels& kernels_;
+  std::vector<Cursor> cursors_;
+  std::vector<const std::byte*> pointers_;
+};
+
+}  // namespace shoal::comm

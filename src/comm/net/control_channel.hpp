@@ -1,0 +1,101 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <list>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "comm/net/control_link.hpp"
+#include "comm/net/doorman.hpp"
+#include "comm/net/roster.hpp"
+#include "comm/os/sleep.hpp"
+
+namespace shoal::comm {
+
+/// The ranks at distances 1, 2, 4 and so on from `rank`, in both directions around the ring.
+std::vector<int> control_neighbours(int rank, int size);
+
+/// A network with no centre that reaches every rank in O(log size) hops, over O(log size) connections per rank.
+/// Its thread also accepts all other connections.
+class ControlChannel {
+ public:
+  /// Called on the channel's thread, with no lock held.
+  class Listener {
+   public:
+    virtual ~Listener() = default;
+    /// Returning false stops an Inquiry from spreading through this rank.
+    virtual bool on_message(int origin, const Body& body) = 0;
+    /// `was_live` says that the link had carried messages, so that a farewell could not have been missed.
+    virtual void on_link_ended(int peer, bool was_live) = 0;
+    /// Repeated on every tick while the peer's machine does not respond.
+    virtual void on_link_silent(int peer) = 0;
+    virtual void on_tick() = 0;
+  };
+
+  /// A link counts as silent after `silence_limit`.
+  ControlChannel(const Roster& roster, Doorman doorman, Milliseconds silence_limit);
+  ~ControlChannel() { stop(); }
+
+  void start(Listener& listener, std::function<void(Arrival)> on_arrival);
+  /// Gives unsent messages a moment to leave, then ends the thread.
+  void stop();
+
+  /// The neighbours that have neither been heard from nor been lost. Leaving before there are none would look like
+  /// death to them.
+  std::vector<int> unmet_neighbours() const;
+
+  void tell_everyone(Body body);
+  /// Goes back along the path of that rank's latest message to everyone.
+  void reply(int rank, Body body);
+  /// Tells everyone, and takes no new links afterwards.
+  void say_farewell(Body body);
+
+ private:
+  struct Link {
+    int peer;
+    ControlLink connection;
+    bool is_repair = false;
+    bool live = false;
+    bool ended = false;
+    Instant heard = Clock::now();
+  };
+
+  void run();
+  void sleep();
+  void accept_arrivals();
+  void serve(Link& link);
+  void deliver(const Link& via, const Message& message);
+  void tick();
+  void dial(Link& link);
+  void mend_ring();
+  void route(const Message& message);
+
+  const Roster& roster_;
+  Doorman doorman_;
+  Milliseconds silence_limit_;
+  Listener* listener_ = nullptr;
+  std::function<void(Arrival)> on_arrival_;
+  Bell bell_;
+  std::atomic<bool> stopping_{false};
+  std::thread thread_;
+
+  // Only the thread uses these.
+  Instant running_since_ = Clock::now();
+  Instant last_tick_ = running_since_;
+  Instant last_heartbeat_ = running_since_;
+  std::vector<std::uint64_t> latest_serials_;
+  std::vector<bool> unlinkable_;
+
+  // Only the thread adds or removes links, so it may walk the list without the mutex.
+  mutable std::mutex mutex_;
+  std::list<Link> links_;
+  std::vector<int> next_hops_;
+  std::vector<int> unmet_;
+  std::uint64_t serial_ = 0;
+  bool leaving_ = false;
+};
+
+}  // namespace shoal::comm

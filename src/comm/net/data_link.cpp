@@ -1,0 +1,143 @@
+#include "comm/net/data_link.hpp"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "comm/os/socket.hpp"
+
+namespace shoal::comm {
+namespace {
+
+// A header and a small payload arrive in one read. The rest of a large payload goes straight to its destination.
+constexpr std::size_t kReadBufferBytes = 16384;
+
+struct Pieces {
+  std::array<iovec, 64> items;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+  std::size_t count = 0;
+
+  void add(void* data, std::size_t bytes) {
+    if (bytes > 0) items[count++] = {data, bytes};
+  }
+  void add(Cursor cursor, std::size_t bytes) {
+    while (bytes > 0 && count < items.size()) {
+      const Extent extent = cursor.take(bytes);
+      add(extent.data, extent.bytes);
+      bytes -= extent.bytes;
+    }
+  }
+  std::span<const iovec> all() const { return {items.data(), count}; }
+};
+
+}  // namespace
+
+void DataLink::add_socket(Descriptor socket, std::string greeting) {
+  if (sockets_.size() == 2) return;
+  if (sockets_.empty()) prefix_ = std::move(greeting);
+  sockets_.push_back(std::move(socket));
+  buffer_.resize(kReadBufferBytes);
+}
+
+int DataLink::open_sockets() const {
+  return static_cast<int>(std::ranges::count_if(sockets_, [](const Descriptor& socket) { return bool(socket); }));
+}
+
+void DataLink::withdraw(Transfer& send) {
+  if (in_frame_ && sends_.front() == &send) {
+    send.cursor.walk(frame_left_, [&](const Extent& e) { prefix_.append(reinterpret_cast<char*>(e.data), e.bytes); });
+    in_frame_ = false;
+  }
+  std::erase(sends_, &send);
+}
+
+void DataLink::write() {
+  if (sends_.empty() && !prefix_.empty() && !write_failed_) {
+    const auto sent = send_some(sockets_.front(), prefix_.data(), prefix_.size());
+    write_failed_ = !sent;
+    prefix_.erase(0, sent.value_or(0));
+  }
+  while (!sends_.empty() && !sockets_.empty() && !write_failed_) {
+    Transfer& send = *sends_.front();
+    if (!std::exchange(in_frame_, true)) {
+      frame_left_ = std::min(send.envelope.bytes - send.moved, FrameHeader::kMaxBytes);
+      const FrameHeader header{send.envelope, send.moved, frame_left_};
+      prefix_.append(reinterpret_cast<const char*>(&header), sizeof header);
+    }
+    Pieces pieces;
+    pieces.add(prefix_.data(), prefix_.size());
+    pieces.add(send.cursor, frame_left_);
+    const auto sent = send_some(sockets_.front(), pieces.all());
+    write_failed_ = !sent;
+    if (!sent) return;
+    traffic_ += *sent;
+    const std::size_t payload = *sent - std::min(*sent, prefix_.size());
+    prefix_.erase(0, *sent - payload);
+    send.cursor.skip(payload);
+    send.moved += payload;
+    frame_left_ -= payload;
+    in_frame_ = !prefix_.empty() || frame_left_ > 0;
+    if (in_frame_ || send.moved < send.envelope.bytes) return;
+    sends_.pop_front();
+    send.end(Transfer::State::Done);
+  }
+}
+
+void DataLink::read(int peer, Mailroom& mailroom) {
+  // The bound keeps a fast sender from starving this rank's own writes.
+  const std::uint64_t enough = traffic_ + FrameHeader::kMaxBytes;
+  while (mailroom.wants(peer)) {
+    if (!unparsed_.empty()) {
+      if (mailroom.feed(peer, unparsed_)) continue;
+      unparsed_ = {};
+      sockets_[speaking_] = {};
+    }
+    if (traffic_ >= enough) return;
+    const bool received = speaking_ >= 0 ? read_socket(speaking_, peer, mailroom)
+                                         : read_socket(0, peer, mailroom) || read_socket(1, peer, mailroom);
+    if (!received) return;
+  }
+}
+
+bool DataLink::read_socket(std::size_t index, int peer, Mailroom& mailroom) {
+  if (index >= sockets_.size() || !sockets_[index]) return false;
+  const Mailroom::Window window = mailroom.window(peer);
+  Pieces pieces;
+  pieces.add(window.cursor, window.bytes);
+  const auto received = window.bytes > 0 ? receive_some(sockets_[index], pieces.all())
+                                         : receive_some(sockets_[index], buffer_.data(), buffer_.size());
+  if (!received) sockets_[index] = {};
+  if (received.value_or(0) == 0) return false;
+  speaking_ = static_cast<int>(index);
+  traffic_ += *received;
+  if (window.bytes > 0) {
+    mailroom.filled(peer, *received);
+  } else {
+    unparsed_ = std::span(buffer_).first(*received);
+  }
+  return true;
+}
+
+void DataLink::append_to(std::vector<pollfd>& descriptors, bool reading) const {
+  for (int index = 0; index < std::ssize(sockets_); ++index) {
+    const bool writes = index == 0 && (!sends_.empty() || !prefix_.empty()) && !write_failed_;
+    const bool reads = reading && (speaking_ < 0 || speaking_ == index);
+    const auto events = static_cast<short>((writes ? POLLOUT : 0) | (reads ? POLLIN : 0));
+    if (events != 0) descriptors.push_back({sockets_[index].get(), events, 0});
+  }
+}
+
+bool DataLink::is_broken(bool sending) const {
+  if (sending) return write_failed_;
+  if (speaking_ >= 0) return !sockets_[speaking_];
+  return sockets_.empty() ? refused_ : open_sockets() == 0;
+}
+
+void DataLink::drain() {
+  for (const Descriptor& socket : sockets_) {
+    for (int reads = 0; socket && reads < 1024; ++reads) {
+      if (receive_some(socket, buffer_.data(), buffer_.size()).value_or(0) == 0) break;
+    }
+  }
+}
+
+}  // namespace shoal::comm

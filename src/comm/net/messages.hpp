@@ -1,0 +1,149 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <variant>
+#include <vector>
+
+#include "comm/net/hello.hpp"
+#include "comm/os/socket.hpp"
+#include "shoal/comm/error.hpp"
+
+/// What ranks say at start-up and on the control channel. Ranks here are those of the group that was made from the
+/// store. A *context* is the number that tells that group and its subgroups apart. Calls count from 1.
+namespace shoal::comm {
+
+/// The one value in the store.
+struct Invitation {
+  std::uint64_t magic = Hello::kMagic;
+  Secret secret{};
+  std::uint64_t job = 0;  ///< Random, and public: it names the local sockets.
+  Address root;
+  auto fields() { return std::tie(magic, secret, job, root); }
+};
+
+struct Card {
+  Address address;
+  std::int32_t anchor = 0;  ///< Ranks with the same anchor have mapped that rank's memory, and so share a host.
+  std::string machine;
+  auto fields() { return std::tie(address, anchor, machine); }
+};
+
+/// An Error, as it travels.
+struct Fault {
+  ErrorKind kind = ErrorKind::System;
+  std::string message;
+  std::vector<std::int32_t> culprits;
+  auto fields() { return std::tie(kind, message, culprits); }
+
+  Error to_error() const { return {kind, message, culprits}; }
+};
+
+struct PastCall {
+  std::uint64_t number = 0;
+  std::uint64_t signature = 0;
+  std::string text;
+  auto fields() { return std::tie(number, signature, text); }
+};
+
+/// Where one rank stands in one group.
+struct Status {
+  std::uint64_t entered = 0;
+  std::uint64_t finished = 0;
+  std::uint64_t waited_ms = 0;          ///< In the call that it has entered and not finished.
+  std::vector<PastCall> recent;         ///< Oldest first.
+  std::vector<std::int32_t> witnessed;  ///< Members that it saw enter that call.
+  std::string elsewhere;                ///< A call of another group that it is blocked in, if any.
+  auto fields() { return std::tie(entered, finished, waited_ms, recent, witnessed, elsewhere); }
+};
+
+struct Heartbeat {
+  auto fields() { return std::tie(); }
+};
+
+struct Join {
+  Card card;
+  std::int32_t size = 0;
+  std::uint64_t chunk_bytes = 0;
+  auto fields() { return std::tie(card, size, chunk_bytes); }
+};
+
+struct Table {
+  std::vector<Card> cards;
+  auto fields() { return std::tie(cards); }
+};
+
+/// Ranks that are gone from all contexts.
+struct Departure {
+  enum class How : std::uint8_t { Left, Died, Unreachable };
+  How how = How::Left;
+  std::vector<std::int32_t> ranks;
+  std::optional<Fault> cause;  ///< A failure that the rank met just before it left.
+  auto fields() { return std::tie(how, ranks, cause); }
+};
+
+/// The sender has destroyed its end of one group.
+struct Closed {
+  std::uint64_t context = 0;
+  std::uint64_t finished = 0;
+  std::optional<Fault> cause;
+  auto fields() { return std::tie(context, finished, cause); }
+};
+
+/// A group has failed. Calls before `call` may still be able to finish.
+struct Verdict {
+  std::uint64_t context = 0;
+  std::uint64_t call = 0;
+  Fault fault;
+  auto fields() { return std::tie(context, call, fault); }
+};
+
+/// Asks every rank for its Status.
+struct Inquiry {
+  std::uint64_t context = 0;
+  auto fields() { return std::tie(context); }
+};
+
+struct Answer {
+  std::uint64_t context = 0;
+  Status status;
+  auto fields() { return std::tie(context, status); }
+};
+
+using Body = std::variant<Heartbeat, Join, Table, Departure, Closed, Verdict, Inquiry, Answer>;
+
+struct Message {
+  static constexpr std::int32_t kEveryone = -1;
+  static constexpr std::int32_t kNeighbour = -2;
+
+  Body body;
+  std::int32_t origin = 0;
+  std::int32_t destination = kNeighbour;
+  std::uint64_t serial = 0;  ///< Counts the origin's messages to everyone, so that repeats are dropped.
+  auto fields() { return std::tie(body, origin, destination, serial); }
+};
+
+inline constexpr std::size_t kMaxMessageBytes = std::size_t{16} << 20;
+
+/// Gives a message with its length in front.
+std::string encode(Message message);
+std::string encode(Invitation invitation);
+std::optional<Invitation> decode_invitation(std::string_view bytes);
+
+/// Cuts a connection's bytes into messages. It allocates only for bytes that have arrived, and checks every length,
+/// enumerator and rank.
+class MessageParser {
+ public:
+  explicit MessageParser(int group_size) : group_size_(group_size) {}
+  /// Appends the messages that `bytes` completes. Returns false at anything malformed.
+  bool feed(std::string_view bytes, std::vector<Message>& messages);
+
+ private:
+  int group_size_;
+  std::string pending_;
+};
+
+}  // namespace shoal::comm

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "comm/net/doorman.hpp"
+#include "comm/net/roster.hpp"
+#include "comm/settings.hpp"
+#include "shoal/comm/store.hpp"
+
+namespace shoal::comm {
+
+struct Membership {
+  Roster roster;
+  Doorman doorman;
+};
+
+/// Rank 0 puts an invitation in the store. Every other rank reads it and sends rank 0 its card, and all get the table
+/// of cards back. An invitation left by an earlier group leads nowhere, so its readers go back for the next one.
+/// Throws an Error that names the ranks that did not come.
+Membership meet(Store& store, const Settings& settings, Milliseconds timeout);
+
+}  // namespace shoal::comm

@@ -1,0 +1,117 @@
+#include "comm/os/process.hpp"
+
+#include <pthread.h>
+#include <sys/random.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cerrno>
+#include <csignal>
+#include <system_error>
+#include <vector>
+
+namespace shoal::comm {
+namespace {
+
+std::atomic<std::uint32_t> fork_depth{0};
+
+struct ProcessState {
+  std::mutex mutex;
+  std::vector<bool> owned;  // By descriptor.
+};
+
+ProcessState& process_state();
+
+void close_owned_in_child() {
+  ProcessState& state = process_state();
+  for (std::size_t fd = 0; fd < state.owned.size(); ++fd) {
+    if (state.owned[fd]) close(static_cast<int>(fd));
+    state.owned[fd] = false;
+  }
+  fork_depth.fetch_add(1, std::memory_order_relaxed);
+  state.mutex.unlock();
+}
+
+ProcessState& process_state() {
+  // Never destroyed: threads of a group that was not shut down still use it during exit.
+  static ProcessState* const state = [] {
+    auto* made = new ProcessState;
+    pthread_atfork([] { process_mutex().lock(); }, [] { process_mutex().unlock(); }, close_owned_in_child);
+    return made;
+  }();
+  return *state;
+}
+
+}  // namespace
+
+std::mutex& process_mutex() { return process_state().mutex; }
+
+Birthplace::Birthplace() : forks_(fork_depth.load(std::memory_order_relaxed)) {
+  process_state();  // Forks are counted only once its handlers are installed.
+}
+
+bool Birthplace::is_this_process() const { return forks_ == fork_depth.load(std::memory_order_relaxed); }
+
+Descriptor Descriptor::from(const std::function<int()>& open) {
+  Descriptor made;
+  ProcessState& state = process_state();
+  const std::lock_guard lock(state.mutex);
+  made.fd_ = open();
+  if (made) {
+    state.owned.resize(std::max<std::size_t>(state.owned.size(), made.fd_ + 1));
+    state.owned[made.fd_] = true;
+  }
+  return made;
+}
+
+Descriptor::~Descriptor() {
+  if (fd_ < 0 || !birthplace_.is_this_process()) return;
+  const int saved = errno;
+  ProcessState& state = process_state();
+  const std::lock_guard lock(state.mutex);
+  state.owned[fd_] = false;
+  close(fd_);
+  errno = saved;
+}
+
+void throw_errno(const std::string& action) { throw std::system_error(errno, std::generic_category(), action); }
+
+std::thread start_thread(const char* name, std::function<void()> body) {
+  struct BlockSignals {
+    sigset_t previous{};
+    BlockSignals() {
+      sigset_t all;
+      sigfillset(&all);
+      for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&all, fault);
+      pthread_sigmask(SIG_SETMASK, &all, &previous);
+    }
+    ~BlockSignals() { pthread_sigmask(SIG_SETMASK, &previous, nullptr); }
+  } const blocked;
+  return std::thread([name, body = std::move(body)] {
+    pthread_setname_np(pthread_self(), name);
+    body();
+  });
+}
+
+void fill_random(void* data, std::size_t bytes) {
+  if (getentropy(data, bytes) != 0) throw_errno("reading random bytes");
+}
+
+std::string machine_name() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+void make_room_for_descriptors(std::size_t count) {
+  constexpr rlim_t kForTheProgram = 960;
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur >= count + kForTheProgram) return;
+  limit.rlim_cur = std::min<rlim_t>(limit.rlim_max, count + kForTheProgram);
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+}  // namespace shoal::comm

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <utility>
+
+namespace shoal::comm {
+
+/// Guards the few tables that belong to the whole process. fork() holds it, so a child finds them consistent.
+std::mutex& process_mutex();
+
+/// Remembers which process made an object. A forked child has a copy of the object but none of its threads or
+/// descriptors, and must leave it alone.
+class Birthplace {
+ public:
+  Birthplace();
+  bool is_this_process() const;
+
+ private:
+  std::uint32_t forks_;
+};
+
+/// Owns a file descriptor. A forked child closes it at once, or peers would not see this process die.
+class Descriptor {
+ public:
+  Descriptor() = default;
+  /// Takes what `open` returns. If that is negative, the object is empty and errno is as `open` left it.
+  static Descriptor from(const std::function<int()>& open);
+  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)), birthplace_(other.birthplace_) {}
+  Descriptor& operator=(Descriptor other) noexcept {
+    std::swap(fd_, other.fd_);
+    std::swap(birthplace_, other.birthplace_);
+    return *this;
+  }
+  ~Descriptor();
+
+  int get() const { return fd_; }
+  explicit operator bool() const { return fd_ >= 0; }
+
+ private:
+  int fd_ = -1;
+  Birthplace birthplace_;
+};
+
+/// Throws std::system_error for errno.
+[[noreturn]] void throw_errno(const std::string& action);
+
+/// Starts a thread with all signals blocked, so that they reach the program's own threads.
+std::thread start_thread(const char* name, std::function<void()> body);
+
+void fill_random(void* data, std::size_t bytes);
+std::string machine_name();
+
+/// Raises the soft limit on descriptors, as far as the hard limit allows, to leave room for `count` more.
+void make_room_for_descriptors(std::size_t count);
+
+}  // namespace shoal::comm

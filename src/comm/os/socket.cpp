@@ -1,0 +1,249 @@
+#include "comm/os/socket.hpp"
+
+#include <arpa/inet.h>
+#include <ifaddrs.h>
+#include <linux/tcp.h>
+#include <netdb.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <memory>
+#include <stdexcept>
+
+namespace shoal::comm {
+namespace {
+
+struct SocketName {
+  sockaddr_storage storage{};
+  socklen_t length = sizeof storage;
+
+  sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage); }
+};
+
+SocketName name_of(const Address& address) {
+  SocketName name;
+  if (address.v6) {
+    sockaddr_in6 v6{.sin6_family = AF_INET6, .sin6_port = htons(address.port)};
+    std::memcpy(&v6.sin6_addr, address.ip.data(), sizeof v6.sin6_addr);
+    std::memcpy(&name.storage, &v6, name.length = sizeof v6);
+  } else {
+    sockaddr_in v4{.sin_family = AF_INET, .sin_port = htons(address.port)};
+    std::memcpy(&v4.sin_addr, address.ip.data(), sizeof v4.sin_addr);
+    std::memcpy(&name.storage, &v4, name.length = sizeof v4);
+  }
+  return name;
+}
+
+SocketName name_of(const std::string& abstract_name) {
+  sockaddr_un local{.sun_family = AF_UNIX};
+  const std::size_t length = abstract_name.copy(local.sun_path + 1, sizeof local.sun_path - 1);
+  SocketName name;
+  std::memcpy(&name.storage, &local, name.length = offsetof(sockaddr_un, sun_path) + 1 + length);
+  return name;
+}
+
+Address address_of(const sockaddr* name) {
+  Address address{.v6 = name->sa_family == AF_INET6};
+  if (address.v6) {
+    sockaddr_in6 v6{};
+    std::memcpy(&v6, name, sizeof v6);
+    std::memcpy(address.ip.data(), &v6.sin6_addr, sizeof v6.sin6_addr);
+    address.port = ntohs(v6.sin6_port);
+  } else {
+    sockaddr_in v4{};
+    std::memcpy(&v4, name, sizeof v4);
+    std::memcpy(address.ip.data(), &v4.sin_addr, sizeof v4.sin_addr);
+    address.port = ntohs(v4.sin_port);
+  }
+  return address;
+}
+
+Address bound_address(const Descriptor& socket) {
+  SocketName name;
+  if (getsockname(socket.get(), name.get(), &name.length) != 0) throw_errno("reading a socket's address");
+  return address_of(name.get());
+}
+
+Descriptor open_socket(int family, int type = SOCK_STREAM) {
+  return Descriptor::from([&] { return socket(family, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+}
+
+/// Returns false for a local peer that belongs to another user.
+bool prepare_connection(const Descriptor& socket, int family) {
+  if (family != AF_UNIX) {
+    const int on = 1;
+    setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    return true;
+  }
+  ucred peer{};
+  socklen_t length = sizeof peer;
+  if (getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 && peer.uid == geteuid()) return true;
+  errno = EACCES;
+  return false;
+}
+
+Descriptor listen_on(SocketName name) {
+  Descriptor socket = open_socket(name.storage.ss_family);
+  if (!socket || bind(socket.get(), name.get(), name.length) != 0 || listen(socket.get(), SOMAXCONN) != 0) return {};
+  return socket;
+}
+
+Descriptor dial_name(SocketName name) {
+  Descriptor socket = open_socket(name.storage.ss_family);
+  if (!socket) throw_errno("opening a socket");
+  if (connect(socket.get(), name.get(), name.length) != 0 && errno != EINPROGRESS) return {};
+  return prepare_connection(socket, name.storage.ss_family) ? std::move(socket) : Descriptor();
+}
+
+Address interface_address(const std::string& interface) {
+  ifaddrs* list = nullptr;
+  if (getifaddrs(&list) != 0) throw_errno("listing network interfaces");
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(list, freeifaddrs);
+  std::optional<Address> found;
+  std::string usable;
+  for (const ifaddrs* entry = list; entry; entry = entry->ifa_next) {
+    if (!entry->ifa_addr || (entry->ifa_addr->sa_family != AF_INET && entry->ifa_addr->sa_family != AF_INET6)) continue;
+    const Address address = address_of(entry->ifa_addr);
+    const bool link_local = address.v6 && address.ip[0] == 0xfe && (address.ip[1] & 0xc0) == 0x80;
+    if (link_local) continue;
+    usable += std::string(" ") + entry->ifa_name;
+    if (entry->ifa_name == interface && (!found || (found->v6 && !address.v6))) found = address;
+  }
+  if (found) return *found;
+  throw std::invalid_argument("network interface '" + interface + "' (SHOAL_SOCKET_IFNAME) has no address on " +
+                              machine_name() + "; these have one:" + usable);
+}
+
+Address address_towards(std::string host) {
+  if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
+  const addrinfo hints{.ai_family = AF_UNSPEC, .ai_socktype = SOCK_DGRAM};
+  addrinfo* list = nullptr;
+  const int failure = getaddrinfo(host.c_str(), "9", &hints, &list);
+  if (failure != 0)
+    throw std::runtime_error("cannot resolve the store's host '" + host + "': " + gai_strerror(failure));
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(list, freeaddrinfo);
+  for (const addrinfo* entry = list; entry; entry = entry->ai_next) {
+    // Connecting a datagram socket only looks up the route.
+    const Descriptor socket = open_socket(entry->ai_family, SOCK_DGRAM);
+    if (socket && connect(socket.get(), entry->ai_addr, entry->ai_addrlen) == 0) return bound_address(socket);
+  }
+  throw_errno("finding a route to the store's host '" + host + "'");
+}
+
+std::optional<std::size_t> transferred(ssize_t result) {
+  if (result > 0) return result;
+  if (result < 0 && (errno == EAGAIN || errno == EINTR)) return 0;
+  return std::nullopt;
+}
+
+struct AttachmentSpace {
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> bytes{};
+
+  void lend_to(msghdr& message) {
+    message.msg_control = bytes.data();
+    message.msg_controllen = bytes.size();
+  }
+};
+
+}  // namespace
+
+bool Address::is_loopback() const {
+  return v6 ? ip == std::array<std::uint8_t, 16>{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1} : ip[0] == 127;
+}
+
+std::string Address::to_string() const {
+  std::array<char, INET6_ADDRSTRLEN> text{};
+  inet_ntop(v6 ? AF_INET6 : AF_INET, ip.data(), text.data(), text.size());
+  return (v6 ? "[" + std::string(text.data()) + "]" : text.data()) + ":" + std::to_string(port);
+}
+
+Address local_address(const std::string& interface, const std::string& remote_host) {
+  if (!interface.empty()) return interface_address(interface);
+  return remote_host.empty() ? Address{.ip = {127, 0, 0, 1}} : address_towards(remote_host);
+}
+
+Descriptor listen_tcp(Address& address) {
+  address.port = 0;
+  Descriptor socket = listen_on(name_of(address));
+  if (!socket) throw_errno("listening on " + address.to_string());
+  address = bound_address(socket);
+  return socket;
+}
+
+Descriptor listen_local(const std::string& name) { return listen_on(name_of(name)); }
+
+Descriptor dial_tcp(const Address& address) { return dial_name(name_of(address)); }
+
+Descriptor dial_local(const std::string& name) { return dial_name(name_of(name)); }
+
+Descriptor accept_from(const Descriptor& listener) {
+  SocketName name;
+  Descriptor socket =
+      Descriptor::from([&] { return accept4(listener.get(), name.get(), &name.length, SOCK_NONBLOCK | SOCK_CLOEXEC); });
+  return socket && prepare_connection(socket, name.storage.ss_family) ? std::move(socket) : Descriptor();
+}
+
+std::optional<std::size_t> send_some(const Descriptor& socket, std::span<const iovec> pieces,
+                                     const Descriptor* attachment) {
+  msghdr message{.msg_iov = const_cast<iovec*>(pieces.data()), .msg_iovlen = pieces.size()};
+  AttachmentSpace space;
+  if (attachment) {
+    space.lend_to(message);
+    const cmsghdr header{.cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+    const int fd = attachment->get();
+    std::memcpy(space.bytes.data(), &header, sizeof header);
+    std::memcpy(space.bytes.data() + CMSG_LEN(0), &fd, sizeof fd);
+  }
+  return transferred(sendmsg(socket.get(), &message, MSG_NOSIGNAL));
+}
+
+std::optional<std::size_t> send_some(const Descriptor& socket, const void* data, std::size_t bytes,
+                                     const Descriptor* attachment) {
+  const iovec piece{const_cast<void*>(data), bytes};
+  return send_some(socket, std::span(&piece, 1), attachment);
+}
+
+std::optional<std::size_t> receive_some(const Descriptor& socket, std::span<const iovec> pieces) {
+  msghdr message{.msg_iov = const_cast<iovec*>(pieces.data()), .msg_iovlen = pieces.size()};
+  return transferred(recvmsg(socket.get(), &message, 0));
+}
+
+std::optional<std::size_t> receive_some(const Descriptor& socket, void* data, std::size_t bytes) {
+  return transferred(recv(socket.get(), data, bytes, 0));
+}
+
+std::optional<std::size_t> receive_some(const Descriptor& socket, void* data, std::size_t bytes,
+                                        Descriptor& attachment) {
+  std::optional<std::size_t> result;
+  Descriptor received = Descriptor::from([&] {
+    iovec piece{data, bytes};
+    msghdr message{.msg_iov = &piece, .msg_iovlen = 1};
+    AttachmentSpace space;
+    space.lend_to(message);
+    message.msg_controllen = CMSG_LEN(sizeof(int));  // The kernel closes any descriptor beyond the first.
+    result = transferred(recvmsg(socket.get(), &message, MSG_CMSG_CLOEXEC));
+    const cmsghdr* header = result.value_or(0) > 0 ? CMSG_FIRSTHDR(&message) : nullptr;
+    int fd = -1;
+    if (header && header->cmsg_type == SCM_RIGHTS && header->cmsg_len == CMSG_LEN(sizeof fd)) {
+      std::memcpy(&fd, CMSG_DATA(header), sizeof fd);
+    }
+    return fd;
+  });
+  if (received) attachment = std::move(received);
+  return result;
+}
+
+Milliseconds unacknowledged_for(const Descriptor& socket) {
+  tcp_info info{};
+  socklen_t length = sizeof info;
+  if (getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, &info, &length) != 0) return {};
+  constexpr std::uint8_t kEstablished = 1;
+  const bool knows_window = length >= offsetof(tcp_info, tcpi_snd_wnd) + sizeof info.tcpi_snd_wnd;
+  if (info.tcpi_state == kEstablished && knows_window && info.tcpi_snd_wnd == 0) return {};
+  return Milliseconds(info.tcpi_last_ack_recv);
+}
+
+}  // namespace shoal::comm

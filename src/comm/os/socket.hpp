@@ -1,0 +1,59 @@
+#pragma once
+
+#include <sys/uio.h>
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "comm/os/clock.hpp"
+#include "comm/os/process.hpp"
+
+/// Non-blocking stream sockets: TCP between hosts, and abstract Unix sockets inside one.
+namespace shoal::comm {
+
+struct Address {
+  bool v6 = false;
+  std::array<std::uint8_t, 16> ip{};
+  std::uint16_t port = 0;
+
+  bool same_ip(const Address& other) const { return v6 == other.v6 && ip == other.ip; }
+  bool is_loopback() const;
+  std::string to_string() const;
+};
+
+/// The address of `interface` if one is named, else the one from which this machine reaches `remote_host`, else
+/// loopback. It sends nothing.
+Address local_address(const std::string& interface, const std::string& remote_host);
+
+/// Listens on a free port, which it writes to `address`.
+Descriptor listen_tcp(Address& address);
+/// Empty, with errno set, on failure. EADDRINUSE means that another process has the name.
+Descriptor listen_local(const std::string& name);
+
+/// Each is empty if the other side cannot be reached, with errno EAGAIN if it is only busy. A TCP connection may
+/// instead fail later, in its first transfer.
+Descriptor dial_tcp(const Address& address);
+Descriptor dial_local(const std::string& name);
+
+/// Empty, with errno set, if no connection waits. Local connections of other users are dropped.
+Descriptor accept_from(const Descriptor& listener);
+
+/// Each returns the bytes moved, which is 0 if the socket is not ready, or nothing once the connection has ended.
+std::optional<std::size_t> send_some(const Descriptor& socket, std::span<const iovec> pieces,
+                                     const Descriptor* attachment = nullptr);
+std::optional<std::size_t> receive_some(const Descriptor& socket, std::span<const iovec> pieces);
+std::optional<std::size_t> send_some(const Descriptor& socket, const void* data, std::size_t bytes,
+                                     const Descriptor* attachment = nullptr);
+std::optional<std::size_t> receive_some(const Descriptor& socket, void* data, std::size_t bytes);
+/// Also takes a descriptor that came with the bytes.
+std::optional<std::size_t> receive_some(const Descriptor& socket, void* data, std::size_t bytes,
+                                        Descriptor& attachment);
+
+/// How long the other machine's kernel has acknowledged nothing, which it does even for a frozen process. Zero when
+/// that cannot be told, as when the process has stopped reading and its buffer is full.
+Milliseconds unacknowledged_for(const Descriptor& socket);
+
+}  // namespace shoal::comm

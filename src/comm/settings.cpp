@@ -1,0 +1,81 @@
+#include "comm/settings.hpp"
+
+#include <cstdio>
+#include <cstdlib>
+#include <numeric>
+#include <stdexcept>
+
+namespace shoal::comm {
+namespace {
+
+std::string from_environment(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): Shoal never changes the environment.
+  return value ? value : "";
+}
+
+Transport transport_from_environment() {
+  const std::string value = from_environment("SHOAL_TRANSPORT");
+  if (value == "tcp") return Transport::Tcp;
+  if (value.empty() || value == "auto") return Transport::Auto;
+  throw std::invalid_argument("SHOAL_TRANSPORT is '" + value + "'; it must be 'auto' or 'tcp'");
+}
+
+Milliseconds peer_timeout_from_environment(Milliseconds fallback) {
+  const std::string value = from_environment("SHOAL_PEER_TIMEOUT");
+  if (value.empty()) return fallback;
+  char* end = nullptr;
+  const double seconds = std::strtod(value.c_str(), &end);
+  if (*end != '\0' || !(seconds > 0 && seconds < 1e9)) {
+    throw std::invalid_argument("SHOAL_PEER_TIMEOUT is '" + value + "'; it must be a positive number of seconds");
+  }
+  return std::chrono::ceil<Milliseconds>(std::chrono::duration<double>(seconds));
+}
+
+const Kernels* kernels_named(const std::string& name) {
+  const std::vector<const Kernels*> supported = supported_kernels();
+  if (name.empty()) return supported.back();
+  std::string names;
+  for (const Kernels* kernels : supported) {
+    if (kernels->name == name) return kernels;
+    names += std::string(" ") + kernels->name;
+  }
+  throw std::invalid_argument("the instruction set (SHOAL_ISA) is '" + name + "', but this processor has:" + names);
+}
+
+}  // namespace
+
+Settings::Settings(int rank, int size, const Options& options)
+    : rank(rank),
+      size(size),
+      transport(options.transport ? *options.transport : transport_from_environment()),
+      interface(options.interface.value_or(from_environment("SHOAL_SOCKET_IFNAME"))),
+      store_host(options.store_host),
+      host(options.host.value_or(from_environment("SHOAL_HOST"))),
+      kernels(kernels_named(options.instruction_set.value_or(from_environment("SHOAL_ISA")))),
+      chunk_bytes(options.chunk_bytes),
+      names(options.names),
+      interrupted(options.interrupted),
+      warn(options.warn) {
+  if (rank < 0 || rank >= size) {
+    throw std::invalid_argument("rank " + std::to_string(rank) + " is not in a group of " + std::to_string(size));
+  }
+  if (chunk_bytes == 0 || chunk_bytes % 64 != 0 || chunk_bytes > (std::size_t{1} << 30)) {
+    throw std::invalid_argument("chunk_bytes must be a multiple of 64, from 64 to 1 GiB");
+  }
+  peer_timeout =
+      checked_timeout(options.peer_timeout ? *options.peer_timeout : peer_timeout_from_environment(peer_timeout));
+  if (names.empty()) {
+    names.resize(size);
+    std::iota(names.begin(), names.end(), 0);
+  }
+  if (std::ssize(names) != size) throw std::invalid_argument("names must have one entry for each rank");
+  if (!interrupted) interrupted = [] { return false; };
+  if (!warn) warn = [](const std::string& text) { std::fprintf(stderr, "shoal: warning: %s\n", text.c_str()); };
+}
+
+Milliseconds checked_timeout(Milliseconds timeout) {
+  if (timeout.count() <= 0) throw std::invalid_argument("a timeout must be positive");
+  return bounded(timeout);
+}
+
+}  // namespace shoal::comm

@@ -1,0 +1,75 @@
+// Cost, with n ranks and b bytes from each:
+//   staged    one step for each chunk of b; a rank copies b in and n b out
+//   in place  two steps; a rank copies n b
+
+#include "comm/choice.hpp"
+#include "comm/shm/host.hpp"
+
+namespace shoal::comm {
+namespace {
+
+void gather_staged(Host& host, Watch& watch, Stream input, const Streams& outputs, bool streaming) {
+  HostChannel& channel = host.channel;
+  const std::size_t longest = outputs.longest();
+  const std::size_t piece = std::min(longest, host.chunk_bytes);
+  host.rewind(outputs);
+  Cursor source(input);
+  std::size_t offset = 0;
+  do {
+    Cursor again = source;
+    host.kernels.pack(channel.outbox(piece), source, piece);
+    channel.step(watch);
+    // This rank's own piece is still in its cache, so it goes first.
+    host.kernels.copy(host.cursors[channel.rank()], again, piece, streaming);
+    for (int distance = 1; distance < channel.size(); ++distance) {
+      const int peer = (channel.rank() + distance) % channel.size();
+      host.kernels.unpack(host.cursors[peer], channel.inbox(peer, piece), piece, streaming);
+    }
+    offset += piece;
+  } while (offset < longest);
+}
+
+void copy_whole(const Host& host, Stream to, Stream from, bool streaming) {
+  Cursor source(from);
+  Cursor target(to);
+  host.kernels.copy(target, source, bytes_in(from), streaming);
+}
+
+bool try_gather_in_place(Host& host, Watch& watch, Stream input, const Streams& outputs, bool streaming) {
+  const HostChannel& channel = host.channel;
+  host.offered.clear();
+  host.offered.open();
+  host.offered.add(input);
+  const bool kernel = worth_kernel_copy(outputs.longest(), bytes_in(outputs.all()), host.chunk_bytes);
+  const Reach reach = host.peers.expose(watch, host.offered, kernel ? Reach::Kernel : Reach::Mapped);
+  if (reach == Reach::None) return false;
+
+  bool succeeded = true;
+  for (int distance = 1; distance < channel.size(); ++distance) {
+    const int peer = (channel.rank() + distance) % channel.size();
+    host.seen.clear();
+    host.peers.add_stream(host.seen, peer, 0);
+    if (reach == Reach::Mapped) {
+      copy_whole(host, outputs[peer], host.seen[0], streaming);
+    } else {
+      succeeded = succeeded && host.peers.read(peer, host.seen[0], outputs[peer]);
+    }
+  }
+  copy_whole(host, outputs[channel.rank()], input, streaming);
+  return host.peers.release(watch, succeeded);
+}
+
+}  // namespace
+
+void all_gather(Host& host, Watch& watch, Stream input, const Streams& outputs) {
+  const int size = host.channel.size();
+  const bool streaming = worth_streaming(bytes_in(outputs.all()), size);
+  if (size == 1) {
+    copy_whole(host, outputs[0], input, streaming);
+  } else if (!worth_reading_in_place(outputs.longest(), host.chunk_bytes) ||
+             !try_gather_in_place(host, watch, input, outputs, streaming)) {
+    gather_staged(host, watch, input, outputs, streaming);
+  }
+}
+
+}  // namespace shoal::comm

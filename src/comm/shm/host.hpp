@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstddef>
+#include <utility>
+#include <vector>
+
+#include "comm/kernels/stream.hpp"
+#include "comm/shm/host_channel.hpp"
+#include "comm/shm/peer_memory.hpp"
+
+/// The collectives inside one host, one to a file. Each takes at least one step, and writes no output before it, so
+/// each is also a barrier and a check of the call's signature. Ranks count within the host.
+namespace shoal::comm {
+
+struct Host {
+  Host(Watch& watch, Attachments& attachments, const Arena& arena, std::vector<int> members)
+      : channel(watch, attachments, std::move(members)),
+        peers(watch, channel, arena),
+        kernels(*watch.health().settings().kernels),
+        chunk_bytes(watch.health().settings().chunk_bytes) {}
+
+  /// Points `cursors` at the start of each of the streams.
+  void rewind(const Streams& streams) {
+    cursors.resize(streams.size());
+    for (int index = 0; index < streams.size(); ++index) cursors[index] = Cursor(streams[index]);
+  }
+
+  HostChannel channel;
+  PeerMemory peers;
+  StreamKernels kernels;
+  std::size_t chunk_bytes;
+
+  // Working space, kept so that a steady call allocates nothing.
+  Streams offered;
+  Streams seen;
+  std::vector<Cursor> cursors;
+  std::vector<const std::byte*> pointers;
+};
+
+/// A Formula, and the factor that multiplies this rank's input first.
+struct Recipe {
+  Formula formula;
+  double premultiply = 1.0;
+};
+
+/// `input` may be `outputs[rank]`. With all streams but one empty, this is a broadcast.
+void all_gather(Host& host, Watch& watch, Stream input, const Streams& outputs);
+
+/// `output` may be `inputs[rank]`. With all streams but one empty, this is a reduce.
+void reduce_scatter(Host& host, Watch& watch, const Streams& inputs, Stream output, const Recipe& recipe);
+
+/// `input` may be `output`, and has the same type.
+void all_reduce(Host& host, Watch& watch, Extent input, Extent output, const Recipe& recipe);
+
+/// All ranks give the same `longest`, which no stream of any rank exceeds.
+void all_to_all(Host& host, Watch& watch, const Streams& inputs, const Streams& outputs, std::size_t longest);
+
+}  // namespace shoal::comm

@@ -1,0 +1,165 @@
+#include "comm/shm/peer_memory.hpp"
+
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <system_error>
+
+namespace shoal::comm {
+namespace {
+
+// The bits of an offer's note.
+constexpr std::uint32_t kListed = 1;    // The payload lists the streams.
+constexpr std::uint32_t kInArena = 2;   // They all lie in the arena.
+constexpr std::uint32_t kNewArena = 4;  // The arena's file has just been sent.
+
+constexpr std::uint64_t kArenaKey = 1;
+
+// An offer is a list of words: the arena's address; for each stream the position of its first extent, and one more
+// for the end; then each extent's address and size.
+constexpr std::size_t kFirstPosition = 1;
+
+struct Introduction {
+  pid_t pid;
+  const void* address;  // Of `token`, in its owner's process.
+  std::uint64_t token;
+};
+
+}  // namespace
+
+PeerMemory::PeerMemory(Watch& watch, HostChannel& channel, const Arena& arena)
+    : channel_(channel), arena_(arena), peers_(channel.size()) {
+  if (channel.size() == 1) return;
+  // In another PID namespace the same number is another process, so the probe must find a random token.
+  Introduction mine{getpid(), channel.outbox(sizeof mine) + offsetof(Introduction, token), 0};
+  fill_random(&mine.token, sizeof mine.token);
+  std::memcpy(channel.outbox(sizeof mine), &mine, sizeof mine);
+  channel.step(watch);
+  bool readable = true;
+  for (int peer = 0; peer < channel.size(); ++peer) {
+    Introduction theirs{};
+    std::memcpy(&theirs, channel.inbox(peer, sizeof theirs), sizeof theirs);
+    peers_[peer].pid = theirs.pid;
+    std::uint64_t token = 0;
+    const Extent from{static_cast<std::byte*>(const_cast<void*>(theirs.address)), sizeof token};
+    const Extent to{reinterpret_cast<std::byte*>(&token), sizeof token};
+    readable = readable && read(peer, {&from, 1}, {&to, 1}) && token == theirs.token;
+  }
+  kernel_works_ = all_agree(watch, readable);
+}
+
+bool PeerMemory::all_agree(Watch& watch, bool mine) {
+  channel_.step(watch, mine ? 1 : 0);
+  for (int peer = 0; peer < channel_.size(); ++peer) {
+    if (channel_.note(peer) == 0) return false;
+  }
+  return true;
+}
+
+bool PeerMemory::write_offer(const Streams& mine, bool in_arena) const {
+  std::size_t position = kFirstPosition + mine.size() + 1;
+  if ((position + 2 * mine.all().size()) * sizeof(std::uint64_t) > channel_.capacity()) return false;
+  auto* words = reinterpret_cast<std::uint64_t*>(channel_.outbox(channel_.capacity()));
+  words[0] = in_arena ? reinterpret_cast<std::uintptr_t>(arena_.base()) : 0;
+  for (int index = 0; index < mine.size(); ++index) {
+    words[kFirstPosition + index] = position;
+    for (const Extent& extent : mine[index]) {
+      words[position++] = reinterpret_cast<std::uintptr_t>(extent.data);
+      words[position++] = extent.bytes;
+    }
+  }
+  words[kFirstPosition + mine.size()] = position;
+  return true;
+}
+
+Reach PeerMemory::expose(Watch& watch, const Streams& mine, Reach least, double factor) {
+  const bool kernel_wanted = least == Reach::Kernel && kernel_works_;
+  const auto stored = [](const Extent& extent) { return extent.data != nullptr; };
+  const auto reachable = [&](const Extent& extent) {
+    return !extent.data || arena_.contains(extent.data, extent.bytes);
+  };
+  const bool in_arena = arenas_work_ && std::ranges::all_of(mine.all(), reachable);
+  const bool uses_arena = in_arena && std::ranges::any_of(mine.all(), stored);
+  std::uint32_t note = 0;
+  if ((in_arena || kernel_wanted) && write_offer(mine, uses_arena)) note = in_arena ? kListed | kInArena : kListed;
+  if (uses_arena && !arena_sent_) {
+    channel_.send_file(watch, kArenaKey, arena_.file());
+    arena_sent_ = true;
+    note |= kNewArena;
+  }
+  channel_.step(watch, note, factor);
+
+  std::uint32_t all = note;
+  std::uint32_t any = note;
+  for (int peer = 0; peer < channel_.size(); ++peer) {
+    all &= channel_.note(peer);
+    any |= channel_.note(peer);
+  }
+  if ((any & kNewArena) != 0) {
+    map_new_arenas(watch);
+    return expose(watch, mine, least, factor);
+  }
+  reach_ = Reach::None;
+  if ((all & kListed) != 0 && kernel_wanted) reach_ = Reach::Kernel;
+  if ((all & kInArena) != 0) reach_ = Reach::Mapped;
+  return reach_;
+}
+
+void PeerMemory::map_new_arenas(Watch& watch) {
+  bool mapped = true;
+  for (int peer = 0; peer < channel_.size(); ++peer) {
+    if (peer == channel_.rank() || (channel_.note(peer) & kNewArena) == 0) continue;
+    try {
+      peers_[peer].arena = Mapping::of(channel_.take_file(watch, peer, kArenaKey));
+    } catch (const std::system_error&) {
+      mapped = false;  // A limit on address space, most likely. Staging still works.
+    }
+  }
+  arenas_work_ = all_agree(watch, mapped);
+}
+
+void PeerMemory::add_stream(Streams& into, int peer, int index) const {
+  const auto* words = reinterpret_cast<const std::uint64_t*>(channel_.inbox(peer, channel_.capacity()));
+  into.open();
+  for (std::size_t at = words[kFirstPosition + index]; at < words[kFirstPosition + index + 1]; at += 2) {
+    const bool translate = reach_ == Reach::Mapped && peer != channel_.rank() && words[at] != 0;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    std::byte* data =
+        translate ? peers_[peer].arena->data() + (words[at] - words[0]) : reinterpret_cast<std::byte*>(words[at]);
+    into.add({data, words[at + 1]});
+  }
+}
+
+bool PeerMemory::read(int peer, Stream from, Stream to) const {
+  constexpr std::size_t kMostBytes = std::size_t{1} << 30;  // The kernel stops short of 2 GiB.
+  Cursor source(from);
+  Cursor target(to);
+  for (std::size_t left = bytes_in(from); left > 0;) {
+    std::array<iovec, 32> remote{};
+    std::array<iovec, 32> local{};
+    std::size_t count = 0;
+    std::size_t bytes = 0;
+    for (; count < remote.size() && bytes < std::min(left, kMostBytes); ++count) {
+      const Extent piece = target.take(source.peek(kMostBytes - bytes).bytes);
+      remote[count] = {source.take(piece.bytes).data, piece.bytes};
+      local[count] = {piece.data, piece.bytes};
+      bytes += piece.bytes;
+    }
+    if (process_vm_readv(peers_[peer].pid, local.data(), count, remote.data(), count, 0) != static_cast<ssize_t>(bytes))
+      return false;
+    left -= bytes;
+  }
+  return true;
+}
+
+bool PeerMemory::release(Watch& watch, bool succeeded) {
+  const bool all_succeeded = all_agree(watch, succeeded);
+  channel_.confirm_reads(watch);
+  kernel_works_ = kernel_works_ && all_succeeded;
+  return all_succeeded;
+}
+
+}  // namespace shoal::comm

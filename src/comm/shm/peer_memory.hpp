@@ -1,0 +1,61 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "comm/kernels/stream.hpp"
+#include "comm/shm/arena.hpp"
+#include "comm/shm/host_channel.hpp"
+
+namespace shoal::comm {
+
+/// How the ranks of a host can get at each other's buffers without staging, worst first.
+enum class Reach : std::uint8_t {
+  None,
+  Kernel,  ///< By process_vm_readv, which can copy but not reduce.
+  Mapped,  ///< By plain loads, because the buffers are in arenas.
+};
+
+/// Lets the ranks of a host read each other's buffers in place. No rank ever writes to another's.
+class PeerMemory {
+ public:
+  /// Takes two steps to find out whether the kernel lets all ranks read each other.
+  PeerMemory(Watch& watch, HostChannel& channel, const Arena& arena);
+
+  /// A step in which each rank offers its streams. Returns the reach that all have, or None if that is below `least`.
+  /// `factor` is as in HostChannel::post.
+  Reach expose(Watch& watch, const Streams& mine, Reach least, double factor = 1.0);
+
+  /// Adds to `into` a stream that `peer` offered, until the next step. With Mapped the addresses are this process's,
+  /// and with Kernel they are the peer's.
+  void add_stream(Streams& into, int peer, int index) const;
+
+  /// Copies from a stream of the peer's addresses. Returns false if the kernel refuses.
+  bool read(int peer, Stream from, Stream to) const;
+
+  /// The step after which ranks may change their buffers again. Returns whether all ranks' reads succeeded.
+  bool release(Watch& watch, bool succeeded = true);
+
+ private:
+  struct Peer {
+    pid_t pid = 0;
+    std::shared_ptr<Mapping> arena;
+  };
+
+  bool write_offer(const Streams& mine, bool in_arena) const;
+  bool all_agree(Watch& watch, bool mine);
+  void map_new_arenas(Watch& watch);
+
+  HostChannel& channel_;
+  const Arena& arena_;
+  std::vector<Peer> peers_;
+  bool kernel_works_ = false;
+  bool arenas_work_ = true;
+  bool arena_sent_ = false;
+  Reach reach_ = Reach::None;
+};
+
+}  // namespace shoal::comm

@@ -1,0 +1,65 @@
+// Cost, with n ranks and b bytes for each:
+//   staged    one step for each chunk of (n - 1) b; a rank copies (n - 1) b in and reduces n b
+//   in place  two steps; a rank reduces n b
+
+#include "comm/choice.hpp"
+#include "comm/shm/host.hpp"
+
+namespace shoal::comm {
+namespace {
+
+/// Where the piece for `receiver` lies in the payload of `sender`, which has none for itself.
+std::size_t piece_index(int sender, int receiver) { return receiver < sender ? receiver : receiver - 1; }
+
+void scatter_staged(Host& host, Watch& watch, const Streams& inputs, Cursor output, const Recipe& recipe) {
+  HostChannel& channel = host.channel;
+  const int me = channel.rank();
+  const std::size_t longest = inputs.longest();
+  const std::size_t piece = std::min(longest, channel.piece_bytes(channel.size() - 1));
+  const std::size_t payload = piece * (channel.size() - 1);
+  host.rewind(inputs);
+  std::size_t offset = 0;
+  do {
+    for (int peer = 0; peer < channel.size(); ++peer) {
+      if (peer != me)
+        host.kernels.pack(channel.outbox(payload) + piece * piece_index(me, peer), host.cursors[peer], piece);
+    }
+    channel.step(watch, 0, recipe.premultiply);
+
+    const std::size_t bytes = clip(inputs.bytes(me), offset, piece);
+    host.seen.clear();
+    for (int peer = 0; peer < channel.size(); ++peer) {
+      host.seen.open();
+      if (peer == me) {
+        host.seen.add(host.cursors[me], bytes);
+      } else {
+        host.seen.add({const_cast<std::byte*>(channel.inbox(peer, payload)) + piece * piece_index(peer, me), bytes});
+      }
+    }
+    host.kernels.reduce(recipe.formula, host.seen, channel.factors(), output);
+    offset += piece;
+  } while (offset < longest);
+}
+
+bool try_scatter_in_place(Host& host, Watch& watch, const Streams& inputs, Cursor output, const Recipe& recipe) {
+  HostChannel& channel = host.channel;
+  if (host.peers.expose(watch, inputs, Reach::Mapped, recipe.premultiply) == Reach::None) return false;
+  host.seen.clear();
+  for (int peer = 0; peer < channel.size(); ++peer) host.peers.add_stream(host.seen, peer, channel.rank());
+  host.kernels.reduce(recipe.formula, host.seen, channel.factors(), output);
+  return host.peers.release(watch);
+}
+
+}  // namespace
+
+void reduce_scatter(Host& host, Watch& watch, const Streams& inputs, Stream output, const Recipe& recipe) {
+  Cursor target(output);
+  if (host.channel.size() == 1) {
+    host.kernels.reduce(recipe.formula, inputs, recipe.premultiply == 1.0 ? nullptr : &recipe.premultiply, target);
+  } else if (!worth_reading_in_place(inputs.longest(), host.chunk_bytes) ||
+             !try_scatter_in_place(host, watch, inputs, target, recipe)) {
+    scatter_staged(host, watch, inputs, target, recipe);
+  }
+}
+
+}  // namespace shoal::comm
