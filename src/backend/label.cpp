@@ -5,14 +5,14 @@
 namespace shoal {
 namespace {
 
-thread_local const Label* innermost_label = nullptr;
+thread_local std::string label_in_force;
 
 }  // namespace
 
-Label::Label(std::string text) : text_(std::move(text)), outer_(std::exchange(innermost_label, this)) {}
+Label::Label(std::string text) : outer_(std::exchange(label_in_force, std::move(text))) {}
 
-Label::~Label() { innermost_label = outer_; }
+Label::~Label() { label_in_force = std::move(outer_); }
 
-std::string_view Label::current() { return innermost_label ? std::string_view(innermost_label->text_) : ""; }
+std::string_view Label::current() { return label_in_force; }
 
 }  // namespace shoal

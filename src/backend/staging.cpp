@@ -1,12 +1,9 @@
 #include "backend/staging.hpp"
 
 #include <c10/core/impl/VirtualGuardImpl.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <condition_variable>
 #include <cstdlib>
-#include <deque>
 #include <string_view>
 #include <thread>
 #include <utility>
@@ -52,72 +49,6 @@ std::optional<std::string> wait_for_device(const Transfer& transfer, std::chrono
 
 }  // namespace
 
-/// Runs jobs in order. Its thread shares in owning it, because a job may drop the last reference to the group.
-class Staging::Queue {
- public:
-  static std::shared_ptr<Queue> start() {
-    auto queue = std::make_shared<Queue>();
-    queue->thread_ = std::thread([queue] { queue->serve(); });
-    return queue;
-  }
-
-  void push(std::function<void()> job) {
-    const std::lock_guard lock(mutex_);
-    jobs_.push_back(std::move(job));
-    ++pushed_;
-    changed_.notify_all();
-  }
-
-  /// Each job has its own deadline, which bounds this wait.
-  void wait_for_earlier_jobs() {
-    if (!can_wait()) return;
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [this, earlier = pushed_] { return finished_ >= earlier; });
-  }
-
-  void stop() {
-    if (getpid() != process_) return;  // A forked child has no thread to stop, and the thread's share keeps this alive.
-    {
-      const std::lock_guard lock(mutex_);
-      stopping_ = true;
-      changed_.notify_all();
-    }
-    if (can_wait()) {
-      thread_.join();
-    } else {
-      thread_.detach();
-    }
-  }
-
- private:
-  bool can_wait() const { return getpid() == process_ && std::this_thread::get_id() != thread_.get_id(); }
-
-  void serve() {
-    std::unique_lock lock(mutex_);
-    while (true) {
-      changed_.wait(lock, [this] { return stopping_ || !jobs_.empty(); });
-      if (jobs_.empty()) return;
-      std::function<void()> job = std::move(jobs_.front());
-      jobs_.pop_front();
-      lock.unlock();
-      job();
-      job = nullptr;
-      lock.lock();
-      ++finished_;
-      changed_.notify_all();
-    }
-  }
-
-  const pid_t process_ = getpid();
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<std::function<void()>> jobs_;
-  std::uint64_t pushed_ = 0;
-  std::uint64_t finished_ = 0;
-  bool stopping_ = false;
-  std::thread thread_;
-};
-
 Staging::Staging(std::optional<bool> avoid_record_streams, std::function<void(const std::string&)> abort)
     : avoid_record_streams_(avoid_record_streams ? *avoid_record_streams : avoid_record_streams_from_environment()),
       abort_(std::move(abort)) {}
@@ -138,7 +69,7 @@ std::shared_ptr<Transfer> Staging::begin(c10::Device device, bool prefers_hold) 
     found = streams_.insert(found, {stream(), stream()});
   }
   if (!queue_) {
-    queue_ = Queue::start();
+    queue_ = JobThread::start();
     used_.store(true, std::memory_order_release);
   }
   return std::make_shared<Transfer>(*found, hold);

@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include "backend/job_thread.hpp"
 #include "backend/transfer.hpp"
 
 namespace shoal::backend {
@@ -43,14 +44,13 @@ class Staging {
   }
 
  private:
-  class Queue;
   void wait_until_idle() const;
 
   bool avoid_record_streams_;
   std::function<void(const std::string&)> abort_;
   std::mutex mutex_;
   std::vector<CopyStreams> streams_;
-  std::shared_ptr<Queue> queue_;
+  std::shared_ptr<JobThread> queue_;
   std::atomic<bool> used_ = false;
 };
 

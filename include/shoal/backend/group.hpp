@@ -5,6 +5,7 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
+#include <chrono>
 #include <optional>
 #include <vector>
 
@@ -35,9 +36,10 @@ class Group {
   /// Returns all ranks' tensors, stacked along a new first dimension.
   at::Tensor all_gather(const at::Tensor& tensor) const;
 
-  /// The group of `members`, ranks of this group that are numbered in the order given. Only members call. On Shoal's
-  /// backend only: other backends have their own rules for who must call.
-  Group split(const std::vector<int>& members) const;
+  /// The group of `members`, ranks of this group that are numbered in the order given. Only members call. It reuses
+  /// this group's connections if this group is connected, and by default is lazy and has this group's timeout.
+  /// On Shoal's backend only: other backends have their own rules for who must call.
+  Group split(const std::vector<int>& members, const std::optional<comm::GroupOptions>& options = {}) const;
   /// The group without `excluded`, also after a failure. All the others call.
   Group shrink(const std::vector<int>& excluded) const;
   /// The ranks that are known to have died, left or been cut off. On Shoal's backend only.
@@ -64,5 +66,9 @@ Group init(const InitOptions& options = {});
 
 /// Makes a group whose ranks meet in a store of the caller's. `options.launch` must be empty.
 Group init(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, const InitOptions& options = {});
+
+/// A fresh part of the job's TCPStore, for making another backend. All ranks must call it, in the same order. Rank 0
+/// serves the store until its process ends, unless the launcher does.
+c10::intrusive_ptr<c10d::Store> open_store(const Launch& launch, std::chrono::milliseconds timeout);
 
 }  // namespace shoal

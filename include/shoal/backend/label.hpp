@@ -18,8 +18,7 @@ class Label {
   static std::string_view current();
 
  private:
-  std::string text_;
-  const Label* outer_;
+  std::string outer_;
 };
 
 }  // namespace shoal

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+
+namespace shoal::backend {
+
+/// What a process that runs Python needs of the backend. The extension installs it when it is loaded.
+struct Interpreter {
+  /// Runs signal handlers, which may throw. Any thread may call it.
+  void (*check_signals)() = nullptr;
+  /// Runs something that waits for other threads, without the lock that they may need.
+  void (*run_unlocked)(const std::function<void()>&) = nullptr;
+};
+
+void install(const Interpreter& interpreter);
+
+/// How often a wait asks interrupted().
+inline constexpr std::chrono::milliseconds kInterruptPoll{50};
+
+/// Whether a signal handler wants this thread's wait to end. Its exception is kept for throw_if_interrupted().
+bool interrupted();
+void throw_if_interrupted();
+
+void run_unlocked(const std::function<void()>& waiting);
+
+}  // namespace shoal::backend
