@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 from shoal import _torch_check  # noqa: F401
 
 # isort: split
-from shoal import _C  # noqa: F401
+from shoal import _backend
+from shoal._backend import describe, label, split_group
 from shoal._build import VERSION as __version__
+from shoal._C import Options
 
 if TYPE_CHECKING:
     from shoal.checkpoint import load, save
@@ -31,16 +33,22 @@ __all__ = [
     "GradScaler",
     "MixedPrecisionPolicy",
     "OffloadPolicy",
+    "Options",
     "__version__",
+    "describe",
     "fully_shard",
+    "label",
     "load",
     "materialize",
     "register_fsdp_forward_method",
     "replicate",
     "save",
+    "split_group",
     "statistics",
     "summon_full_params",
 ]
+
+_backend.register()
 
 _CHECKPOINT_NAMES = ("load", "save")
 

@@ -1,11 +1,24 @@
 #include "backend/arguments.hpp"
 
+#include <algorithm>
+#include <set>
+
 namespace shoal::backend {
 
 int check_rank(std::string_view call, std::int64_t rank, int size) {
   TORCH_CHECK_VALUE(rank >= 0 && rank < size, call, " was given rank ", rank, ", but the group has ranks 0 to ",
                     size - 1, ".");
   return static_cast<int>(rank);
+}
+
+int place_among(const std::vector<int>& members, int rank, int size) {
+  for (const int member : members) check_rank("A subgroup", member, size);
+  TORCH_CHECK_VALUE(std::set(members.begin(), members.end()).size() == members.size(), "The members of a subgroup, ",
+                    c10::ArrayRef(members), ", repeat a rank.");
+  const auto found = std::ranges::find(members, rank);
+  TORCH_CHECK_VALUE(found != members.end(), "Only its members make a subgroup, but rank ", rank, " is not among ",
+                    c10::ArrayRef(members), ".");
+  return static_cast<int>(found - members.begin());
 }
 
 void check_same_dtype(std::string_view call, const at::Tensor& first, const at::Tensor& second) {

@@ -21,6 +21,8 @@ const Item& only(std::string_view call, const std::vector<Item>& items) {
 }
 
 int check_rank(std::string_view call, std::int64_t rank, int size);
+/// The position of `rank` in a subgroup, whose members must be distinct ranks that include it.
+int place_among(const std::vector<int>& members, int rank, int size);
 void check_same_dtype(std::string_view call, const at::Tensor& first, const at::Tensor& second);
 /// `whole` must have the dtype of `part`, and `ranks` times its elements.
 void check_multiple(std::string_view call, const at::Tensor& whole, const at::Tensor& part, int ranks);

@@ -238,6 +238,7 @@ void Backend::shutdown() {
     replace_communicator(nullptr);
     tracker_->stop();
   });
+  throw_if_interrupted();
 }
 
 void Backend::prepare_for_exit(bool failing) {

@@ -14,6 +14,7 @@
 #include <optional>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "backend/staging.hpp"
@@ -27,7 +28,8 @@ namespace shoal::backend {
 
 /// c10d's `timeout` takes the place of `comm.group.timeout`.
 struct Options : c10d::Backend::Options {
-  Options() : c10d::Backend::Options("shoal") {}
+  explicit Options(comm::Options settings = {})
+      : c10d::Backend::Options("shoal", settings.group.timeout), comm(std::move(settings)) {}
   c10::intrusive_ptr<c10d::Backend::Options> clone() const SHOAL_OVERRIDE_IF_NEW {
     return c10::make_intrusive<Options>(*this);
   }

@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "backend/arguments.hpp"
 #include "backend/backend.hpp"
 
 namespace shoal {
@@ -29,16 +30,15 @@ backend::Backend& as_shoal(c10d::Backend& any, const char* method) {
 }
 
 Group group_in(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, const InitOptions& options) {
-  backend::Options settings;
-  settings.comm = options.comm;
-  settings.timeout = options.comm.group.timeout;
+  backend::Options settings(options.comm);
   settings.avoid_record_streams = options.avoid_record_streams;
   return Group(c10::make_intrusive<backend::Backend>(store, rank, size, settings));
 }
 
 }  // namespace
 
-Group::Group(c10::intrusive_ptr<c10d::Backend> backend) : backend_(std::move(backend)) {
+Group::Group(c10::intrusive_ptr<c10d::Backend> backend, std::shared_ptr<detail::GroupOrigin> origin)
+    : backend_(std::move(backend)), origin_(std::move(origin)) {
   TORCH_CHECK_VALUE(backend_, "A Group needs a backend.");
 }
 
@@ -70,6 +70,8 @@ at::Tensor Group::all_gather(const at::Tensor& tensor) const {
 }
 
 Group Group::split(const std::vector<int>& members, const std::optional<comm::GroupOptions>& options) const {
+  backend::place_among(members, rank(), size());
+  if (origin_) return origin_->split(members, options);
   backend::Backend& parent = as_shoal(*backend_, "split");
   backend::Options settings;
   settings.timeout = options ? options->timeout : parent.options().timeout;
@@ -83,7 +85,9 @@ Group Group::shrink(const std::vector<int>& excluded) const {
 
 std::vector<int> Group::lost() const { return as_shoal(*backend_, "lost").communicator()->lost(); }
 
-comm::Description Group::describe() const { return as_shoal(*backend_, "describe").communicator()->describe(); }
+comm::Description Group::describe() const {
+  return origin_ ? origin_->describe() : as_shoal(*backend_, "describe").communicator()->describe();
+}
 
 Group init(const InitOptions& options) {
   const Launch launch = options.launch ? *options.launch : read_launch();

@@ -28,8 +28,7 @@ Options as_own(const Backend::OptionsPtr& options) {
 
 /// The parent's options, with whatever `wanted` sets. A group that shares its parent's connections cannot change them.
 Options inherit(const Options& parent, const Options& wanted, bool shares_connections) {
-  Options options;
-  options.comm = parent.comm;
+  Options options(parent.comm);
   options.comm.group.eager = wanted.comm.group.eager;
   options.comm.names.clear();
   options.timeout = wanted.timeout;
@@ -55,16 +54,6 @@ Options inherit(const Options& parent, const Options& wanted, bool shares_connec
 void name_members(Options& options, const comm::Description& parent, const std::vector<int>& members) {
   for (const int member : members) options.comm.names.push_back(parent.members[member].name);
   options.global_ranks_in_group.assign(options.comm.names.begin(), options.comm.names.end());
-}
-
-int place_among(const std::vector<int>& members, int rank, int size) {
-  for (const int member : members) check_rank("A subgroup", member, size);
-  TORCH_CHECK_VALUE(std::set(members.begin(), members.end()).size() == members.size(), "The members of a subgroup, ",
-                    c10::ArrayRef(members), ", repeat a rank.");
-  const auto found = std::ranges::find(members, rank);
-  TORCH_CHECK_VALUE(found != members.end(), "Only its members make a subgroup, but rank ", rank, " is not among ",
-                    c10::ArrayRef(members), ".");
-  return static_cast<int>(found - members.begin());
 }
 
 Backend::StorePtr part_of(const Backend::StorePtr& store, const std::string& name) {

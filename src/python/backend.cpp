@@ -1,7 +1,152 @@
+#include "backend/backend.hpp"
+
+#include <pybind11/chrono.h>
+#include <pybind11/stl.h>
+#include <unistd.h>
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "backend/interpreter.hpp"
 #include "python/bindings.hpp"
+#include "shoal/backend/group.hpp"
+#include "shoal/backend/label.hpp"
 
 namespace shoal::python {
+namespace {
 
-void bind_backend(pybind11::module_& /*module*/) {}
+namespace py = pybind11;
+using backend::Backend;
+using backend::Options;
+using WithoutLock = py::call_guard<py::gil_scoped_release>;
+
+void check_signals() {
+  if (!Py_IsInitialized()) return;
+  // Only the main thread runs handlers, and any other would be ended by taking the lock of an interpreter that exits.
+  if (gettid() != getpid()) return;
+  const py::gil_scoped_acquire lock;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
+void run_without_lock(const std::function<void()>& waiting) {
+  std::optional<py::gil_scoped_release> unlocked;
+  if (Py_IsInitialized() && PyGILState_Check()) unlocked.emplace();
+  waiting();
+}
+
+c10::intrusive_ptr<Options> make_options(bool eager, const std::optional<std::string>& transport,
+                                         std::optional<std::string> interface,
+                                         std::optional<std::chrono::milliseconds> peer_timeout,
+                                         std::optional<std::string> host, std::optional<std::string> instruction_set,
+                                         std::optional<bool> avoid_record_streams) {
+  if (transport && transport != "auto" && transport != "tcp") {
+    throw py::value_error("transport is \"" + *transport + "\", but must be \"auto\" or \"tcp\".");
+  }
+  auto options = c10::make_intrusive<Options>();
+  options->comm.group.eager = eager;
+  if (transport) options->comm.transport = transport == "tcp" ? comm::Transport::Tcp : comm::Transport::Auto;
+  options->comm.interface = std::move(interface);
+  options->comm.peer_timeout = peer_timeout;
+  options->comm.host = std::move(host);
+  options->comm.instruction_set = std::move(instruction_set);
+  options->avoid_record_streams = avoid_record_streams;
+  return options;
+}
+
+void bind_options(py::module_& module) {
+  const auto copy = [](const Options& options) { return c10::make_intrusive<Options>(options); };
+  py::class_<Options, c10d::Backend::Options, c10::intrusive_ptr<Options>>(
+      module, "Options", "A group's settings, for pg_options=. One left as None is the parent's or the environment's.")
+      .def(py::init(&make_options), py::kw_only(), py::arg("eager") = false, py::arg("transport") = py::none(),
+           py::arg("interface") = py::none(), py::arg("peer_timeout") = py::none(), py::arg("host") = py::none(),
+           py::arg("instruction_set") = py::none(), py::arg("avoid_record_streams") = py::none())
+      .def_property_readonly("eager", [](const Options& options) { return options.comm.group.eager; })
+      .def_property_readonly("transport",
+                             [](const Options& options) -> std::optional<std::string> {
+                               if (!options.comm.transport) return std::nullopt;
+                               return options.comm.transport == comm::Transport::Tcp ? "tcp" : "auto";
+                             })
+      .def_property_readonly("interface", [](const Options& options) { return options.comm.interface; })
+      .def_property_readonly("peer_timeout", [](const Options& options) { return options.comm.peer_timeout; })
+      .def_property_readonly("host", [](const Options& options) { return options.comm.host; })
+      .def_property_readonly("instruction_set", [](const Options& options) { return options.comm.instruction_set; })
+      .def_readonly("avoid_record_streams", &Options::avoid_record_streams)
+      .def("__copy__", copy)
+      .def("__deepcopy__", [copy](const Options& options, const py::dict& /*memo*/) { return copy(options); });
+}
+
+c10::intrusive_ptr<Backend> create(const Backend::StorePtr& store, int rank, int size, Options options,
+                                   std::chrono::milliseconds timeout, Backend* parent, const std::vector<int>& members,
+                                   bool await_reconfigure) {
+  options.timeout = timeout;
+  options.await_reconfigure = await_reconfigure;
+  if (parent) return parent->subgroup(members, options, store);
+  options.comm.names = members;
+  options.global_ranks_in_group.assign(members.begin(), members.end());
+  return c10::make_intrusive<Backend>(store, rank, size, options);
+}
+
+py::dict describe(const Backend& group) {
+  const auto communicator = group.communicator();
+  const comm::Description description = communicator->describe();
+  py::list hosts;
+  py::list addresses;
+  for (const auto& member : description.members) {
+    hosts.append(member.host);
+    addresses.append(member.address);
+  }
+  const auto error = communicator->error();
+  py::dict result;
+  result["connected"] = description.connected;
+  result["made_by"] = description.made_by_split ? "split" : "store";
+  result["transports"] = description.transports;
+  result["hosts"] = hosts;
+  result["addresses"] = addresses;
+  result["instruction_set"] = description.instruction_set;
+  result["lost"] = communicator->lost();
+  result["error"] = error ? py::cast(error->what()) : py::none();
+  return result;
+}
+
+/// A Label whose end does not depend on when Python drops the object.
+class LabelScope {
+ public:
+  explicit LabelScope(std::string text) : label_(std::in_place, std::move(text)) {}
+  void close() { label_.reset(); }
+
+ private:
+  std::optional<Label> label_;
+};
+
+}  // namespace
+
+void bind_backend(py::module_& module) {
+  backend::install({check_signals, run_without_lock});
+  bind_options(module);
+
+  py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend", py::multiple_inheritance())
+      .def_static("create", &create, WithoutLock())
+      .def_property_readonly("options",
+                             [](const Backend& self) { return c10::make_intrusive<Options>(self.options()); })
+      .def("get_error", &Backend::getError, WithoutLock())
+      .def("_set_default_timeout", &Backend::setTimeout)
+      .def("_describe", &describe)
+      .def("_name_subgroup", &Backend::name_subgroup)
+      .def("_prepare_for_exit", &Backend::prepare_for_exit, WithoutLock());
+
+  py::class_<LabelScope>(module, "Label").def(py::init<std::string>()).def("close", &LabelScope::close);
+
+  module.def("read_launch", [] {
+    const Launch launch = read_launch();
+    return std::pair(launch.rank, launch.size);
+  });
+  module.def(
+      "open_store", [](std::chrono::milliseconds timeout) { return open_store(read_launch(), timeout); },
+      WithoutLock());
+}
 
 }  // namespace shoal::python

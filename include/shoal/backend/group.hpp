@@ -6,6 +6,7 @@
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
 #include <chrono>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -15,6 +16,19 @@
 
 namespace shoal {
 
+class Group;
+
+namespace detail {
+
+/// How Shoal splits and describes a group that it made on another backend.
+struct GroupOrigin {
+  virtual ~GroupOrigin() = default;
+  virtual Group split(const std::vector<int>& members, const std::optional<comm::GroupOptions>& options) = 0;
+  virtual comm::Description describe() const = 0;
+};
+
+}  // namespace detail
+
 /// One rank's handle on a group of processes. Copies refer to the same group, which ends with the last of them.
 ///
 /// The collectives here block, and all ranks must call them in the same order. backend() has the rest, and the
@@ -22,7 +36,7 @@ namespace shoal {
 class Group {
  public:
   /// Wraps any c10d backend, such as ProcessGroupNCCL.
-  explicit Group(c10::intrusive_ptr<c10d::Backend> backend);
+  explicit Group(c10::intrusive_ptr<c10d::Backend> backend, std::shared_ptr<detail::GroupOrigin> origin = nullptr);
 
   int rank() const { return backend_->getRank(); }
   int size() const { return backend_->getSize(); }
@@ -38,17 +52,18 @@ class Group {
 
   /// The group of `members`, ranks of this group that are numbered in the order given. Only members call. It reuses
   /// this group's connections if this group is connected, and by default is lazy and has this group's timeout.
-  /// On Shoal's backend only: other backends have their own rules for who must call.
+  /// On a NCCL group that Shoal made, all ranks call, each with its own subgroup. A wrapped backend cannot be split.
   Group split(const std::vector<int>& members, const std::optional<comm::GroupOptions>& options = {}) const;
   /// The group without `excluded`, also after a failure. All the others call.
   Group shrink(const std::vector<int>& excluded) const;
   /// The ranks that are known to have died, left or been cut off. On Shoal's backend only.
   std::vector<int> lost() const;
-  /// Hosts, transports and how the group was made. On Shoal's backend only.
+  /// Hosts, transports and how the group was made. Not for a wrapped backend.
   comm::Description describe() const;
 
  private:
   c10::intrusive_ptr<c10d::Backend> backend_;
+  std::shared_ptr<detail::GroupOrigin> origin_;
 };
 
 struct InitOptions {

@@ -1,0 +1,59 @@
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Literal
+
+from torch._C import _distributed_c10d as c10d
+
+class Options(c10d.Backend.Options):
+    def __init__(
+        self,
+        *,
+        eager: bool = False,
+        transport: Literal["auto", "tcp"] | None = None,
+        interface: str | None = None,
+        peer_timeout: timedelta | None = None,
+        host: str | None = None,
+        instruction_set: str | None = None,
+        avoid_record_streams: bool | None = None,
+    ) -> None: ...
+    @property
+    def eager(self) -> bool: ...
+    @property
+    def transport(self) -> Literal["auto", "tcp"] | None: ...
+    @property
+    def interface(self) -> str | None: ...
+    @property
+    def peer_timeout(self) -> timedelta | None: ...
+    @property
+    def host(self) -> str | None: ...
+    @property
+    def instruction_set(self) -> str | None: ...
+    @property
+    def avoid_record_streams(self) -> bool | None: ...
+
+class Backend(c10d.Backend):
+    @staticmethod
+    def create(
+        store: c10d.Store,
+        rank: int,
+        size: int,
+        options: Options,
+        timeout: timedelta,
+        parent: Backend | None,
+        members: Sequence[int],
+        await_reconfigure: bool,
+        /,
+    ) -> Backend: ...
+    @property
+    def options(self) -> Options: ...
+    def get_error(self) -> c10d.ErrorType: ...
+    def _describe(self) -> dict[str, object]: ...
+    def _name_subgroup(self, members: Sequence[int], /) -> str: ...
+    def _prepare_for_exit(self, failing: bool, /) -> None: ...
+
+class Label:
+    def __init__(self, text: str, /) -> None: ...
+    def close(self) -> None: ...
+
+def read_launch() -> tuple[int, int]: ...
+def open_store(timeout: timedelta, /) -> c10d.Store: ...
