@@ -1,0 +1,18 @@
+"""The ways of placing ranks that the backend's tests run on, as arguments of `harness.run`."""
+
+import pytest
+
+TCP = {"SHOAL_TRANSPORT": "tcp"}
+
+on_each_transport = pytest.mark.parametrize("env", [{}, TCP], ids=["shm", "tcp"])
+
+on_each_layout = pytest.mark.parametrize(
+    "layout",
+    [
+        pytest.param({"size": 1}, id="alone"),
+        pytest.param({"size": 3}, id="shm"),
+        pytest.param({"size": 3, "env": TCP}, id="tcp"),
+        pytest.param({"size": 6, "hosts": [0, 0, 0, 1, 2, 2]}, id="3+1+2"),
+        pytest.param({"size": 4, "hosts": [0, 1, 0, 1]}, id="interleaved"),
+    ],
+)
