@@ -13,6 +13,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
 _PR_SET_PDEATHSIG = 1
@@ -79,6 +80,7 @@ def _fork(be_rank, rank, directory):
     try:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         faulthandler.register(signal.SIGUSR2, file=2)
+        torch.set_num_threads(1)  # Remakes the thread pool, which new threads would otherwise race to do.
         os.environ["TEST_RUN_DIRECTORY"] = str(directory)
         (directory / f"report{rank}").write_bytes(pickle.dumps(be_rank(rank)))
         code = 0
