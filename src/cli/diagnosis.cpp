@@ -79,14 +79,17 @@ void check_links(std::vector<LinkFacts> links, bool network, Findings& findings)
                                     kOutlierFactor * median_of(links, &LinkFacts::microseconds));
   const double slow_rate =
       std::max(kSlowGigabytesPerSecond, median_of(links, &LinkFacts::gigabytes_per_second) / kOutlierFactor);
+  std::map<std::string, std::vector<std::string>> by_fault;
   for (const LinkFacts& link : links) {
-    std::vector<std::string> faults;
-    if (link.microseconds > slow_time) faults.emplace_back("high latency");
-    if (link.gigabytes_per_second < slow_rate) faults.emplace_back("low bandwidth");
-    if (faults.empty()) continue;
-    findings.push_back("The link " + name_of(link) + " has " + join(faults, " and ") + ". " +
-                       (network ? "If the hosts have a faster network, name its interface in SHOAL_SOCKET_IFNAME."
-                                : "Look for other work on that host's cores."));
+    if (link.microseconds > slow_time) by_fault["Latency is high "].push_back(name_of(link));
+    if (link.gigabytes_per_second < slow_rate) by_fault["Bandwidth is low "].push_back(name_of(link));
+  }
+  for (const auto& [fault, names] : by_fault) {
+    const bool everywhere = names.size() > 1 && names.size() == links.size();
+    findings.push_back(fault +
+                       (everywhere ? (network ? "between all hosts" : "inside every host") : join(names, ", ")) +
+                       (network ? ". If the hosts have a faster network, name its interface in SHOAL_SOCKET_IFNAME."
+                                : ". Look for other work on those cores."));
   }
 }
 

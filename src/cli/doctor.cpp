@@ -146,7 +146,8 @@ void doctor(const DoctorOptions& options) {
       std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(options.timeout_seconds));
   const bool prints = launch.rank == 0;
   if (prints) {
-    std::printf("shoal %s, torch %s, launcher: %s\n", SHOAL_VERSION, TORCH_VERSION, launch.launcher.c_str());
+    std::printf("shoal %s, torch %s, launcher: %s\n", SHOAL_VERSION, TORCH_VERSION,
+                launch.launcher == "torchrun" ? "torchrun or shoal run" : launch.launcher.c_str());
     if (launch.size > 1) std::printf("The ranks meet at %s, port %d.\n", launch.store_host.c_str(), launch.store_port);
     std::fflush(stdout);
   }
