@@ -128,7 +128,8 @@ void bind_backend(py::module_& module) {
   backend::install({check_signals, run_without_lock});
   bind_options(module);
 
-  py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend", py::multiple_inheritance())
+  // Not declared as multiple inheritance, which pybind11 cannot do with intrusive_ptr. c10d's base must stay the first.
+  py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
       .def_static("create", &create, WithoutLock())
       .def_property_readonly("options",
                              [](const Backend& self) { return c10::make_intrusive<Options>(self.options()); })
