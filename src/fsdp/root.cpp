@@ -2,39 +2,24 @@
 
 #include <malloc.h>
 
-#include <sstream>
-#include <stdexcept>
 #include <utility>
 
 #include "fsdp/gradient_norm.hpp"
 #include "fsdp/schedule.hpp"
+#include "fsdp/settings.hpp"
 #include "fsdp/tensors.hpp"
 
 namespace shoal::fsdp {
-namespace {
-
-template <typename Setting>
-void require_equal(std::span<const std::shared_ptr<UnitState>> units, const char* name, const Setting& setting) {
-  const UnitState& first = *units.front();
-  std::ostringstream others;
-  for (const auto& unit : units) {
-    if (setting(*unit) != setting(first)) others << ", " << std::boolalpha << setting(*unit) << " in " << unit->title();
-  }
-  if (others.view().empty()) return;
-  throw std::invalid_argument(c10::str(name, " must be equal across the units of a model, but it is ", std::boolalpha,
-                                       setting(first), " in ", first.title(), others.str(), "."));
-}
-
-}  // namespace
 
 Root::Root(std::vector<std::shared_ptr<Unit>> units, Calls calls) {
   TORCH_CHECK(!units.empty(), "A root needs a unit.");
   std::vector<std::shared_ptr<UnitState>> states;
-  states.reserve(units.size());
-  for (const auto& unit : units) states.push_back(unit->state().shared_from_this());
-  require_equal(states, "limit_all_gathers", [](const UnitState& unit) { return unit.options.limit_all_gathers; });
-  require_equal(states, "use_orig_params", [](const UnitState& unit) { return unit.options.use_orig_params; });
-  require_equal(states, "The device", [](const UnitState& unit) { return unit.device; });
+  std::vector<NamedOptions> settings;
+  for (const auto& unit : units) {
+    states.push_back(unit->state().shared_from_this());
+    settings.push_back({unit->name(), unit->options()});
+  }
+  check_shared_settings(settings);
   schedule_ = std::make_shared<Schedule>(std::move(states), calls);
   schedule_->start();
 #ifdef __GLIBC__

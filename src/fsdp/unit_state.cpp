@@ -1,7 +1,6 @@
 #include "fsdp/unit_state.hpp"
 
 #include <ATen/ops/full.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
 #include <atomic>
@@ -11,45 +10,15 @@
 #include <utility>
 
 #include "fsdp/messenger.hpp"
+#include "fsdp/settings.hpp"
 #include "fsdp/tensors.hpp"
 
 namespace shoal::fsdp {
 namespace {
 
 std::vector<Parameter> checked(std::vector<Parameter> parameters, const UnitOptions& options) {
-  const MixedPrecision& precision = options.mixed_precision;
-  for (const auto& dtype :
-       {precision.param_dtype, precision.reduce_dtype, precision.output_dtype, precision.buffer_dtype}) {
-    if (dtype && !c10::isFloatingType(*dtype)) {
-      throw std::invalid_argument(c10::str("Mixed precision takes floating dtypes, not ", *dtype, "."));
-    }
-  }
-  for (const auto& [names, tensor, keep_dtype] : parameters) {
-    const auto refuse = [&name = names.at(0)](const char* reason) {
-      throw std::invalid_argument(c10::str("Parameter '", name, "' cannot be sharded: ", reason));
-    };
-    if (tensor.layout() != c10::kStrided || tensor.is_nested() || tensor.is_quantized()) {
-      refuse("it is not a dense tensor. List it among the ignored parameters.");
-    }
-    if (!tensor.is_leaf()) refuse("it is the result of a computation. Register a detached copy.");
-    if (tensor.is_inference()) refuse("it was made in inference mode. Build the model outside it.");
-    if (!tensor.is_meta() && tensor.storage().allocator() == nullptr && tensor.numel() > 0) {
-      try {
-        tensor.const_data_ptr();
-      } catch (const c10::Error&) {
-        refuse("it has been sharded already.");
-      }
-    }
-  }
+  check_unit(parameters, options);
   return parameters;
-}
-
-c10::Device compute_device(const std::vector<Parameter>& parameters, const UnitOptions& options) {
-  const auto real = std::ranges::find_if(parameters, [](const Parameter& p) { return !p.tensor.is_meta(); });
-  const c10::Device device = options.device.value_or(real != parameters.end() ? real->tensor.device() : c10::kCPU);
-  if (device.is_meta()) throw std::invalid_argument("A unit cannot compute on the meta device.");
-  if (device.is_cpu()) return c10::kCPU;
-  return device.has_index() ? device : c10::impl::VirtualGuardImpl(device.type()).getDevice();
 }
 
 /// What must be equal on all ranks for their collectives to mean the same.
@@ -86,6 +55,7 @@ UnitState::UnitState(std::string unit_name, std::vector<Parameter> unit_paramete
       id(agree_on_id(*this)),
       store(parameters, mesh, options, device),
       gradients(*this) {
+  options.device = device;
   controls.reshard_after_forward = options.reshard_after_forward;
   if (mesh.reshard && !controls.reshard_after_forward) controls.reshard_after_forward = true;
   Messenger messenger(device);
@@ -99,7 +69,7 @@ UnitState::UnitState(std::string unit_name, std::vector<Parameter> unit_paramete
   hollow_parameters();
 }
 
-std::string UnitState::title() const { return name.empty() ? "the root unit" : "unit '" + name + "'"; }
+std::string UnitState::title() const { return unit_title(name); }
 
 std::string UnitState::label(std::string_view action) const {
   return std::string(action) + " " + title() + " #" + std::to_string(id);

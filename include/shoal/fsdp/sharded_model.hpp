@@ -30,7 +30,8 @@ struct ShardOptions {
   /// Parameters to leave as they are: neither sharded nor synchronised.
   std::vector<at::Tensor> ignored;
   /// Fills the parameters and buffers that a module holds itself, for a model with tensors on the meta device. It is
-  /// called for every module, in the order of Module::apply, with memory behind one unit or a few at a time.
+  /// called for every module, in the order of Module::apply, with memory behind one unit or a few at a time. A
+  /// floating tensor that it leaves unfilled is an error.
   std::function<void(torch::nn::Module&)> initialize;
   /// Makes the group of `members`, ranks of the world, for `shard_size` and `reshard_size`. Every rank calls it for
   /// every group, in the same order, and returns nothing unless it is a member. By default, Group::split.
@@ -63,6 +64,7 @@ class ShardedModel {
   void zero_grad(bool set_to_none = true) const;
 
   /// Scales gradients down to a norm, over all ranks' shards, of at most `max_norm`. Returns the norm before that.
+  /// Ignored parameters play no part.
   at::Tensor clip_grad_norm(double max_norm, double norm_type = 2.0) const;
   /// Sets UnitControls::requires_gradient_sync for every unit. Local.
   void set_requires_gradient_sync(bool sync) const;
