@@ -348,10 +348,16 @@ void Schedule::discard_gradients() noexcept {
     reducer_.finish();
     // The thread that cleans up need not be on the compute stream, so the host waits.
     Streams::block_host(context_.streams.mark(Lane::Reduce));
-    if (pass_depth_ > 0) release_idle_weights(/*may_carry=*/false);
+    if (pass_depth_ > 0 && calls_.empty()) release_idle_weights(/*may_carry=*/false);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the group reports its failure again when used.
   }
   reduced_.clear();
+  const auto is_waiting = [](const auto& unit) {
+    return unit->gradients.has_set_aside() || unit->gradients.has_partial();
+  };
+  if (std::ranges::any_of(units_, is_waiting)) {
+    TORCH_WARN("Shoal dropped the gradients that were accumulating without sync. Start the step again.");
+  }
   for (const auto& unit : units_) unit->gradients.discard();
 }
 

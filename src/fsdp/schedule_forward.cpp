@@ -111,6 +111,8 @@ void Schedule::end_call(bool failed) {
   if (calls_.empty() && call.backward_depth == 0) {
     if (call.unit == 0 && !failed) last_order_.swap(order_);
     order_.clear();
+    // The step will be started again, and an optimizer's zero_grad cannot reach gradients that were never synced.
+    if (failed && call.grad_enabled) discard_gradients();
   }
   if (call.outermost) {
     end_recording(call.recording);
