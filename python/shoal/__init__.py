@@ -10,6 +10,7 @@ from shoal import _backend
 from shoal._backend import describe, label, split_group
 from shoal._build import VERSION as __version__
 from shoal._C import Options
+from shoal._record_streams import avoid_record_streams
 
 if TYPE_CHECKING:
     from shoal.checkpoint import load, save
@@ -35,6 +36,7 @@ __all__ = [
     "OffloadPolicy",
     "Options",
     "__version__",
+    "avoid_record_streams",
     "describe",
     "fully_shard",
     "label",

@@ -77,11 +77,27 @@ std::shared_ptr<Transfer> Staging::begin(c10::Device device, bool prefers_hold) 
 
 void Staging::when_on_host(std::shared_ptr<Transfer> transfer, std::chrono::milliseconds timeout,
                            std::function<void()> start) {
+  for (const std::shared_ptr<Transfer>& earlier : join_open_transfers(transfer)) {
+    if (transfer->reads_results_of(*earlier) && !earlier->ends_within(timeout)) {
+      abort_(c10::str("an earlier call, whose results it passed on, did not end within ", timeout.count(), " ms"));
+    }
+  }
   transfer->copy_in();
   queue_->push([transfer = std::move(transfer), timeout, start = std::move(start), abort = abort_] {
     if (const auto trouble = wait_for_device(*transfer, timeout)) abort(*trouble);
     start();
   });
+}
+
+std::vector<std::shared_ptr<Transfer>> Staging::join_open_transfers(const std::shared_ptr<Transfer>& transfer) {
+  std::vector<std::shared_ptr<Transfer>> earlier;
+  const std::lock_guard lock(mutex_);
+  std::erase_if(open_, [&](const std::weak_ptr<Transfer>& entry) {
+    std::shared_ptr<Transfer> alive = entry.lock();
+    return !alive || earlier.emplace_back(std::move(alive))->has_ended();
+  });
+  open_.push_back(transfer);
+  return earlier;
 }
 
 void Staging::wait_until_idle() const { queue_->wait_for_earlier_jobs(); }

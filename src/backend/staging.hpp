@@ -35,7 +35,8 @@ class Staging {
   std::shared_ptr<Transfer> begin(c10::Device device, bool prefers_hold);
 
   /// Queues the transfer's copies to the host, and returns. `start` runs on the staging thread once they are done,
-  /// after the `start` of every earlier call. It must not throw.
+  /// after the `start` of every earlier call. It must not throw. Only a call that reads the results of one that is
+  /// still running blocks here, until that has ended.
   void when_on_host(std::shared_ptr<Transfer> transfer, std::chrono::milliseconds timeout, std::function<void()> start);
 
   /// Returns once every earlier call has been started. A call on CPU tensors does this first, to keep its turn.
@@ -44,12 +45,15 @@ class Staging {
   }
 
  private:
+  /// Adds `transfer` to those that have not ended, and returns the others.
+  std::vector<std::shared_ptr<Transfer>> join_open_transfers(const std::shared_ptr<Transfer>& transfer);
   void wait_until_idle() const;
 
   bool avoid_record_streams_;
   std::function<void(const std::string&)> abort_;
   std::mutex mutex_;
   std::vector<CopyStreams> streams_;
+  std::vector<std::weak_ptr<Transfer>> open_;
   std::shared_ptr<JobThread> queue_;
   std::atomic<bool> used_ = false;
 };

@@ -1,15 +1,23 @@
 #include "backend/transfer.hpp"
 
-#include <ATen/MemoryOverlap.h>
+#include <ATen/EmptyTensor.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <algorithm>
+
 namespace shoal::backend {
 namespace {
 
 c10::Stream current_stream(c10::Device device) { return c10::impl::VirtualGuardImpl(device.type()).getStream(device); }
+
+void follow(c10::Stream later, c10::Stream earlier) {
+  c10::Event event(earlier.device_type());
+  event.record(earlier);
+  event.block(later);
+}
 
 }  // namespace
 
@@ -19,38 +27,60 @@ Transfer::Transfer(CopyStreams streams, bool hold)
 // Tensors still held belong to a call that failed or that nobody waited for, so no stream is ordered after its copies.
 Transfer::~Transfer() {
   for (const Pair& pair : held_) {
-    record_streams(pair);  // order: or a call that is never waited for frees memory under its copies
+    record_streams(pair);  // order: a call that nobody waits for frees no memory under its copies
   }
 }
 
 at::Tensor Transfer::stand_in(const at::Tensor& tensor, Access access) {
   TORCH_CHECK_VALUE(tensor.device() == device(), "The tensors of one call must be on one device, but this call has ",
                     device(), " and ", tensor.device(), ".");
-  TORCH_CHECK_VALUE(tensor.layout() == at::kStrided, "A tensor on ", device(), " must be dense, but this one is ",
-                    tensor.layout(), ". Call to_dense(), or move it to the CPU.");
-  if (access != Access::Read) at::assert_no_internal_overlap(tensor);
+  if (tensor.numel() > 0) {
+    const auto* begin = static_cast<const std::byte*>(tensor.const_data_ptr());
+    const Extent extent{begin,
+                        begin + at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize())};
+    if (access != Access::Write) read_.push_back(extent);
+    if (access != Access::Read) written_.push_back(extent);
+  }
   at::Tensor host = at::empty(tensor.sizes(), at::TensorOptions(tensor.scalar_type()).pinned_memory(true));
   pairs_.push_back({tensor, host, access});
   return host;
 }
 
+bool Transfer::reads_results_of(const Transfer& earlier) const {
+  return device() == earlier.device() && std::ranges::any_of(read_, [&](Extent input) {
+           return std::ranges::any_of(
+               earlier.written_, [&](Extent output) { return input.begin < output.end && output.begin < input.end; });
+         });
+}
+
+bool Transfer::ends_within(std::chrono::milliseconds timeout) const {
+  std::unique_lock lock(mutex_);
+  constexpr std::chrono::milliseconds kLongest = std::chrono::years(1);  // More could overflow the clock.
+  return ending_.wait_for(lock, std::min(timeout, kLongest), [this] { return has_ended(); });
+}
+
+void Transfer::end() {
+  const std::lock_guard lock(mutex_);
+  ended_ = true;
+  ending_.notify_all();
+}
+
 void Transfer::copy_in() {
-  c10::Event called(device().type());
-  called.record(current_stream(device()));
-  called.block(streams_.to_host);  // order: or the copies overtake the kernels that came before the call
+  follow(streams_.to_host, current_stream(device()));  // order: the kernels before a call precede its copies
+  follow(streams_.to_host, streams_.to_device);        // order: a call can read an earlier call's results
 
   const c10::StreamGuard stream(streams_.to_host);
   const at::AutoDispatchBelowADInplaceOrView untracked;
   for (Pair& pair : pairs_) {
     if (hold_) {
-      held_.push_back(pair);  // order: or a tensor freed before wait() is reused under its copy
+      held_.push_back(pair);  // order: a tensor freed before wait() outlives its copy
     } else {
-      record_streams(pair);  // order: or a tensor freed at any time is reused under its copy
+      record_streams(pair);  // order: a freed tensor's memory is not reused under its copy
     }
     if (pair.access != Access::Write) pair.host.copy_(pair.device, /*non_blocking=*/true);
     if (pair.access == Access::Read) pair.device.reset();
   }
-  copied_in_.record(streams_.to_host);  // order: or the collective reads pinned memory before it is filled
+  copied_in_.record(streams_.to_host);  // order: pinned memory is filled before the collective reads it
 }
 
 // The host has seen on_host(), so these copies come after all that preceded the call with no wait of their own.
@@ -64,12 +94,13 @@ void Transfer::copy_back(const std::function<void()>& done) {
     }
   }
   copied_back_.record(streams_.to_device);
+  end();
   done();
 }
 
 void Transfer::join() {
-  copied_back_.block(current_stream(device()));  // order: or the caller's kernels overtake the results
-  const std::lock_guard lock(held_mutex_);
+  copied_back_.block(current_stream(device()));  // order: the results precede the caller's next kernels
+  const std::lock_guard lock(mutex_);
   held_.clear();
 }
 

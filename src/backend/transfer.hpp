@@ -4,6 +4,10 @@
 #include <c10/core/Event.h>
 #include <c10/core/Stream.h>
 
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <mutex>
@@ -34,7 +38,13 @@ class Transfer {
   /// there until on_host().
   at::Tensor stand_in(const at::Tensor& tensor, Access access);
 
-  /// Queues the inputs' copies behind the work on the current stream.
+  /// Whether this call reads memory that `earlier` writes.
+  bool reads_results_of(const Transfer& earlier) const;
+  /// Whether the call has queued its results or been abandoned.
+  bool has_ended() const { return ended_; }
+  bool ends_within(std::chrono::milliseconds timeout) const;
+
+  /// Queues the inputs' copies behind the work on the current stream, and behind the results of calls that have ended.
   void copy_in();
   /// Whether the device has got through those copies, and so through all that came before the call.
   bool on_host() const { return copied_in_.query(); }
@@ -42,6 +52,9 @@ class Transfer {
   /// After the call has succeeded, on any thread: queues the outputs' copies and then runs `done` with their stream
   /// current, which is where a future must be completed. Throws if the device refuses a copy.
   void copy_back(const std::function<void()>& done);
+
+  /// In place of copy_back(), after the call has failed.
+  void abandon() { end(); }
 
   /// After copy_back(): makes the current stream wait for the outputs, and lets go of held tensors.
   void join();
@@ -52,14 +65,24 @@ class Transfer {
     at::Tensor host;
     Access access;
   };
+  struct Extent {
+    const std::byte* begin;
+    const std::byte* end;
+  };
   void record_streams(const Pair& pair) const;
+  void end();
 
   CopyStreams streams_;
   bool hold_;
   c10::Event copied_in_;
   c10::Event copied_back_;
   std::vector<Pair> pairs_;
-  std::mutex held_mutex_;
+  std::vector<Extent> read_;
+  std::vector<Extent> written_;
+
+  mutable std::mutex mutex_;
+  mutable std::condition_variable ending_;
+  std::atomic<bool> ended_ = false;
   std::vector<Pair> held_;
 };
 

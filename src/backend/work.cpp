@@ -55,6 +55,7 @@ void Work::settle(std::exception_ptr error) {
     abort_group(std::string("it could not copy a tensor: ") + failure.what());
   }
   if (error) {
+    if (buffers_.transfer()) buffers_.transfer()->abandon();
     const auto communicator = communicator_.lock();
     const auto failure = communicator ? communicator->error() : std::nullopt;
     const bool timed_out = failure && failure->kind() == comm::ErrorKind::Timeout;

@@ -66,14 +66,16 @@ class NcclOrigin final : public detail::GroupOrigin {
     }
   }
 
-  Group split(const std::vector<int>& members) override {
+  Group split(const std::vector<int>& members, const std::optional<comm::GroupOptions>& options) override {
     NcclPlan child = plan_;
+    if (options) child.timeout = options->timeout;
     child.name = c10::str(plan_.name, "/", splits_++, ".", members.front());
     child.members.clear();
     for (const int member : members) child.members.push_back(plan_.members.at(member));
     if (!connected()) {
       const auto rank = std::distance(members.begin(), std::ranges::find(members, backend_->getRank()));
-      return from_store(std::move(child), static_cast<int>(rank), NcclStart::Lazy);
+      const bool eager = options && options->eager;
+      return from_store(std::move(child), static_cast<int>(rank), eager ? NcclStart::Eager : NcclStart::Lazy);
     }
     const auto backend = backend_->split(child.store(), members, child.options());
     backend->setBoundDeviceId(child.device);
@@ -116,10 +118,9 @@ Group init(c10::Device device, const NcclOptions& options) {
   const c10::Device gpu = choose_gpu(device, launch);
   c10::cuda::set_device(gpu.index());
 
-  // Keys that an earlier group, or an earlier attempt at the job, left in a launcher's store must not be found.
   static std::atomic<int> worlds = 0;
-  NcclPlan plan{open_store(launch, options.timeout), gpu, options.timeout,
-                c10::str("shoal/nccl/", launch.attempt, ".", worlds++), std::vector<std::uint64_t>(launch.size)};
+  NcclPlan plan{open_store(launch, options.timeout), gpu, options.timeout, c10::str("shoal.", worlds++),
+                std::vector<std::uint64_t>(launch.size)};
   std::iota(plan.members.begin(), plan.members.end(), 0);
   return NcclOrigin::from_store(std::move(plan), launch.rank, device.has_index() ? NcclStart::Eager : NcclStart::Lazy);
 }

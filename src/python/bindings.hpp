@@ -6,6 +6,7 @@
 namespace shoal::python {
 
 void bind_backend(pybind11::module_& module);
+void bind_record_streams(pybind11::module_& module);
 void bind_fsdp(pybind11::module_& module);
 void bind_checkpoint(pybind11::module_& module);
 

@@ -4,6 +4,7 @@
 #include <c10/core/StreamGuard.h>
 
 #include <functional>
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -34,9 +35,8 @@ class BareBackend final : public c10d::Backend {
   const std::string getBackendName() const override { return "bare"; }
 
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
-    return run("broadcast", tensors, tensors, options.asyncOp, [&](const at::Tensor& input) {
-      return carrier_.broadcast(input, static_cast<int>(options.rootRank));
-    });
+    return run("broadcast", tensors, tensors, options.asyncOp,
+               [&](const at::Tensor& input) { return carrier_.broadcast(input, static_cast<int>(options.rootRank)); });
   }
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
     return run("all-reduce", tensors, tensors, options.asyncOp,
@@ -73,15 +73,30 @@ class BareBackend final : public c10d::Backend {
       const at::Tensor result = compute(kernel.read(inputs[i]).flatten().clone());
       kernel.write(outputs[i]).copy_(result.view(outputs[i].sizes()));
     }
-    return async ? c10::make_intrusive<BareWork>() : WorkPtr();
+    if (!async) return nullptr;
+    return c10::make_intrusive<BareWork>();
   }
 
   Group carrier_;
   c10::Stream stream_ = new_stream();
 };
 
+class BareOrigin final : public detail::GroupOrigin {
+ public:
+  explicit BareOrigin(Group carrier) : carrier_(std::move(carrier)) {}
+  Group split(const std::vector<int>& members, const std::optional<comm::GroupOptions>& options) override {
+    return bare_group(carrier_.split(members, options));
+  }
+  comm::Description describe() const override { return carrier_.describe(); }
+
+ private:
+  Group carrier_;
+};
+
 }  // namespace
 
-Group bare_group(const Group& carrier) { return Group(c10::make_intrusive<BareBackend>(carrier)); }
+Group bare_group(const Group& carrier) {
+  return Group(c10::make_intrusive<BareBackend>(carrier), std::make_shared<BareOrigin>(carrier));
+}
 
 }  // namespace shoal::sim

@@ -1,6 +1,7 @@
 // What c10 asks of an accelerator: streams, events and allocators.
 #include "streams/device.hpp"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/Allocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
@@ -97,6 +98,9 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   c10::DeviceIndex deviceCount() const override { return 1; }
   c10::DeviceIndex getCurrentDevice() const override { return 0; }
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
+  const at::Generator& getDefaultGenerator(c10::DeviceIndex) const override {
+    return at::detail::getDefaultCPUGenerator();
+  }
   bool isPinnedPtr(const void* data) const override { return Locked()->is_pinned(static_cast<const std::byte*>(data)); }
   c10::Allocator* getPinnedMemoryAllocator() const override {
     static auto* const allocator = new PinnedAllocator;

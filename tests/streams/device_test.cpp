@@ -46,7 +46,8 @@ TEST_F(SimulatedDevice, ComputesAndDifferentiatesAsTheCpuDoes) {
   test::run_processes(1, [](int) {
     const auto gradient = [](c10::Device where) {
       torch::manual_seed(0);
-      torch::nn::Sequential model(torch::nn::Linear(5, 7), torch::nn::GELU(), torch::nn::LayerNorm(std::vector<long>{7}));
+      torch::nn::Sequential model(torch::nn::Linear(5, 7), torch::nn::GELU(),
+                                  torch::nn::LayerNorm(std::vector<long>{7}));
       model->to(where);
       model->forward(at::randn({3, 5}).to(where)).pow(3).mean().backward();
       return model->parameters().front().grad().cpu();

@@ -1,0 +1,104 @@
+"""Training from Python on a GPU, against one process on all ranks' batches."""
+
+import pytest
+import shoal.checkpoint
+import shoal.fsdp
+import torch
+import torch.distributed as dist
+from gpu_ranks import Transformer, random_tokens, run_on_gpu
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard as fsdp2
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+import shoal
+
+STEPS = 4
+BFLOAT16 = shoal.MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+PLACEMENTS = [("nccl", 1), ("nccl", 2), ("shoal", 2)]
+
+
+def new_model():
+    return Transformer(width=64, heads=4, layers=4)
+
+
+def mesh():
+    return init_device_mesh("cuda", (dist.get_world_size(),))
+
+
+def sharded(**options):
+    return new_model().shard(shoal.fully_shard, mesh=mesh(), **options)
+
+
+def recomputing():
+    model = new_model()
+    model.blocks = torch.nn.Sequential(*map(checkpoint_wrapper, model.blocks))
+    return model.shard(shoal.fully_shard, mesh=mesh())
+
+
+def whole_weights(model):
+    parts = (p.cuda().full_tensor() if isinstance(p, DTensor) else p for p in model.parameters())
+    return torch.cat([part.detach().flatten() for part in parts])
+
+
+def train(model, batches, optimizer=None):
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    for batch in batches:
+        torch.cuda._sleep(20_000_000)  # Lets the CPU run ahead, as it does with a large model.
+        model(batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return whole_weights(model)
+
+
+def assert_matches_one_process(model, name, tolerance=1e-4):
+    batches = random_tokens(STEPS, dist.get_world_size(), 4, 33)
+    start = whole_weights(new_model().cuda())
+    expected = train(new_model().cuda(), batches.flatten(1, 2)) - start
+    actual = train(model, batches[:, dist.get_rank()]) - start
+    error = (actual - expected).norm() / expected.norm()
+    assert error < tolerance, f"{name}: the update is off by {error:.2g} of its size"
+
+
+@pytest.mark.parametrize(("backend", "size"), PLACEMENTS)
+def test_fully_shard_matches_one_process(backend, size):
+    def body(rank):
+        assert_matches_one_process(sharded(), "plain")
+        assert_matches_one_process(sharded(reshard_after_forward=False), "kept weights")
+        assert_matches_one_process(sharded(limit_all_gathers=False), "unlimited")
+        assert_matches_one_process(sharded(mp_policy=BFLOAT16), "bfloat16", tolerance=3e-2)
+        assert_matches_one_process(sharded(offload_policy=shoal.CPUOffloadPolicy()), "offload")
+        assert_matches_one_process(recomputing(), "recomputation")
+
+    run_on_gpu(body, size, backend)
+
+
+def test_stock_ddp_and_fsdp2_train_on_shoals_backend():
+    def body(rank):
+        assert_matches_one_process(DistributedDataParallel(new_model().cuda()), "DDP")
+        assert_matches_one_process(new_model().shard(fsdp2, mesh=mesh()), "FSDP2")
+
+    run_on_gpu(body, 2, "shoal")
+
+
+@pytest.mark.parametrize(("backend", "size"), PLACEMENTS)
+def test_training_resumes_from_a_checkpoint(backend, size, tmp_path):
+    def start():
+        model = sharded()
+        return model, torch.optim.AdamW(model.parameters(), fused=True)
+
+    def body(rank):
+        first, rest = random_tokens(2, STEPS, size, 4, 33)[:, :, rank]
+        model, optimizer = start()
+        train(model, first, optimizer)
+        shoal.save(tmp_path / "run", model, optimizer)
+        noise = torch.rand(3, device="cuda")
+        expected = train(model, rest, optimizer)
+
+        model, optimizer = start()
+        shoal.load(tmp_path / "run", model, optimizer)
+        assert torch.equal(torch.rand(3, device="cuda"), noise)
+        torch.testing.assert_close(train(model, rest, optimizer), expected, rtol=0, atol=1e-4)
+
+    run_on_gpu(body, size, backend)
