@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import hashlib
 import operator
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -52,6 +53,10 @@ def register() -> None:
     # Some versions of torch make the newest backend the default for its devices. Importing Shoal must not do that.
     dist.Backend.default_device_backend_map.clear()
     dist.Backend.default_device_backend_map.update(defaults)
+    # Shoal keeps its own record of recent calls. torch's takes a Python stack at every call, and on a failure holds
+    # the error back for many seconds while it writes them out, so it is left to those who ask for it.
+    if not os.environ.get("TORCH_FR_BUFFER_SIZE"):
+        getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add("shoal")
     dist.register_rendezvous_handler("shoal", _rendezvous)
     atexit.register(_prepare_for_exit)
 
