@@ -1,0 +1,111 @@
+// The pure functions: who is to blame, how hosts are arranged, and which algorithm serves a call.
+
+#include <algorithm>
+#include <bit>
+
+#include "comm/choice.hpp"
+#include "comm/faults/blame.hpp"
+#include "comm/hosts/topology.hpp"
+#include "comm/net/control_channel.hpp"
+#include "job.hpp"
+
+namespace shoal::comm::test {
+namespace {
+
+std::vector<int> tens() { return {10, 11, 12, 13}; }
+
+Status in_call(std::uint64_t call, std::uint64_t signature = 1, std::uint64_t waited_ms = 1000) {
+  return {call, call - 1, waited_ms, {{call, signature, "barrier()"}}};
+}
+
+Status after_call(std::uint64_t call, const std::string& elsewhere = "") { return {call, call, 0, {}, {}, elsewhere}; }
+
+void expect_fault(const std::optional<Fault>& fault, ErrorKind kind, const std::vector<int>& culprits,
+                  const std::string& phrase) {
+  expect_report(fault ? std::optional(fault->to_error()) : std::nullopt, kind, culprits, {phrase});
+}
+
+TEST(Blame, AMismatchWaitsForTheVotesThatMatter) {
+  const Answers open = {in_call(5, 1), in_call(5, 2), after_call(4), std::nullopt};
+  EXPECT_FALSE(blame_mismatch(5, open, tens(), Quorum::Decisive));
+  expect_fault(blame_mismatch(5, open, tens(), Quorum::Present), ErrorKind::Mismatch, {10, 11}, "has not entered");
+  const Answers scattered = {in_call(5, 1), in_call(5, 2), in_call(5, 3), in_call(5, 2)};
+  expect_fault(blame_mismatch(5, scattered, tens(), Quorum::Everyone), ErrorKind::Mismatch, {10, 12}, "call 5");
+}
+
+TEST(Blame, AStallSparesThoseWhoAreThemselvesHeldUp) {
+  const auto blame = [](const Answers& answers) { return blame_stall(1s, answers, tens()); };
+  Status witness = in_call(4);
+  witness.witnessed = {3};
+  expect_fault(blame({in_call(5), in_call(5), witness, std::nullopt}), ErrorKind::Timeout, {13},
+               "did not finish call 4");
+  expect_fault(blame({in_call(5), after_call(4, "barrier()"), after_call(4), in_call(5)}), ErrorKind::Timeout, {12},
+               "never entered");
+  expect_fault(blame({in_call(5), after_call(4, "barrier()"), in_call(5), in_call(5)}), ErrorKind::Timeout, {11},
+               "another group");
+  expect_fault(blame({in_call(5), in_call(5, 1, 3), in_call(5), in_call(5)}), ErrorKind::Timeout, {11}, "too late");
+  expect_fault(blame(Answers(4, in_call(5))), ErrorKind::Timeout, {}, "all ranks entered");
+}
+
+TEST(Blame, UnpairedSizesFallOnWhoeverIsInMostDisputes) {
+  const auto blame = [](const std::vector<int>& wrong_senders_to_zero, int root) {
+    std::vector<std::uint64_t> sent(16, 3);
+    for (const std::size_t sender : wrong_senders_to_zero) sent[4 * sender] = 8;
+    return blame_sizes(1, "gather()", sent, std::vector<std::uint64_t>(16, 3), root, tens());
+  };
+  expect_fault(blame({2}, 0), ErrorKind::Mismatch, {12}, "count=8");
+  expect_fault(blame({1, 2, 3}, 0), ErrorKind::Mismatch, {10}, "count=3");
+  expect_fault(blame({2}, -1), ErrorKind::Mismatch, {10, 12}, "count=8");
+}
+
+TEST(Blame, ALossEndsOnlyTheWaitsThatHaveStopped) {
+  const Instant start = Instant() + 1h;
+  News news{.absences = {{.member = 2, .how = Departure::How::Died, .when = start},
+                         {.member = 1, .how = Departure::How::Died, .when = start + 200ms}}};
+  EXPECT_FALSE(find_obstacle(news, {7, 0, start + 5s, start + 5100ms}, tens()));
+  expect_fault(find_obstacle(news, {7, 0, start, start + 500ms}, tens()), ErrorKind::PeerLost, {12}, "died");
+  expect_fault(find_obstacle(news, {.call = 8}, tens()), ErrorKind::PeerLost, {12}, "died");
+
+  news = {.cut_off = true};
+  for (const int member : {0, 1, 2}) news.absences.push_back({.member = member, .how = Departure::How::Unreachable});
+  expect_fault(known_fault(news, tens()), ErrorKind::PeerLost, {13}, "cut off");
+}
+
+TEST(Layout, EveryHostIsInOneNodeAndEveryMemberInOneLane) {
+  for (int hosts = 1; hosts <= 40; ++hosts) {
+    std::vector<int> places;
+    for (int host = 0; host < hosts; ++host) places.insert(places.end(), 2 + host % 4, 100 - host);
+    const Topology topology(places);
+    std::vector<int> seen(places.size());
+    for (int node = 0; node < topology.nodes(); ++node) {
+      for (int lane = 0; lane < topology.lanes(); ++lane) {
+        topology.for_each_in_lane(lane, topology.first_host(node), topology.first_host(node + 1), [&](int member) {
+          ++seen[member];
+          EXPECT_EQ(topology.node_of(topology.host_of(member)), node);
+        });
+      }
+    }
+    EXPECT_EQ(seen, std::vector(places.size(), 1));
+  }
+}
+
+TEST(Layout, ControlLinksAreMutualAndFew) {
+  for (const int size : {2, 3, 7, 64, 100}) {
+    for (int rank = 0; rank < size; ++rank) {
+      const std::vector<int> neighbours = control_neighbours(rank, size);
+      EXPECT_LE(neighbours.size(), 2 * std::bit_width(static_cast<unsigned>(size)));
+      for (const int other : neighbours) EXPECT_EQ(std::ranges::count(control_neighbours(other, size), rank), 1);
+    }
+  }
+}
+
+TEST(Choice, DataRidesOnTheAgreementOnlyWhileLatencyRules) {
+  const std::size_t chunk = Options().chunk_bytes;
+  EXPECT_TRUE(ride_on_agreement(128 << 10, 2, 2, chunk));
+  EXPECT_FALSE(ride_on_agreement(128 << 10, 2, 1024, chunk));
+  EXPECT_TRUE(ride_on_agreement(4 << 10, 1, 1024, chunk));
+  EXPECT_FALSE(ride_on_agreement(64 << 20, 2, 2, chunk));
+}
+
+}  // namespace
+}  // namespace shoal::comm::test
