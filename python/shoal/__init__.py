@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         replicate,
         statistics,
         summon_full_params,
+        time_summary,
     )
 
 __all__ = [
@@ -48,6 +49,7 @@ __all__ = [
     "split_group",
     "statistics",
     "summon_full_params",
+    "time_summary",
 ]
 
 _backend.register()

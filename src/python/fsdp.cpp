@@ -1,7 +1,192 @@
+#include <pybind11/stl.h>
+#include <torch/csrc/Event.h>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "fsdp/root.hpp"
+#include "fsdp/unit.hpp"
 #include "python/bindings.hpp"
+#include "python/fsdp_front.hpp"
+
+namespace py = pybind11;
 
 namespace shoal::python {
+namespace {
 
-void bind_fsdp(pybind11::module_& /*module*/) {}
+using fsdp::Mesh;
+using fsdp::Root;
+using fsdp::Unit;
+
+// The engine takes the GIL while it holds its own lock, so nothing may call it with the GIL held.
+using Unlocked = py::call_guard<py::gil_scoped_release>;
+
+std::optional<Group> group_for(c10d::ProcessGroup* group, c10::Device device) {
+  if (group == nullptr) return std::nullopt;
+  return Group(group->getBackend(device.type()));
+}
+
+void bind_settings(py::module_& module) {
+  py::class_<Mesh>(module, "Mesh")
+      .def(py::init(
+          [](c10::Device device, c10d::ProcessGroup* shard, c10d::ProcessGroup* replicas, c10d::ProcessGroup* reshard) {
+            return Mesh{group_for(shard, device), group_for(replicas, device), group_for(reshard, device)};
+          }))
+      .def("broadcast_from_first", &fsdp::broadcast_from_first, Unlocked());
+
+  py::enum_<BackwardPrefetch>(module, "BackwardPrefetch")
+      .value("PRE", BackwardPrefetch::Pre)
+      .value("POST", BackwardPrefetch::Post)
+      .value("NONE", BackwardPrefetch::None);
+
+  py::class_<UnitOptions>(module, "UnitOptions")
+      .def(py::init([](c10::Device device, std::optional<c10::ScalarType> param_dtype,
+                       std::optional<c10::ScalarType> reduce_dtype) {
+        return UnitOptions{.mixed_precision = {.param_dtype = param_dtype, .reduce_dtype = reduce_dtype},
+                           .device = device};
+      }))
+      .def_readwrite("reshard_after_forward", &UnitOptions::reshard_after_forward)
+      .def_readwrite("reshard_size", &UnitOptions::reshard_size)
+      .def_readwrite("offload", &UnitOptions::offload)
+      .def_readwrite("pin_memory", &UnitOptions::pin_memory)
+      .def_readwrite("shared_weights", &UnitOptions::shared_weights)
+      .def_readwrite("writes_weights", &UnitOptions::writes_weights)
+      .def_readwrite("use_orig_params", &UnitOptions::use_orig_params)
+      .def_readwrite("limit_all_gathers", &UnitOptions::limit_all_gathers)
+      .def_readwrite("forward_prefetch", &UnitOptions::forward_prefetch)
+      .def_readwrite("backward_prefetch", &UnitOptions::backward_prefetch);
+}
+
+template <void (UnitControls::*Setter)(std::shared_ptr<CustomCollective>)>
+void set_custom(UnitControls& controls, py::handle collective) {
+  (controls.*Setter)(collective.is_none() ? nullptr : std::make_shared<PythonCollective>(collective));
+}
+
+void set_all_reduce_hook(UnitControls& controls, py::handle owner) {
+  controls.all_reduce_hook = [owner = std::make_shared<WeakObject>(owner)](const at::Tensor& reduced) {
+    const py::gil_scoped_acquire gil;
+    owner->require().attr("all_reduce_hook")(reduced);
+  };
+}
+
+void bind_controls(py::module_& module) {
+  py::class_<UnitControls>(module, "UnitControls")
+      .def_readwrite("requires_gradient_sync", &UnitControls::requires_gradient_sync)
+      .def_readwrite("requires_all_reduce", &UnitControls::requires_all_reduce)
+      .def_readwrite("reshard_after_forward", &UnitControls::reshard_after_forward)
+      .def_readwrite("reshard_after_backward", &UnitControls::reshard_after_backward)
+      .def_readwrite("unshard_in_backward", &UnitControls::unshard_in_backward)
+      .def_readwrite("gradient_divide_factor", &UnitControls::gradient_divide_factor)
+      .def("set_all_reduce_hook", &set_all_reduce_hook)
+      .def("set_custom_all_gather", &set_custom<&UnitControls::set_custom_all_gather>)
+      .def("set_custom_reduce_scatter", &set_custom<&UnitControls::set_custom_reduce_scatter>)
+      .def("set_custom_all_reduce", &set_custom<&UnitControls::set_custom_all_reduce>)
+      .def("set_allocate_memory_from_process_group_for_comm",
+           &UnitControls::set_allocate_memory_from_process_group_for_comm);
+}
+
+std::shared_ptr<Unit> make_unit(py::handle owner, std::string name,
+                                const std::vector<std::tuple<std::string, at::Tensor, bool>>& described,
+                                const Mesh& mesh, const UnitOptions& options) {
+  std::vector<fsdp::Parameter> parameters;
+  parameters.reserve(described.size());
+  for (const auto& [parameter_name, tensor, keep_dtype] : described) {
+    parameters.push_back({.names = {parameter_name}, .tensor = tensor, .keep_dtype = keep_dtype});
+  }
+  auto front = std::make_shared<ModuleFront>(owner);
+  const py::gil_scoped_release unlocked;
+  auto unit = std::make_shared<Unit>(std::move(name), std::move(parameters), mesh, options);
+  unit->set_front(std::move(front));
+  return unit;
+}
+
+/// For each shard: its local tensor, and each slice's name, first element, count and offset.
+py::list describe_shards(const Unit& unit) {
+  py::list shards;
+  for (const Shard& shard : unit.shards()) {
+    py::list slices;
+    for (const ShardSlice& slice : shard.slices) {
+      slices.append(py::make_tuple(slice.names.front(), slice.first, slice.count, slice.offset));
+    }
+    shards.append(py::make_tuple(shard.local, slices));
+  }
+  return shards;
+}
+
+void bind_unit(py::module_& module) {
+  // The last unit may end a backend, whose threads take the GIL as they drop their tensors.
+  py::class_<Unit, std::shared_ptr<Unit>>(module, "Unit", py::release_gil_before_calling_cpp_dtor())
+      .def(py::init(&make_unit))
+      .def("shards", &describe_shards)
+      .def("flat_numel", &Unit::flat_numel)
+      .def_property_readonly("controls", &Unit::controls, py::return_value_policy::reference_internal)
+      .def("shares_weights", &Unit::shares_weights, Unlocked())
+      .def("rename", &Unit::rename, Unlocked())
+      .def("contain", &Unit::contain, Unlocked())
+      .def("borrow", &Unit::borrow, Unlocked())
+      .def("set_forward_prefetch", &Unit::set_forward_prefetch, Unlocked())
+      .def("set_backward_prefetch", &Unit::set_backward_prefetch, Unlocked())
+      .def("gather_whole", &Unit::gather_whole, Unlocked())
+      .def("write_back", &Unit::write_back, Unlocked());
+}
+
+void set_post_optimizer_event(Root& root, py::handle event) {
+  if (Py_TYPE(event.ptr()) != THPEventClass) throw py::type_error("expected a torch.Event");
+  auto taken = std::shared_ptr<c10::Event>(&reinterpret_cast<THPEvent*>(event.inc_ref().ptr())->event, [event](auto*) {
+    if (Py_IsInitialized() == 0) return;
+    const py::gil_scoped_acquire gil;
+    event.dec_ref();
+  });
+  const py::gil_scoped_release unlocked;
+  root.set_post_optimizer_event(std::move(taken));
+}
+
+void bind_root(py::module_& module) {
+  py::class_<Counters>(module, "Counters")
+      .def_readonly("all_gathers", &Counters::all_gathers)
+      .def_readonly("prefetches", &Counters::prefetches)
+      .def_readonly("reductions", &Counters::reductions)
+      .def_readonly("buffers_allocated", &Counters::buffers_allocated)
+      .def_readonly("bytes_allocated", &Counters::bytes_allocated)
+      .def_readonly("max_units_present", &Counters::max_units_present)
+      .def_readonly("max_gathers_in_flight", &Counters::max_gathers_in_flight);
+
+  py::class_<TimeSummary>(module, "TimeSummary")
+      .def_readonly("passes", &TimeSummary::passes)
+      .def_readonly("compute", &TimeSummary::compute)
+      .def_readonly("communication", &TimeSummary::communication)
+      .def_readonly("waiting", &TimeSummary::waiting);
+
+  py::class_<Root>(module, "Root", py::release_gil_before_calling_cpp_dtor())
+      .def(py::init([](std::vector<std::shared_ptr<Unit>> units) {
+        const py::gil_scoped_release unlocked;
+        return std::make_unique<Root>(std::move(units), fsdp::Calls::EachUnit);
+      }))
+      .def("enter", &Root::enter, Unlocked())
+      .def("leave", &Root::leave, Unlocked())
+      .def("is_weight", &Root::is_weight, Unlocked())
+      .def("reset", &Root::reset, Unlocked())
+      .def("unshard", &Root::unshard, Unlocked())
+      .def("reshard", &Root::reshard, Unlocked())
+      .def("finish_gradients", &Root::finish_gradients, Unlocked())
+      .def("set_post_optimizer_event", &set_post_optimizer_event)
+      .def("counters", &Root::counters, Unlocked())
+      .def("time_summary", &Root::time_summary, Unlocked());
+}
+
+}  // namespace
+
+void bind_fsdp(py::module_& module) {
+  py::module_ fsdp = module.def_submodule("fsdp");
+  bind_settings(fsdp);
+  bind_controls(fsdp);
+  bind_unit(fsdp);
+  bind_root(fsdp);
+}
 
 }  // namespace shoal::python

@@ -1,0 +1,27 @@
+"""Fully sharded data parallel training, with the interface of PyTorch's FSDP2."""
+
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+
+from shoal.fsdp._api import fully_shard, replicate
+from shoal.fsdp._materialize import materialize
+from shoal.fsdp._module import FSDPModule, register_fsdp_forward_method
+from shoal.fsdp._optimizers import GradScaler
+from shoal.fsdp._statistics import Statistics, TimeSummary, statistics, time_summary
+from shoal.fsdp._summon import summon_full_params
+
+__all__ = [
+    "CPUOffloadPolicy",
+    "FSDPModule",
+    "GradScaler",
+    "MixedPrecisionPolicy",
+    "OffloadPolicy",
+    "Statistics",
+    "TimeSummary",
+    "fully_shard",
+    "materialize",
+    "register_fsdp_forward_method",
+    "replicate",
+    "statistics",
+    "summon_full_params",
+    "time_summary",
+]

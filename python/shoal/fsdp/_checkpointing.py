@@ -1,0 +1,55 @@
+"""Describes a model's parameters for checkpoints, whether they are sharded by rows or flat."""
+
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from shoal.fsdp._parameters import Managed, managed_at, managed_of
+from shoal.fsdp._unit import units_in
+
+
+class Piece(NamedTuple):
+    """This rank's `count` elements of a parameter, from element `start` in row-major order, at `offset` in a shard."""
+
+    names: tuple[str, ...]
+    shape: tuple[int, ...]
+    start: int
+    count: int  # type: ignore[assignment]
+    offset: int
+
+
+class Shard(NamedTuple):
+    """A tensor that the optimizer steps."""
+
+    parameter: torch.Tensor
+    pieces: list[Piece]
+
+
+def shards(model: nn.Module) -> list[Shard]:
+    """The shards that Shoal manages. Names are keys of `model.state_dict()`."""
+    for unit in units_in(model):
+        if unit.summoned:
+            raise RuntimeError("shoal: a checkpoint cannot be saved or loaded inside summon_full_params")
+        unit.settle()
+    names: dict[Managed, list[str]] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        for key in module._parameters:
+            if managed := managed_at(module._parameters, key):
+                names.setdefault(managed, []).append(state_dict_name(f"{path}.{key}".removeprefix(".")))
+
+    def pieces(managed: Managed) -> list[Piece]:
+        return [Piece(tuple(names[each]), tuple(each.shape), *extent) for each, *extent in managed.slices]
+
+    return [Shard(each, pieces(managed)) for each in model.parameters() if (managed := managed_of(each))]
+
+
+def allocate_shards(model: nn.Module) -> None:
+    """Gives memory to the shards that are on the meta device, for a load that will fill them."""
+    for unit in units_in(model):
+        unit.allocate_shards()
+
+
+def state_dict_name(name: str) -> str:
+    """Activation checkpointing's wrapper hides itself from state dicts."""
+    return name.replace("_checkpoint_wrapped_module.", "")

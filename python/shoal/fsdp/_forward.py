@@ -1,0 +1,53 @@
+"""Brackets the calls of a unit's modules for the engine."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shoal import _C
+from shoal.fsdp._casts import cast, map_tensors
+from shoal.fsdp._unit import Unit
+
+
+@torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+def run_forward(unit: Unit, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Unlike module hooks, this encloses the user's hooks, and sees KeyboardInterrupt."""
+    if unit.summoned:
+        return function(*args, **kwargs)
+    root = unit.tree.ready or _start(unit)
+    if unit.casts_inputs:
+        args, kwargs = _cast_inputs(unit, args, kwargs)
+    root.enter(unit.core)
+    try:
+        output = function(*args, **kwargs)
+        if unit is unit.tree.units[0]:
+            output = _copy_weights(root, output)
+    except BaseException:
+        root.leave(unit.core, True)
+        raise
+    root.leave(unit.core, False)
+    return output if unit.settings.mp_policy.output_dtype is None else _cast_output(unit, output)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _start(unit: Unit) -> "_C.fsdp.Root":
+    return unit.tree.start()
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _cast_inputs(unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    policy = unit.settings.mp_policy
+    device = unit.groups.device if unit is unit.tree.units[0] and unit.groups.device.type != "cpu" else None
+    return cast((args, kwargs), policy.param_dtype if policy.cast_forward_inputs else None, device)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _copy_weights(root: "_C.fsdp.Root", output: Any) -> Any:
+    """A model may return a weight, for a fused loss, but weights have no data once the pass is over."""
+    return map_tensors(output, lambda tensor: tensor.clone() if root.is_weight(tensor) else tensor)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _cast_output(unit: Unit, output: Any) -> Any:
+    return cast(output, unit.settings.mp_policy.output_dtype)

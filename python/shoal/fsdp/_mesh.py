@@ -1,0 +1,82 @@
+"""Turns a DeviceMesh into the groups that the engine uses, and into DTensor layouts."""
+
+import weakref
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+from shoal import _C
+
+# Keyed by the sharding group, so that all units use one smaller group and it ends with its parent.
+_reshard_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[int, dist.ProcessGroup]]
+_reshard_groups = weakref.WeakKeyDictionary()
+
+
+def default_mesh() -> DeviceMesh:
+    """All ranks, on the accelerator if there is one."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if not dist.is_initialized():
+        dist.init_process_group(None if accelerator else "shoal")
+    return init_device_mesh(accelerator.type if accelerator else "cpu", (dist.get_world_size(),))
+
+
+def local_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def make_dtensor(local: torch.Tensor, spec: DTensorSpec) -> DTensor:
+    """Unlike DTensor.from_local, holds `local` itself, which the engine moves by re-pointing it."""
+    return DTensor(local, spec, requires_grad=False)
+
+
+class Groups:
+    """Where one unit lives. The last dimension of the mesh shards it, unless it is replicated."""
+
+    def __init__(self, mesh: DeviceMesh, *, replicated: bool, reshard_size: int) -> None:
+        self.mesh = mesh
+        self.device = torch.device("cpu")
+        if mesh.device_type != "cpu":
+            self.device = torch.device(mesh.device_type, torch.get_device_module(mesh.device_type).current_device())
+        self.shard = None if replicated else mesh.get_group(mesh.ndim - 1)
+        self.replicas = None
+        if replicated:
+            self.replicas = (mesh if mesh.ndim == 1 else mesh._flatten()).get_group()
+        elif mesh.ndim == 2:
+            self.replicas = mesh.get_group(0)
+        self.reshard = None
+        if self.shard is not None and reshard_size:
+            smaller = _reshard_groups.setdefault(self.shard, {})
+            if reshard_size not in smaller:
+                smaller[reshard_size] = DeviceMesh(mesh.device_type, mesh.mesh.reshape(-1, reshard_size)).get_group(1)
+            self.reshard = smaller[reshard_size]
+
+    def core(self) -> "_C.fsdp.Mesh":
+        return _C.fsdp.Mesh(self.device, self.shard, self.replicas, self.reshard)
+
+    def spec(self, shape: Sequence[int], dtype: torch.dtype) -> DTensorSpec:
+        last = Shard(0) if self.shard is not None and shape else Replicate()
+        meta = TensorMeta(torch.Size(shape), torch.empty(shape, device="meta").stride(), dtype)
+        return DTensorSpec(self.mesh, (*[Replicate()] * (self.mesh.ndim - 1), last), meta)
+
+    def cut(self, whole: torch.Tensor) -> DTensor:
+        """A copy of this rank's rows of `whole`, without communication."""
+        spec = self.spec(whole.shape, whole.dtype)
+        return make_dtensor(own_rows(whole.detach(), spec).clone(memory_format=torch.contiguous_format), spec)
+
+
+def own_rows(whole: torch.Tensor, spec: DTensorSpec) -> torch.Tensor:
+    if not spec.placements[-1].is_shard():
+        return whole
+    each = -(-len(whole) // spec.mesh.shape[-1])
+    return whole[each * spec.mesh.get_local_rank(spec.mesh.ndim - 1) :][:each]
+
+
+def all_reduce_max(tensor: torch.Tensor, mesh: DeviceMesh) -> None:
+    on_device = tensor.to(mesh.device_type)
+    for group in mesh.get_all_groups():
+        dist.all_reduce(on_device, dist.ReduceOp.MAX, group)
+    tensor.copy_(on_device)

@@ -1,0 +1,313 @@
+"""The methods that a sharded module gains."""
+
+from __future__ import annotations
+
+import functools
+import math
+import types
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn, cast
+
+import torch
+import torch.distributed.fsdp as fsdp2
+from torch import nn
+
+from shoal.fsdp import _optimizers, _state_dict
+from shoal.fsdp._collectives import Collective
+from shoal.fsdp._forward import run_forward
+from shoal.fsdp._unit import Unit, units_in
+
+
+class _Handle(fsdp2.UnshardHandle):
+    def __init__(self, finish: Callable[[], object] | None = None) -> None:
+        self._finish = finish
+
+    def wait(self) -> None:
+        finish, self._finish = self._finish, None
+        if finish is not None:
+            finish()
+
+
+def _refuse(method: str, reason: str) -> NoReturn:
+    raise NotImplementedError(f"shoal: {method} cannot be honoured: {reason}")
+
+
+class FSDPModule(fsdp2.FSDPModule):
+    """A base class of every module that `fully_shard` or `replicate` was applied to. It has FSDP2's methods.
+
+    All ranks must call them alike. With `recurse`, a setting reaches every unit inside the module.
+    """
+
+    _shoal_unit: Unit
+    _shoal_original_class: type[nn.Module]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """A container makes a slice of itself by calling its class. The slice is no unit."""
+        return cls._shoal_original_class(*args, **kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return run_forward(self._shoal_unit, super().__call__, args, kwargs)  # type: ignore[misc]
+
+    def unshard(self, async_op: bool = False) -> fsdp2.UnshardHandle | None:
+        """Puts this unit's whole parameters in its modules, for reading, until `reshard()` or the next backward."""
+        unit = self._shoal_unit
+        if unit.summoned:
+            raise RuntimeError(f"shoal: {unit.name} cannot be unsharded inside summon_full_params")
+        root = unit.tree.start()
+        root.unshard(unit.core, async_op)
+        unit.unsharded = True
+        _optimizers.reshard_before_step(unit)
+        return _Handle(lambda: unit.unsharded and root.unshard(unit.core, False)) if async_op else None
+
+    def reshard(self) -> None:
+        """Puts this unit's shards back in its modules, and releases gathered weights."""
+        self._shoal_unit.reshard()
+
+    def reset_iter_state(self) -> None:
+        """Drops gradients that were not reduced yet. Not needed after an exception."""
+        if (root := self._shoal_unit.tree.core) is not None:
+            root.reset()
+
+    def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
+        """False adds gradients up on each rank, without communication, until a backward with True."""
+        for unit in self._shoal_units(recurse):
+            unit.core.controls.requires_gradient_sync = requires_gradient_sync
+            unit.core.controls.requires_all_reduce = requires_gradient_sync
+
+    def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
+        """False puts off the all-reduce between replicas until a backward with True."""
+        for unit in self._shoal_units(recurse):
+            unit.core.controls.requires_all_reduce = requires_all_reduce
+
+    def set_is_last_backward(self, is_last_backward: bool) -> None:
+        """Every backward finishes the reductions that it starts, so any of them may be the last."""
+
+    def set_manual_backward_finalization(self, enabled: bool) -> None:
+        """`finalize_backward` may be called in either mode, and a backward that syncs gradients does not need it."""
+
+    def finalize_backward(self, *, async_op: bool = False) -> Any:
+        """Reduces the gradients that earlier backwards left unsynced, in the units that now require a sync."""
+        tree = self._shoal_unit.tree
+        if tree.core is not None:
+            tree.core.finish_gradients()
+            for unit in tree.units:
+                if unit.core.controls.reshard_after_backward:
+                    unit.reshard()
+        return _Handle() if async_op else None
+
+    def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
+        """False keeps gathered weights from forward to backward."""
+        if not isinstance(reshard_after_forward, bool):
+            raise ValueError(f"shoal: set_reshard_after_forward takes a bool, not {reshard_after_forward!r}")
+        for unit in self._shoal_units(recurse):
+            unit.core.controls.reshard_after_forward = reshard_after_forward
+
+    def set_reshard_after_backward(self, reshard_after_backward: bool, *, recurse: bool = True) -> None:
+        """False keeps gathered weights after a backward that does not sync gradients."""
+        for unit in self._shoal_units(recurse):
+            unit.core.controls.reshard_after_backward = reshard_after_backward
+
+    def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:
+        """False skips the gather in backward, for a unit whose backward does not read its weights."""
+        self._shoal_unit.core.controls.unshard_in_backward = unshard_in_backward
+
+    def set_modules_to_forward_prefetch(self, modules: list[fsdp2.FSDPModule]) -> None:
+        """Gathers `modules` as this unit's forward starts. An empty list restores the implicit prefetch."""
+        self._shoal_unit.core.set_forward_prefetch(_cores_of(modules))
+
+    def set_modules_to_backward_prefetch(self, modules: list[fsdp2.FSDPModule]) -> None:
+        """Gathers `modules` as this unit's backward starts. An empty list restores the implicit prefetch."""
+        self._shoal_unit.core.set_backward_prefetch(_cores_of(modules))
+
+    def set_gradient_divide_factor(self, factor: float) -> None:
+        """Divides the sum of the ranks' gradients by `factor` instead of by the number of ranks."""
+        if not math.isfinite(factor) or factor == 0:
+            raise ValueError(f"shoal: the gradient divide factor must be finite and not zero, but is {factor}")
+        self._shoal_unit.core.controls.gradient_divide_factor = float(factor)
+
+    def set_reduce_scatter_divide_factor(self, factor: float) -> None:
+        """The older name of `set_gradient_divide_factor`."""
+        self.set_gradient_divide_factor(factor)
+
+    def set_force_sum_reduction_for_comms(self, enable: bool) -> None:
+        """Shoal's reductions always sum, which either value allows."""
+
+    def set_reduce_scatter_unused_params(self, reduce_scatter_unused_params: bool, *, recurse: bool = True) -> None:
+        """A rank that did not use a parameter always adds zero to its gradient, which either value allows."""
+
+    def set_custom_all_gather(self, comm: Any) -> None:
+        """Gathers this unit through `comm`, even where its weights could be shared."""
+        self._shoal_set_custom("all_gather", comm)
+
+    def set_custom_reduce_scatter(self, comm: Any) -> None:
+        """Reduces this unit's gradients through `comm`."""
+        self._shoal_set_custom("reduce_scatter", comm)
+
+    def set_custom_all_reduce(self, comm: Any) -> None:
+        """Sums this unit's gradients between replicas through `comm`."""
+        self._shoal_set_custom("all_reduce", comm)
+
+    def set_allocate_memory_from_process_group_for_comm(self, enable: bool) -> None:
+        """Takes buffers from the group's allocator. An error once a custom all-gather or reduce-scatter is set."""
+        self._shoal_unit.core.controls.set_allocate_memory_from_process_group_for_comm(enable)
+
+    def set_all_reduce_hook(self, hook: Callable[[torch.Tensor], None], *, stream: Any = None) -> None:
+        """Calls `hook` with this rank's reduced gradients, as a flat tensor that it may change."""
+        if stream is not None:
+            _refuse("set_all_reduce_hook(stream=...)", "the hook runs on the stream of the reduction")
+        if not callable(hook):
+            raise TypeError(f"shoal: the all-reduce hook must be callable, and {hook!r} is not")
+        unit = self._shoal_unit
+        unit.all_reduce_hook = hook
+        unit.core.controls.set_all_reduce_hook(unit)
+
+    def set_post_optim_event(self, event: torch.Event) -> None:
+        """Makes the next forward's gathers wait for `event`."""
+        unit = self._shoal_unit
+        if unit.groups.device.type == "cpu":
+            return  # The step was over when it returned.
+        if type(event) is torch.Event:
+            unit.tree.start().set_post_optimizer_event(event)
+        else:
+            event.wait()  # The gathers wait for the current stream.
+
+    def set_unshard_in_current_stream(self, unshard_in_current_stream: bool, *, recurse: bool = True) -> None:
+        """True is refused on accelerators. The CPU has only one stream."""
+        if unshard_in_current_stream and self._shoal_unit.groups.device.type != "cpu":
+            _refuse("set_unshard_in_current_stream(True)", "gathers have their own stream, and reuse their buffers")
+
+    def get_all_gather_copy_in_stream(self) -> NoReturn:
+        """Refused."""
+        _refuse("get_all_gather_copy_in_stream", "gathers write straight into the parameters, with no copy-in")
+
+    def set_keep_unsharded_storage(self, keep: bool, *, recurse: bool = True) -> None:
+        """True is refused."""
+        if keep:
+            _refuse("set_keep_unsharded_storage(True)", "units take turns in a ring of buffers, so addresses change")
+
+    def set_reduce_scatter_input_fn(self, fn: Any, /, *, recurse: bool = True) -> None:
+        """Anything but None is refused."""
+        if fn is not None:
+            _refuse("set_reduce_scatter_input_fn", "the engine lays gradients out itself")
+
+    def set_reduce_scatter_max_input_buffers(self, max_input_buffers: int, *, recurse: bool = True) -> None:
+        """Anything but FSDP2's default is refused."""
+        if max_input_buffers != 1:
+            _refuse("set_reduce_scatter_max_input_buffers", "the ring of reduction buffers has a fixed size")
+
+    def set_separate_reduce_scatter_group(self, enable: bool = True, *, recurse: bool = True) -> None:
+        """True is refused."""
+        if enable:
+            _refuse("set_separate_reduce_scatter_group", "use set_custom_reduce_scatter with a group of your own")
+
+    def set_symm_mem_for_comm(self, backend: str = "NCCL") -> NoReturn:
+        """Refused."""
+        _refuse("set_symm_mem_for_comm", "use set_custom_all_gather with an allocator of symmetric memory")
+
+    def to_empty(self, *, device: Any, recurse: bool = True) -> Any:
+        """As for any module, but buffers that have values keep them."""
+        module = cast(nn.Module, self)
+        kept = [
+            (inner, key, buffer)
+            for inner in module.modules()
+            for key, buffer in inner._buffers.items()
+            if buffer is not None and not buffer.is_meta and (recurse or inner is module)
+        ]
+        super().to_empty(device=device, recurse=recurse)  # type: ignore[misc]
+        for inner, key, buffer in kept:
+            inner._buffers[key] = buffer.to(device)
+        self._shoal_mark_empty(
+            (inner, key) for inner in (module.modules() if recurse else [module]) for key in inner._parameters
+        )
+        return self
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        self._shoal_unit.settle()
+        for dtensor in self._shoal_unit.dtensors:
+            if dtensor.grad is not None:
+                dtensor.grad = dtensor.grad.detach()  # Torch cannot swap the one that the engine keeps for reuse.
+        on_meta = [
+            (inner, key)
+            for inner in cast(nn.Module, self).modules()
+            for key, tensor in (inner._parameters | inner._buffers).items()
+            if tensor is not None and tensor.is_meta
+        ]
+        result = super(fsdp2.FSDPModule, self)._apply(fn, recurse)  # type: ignore[misc]
+        self._shoal_unit.settle()
+        self._shoal_mark_empty(on_meta)
+        return result
+
+    def _shoal_mark_empty(self, places: Iterable[tuple[nn.Module, str]]) -> None:
+        tree = self._shoal_unit.tree
+        for module, key in places:
+            if (tensor := getattr(module, key)) is not None and not tensor.is_meta:
+                tree.uninitialised.add(module, key)
+                tree.ready = None
+        tree.uninitialised.watch_random_fills()
+
+    def _shoal_units(self, recurse: bool) -> list[Unit]:
+        return units_in(cast(nn.Module, self)) if recurse else [self._shoal_unit]
+
+    def _shoal_set_custom(self, kind: str, comm: Any) -> None:
+        unit = self._shoal_unit
+        if (unit.groups.replicas if kind == "all_reduce" else unit.groups.shard) is None:
+            raise ValueError(f"shoal: set_custom_{kind} has nothing to replace, because {unit.name} runs no {kind}")
+        collective = None if comm is None else Collective(kind, comm, unit.groups, unit.collectives)
+        getattr(unit.core.controls, f"set_custom_{kind}")(collective)
+        unit.collectives[kind] = collective
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # PyTorch's register_fsdp_forward_method sets a wrapper that drives FSDP2's state. Ours takes its place.
+        if isinstance(value, types.MethodType) and "_get_fsdp_state" in getattr(value, "__code__", _NO_CODE).co_names:
+            value = _as_forward(self._shoal_unit, value.__wrapped__)  # type: ignore[attr-defined]
+        super().__setattr__(name, value)
+
+    def _get_fsdp_state(self) -> NoReturn:
+        raise NotImplementedError("shoal: this needs FSDP2's private state, which a module sharded by Shoal lacks")
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise TypeError("shoal: a sharded module cannot be copied or pickled. Use its state_dict(), or shoal.save.")
+
+
+_NO_CODE = (lambda: None).__code__
+
+
+def _cores_of(modules: Iterable[object]) -> list[Any]:
+    cores = []
+    for module in modules:
+        if not isinstance(module, FSDPModule):
+            raise ValueError(f"shoal: only a sharded module can be prefetched, and this {type(module).__name__} is not")
+        cores.append(module._shoal_unit.core)
+    return cores
+
+
+def _as_forward(unit: Unit, method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return run_forward(unit, method, args, kwargs)
+
+    return forward
+
+
+def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
+    """Gives a method other than `forward` the module's whole parameters. Does nothing if it is not sharded."""
+    if not isinstance(module, FSDPModule):
+        fsdp2.register_fsdp_forward_method(module, method_name)
+    elif not callable(getattr(module, method_name, None)):
+        raise ValueError(f"shoal: {type(module).__name__} has no method {method_name}")
+    else:
+        setattr(module, method_name, _as_forward(module._shoal_unit, getattr(module, method_name)))
+
+
+@functools.cache
+def _sharded_class(original: type[nn.Module]) -> type[nn.Module]:
+    # Hugging Face knows this prefix, and looks for a model's source in the module of its class.
+    members = {"_shoal_original_class": original, "__module__": original.__module__}
+    return types.new_class(f"FSDP{original.__name__}", (FSDPModule, original), exec_body=lambda ns: ns.update(members))
+
+
+def attach(unit: Unit) -> None:
+    for module in unit.modules:
+        module.__dict__["_shoal_unit"] = unit
+        module.__class__ = _sharded_class(type(module))
+        _state_dict.register_hooks(module)

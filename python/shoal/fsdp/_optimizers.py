@@ -1,0 +1,82 @@
+"""What optimizers need in order to be right on sharded parameters."""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from shoal.fsdp._mesh import all_reduce_max, local_of
+from shoal.fsdp._parameters import managed_of
+from shoal.fsdp._unit import Unit
+
+_checked: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+_unsharded: weakref.WeakSet[Unit] = weakref.WeakSet()
+
+
+def check_at_next_step() -> None:
+    _register_hook()
+    _checked.clear()
+
+
+def reshard_before_step(unit: Unit) -> None:
+    _unsharded.add(unit)
+
+
+@functools.cache
+def _register_hook() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+
+
+def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if optimizer not in _checked:
+        for parameter in _parameters_of(optimizer):
+            if (managed := managed_of(parameter)) and parameter is managed.whole:
+                raise RuntimeError(
+                    f"shoal: the optimizer holds the unsharded {managed.names[0]}, so it would train nothing. "
+                    "Make the optimizer after fully_shard."
+                )
+        _checked.add(optimizer)
+    # While a unit is unsharded, other ranks may be reading the shard that the step is about to write.
+    if _unsharded:
+        for unit in dict.fromkeys(each.unit for each in map(managed_of, _parameters_of(optimizer)) if each):
+            if unit in _unsharded:
+                _unsharded.discard(unit)
+                unit.reshard()
+
+
+class GradScaler(torch.amp.GradScaler):
+    """Loss scaling for float16. If any rank's shard of any gradient overflows, every rank skips the step.
+
+    PyTorch's own class lets ranks disagree when the first parameter is replicated, as a scalar is.
+    """
+
+    def __init__(self, device: str | None = None, *args: Any, **kwargs: Any) -> None:
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        super().__init__(device or (accelerator.type if accelerator else "cpu"), *args, **kwargs)
+
+    def _unscale_grads_(
+        self, optimizer: torch.optim.Optimizer, inv_scale: torch.Tensor, found_inf: torch.Tensor, allow_fp16: bool
+    ) -> dict[torch.device, torch.Tensor]:
+        parameters = _parameters_of(optimizer)
+        batches: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
+        for parameter in parameters:
+            if (gradient := parameter.grad) is not None:
+                if gradient.dtype == torch.float16 and not allow_fp16:
+                    raise ValueError("shoal: float16 gradients cannot be unscaled. Use float32 weights and mp_policy.")
+                local = gradient._values() if gradient.is_sparse else local_of(gradient)
+                batches.setdefault((local.device, local.dtype), []).append(local.detach())
+        for (device, _), gradients in batches.items():
+            found = torch.zeros_like(found_inf, device=device)
+            torch._amp_foreach_non_finite_check_and_unscale_(gradients, found, inv_scale.to(device))
+            found_inf.copy_(torch.maximum(found_inf, found.to(found_inf.device)))
+        for mesh in dict.fromkeys(each.device_mesh for each in parameters if isinstance(each, DTensor)):
+            all_reduce_max(found_inf, mesh)
+        return {found_inf.device: found_inf}

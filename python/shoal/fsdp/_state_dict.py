@@ -1,0 +1,86 @@
+"""Keeps state dicts the same for every strategy: DTensors under the parameters' own names."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from shoal.fsdp._checkpointing import state_dict_name
+from shoal.fsdp._parameters import Managed
+from shoal.fsdp._unit import Unit, unit_of
+
+
+def register_hooks(module: nn.Module) -> None:
+    module.register_state_dict_pre_hook(_before_saving)
+    module._register_state_dict_hook(_after_saving)
+    module.register_load_state_dict_pre_hook(_before_loading)
+    module.register_load_state_dict_post_hook(_after_loading)
+
+
+def _unit(module: nn.Module) -> Unit:
+    unit = unit_of(module)
+    assert unit is not None
+    return unit
+
+
+def _flat_names(module: nn.Module) -> list[str]:
+    return [key for key, value in module._parameters.items() if key.startswith("_flat_param_") and value is not None]
+
+
+def _before_saving(module: nn.Module, *_: Any) -> None:
+    unit = _unit(module)
+    for each in (unit, *unit.lenders):
+        if each.unsharded:
+            each.reshard()
+
+
+def _after_saving(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
+    """Flat shards are cut anew along each parameter's rows, which is a collective."""
+    for key in _flat_names(module):
+        del state[prefix + key]
+    cut: dict[Managed, DTensor] = {}
+    for name, managed in _unit(module).named[module].items():
+        owner = managed.unit
+        if managed.sharded is None and not owner.summoned:
+            if managed not in cut:
+                cut.update(zip(owner.parameters, map(owner.groups.cut, owner.core.gather_whole()), strict=True))
+            state[prefix + state_dict_name(name)] = cut[managed]
+
+
+def _before_loading(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any, *outcome: Any) -> None:
+    _strict, missing, _unexpected, errors = outcome
+    _before_saving(module)
+    for key in _flat_names(module):
+        state[prefix + key] = module._parameters[key]
+    for name, managed in _unit(module).named[module].items():
+        key = prefix + state_dict_name(name)
+        if managed.unit.summoned:
+            continue
+        if managed.sharded is not None:
+            value = state.get(key)
+            if isinstance(value, torch.Tensor) and not isinstance(value, DTensor) and value.shape == managed.shape:
+                state[key] = managed.unit.groups.cut(value)
+        elif key not in state:
+            missing.append(key)
+        elif not isinstance(value := state.pop(key), torch.Tensor) or value.shape != managed.shape:
+            errors.append(f"{key} must be a tensor of shape {tuple(managed.shape)}")
+        elif not _load_into_flat_shard(managed, value.full_tensor() if isinstance(value, DTensor) else value):
+            errors.append(f"{key} is on the meta device. Call to_empty() before loading flat shards.")
+
+
+def _load_into_flat_shard(managed: Managed, whole: torch.Tensor) -> bool:
+    for shard, dtensor in zip(managed.unit.shards, managed.unit.dtensors, strict=True):
+        for part in shard.slices:
+            if part.parameter is managed and not dtensor.is_meta:
+                target = dtensor._local_tensor.detach()[part.offset : part.offset + part.length]
+                target.copy_(whole.detach().reshape(-1)[part.first : part.first + part.length])
+                return True
+    return False
+
+
+def _after_loading(module: nn.Module, _keys: Any) -> None:
+    """`assign=True` gives each name of a tied parameter its own tensor. An optimizer made next must see only one."""
+    unit = _unit(module)
+    for each in (unit, *unit.lenders):
+        each.settle()
