@@ -74,7 +74,7 @@ MISMATCHES = {
     ("777", "1234"): lambda odd, t, g: dist.all_reduce(t[: 777 if odd else 1234], group=g),
     ("8", "300000"): lambda odd, t, g: dist.all_reduce(t[: 8 if odd else 300_000], group=g),
     ("float16", "bfloat16"): lambda odd, t, g: dist.all_reduce(t.view(torch.half if odd else torch.bfloat16), group=g),
-    ("max", "sum"): lambda odd, t, g: dist.all_reduce(t, dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM, g),
+    ("MAX", "SUM"): lambda odd, t, g: dist.all_reduce(t, dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM, g),
     ("broadcast", "all_reduce"): lambda odd, t, g: dist.broadcast(t, 0, g) if odd else dist.all_reduce(t, group=g),
     ("root",): lambda odd, t, g: dist.broadcast(t, int(odd), g, async_op=True).get_future().wait(),
     ("loss", "norm"): lambda odd, t, g: labelled("loss" if odd else "norm", t[::2], g),

@@ -4,6 +4,7 @@ import gc
 import os
 import threading
 import time
+import traceback
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -101,11 +102,12 @@ def test_forked_data_loaders_do_not_disturb_the_group(env):
             assert [total(float(batch)) for batch in loader] == [0, 2, 4, 6]
         if (child := os.fork()) == 0:
             try:
-                total()
-            except (dist.DistError, ValueError):
+                with pytest.raises(RuntimeError, match="fork"):
+                    total()
                 dist.destroy_process_group()
                 os._exit(0)
             finally:
+                traceback.print_exc()
                 os._exit(1)
         assert os.waitpid(child, 0)[1] == 0
         assert total() == 2

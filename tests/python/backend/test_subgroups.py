@@ -66,6 +66,7 @@ def test_splitting_makes_no_trip_to_the_store():
         keys = store.num_keys()
         assert sum_of_ranks(dist.new_group([0, 1])) == sum_of_ranks(shoal.split_group(None, [[1, 0]])) == 1
         assert store.num_keys() == keys
+        dist.barrier()  # A rank that leaves writes to a FileStore.
 
     run(body, 2)
 
