@@ -1,0 +1,38 @@
+#include "streams/training.hpp"
+
+#include <c10/core/StreamGuard.h>
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include "streams/bare_backend.hpp"
+#include "streams/device.hpp"
+#include "support/ranks.hpp"
+
+namespace shoal::test {
+
+void PrintTo(const Training& training, std::ostream* stream) { *stream << training.name; }
+
+namespace {
+
+class Trains : public testing::TestWithParam<Training> {
+ protected:
+  static void check(const Group& world) {
+    expect_to_match_one_process(world, sim::device(), GetParam());
+    EXPECT_THAT(sim::take_races(), testing::IsEmpty());
+  }
+};
+
+TEST_P(Trains, OverABackendThatProtectsNothing) {
+  run_ranks(GetParam().ranks, [](const Group& world) {
+    // Nothing may count on the default stream.
+    const c10::StreamGuard guard(sim::new_stream());
+    check(sim::bare_group(world));
+  });
+}
+
+TEST_P(Trains, OverShoalsBackend) { run_ranks(GetParam().ranks, check); }
+
+INSTANTIATE_TEST_SUITE_P(Engine, Trains, testing::ValuesIn(all_trainings()), testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace shoal::test
