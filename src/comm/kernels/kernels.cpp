@@ -20,7 +20,7 @@ DataType component_of(DataType type) {
 
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> found = {&kBaselineKernels};
-#if defined(__x86_64__)
+#if defined(SHOAL_X86_KERNELS)
   // Every processor with AVX2 also has F16C.
   if (__builtin_cpu_supports("avx2")) found.push_back(&kAvx2Kernels);
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) found.push_back(&kAvx512Kernels);

@@ -1,0 +1,15 @@
+# A project of its own, because libFuzzer needs clang. docs/troubleshooting.md has the commands.
+cmake_minimum_required(VERSION 3.25)
+project(shoal_wire_fuzzer LANGUAGES CXX)
+
+set(root "${PROJECT_SOURCE_DIR}/../../..")
+set(sources types.cpp kernels/baseline.cpp kernels/kernels.cpp kernels/scalar.cpp kernels/stream.cpp
+            net/hello.cpp net/mailroom.cpp net/messages.cpp os/process.cpp os/sleep.cpp)
+list(TRANSFORM sources PREPEND "${root}/src/comm/")
+add_executable(fuzz_wire wire_fuzzer.cpp ${sources})
+set_target_properties(fuzz_wire PROPERTIES UNITY_BUILD ON)
+target_compile_features(fuzz_wire PRIVATE cxx_std_20)
+target_include_directories(fuzz_wire PRIVATE "${root}/include" "${root}/src" "${root}/tests")
+set(sanitizers -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
+target_compile_options(fuzz_wire PRIVATE -O1 -gline-tables-only ${sanitizers})
+target_link_options(fuzz_wire PRIVATE ${sanitizers})
