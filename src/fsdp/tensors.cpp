@@ -11,6 +11,8 @@
 namespace shoal::fsdp {
 namespace {
 
+thread_local int plain_ops_depth = 0;
+
 c10::DispatchKeySet keys_to_exclude() {
   // Without a mode the Python keys stay, because a user's hook may need tensor subclasses.
   const bool modes = c10::impl::TorchDispatchModeTLS::stack_len() > 0;
@@ -28,7 +30,11 @@ c10::StorageImpl& storage_of(const at::Tensor& tensor) { return *tensor.storage(
 
 }  // namespace
 
-PlainOps::PlainOps() : excluded_(keys_to_exclude()) {}
+PlainOps::PlainOps() : excluded_(keys_to_exclude()) { ++plain_ops_depth; }
+
+PlainOps::~PlainOps() { --plain_ops_depth; }
+
+bool PlainOps::active() { return plain_ops_depth > 0; }
 
 std::int64_t bytes_of(std::int64_t numel, c10::ScalarType dtype) {
   return numel * static_cast<std::int64_t>(c10::elementSize(dtype));

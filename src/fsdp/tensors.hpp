@@ -15,6 +15,12 @@ namespace shoal::fsdp {
 class PlainOps {
  public:
   PlainOps();
+  ~PlainOps();
+  PlainOps(const PlainOps&) = delete;
+  PlainOps& operator=(const PlainOps&) = delete;
+
+  /// Whether this thread's ops are the engine's own.
+  static bool active();
 
  private:
   c10::InferenceMode inference_{false};

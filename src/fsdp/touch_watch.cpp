@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "fsdp/tensors.hpp"
+
 namespace shoal::fsdp {
 namespace {
 
@@ -39,17 +41,15 @@ void TouchWatch::collect(const c10::IValue& argument) {
 }
 
 void TouchWatch::inspect(c10::ArrayRef<const c10::IValue> arguments) {
-  if (handling_ || error_) return;
+  if (PlainOps::active() || error_) return;
   touched_.clear();
   for (const c10::IValue& argument : arguments) collect(argument);
   if (touched_.empty()) return;
-  handling_ = true;
   try {
     handler_(touched_);
   } catch (...) {
     error_ = std::current_exception();
   }
-  handling_ = false;
 }
 
 }  // namespace shoal::fsdp

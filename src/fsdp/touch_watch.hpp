@@ -16,8 +16,8 @@ namespace shoal::fsdp {
 /// The unit that each weight's storage belongs to.
 using StorageOwners = std::unordered_map<const c10::StorageImpl*, std::size_t>;
 
-/// Reports, before each op on this thread, the units whose weights are among its arguments. This is how a unit is
-/// found whose module has no hooks, or whose weight another module uses directly.
+/// Reports, before each op on this thread but the engine's own, the units whose weights are among its arguments. This
+/// is how a unit is found whose module has no hooks, or whose weight another module uses directly.
 class TouchWatch {
  public:
   using Handler = std::function<void(std::span<const std::size_t>)>;
@@ -41,7 +41,6 @@ class TouchWatch {
   Handler handler_;
   std::optional<at::CallbackHandle> callback_;
   std::vector<std::size_t> touched_;
-  bool handling_ = false;
   std::exception_ptr error_;
 };
 

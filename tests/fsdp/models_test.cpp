@@ -56,7 +56,7 @@ TEST(Models, AnyParameter) {
     auto sparse =
         net.register_module("sparse", torch::nn::Embedding(torch::nn::EmbeddingOptions(9, kWidth).sparse(true)));
     return [=](const Tensor& x, int rank) mutable {
-      const Tensor y = (x + sparse(torch::tensor({rank}))).mm(strided).index_select(1, order) * scalar * mask;
+      const Tensor y = (x + sparse->forward(torch::tensor({rank}))).mm(strided).index_select(1, order) * scalar * mask;
       return (y * complex.conj()).abs().tanh() * wide + empty.sum();
     };
   });
@@ -248,7 +248,7 @@ TEST(Models, EmbeddingThatRenormalizesItsRows) {
   const NetMaker make = net_of([](Net& net) {
     auto table = net.register_module("table", torch::nn::Embedding(torch::nn::EmbeddingOptions(6, kWidth).max_norm(1)));
     return [table, a = net.linear("a")](const Tensor& x, int rank) mutable {
-      return a(x + table(torch::tensor({5 - 5 * rank})));
+      return a(x + table->forward(torch::tensor({5 - 5 * rank})));
     };
   });
   expect_trains(2, make, {.units = of_size(1)});

@@ -66,7 +66,7 @@ TEST(Training, StockTransformerEncoderByLayer) {
       auto encoder = net->register_module(
           "encoder", torch::nn::TransformerEncoder(torch::nn::TransformerEncoderOptions(layer, 4)));
       net->body = [encoder, out = net->linear("out")](const torch::Tensor& x, int /*rank*/) mutable {
-        return out(encoder(x.unsqueeze(1)));
+        return out(encoder->forward(x.unsqueeze(1)));
       };
       return net;
     };
