@@ -5,14 +5,13 @@ import sys
 import time
 from functools import partial
 
-import shoal.fsdp
 import torch
 import torch.distributed as dist
 from gpu_ranks import Transformer, random_tokens, run_on_gpu
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 
-import conftest  # noqa: F401
+import shoal.fsdp
 
 ENGINES = {"fsdp2": fsdp, "shoal": shoal.fsdp}
 # The first keeps the GPU busy, and the second the CPU.

@@ -1,12 +1,8 @@
-"""Ranks are forked, so this process must never start CUDA."""
+"""run.sh sets the environment that these tests need. Ranks are forked, so this process must never start CUDA."""
 
 import os
-import sys
-from pathlib import Path
 
-os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-sys.path.append(str(Path(__file__).parents[1] / "python"))
 
 import pytest
 import torch

@@ -27,8 +27,10 @@ cmake -S . -B "$build" -G Ninja -DPython_EXECUTABLE="$python" \
   -DSHOAL_WITH_NCCL=ON -DSHOAL_BUILD_PYTHON=ON -DSHOAL_BUILD_TESTS=ON
 cmake --build "$build" --target gpu_tests shoal_python -- -k 0
 
-# One failure must not hide the other results: a GPU is often borrowed.
-export PYTHONPATH=$PWD/$build/python${PYTHONPATH:+:$PYTHONPATH}
+export PYTHONPATH=$PWD/$build/python:$PWD/tests/python${PYTHONPATH:+:$PYTHONPATH}
+export OMP_NUM_THREADS=1
+
+# One failure must not hide the other results.
 status=0
 "$build/bin/gpu_tests" || status=1
 "$python" -m pytest tests/gpu "$@" || status=1

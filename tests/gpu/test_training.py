@@ -2,7 +2,6 @@
 
 import pytest
 import shoal.checkpoint
-import shoal.fsdp
 import torch
 import torch.distributed as dist
 from gpu_ranks import Transformer, random_tokens, run_on_gpu
@@ -13,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 import shoal
+import shoal.fsdp
 
 STEPS = 4
 BFLOAT16 = shoal.MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)

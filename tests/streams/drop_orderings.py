@@ -87,20 +87,23 @@ def first_failure(build, libraries, dropped=None):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("build", type=Path, help="a build of the dev preset in which streams_tests is up to date")
-    build = parser.parse_args().build.resolve()
+    parser.add_argument("--only", default="", metavar="REGEX", help="drop only the orderings that match")
+    arguments = parser.parse_args()
+    build = arguments.build.resolve()
 
     with tempfile.TemporaryDirectory() as folder:
         orderings, copies = add_switches(Path(folder))
         libraries = build_libraries(build, copies, Path(folder))
         if failure := first_failure(build, libraries):
             sys.exit(f"{failure} fails with nothing dropped.")
+        chosen = {number: text for number, text in enumerate(orderings) if re.search(arguments.only, text)}
         caught = 0
-        for number, ordering in enumerate(orderings):
+        for number, ordering in chosen.items():
             failure = first_failure(build, libraries, number)
             caught += failure is not None
             print(f"{ordering}: {f'caught by {failure}' if failure else 'NOT CAUGHT'}", flush=True)
-    print(f"{caught} of {len(orderings)} dropped orderings were caught.")
-    return 0 if orderings and caught == len(orderings) else 1
+    print(f"{caught} of {len(chosen)} dropped orderings were caught.")
+    return 0 if chosen and caught == len(chosen) else 1
 
 
 if __name__ == "__main__":

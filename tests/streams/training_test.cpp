@@ -17,20 +17,20 @@ namespace {
 class Trains : public testing::TestWithParam<Training> {
  protected:
   static void check(const Group& world) {
+    SCOPED_TRACE("over the backend " + world.backend()->getBackendName());
     expect_to_match_one_process(world, sim::device(), GetParam());
     EXPECT_THAT(sim::take_races(), testing::IsEmpty());
   }
 };
 
-TEST_P(Trains, OverABackendThatProtectsNothing) {
+TEST_P(Trains, AsOneProcessWithNoRace) {
   run_ranks(GetParam().ranks, [](const Group& world) {
-    // Nothing may count on the default stream.
+    check(world);
+    // Nothing may count on the default stream, or on a backend's care.
     const c10::StreamGuard guard(sim::new_stream());
     check(sim::bare_group(world));
   });
 }
-
-TEST_P(Trains, OverShoalsBackend) { run_ranks(GetParam().ranks, check); }
 
 INSTANTIATE_TEST_SUITE_P(Engine, Trains, testing::ValuesIn(all_trainings()), testing::PrintToStringParamName());
 
