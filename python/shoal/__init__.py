@@ -13,7 +13,7 @@ from shoal._C import Options
 from shoal._record_streams import avoid_record_streams
 
 if TYPE_CHECKING:
-    from shoal.checkpoint import load, save
+    from shoal.checkpoint import CheckpointError, PendingSave, async_save, export, load, load_pretrained, save
     from shoal.fsdp import (
         CPUOffloadPolicy,
         FSDPModule,
@@ -31,17 +31,22 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CPUOffloadPolicy",
+    "CheckpointError",
     "FSDPModule",
     "GradScaler",
     "MixedPrecisionPolicy",
     "OffloadPolicy",
     "Options",
+    "PendingSave",
     "__version__",
+    "async_save",
     "avoid_record_streams",
     "describe",
+    "export",
     "fully_shard",
     "label",
     "load",
+    "load_pretrained",
     "materialize",
     "register_fsdp_forward_method",
     "replicate",
@@ -54,7 +59,7 @@ __all__ = [
 
 _backend.register()
 
-_CHECKPOINT_NAMES = ("load", "save")
+_CHECKPOINT_NAMES = ("CheckpointError", "PendingSave", "async_save", "export", "load", "load_pretrained", "save")
 
 if not TYPE_CHECKING:
 

@@ -1,7 +1,120 @@
+#include <pybind11/functional.h>
+#include <pybind11/stl.h>
+
+#include <exception>
+#include <functional>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "checkpoint/load.hpp"
+#include "checkpoint/save.hpp"
 #include "python/bindings.hpp"
+#include "shoal/checkpoint/offline.hpp"
 
 namespace shoal::python {
+namespace {
 
-void bind_checkpoint(pybind11::module_& /*module*/) {}
+namespace py = pybind11;
+using namespace checkpoint;
+
+/// The Python types are defined in Python, where type checkers can see them.
+void translate_checkpoint_error(std::exception_ptr thrown) {
+  try {
+    if (thrown) std::rethrow_exception(std::move(thrown));
+  } catch (const CheckpointError& error) {
+    const py::object type = error.kind() == CheckpointError::Kind::NotFound
+                                ? py::module_::import("builtins").attr("FileNotFoundError")
+                                : py::module_::import("shoal.checkpoint").attr("CheckpointError");
+    // A path need not be valid UTF-8.
+    PyErr_SetObject(type.ptr(), py::bytes(error.what()).attr("decode")("utf-8", "backslashreplace").ptr());
+  }
+}
+
+void bind_job_state(py::module_& module) {
+  py::class_<Part>(module, "Part")
+      .def(py::init(
+          [](std::vector<std::string> names, Shape shape, std::int64_t first, std::int64_t count, std::int64_t offset) {
+            return Part{std::move(names), std::move(shape), {first, count}, offset};
+          }));
+  py::class_<LocalTensor>(module, "LocalTensor").def(py::init<at::Tensor, std::vector<Part>, bool, bool>());
+  py::class_<Document>(module, "Document")
+      .def(py::init<std::string, std::vector<at::Tensor>>())
+      .def_readonly("text", &Document::text)
+      .def_readonly("tensors", &Document::tensors);
+  py::class_<ParameterState>(module, "ParameterState")
+      .def(py::init<std::map<std::string, at::Tensor>, std::string>())
+      .def_readonly("elementwise", &ParameterState::elementwise)
+      .def_readonly("values", &ParameterState::values);
+  py::class_<ParameterGroup>(module, "ParameterGroup")
+      .def(py::init<std::vector<std::size_t>, std::string>())
+      .def_readonly("settings", &ParameterGroup::settings);
+  py::class_<OptimizerState>(module, "OptimizerState")
+      .def(py::init<std::string, std::vector<ParameterGroup>, std::map<std::size_t, ParameterState>,
+                    std::vector<at::Tensor>>())
+      .def_readonly("groups", &OptimizerState::groups)
+      .def_readonly("states", &OptimizerState::states)
+      .def_readonly("tensors", &OptimizerState::tensors);
+  py::class_<JobState>(module, "JobState")
+      .def(py::init<std::vector<LocalTensor>, std::vector<OptimizerState>, Documents, std::optional<at::Device>>());
+  py::class_<Loaded>(module, "Loaded")
+      .def_readonly("optimizers", &Loaded::optimizers)
+      .def_readonly("documents", &Loaded::documents);
+}
+
+/// pybind11 would turn a bare std::function into a Python function that keeps the GIL while it waits.
+struct Waiter {
+  std::function<void()> wait;
+};
+
+}  // namespace
+
+void bind_checkpoint(py::module_& parent) {
+  py::module_ module = parent.def_submodule("checkpoint");
+  py::register_local_exception_translator(translate_checkpoint_error);
+  bind_job_state(module);
+
+  // The callbacks take the GIL again by themselves.
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  py::class_<Ranks>(module, "Ranks")
+      .def(py::init([] { return Ranks(nullptr, at::kCPU); }))
+      .def(py::init<c10::intrusive_ptr<c10d::Backend>, at::Device>());
+  py::class_<Waiter>(module, "Waiter")
+      .def(
+          "wait", [](const Waiter& waiter) { waiter.wait(); }, without_gil);
+  module.def(
+      "save",
+      [](const Ranks& ranks, const std::string& path, const Describe& describe, int keep_last) {
+        save_state(ranks, path, describe, keep_last);
+      },
+      without_gil);
+  module.def(
+      "start_save",
+      [](const Ranks& ranks, const std::string& path, const Describe& describe, int keep_last) {
+        return Waiter{start_saving_state(ranks, path, describe, keep_last)};
+      },
+      without_gil);
+  module.def(
+      "load",
+      [](const Ranks& ranks, const std::string& path, const Describe& describe, const std::function<void()>& allocate,
+         const std::function<void(Loaded)>& accept, const std::function<void()>& install) {
+        load_state(ranks, path, {describe, allocate, accept, install});
+      },
+      without_gil);
+  module.def(
+      "load_weights",
+      [](const Ranks& ranks, const std::string& path, const std::string& prefix, const Describe& describe,
+         const std::function<void()>& allocate) {
+        return load_weights(ranks, path, prefix, {describe, allocate});
+      },
+      without_gil);
+  module.def(
+      "export",
+      [](const std::string& path, const std::string& folder, bool overwrite) {
+        export_checkpoint(path, folder, {.overwrite = overwrite});
+      },
+      without_gil);
+}
 
 }  // namespace shoal::python

@@ -1,0 +1,90 @@
+#include "checkpoint/contents.hpp"
+
+#include <ATen/ops/empty.h>
+
+#include <utility>
+
+#include "checkpoint/format/checksum.hpp"
+#include "checkpoint/format/fail.hpp"
+
+namespace shoal::checkpoint {
+
+std::string attachment_name(const std::string& document, std::size_t number) { return concat(document, '/', number); }
+
+void Outgoing::add(std::string_view prefix, const LocalTensor& local) {
+  check_parts(local);
+  for (const Part& part : local.parts) {
+    if (local.tensor.is_meta()) fail(Kind::Unfit, part.names[0], " is on the meta device, so it has no values to save");
+    Offer& offer = offers_.emplace_back();
+    for (const std::string& name : part.names) offer.names.push_back(std::string(prefix) + name);
+    offer.type = {stored_dtype(local.tensor.scalar_type(), part.names[0]), part.shape};
+    offer.range = part.range;
+    const Source& source = sources_.emplace_back(Source{local.tensor, {part.offset, part.range.count}});
+    if (compare_ && !local.synchronized)
+      offer.checksum = checksum(bytes_of(host_elements(source.tensor, source.range)));
+  }
+}
+
+void Outgoing::add(const std::string& name, const at::Tensor& whole) {
+  add("", LocalTensor{whole, {Part{{name}, whole.sizes().vec(), {0, whole.numel()}}}});
+}
+
+void Outgoing::add(const std::string& name, const Document& document) {
+  const at::Tensor text = at::empty({std::ssize(document.text)}, at::kByte);
+  document.text.copy(static_cast<char*>(text.data_ptr()), document.text.size());
+  add(name, text);
+  for (std::size_t i = 0; i < document.tensors.size(); ++i) add(attachment_name(name, i), document.tensors[i]);
+}
+
+Incoming::Incoming(Checkpoint checkpoint, int rank, int size)
+    : checkpoint_(std::move(checkpoint)), rank_(rank), resized_(size != std::ssize(checkpoint_.manifest.files)) {
+  for (const StoredTensor& tensor : checkpoint_.manifest.tensors) {
+    for (const std::string& name : tensor.names) {
+      by_name_[name] = &tensor;
+      if (const auto common = common_name(name)) varied_.emplace(*common);
+    }
+  }
+}
+
+const StoredTensor* Incoming::find_common(const std::string& name) const {
+  const auto found = by_name_.find(name);
+  return found == by_name_.end() ? nullptr : found->second;
+}
+
+const StoredTensor* Incoming::find(const std::string& name, bool synchronized) const {
+  if (synchronized) return find_common(name);
+  const bool random = name.starts_with(kRandomPrefix);
+  if (random && rank_ >= std::ssize(checkpoint_.manifest.files) && varies(name)) return nullptr;
+  const StoredTensor* own = random || !resized_ ? find_common(own_name(rank_, name)) : nullptr;
+  return own != nullptr ? own : find_common(name);
+}
+
+at::Tensor Incoming::read_whole(const StoredTensor& stored) const {
+  const auto dtype = torch_dtype(stored.type.dtype);
+  at::Tensor tensor = at::empty(stored.type.shape, dtype);
+  std::vector<Extent> extents;
+  add_extents(extents, stored, {0, tensor.numel()}, Filler().sink(tensor, 0, dtype));
+  read_extents(checkpoint_, std::move(extents));
+  return tensor;
+}
+
+std::optional<Document> Incoming::read_document(const std::string& name) const {
+  const StoredTensor* stored = find(name);
+  if (stored == nullptr) return std::nullopt;
+  Document document{read_bytes(checkpoint_, *stored)};
+  while ((stored = find(attachment_name(name, document.tensors.size()))) != nullptr) {
+    document.tensors.push_back(read_whole(*stored));
+  }
+  return document;
+}
+
+void Incoming::queue(const StoredTensor& stored, const at::Tensor& tensor, const Part& part) {
+  add_extents(extents_, stored, part.range, filler_.sink(tensor, part.offset, torch_dtype(stored.type.dtype)));
+}
+
+void Incoming::read_queued() {
+  read_extents(checkpoint_, std::exchange(extents_, {}));
+  filler_.finish();
+}
+
+}  // namespace shoal::checkpoint

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "checkpoint/format/blocks.hpp"
+#include "checkpoint/format/plan.hpp"
+#include "checkpoint/state.hpp"
+#include "checkpoint/tensors.hpp"
+
+/// A checkpoint's named tensors as one rank sees them: on their way out, and on their way in.
+namespace shoal::checkpoint {
+
+/// All that a rank could write.
+class Outgoing {
+ public:
+  struct Source {
+    at::Tensor tensor;
+    Range range;
+  };
+
+  /// With `compare`, tensors that are not synchronized get a checksum, by which ranks that differ are found.
+  explicit Outgoing(bool compare) : compare_(compare) {}
+
+  /// Adds every part, with the prefix before each of its names.
+  void add(std::string_view prefix, const LocalTensor& local);
+  void add(const std::string& name, const at::Tensor& whole);
+  void add(const std::string& name, const Document& document);
+
+  const std::vector<Offer>& offers() const { return offers_; }
+  /// One for each offer.
+  const std::vector<Source>& sources() const { return sources_; }
+
+ private:
+  bool compare_;
+  std::vector<Offer> offers_;
+  std::vector<Source> sources_;
+};
+
+/// Finds stored tensors for a rank, and reads them in batches.
+class Incoming {
+ public:
+  Incoming(Checkpoint checkpoint, int rank, int size);
+
+  const Checkpoint& checkpoint() const { return checkpoint_; }
+  /// Whether the job has another number of ranks than the one that saved.
+  bool resized() const { return resized_; }
+  /// Whether some ranks saved values of their own under this name.
+  bool varies(const std::string& name) const { return varied_.contains(name); }
+
+  /// The value of the lowest rank that had one. Null if there is none.
+  const StoredTensor* find_common(const std::string& name) const;
+  /// The value for this rank: its own in a job of the same size, and otherwise the common one. Random states stay with
+  /// their ranks in a job of any size, and a new rank gets one only if all the old ranks had the same. Ranks that
+  /// must stay `synchronized` all get the common one.
+  const StoredTensor* find(const std::string& name, bool synchronized = false) const;
+
+  at::Tensor read_whole(const StoredTensor& stored) const;
+  std::optional<Document> read_document(const std::string& name) const;
+
+  /// Has the next read_queued() copy the part's range of `stored` into `tensor`.
+  void queue(const StoredTensor& stored, const at::Tensor& tensor, const Part& part);
+  void read_queued();
+
+ private:
+  Checkpoint checkpoint_;
+  int rank_;
+  bool resized_;
+  std::map<std::string, const StoredTensor*> by_name_;
+  std::set<std::string> varied_;
+  std::vector<Extent> extents_;
+  Filler filler_;
+};
+
+/// The name of a document's tensor.
+std::string attachment_name(const std::string& document, std::size_t number);
+
+}  // namespace shoal::checkpoint

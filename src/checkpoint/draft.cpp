@@ -1,0 +1,115 @@
+#include "checkpoint/draft.hpp"
+
+#include <mutex>
+#include <stdexcept>
+#include <utility>
+
+#include "checkpoint/format/fail.hpp"
+#include "checkpoint/format/folder.hpp"
+#include "checkpoint/optimizer_state.hpp"
+
+namespace shoal::checkpoint {
+namespace {
+
+void add_state(Outgoing& outgoing, const JobState& state) {
+  for (const LocalTensor& local : state.model) outgoing.add(kModelPrefix, local);
+  add_optimizers(outgoing, state);
+  for (const auto& [name, document] : state.documents) outgoing.add(name, document);
+  for (auto& [name, generator] : generators_of(state)) {
+    const std::scoped_lock lock(generator.mutex());
+    outgoing.add(name, generator.get_state());
+  }
+}
+
+}  // namespace
+
+Draft::Draft(const Ranks& ranks, const fs::path& root, const Describe& describe, int keep_last, bool copy)
+    : rank_(ranks.rank()), keep_last_(keep_last) {
+  Outgoing outgoing(/*compare=*/ranks.size() > 1);
+  std::string offers;
+  ranks.together([&] {
+    if (keep_last < 1) throw std::invalid_argument(concat("keep_last must be at least 1, not ", keep_last));
+    if (root.empty()) throw std::invalid_argument("the path to save to is empty");
+    // The working directory may change while a background save runs.
+    root_ = fs::absolute(root);
+    add_state(outgoing, describe());
+    offers = print_offers(outgoing.offers());
+  });
+
+  // The leader's orders are lines: the draft's name, and then each rank's duties.
+  const std::vector<std::string> all_offers = ranks.gather(offers);
+  std::string orders;
+  ranks.together([&] {
+    if (!leads()) return;
+    std::vector<std::vector<Offer>> parsed;
+    parsed.reserve(all_offers.size());
+    for (const std::string& text : all_offers) parsed.push_back(parse_offers(text));
+    Plan plan = plan_save(parsed);
+    manifest_ = std::move(plan.manifest);
+    orders = begin_draft(root_);
+    for (const std::string& duties : plan.duties) orders += '\n' + duties;
+  });
+  std::istringstream lines(ranks.broadcast(orders));
+  std::string duties;
+  std::getline(lines, name_);
+  for (int rank = 0; rank <= rank_; ++rank) std::getline(lines, duties);
+
+  const auto take_sources = [&] {
+    FileLayout layout = lay_out_file(rank_, outgoing.offers(), duties);
+    header_ = std::move(layout.header);
+    for (const FileLayout::Slot& slot : layout.slots) {
+      Outgoing::Source& source = sources_.emplace_back(outgoing.sources()[slot.offer]);
+      if (copy) source = {host_elements(source.tensor, source.range, /*copy=*/true), {0, source.range.count}};
+    }
+  };
+  ranks.together(take_sources, [&] { discard(); });
+}
+
+std::string Draft::write() {
+  auto sources = std::exchange(sources_, {});
+  if (!is_present(root_ / name_)) {
+    fail(Kind::System, "the folder ", (root_ / name_).string(),
+         " that rank 0 made is not here. All ranks must save to ", "the same path, on a file system that they share");
+  }
+  BlockWriter writer(root_ / name_ / rank_file_name(rank_), manifest_.block_bytes);
+  writer.append(header_);
+  for (auto& [tensor, range] : sources) writer.append(bytes_of(host_elements(std::exchange(tensor, {}), range)));
+  std::string receipt;
+  for (const auto value : writer.finish()) receipt += to_hex(value);
+  return receipt;
+}
+
+void Draft::post_receipt(const std::string& receipt) const {
+  write_file(root_ / name_ / rank_file_name(rank_, kReceiptExtension), receipt);
+}
+
+bool Draft::collect_receipts(std::vector<std::string>& receipts) const {
+  while (receipts.size() < manifest_.files.size()) {
+    const auto rank = static_cast<int>(receipts.size());
+    const auto length = manifest_.blocks_in(manifest_.files[rank]) * static_cast<std::int64_t>(kChecksumDigits);
+    const fs::path path = root_ / name_ / rank_file_name(rank, kReceiptExtension);
+    std::string receipt = is_present(path) ? read_file(path, length) : "";
+    // A network file system may show a file's size before its contents.
+    if (std::ssize(receipt) != length || receipt.find('\0') != receipt.npos) return false;
+    receipts.push_back(std::move(receipt));
+  }
+  return true;
+}
+
+void Draft::commit(const std::vector<std::string>& receipts) {
+  if (!leads()) return;
+  for (std::size_t rank = 0; rank < manifest_.files.size(); ++rank) {
+    auto& checksums = manifest_.files[rank].checksums;
+    checksums.clear();
+    for (std::string_view rest = receipts.at(rank); !rest.empty(); rest.remove_prefix(kChecksumDigits)) {
+      checksums.push_back(from_hex(rest.substr(0, kChecksumDigits)));
+    }
+  }
+  commit_draft(root_, name_, manifest_, keep_last_);
+}
+
+void Draft::discard() const noexcept {
+  if (leads()) discard_draft(root_, name_);
+}
+
+}  // namespace shoal::checkpoint

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "checkpoint/contents.hpp"
+#include "checkpoint/save.hpp"
+
+namespace shoal::checkpoint {
+
+/// One rank's side of a checkpoint in the making. A rank's *receipt* is its file's checksums as text, and stands for
+/// the promise that the file is durable.
+class Draft {
+ public:
+  /// A collective that divides the work and makes the draft's folder. With `copy`, the state may change afterwards.
+  Draft(const Ranks& ranks, const fs::path& root, const Describe& describe, int keep_last, bool copy);
+
+  const fs::path& root() const { return root_; }
+  bool leads() const { return rank_ == 0; }
+
+  /// Writes this rank's file, lets go of the state, and returns the receipt.
+  std::string write();
+
+  /// Receipts can travel through the draft's folder, where no collective can be used.
+  void post_receipt(const std::string& receipt) const;
+  /// On the leader: adds the receipts that have been posted, in rank order. Returns whether it has all.
+  bool collect_receipts(std::vector<std::string>& receipts) const;
+
+  /// These two act only on the leader.
+  void commit(const std::vector<std::string>& receipts);
+  void discard() const noexcept;
+
+ private:
+  fs::path root_;
+  int rank_;
+  int keep_last_;
+  std::string name_;
+  std::string header_;
+  /// In the order of the file.
+  std::vector<Outgoing::Source> sources_;
+  /// Only the leader's lists files and tensors.
+  Manifest manifest_;
+};
+
+}  // namespace shoal::checkpoint

@@ -1,0 +1,48 @@
+#include "checkpoint/format/checksum.hpp"
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include "checkpoint/format/fail.hpp"
+
+namespace shoal::checkpoint {
+namespace {
+
+constexpr std::string_view kHexDigits = "0123456789abcdef";
+
+}  // namespace
+
+std::uint64_t checksum(std::string_view bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
+
+struct RunningChecksum::State {
+  XXH3_state_t hash;
+};
+
+RunningChecksum::RunningChecksum() : state_(std::make_unique<State>()) { XXH3_64bits_reset(&state_->hash); }
+
+RunningChecksum::~RunningChecksum() = default;
+
+void RunningChecksum::add(std::string_view bytes) { XXH3_64bits_update(&state_->hash, bytes.data(), bytes.size()); }
+
+std::uint64_t RunningChecksum::take() {
+  const auto value = XXH3_64bits_digest(&state_->hash);
+  XXH3_64bits_reset(&state_->hash);
+  return value;
+}
+
+std::string to_hex(std::uint64_t value) {
+  std::string digits(kChecksumDigits, '0');
+  for (auto digit = digits.rbegin(); digit != digits.rend(); ++digit, value >>= 4) *digit = kHexDigits[value & 15];
+  return digits;
+}
+
+std::uint64_t from_hex(std::string_view digits) {
+  if (digits.size() != kChecksumDigits || digits.find_first_not_of(kHexDigits) != digits.npos) {
+    fail(Kind::Damaged, "a checksum is not 16 hexadecimal digits");
+  }
+  std::uint64_t value = 0;
+  for (const char digit : digits) value = value << 4 | kHexDigits.find(digit);
+  return value;
+}
+
+}  // namespace shoal::checkpoint

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+
+namespace shoal::checkpoint {
+
+inline constexpr std::size_t kChecksumDigits = 16;
+
+/// XXH3 with 64 bits and no seed.
+std::uint64_t checksum(std::string_view bytes);
+
+/// The same over bytes that come in portions.
+class RunningChecksum {
+ public:
+  RunningChecksum();
+  ~RunningChecksum();
+
+  void add(std::string_view bytes);
+  /// Returns the checksum of what was added, and starts again.
+  std::uint64_t take();
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+/// Sixteen lower-case digits.
+std::string to_hex(std::uint64_t value);
+std::uint64_t from_hex(std::string_view digits);
+
+}  // namespace shoal::checkpoint

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "checkpoint/format/tensor.hpp"
+
+/// JSON from files that may be damaged or hostile. Every fault is a CheckpointError.
+namespace shoal::checkpoint {
+
+using Json = nlohmann::json;
+
+inline constexpr int kMaxJsonDepth = 64;
+inline constexpr std::int64_t kMaxJsonValues = std::int64_t{1} << 25;
+
+/// Checks the limits above without building anything.
+void check_json_limits(std::string_view text);
+Json parse_json(std::string_view text);
+
+const Json& member(const Json& object, const char* key);
+
+/// `what` names the value in the error.
+const Json::object_t& as_object(const Json& value, std::string_view what);
+const Json::array_t& as_array(const Json& value, std::string_view what);
+const std::string& as_string(const Json& value, std::string_view what);
+/// A whole number from 0 to kMaxBytes.
+std::int64_t as_size(const Json& value, std::string_view what);
+
+/// Reads the members "dtype" and "shape".
+TensorType read_type(const Json& object);
+
+}  // namespace shoal::checkpoint

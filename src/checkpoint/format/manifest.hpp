@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/format/tensor.hpp"
+
+/// The manifest, as docs/checkpoint-format.md defines it.
+namespace shoal::checkpoint {
+
+inline constexpr int kFormatVersion = 1;
+inline constexpr std::int64_t kMaxManifestBytes = std::int64_t{256} << 20;
+inline constexpr std::int64_t kMaxBlockBytes = std::int64_t{64} << 20;
+inline constexpr const char* kManifestName = "manifest.json";
+
+/// The names under which a job's state is stored.
+inline constexpr std::string_view kModelPrefix = "model/";
+inline constexpr const char* kExtraName = "extra";
+inline constexpr const char* kConfigName = "config";
+
+/// A stored range of a tensor's elements.
+struct Piece {
+  int file = 0;
+  /// In bytes from the start of the file.
+  std::int64_t offset = 0;
+  Range range;
+};
+
+struct StoredTensor {
+  /// Tied weights have several.
+  std::vector<std::string> names;
+  TensorType type;
+  /// They tile the tensor.
+  std::vector<Piece> pieces;
+};
+
+struct StoredFile {
+  std::int64_t bytes = 0;
+  /// One for each block of the file.
+  std::vector<std::uint64_t> checksums;
+};
+
+struct Manifest {
+  /// A block is the unit of checksums and of reading. This size stays in the processor's cache between the two.
+  std::int64_t block_bytes = std::int64_t{512} << 10;
+  /// One for each rank that saved.
+  std::vector<StoredFile> files;
+  std::vector<StoredTensor> tensors;
+
+  std::int64_t blocks_in(const StoredFile& file) const { return (file.bytes + block_bytes - 1) / block_bytes; }
+};
+
+/// Such as rank-00003.safetensors.
+std::string rank_file_name(int rank, std::string_view extension = ".safetensors");
+/// The name of a rank's own value, where that differs from the value stored under `name`.
+std::string own_name(int rank, const std::string& name);
+/// The reverse of own_name(), or nothing for any other name.
+std::optional<std::string_view> common_name(std::string_view name);
+
+std::string print_manifest(const Manifest& manifest);
+/// Checks the version, the manifest's own checksum, and that all pieces lie inside their files and tile their tensors.
+Manifest parse_manifest(std::string_view text);
+/// Puts the checksum into a manifest's text.
+void seal_manifest(std::string& text);
+
+}  // namespace shoal::checkpoint

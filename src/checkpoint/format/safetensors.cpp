@@ -1,0 +1,134 @@
+#include "checkpoint/format/safetensors.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <system_error>
+#include <utility>
+
+#include "checkpoint/format/fail.hpp"
+#include "checkpoint/format/json.hpp"
+
+namespace shoal::checkpoint {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian");
+
+constexpr std::int64_t kLengthBytes = 8;
+constexpr std::int64_t kDataAlignment = 64;
+
+/// Names the files that are most often mistaken for safetensors.
+std::string_view guess_other_format(std::string_view start) {
+  if (start.starts_with("version ")) return "; it looks like a Git LFS pointer, so run `git lfs pull`";
+  if (start.starts_with("PK\3\4") || start.starts_with("\x80\2")) return "; it looks like a file from torch.save";
+  return "";
+}
+
+fs::path find_weights(const fs::path& path) {
+  if (!is_present(path)) fail(Kind::NotFound, path.string(), " does not exist");
+  std::error_code ignored;
+  if (!fs::is_directory(path, ignored)) return path;
+  for (const char* name : {"model.safetensors", "model.safetensors.index.json"}) {
+    if (is_present(path / name)) return path / name;
+  }
+  fail(Kind::NotFound, path.string(), " holds neither model.safetensors nor model.safetensors.index.json");
+}
+
+}  // namespace
+
+std::string make_header(std::vector<HeaderEntry>& entries) {
+  Json header{{"__metadata__", {{"format", "pt"}}}};
+  std::int64_t next = 0;
+  // Wide elements come first, because the format allows no padding between tensors.
+  for (std::int64_t width = 16; width > 0; width /= 2) {
+    for (HeaderEntry& entry : entries) {
+      if (entry.type.element_bytes() != width) continue;
+      if (header.contains(entry.name)) fail(Kind::Unfit, "the name ", entry.name, " is used twice");
+      entry.offset = std::exchange(next, next + entry.type.bytes());
+      header[entry.name] = {
+          {"dtype", entry.type.dtype}, {"shape", entry.type.shape}, {"data_offsets", {entry.offset, next}}};
+    }
+  }
+  std::string bytes = std::string(kLengthBytes, '\0') + header.dump();
+  bytes.resize((bytes.size() + kDataAlignment - 1) / kDataAlignment * kDataAlignment, ' ');
+  const std::int64_t length = std::ssize(bytes) - kLengthBytes;
+  if (length > kMaxHeaderBytes) fail(Kind::Unfit, entries.size(), " tensors are too many for one safetensors file");
+  std::memcpy(bytes.data(), &length, kLengthBytes);
+  for (HeaderEntry& entry : entries) entry.offset += std::ssize(bytes);
+  return bytes;
+}
+
+std::vector<HeaderEntry> parse_header(std::string_view json, std::int64_t file_bytes) {
+  const Json header = parse_json(json);
+  const std::int64_t data_start = kLengthBytes + std::ssize(json);
+  std::vector<HeaderEntry> entries;
+  std::vector<Range> ranges;
+  for (const auto& [name, value] : as_object(header, "the header")) {
+    if (name == "__metadata__") continue;
+    const TensorType type = read_type(value);
+    const auto& offsets = as_array(member(value, "data_offsets"), "data_offsets");
+    if (offsets.size() != 2) fail(Kind::Damaged, name, " does not have two offsets");
+    const Range range{as_size(offsets[0], "an offset"), type.bytes()};
+    if (as_size(offsets[1], "an offset") != range.end()) {
+      fail(Kind::Damaged, "the offsets of ", name, " do not fit its shape");
+    }
+    if (data_start + range.end() > file_bytes) fail(Kind::Damaged, "it is truncated before the end of ", name);
+    entries.push_back({name, type, data_start + range.first});
+    ranges.push_back(range);
+  }
+  if (!tiles(ranges, file_bytes - data_start)) fail(Kind::Damaged, "its tensors overlap or leave bytes unused");
+  return entries;
+}
+
+std::vector<HeaderEntry> read_header(const File& file) {
+  char start[kLengthBytes];
+  file.read(0, start, kLengthBytes);
+  const auto length = std::bit_cast<std::uint64_t>(start);
+  if (length > kMaxHeaderBytes) {
+    fail(Kind::Damaged, file.path().string(), " is not a safetensors file with a header of at most ", kMaxHeaderBytes,
+         " bytes", guess_other_format({start, kLengthBytes}));
+  }
+  const auto file_bytes = file.size();
+  if (std::cmp_greater(kLengthBytes + length, file_bytes)) {
+    fail(Kind::Damaged, file.path().string(), " is truncated within its header");
+  }
+  std::string json(length, '\0');
+  file.read(kLengthBytes, json.data(), std::ssize(json));
+  return reading(file.path(), [&] { return parse_header(json, file_bytes); });
+}
+
+std::map<std::string, std::string> parse_index(std::string_view json) {
+  const Json index = parse_json(json);
+  std::map<std::string, std::string> files;
+  for (const auto& [name, value] : as_object(member(index, "weight_map"), "weight_map")) {
+    const std::string& file = as_string(value, "a file name");
+    if (file.empty() || file == "." || file == ".." || file.find_first_of(std::string_view("/\0", 2)) != file.npos) {
+      fail(Kind::Damaged, "the file of ", name, " is not in the index's own folder");
+    }
+    files.emplace(name, file);
+  }
+  return files;
+}
+
+std::map<std::string, PretrainedTensor> list_pretrained(const fs::path& path) {
+  const auto list_file = [](const fs::path& file) {
+    std::map<std::string, PretrainedTensor> tensors;
+    for (const HeaderEntry& entry : read_header(File::open(file))) tensors[entry.name] = {file, entry};
+    return tensors;
+  };
+  const fs::path weights = find_weights(path);
+  if (weights.extension() != ".json") return list_file(weights);
+
+  const std::string index = read_file(weights, kMaxHeaderBytes);
+  std::map<std::string, std::map<std::string, PretrainedTensor>> parts;
+  std::map<std::string, PretrainedTensor> tensors;
+  for (const auto& [name, file] : reading(weights, [&] { return parse_index(index); })) {
+    if (!parts.contains(file)) parts[file] = list_file(weights.parent_path() / file);
+    auto tensor = parts[file].extract(name);
+    if (!tensor) fail(Kind::Damaged, weights.string(), " puts ", name, " in ", file, ", which does not hold it");
+    tensors.insert(std::move(tensor));
+  }
+  return tensors;
+}
+
+}  // namespace shoal::checkpoint

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/format/file.hpp"
+#include "checkpoint/format/tensor.hpp"
+
+/// A safetensors file is an 8-byte length, a JSON header of that length, and then the tensors' bytes with no gaps.
+namespace shoal::checkpoint {
+
+/// The limit of the safetensors library. It also bounds an index.
+inline constexpr std::int64_t kMaxHeaderBytes = 100'000'000;
+
+struct HeaderEntry {
+  std::string name;
+  TensorType type;
+  /// From the start of the file.
+  std::int64_t offset = 0;
+};
+
+/// Sets each entry's offset, so that its elements are aligned, and returns the bytes that begin the file.
+std::string make_header(std::vector<HeaderEntry>& entries);
+
+/// Parses and checks the JSON header of a file of `file_bytes`.
+std::vector<HeaderEntry> parse_header(std::string_view json, std::int64_t file_bytes);
+std::vector<HeaderEntry> read_header(const File& file);
+
+/// Parses a Hugging Face index: for each tensor, the name of its file in the index's own folder.
+std::map<std::string, std::string> parse_index(std::string_view json);
+
+struct PretrainedTensor {
+  fs::path file;
+  HeaderEntry entry;
+};
+
+/// Finds the tensors of a safetensors file, of an index, or of a folder that holds either under its usual name.
+std::map<std::string, PretrainedTensor> list_pretrained(const fs::path& path);
+
+}  // namespace shoal::checkpoint

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace shoal::checkpoint {
+
+using Shape = std::vector<std::int64_t>;
+
+inline constexpr std::size_t kMaxDimensions = 64;
+/// The most bytes in a tensor or a file. It is low enough that sums of a few sizes cannot overflow.
+inline constexpr std::int64_t kMaxBytes = std::int64_t{1} << 56;
+
+/// A tensor's dtype, by its name in safetensors, and its whole shape.
+struct TensorType {
+  std::string dtype;
+  Shape shape;
+
+  /// These throw for a dtype that is not known, or a shape beyond the limits.
+  std::int64_t element_bytes() const;
+  std::int64_t elements() const;
+  std::int64_t bytes() const { return elements() * element_bytes(); }
+
+  bool operator==(const TensorType&) const = default;
+};
+
+std::string to_string(const Shape& shape);
+
+/// Consecutive elements of a tensor in row-major order, or consecutive bytes of a file.
+struct Range {
+  std::int64_t first = 0;
+  std::int64_t count = 0;
+
+  std::int64_t end() const { return first + count; }
+  auto operator<=>(const Range&) const = default;
+};
+
+inline Range intersect(Range a, Range b) {
+  const auto first = std::max(a.first, b.first);
+  return {first, std::max<std::int64_t>(std::min(a.end(), b.end()) - first, 0)};
+}
+
+/// Whether every index below `total` lies in exactly one of the ranges, and no other index in any.
+bool tiles(std::vector<Range> ranges, std::int64_t total);
+
+}  // namespace shoal::checkpoint

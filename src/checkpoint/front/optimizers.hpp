@@ -1,0 +1,19 @@
+#pragma once
+
+#include <torch/optim/optimizer.h>
+
+#include <functional>
+#include <vector>
+
+#include "checkpoint/state.hpp"
+
+/// LibTorch's optimizers, under the names that torch.optim gives their settings and state.
+namespace shoal::checkpoint {
+
+OptimizerState describe_optimizer(torch::optim::Optimizer& optimizer, const std::vector<LocalTensor>& model);
+
+/// Checks and converts what was loaded. The optimizer changes only when the result is called.
+std::function<void()> prepare_optimizer(torch::optim::Optimizer& optimizer, const OptimizerState& loaded,
+                                        const std::vector<LocalTensor>& model);
+
+}  // namespace shoal::checkpoint

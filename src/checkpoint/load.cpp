@@ -1,0 +1,180 @@
+#include "checkpoint/load.hpp"
+
+#include <algorithm>
+#include <mutex>
+#include <optional>
+#include <utility>
+
+#include "checkpoint/contents.hpp"
+#include "checkpoint/format/fail.hpp"
+#include "checkpoint/format/folder.hpp"
+#include "checkpoint/optimizer_state.hpp"
+#include "shoal/backend/label.hpp"
+
+namespace shoal::checkpoint {
+namespace {
+
+/// One rank's side of a load. Nothing of the job's is changed before install().
+class Load {
+ public:
+  Load(const Ranks& ranks, Checkpoint checkpoint, JobState state)
+      : incoming_(std::move(checkpoint), ranks.rank(), ranks.size()), state_(std::move(state)), leads_(ranks.leads()) {}
+
+  const Checkpoint& checkpoint() const { return incoming_.checkpoint(); }
+
+  /// Finds every part in the checkpoint. Returns a mark for each stored tensor: '1' if this rank has a place for it.
+  std::string match() {
+    const auto& tensors = checkpoint().manifest.tensors;
+    std::string used(tensors.size(), '0');
+    std::vector<std::string> problems;
+    matches_.clear();
+    for (const LocalTensor& local : state_.model) {
+      check_parts(local);
+      auto& found = matches_.emplace_back();
+      for (const Part& part : local.parts) {
+        found.push_back(match_part(local, part, problems));
+        for (const std::string& name : part.names) {
+          if (const auto* common = incoming_.find_common(concat(kModelPrefix, name)))
+            used[common - tensors.data()] = '1';
+        }
+      }
+    }
+    refuse_misfits(checkpoint().folder, problems);
+    return used;
+  }
+
+  /// Ranks may hold different layers, so only all of them together tell what has no place.
+  void refuse_unused(const std::vector<std::string>& used_by_rank) const {
+    std::vector<std::string> problems;
+    const auto& tensors = checkpoint().manifest.tensors;
+    for (std::size_t i = 0; leads_ && i < tensors.size(); ++i) {
+      const std::string& name = tensors[i].names[0];
+      if (name.starts_with(kModelPrefix) &&
+          std::none_of(used_by_rank.begin(), used_by_rank.end(), [&](const auto& used) { return used.at(i) == '1'; })) {
+        problems.push_back(name.substr(kModelPrefix.size()) + " is there but not in the model");
+      }
+    }
+    refuse_misfits(checkpoint().folder, problems);
+  }
+
+  Loaded read_all_but_model(const LoadSteps& steps) {
+    state_ = allocated(std::move(state_), steps);
+    match();
+    Loaded loaded{read_optimizers(incoming_, state_, matches_)};
+    for (const auto& [name, ignored] : state_.documents) {
+      if (auto document = incoming_.read_document(name)) loaded.documents[name] = std::move(*document);
+    }
+    for (const auto& [name, generator] : generators_of(state_)) {
+      const StoredTensor* stored = incoming_.find(name);
+      if (stored == nullptr) continue;
+      random_states_.emplace_back(generator, incoming_.read_whole(*stored));
+      generator.clone().set_state(random_states_.back().second);
+    }
+    return loaded;
+  }
+
+  void install() {
+    for (std::size_t index = 0; index < state_.model.size(); ++index) {
+      const LocalTensor& local = state_.model[index];
+      for (std::size_t part = 0; part < local.parts.size(); ++part) {
+        incoming_.queue(*matches_[index][part], local.tensor, local.parts[part]);
+      }
+    }
+    try {
+      incoming_.read_queued();
+    } catch (const CheckpointError& error) {
+      fail(error.kind(), error.what(), ". It was sound a moment ago, so the model is now partly loaded");
+    }
+    for (auto& [generator, random_state] : random_states_) {
+      const std::scoped_lock lock(generator.mutex());
+      generator.set_state(random_state);
+    }
+    if (leads_ && !unequal_parameter_.empty()) {
+      TORCH_WARN(unequal_parameter_, " was not the same on all the ranks that saved ", checkpoint().folder.string(),
+                 ". This job is laid out differently, so every rank got the lowest rank's.");
+    }
+  }
+
+ private:
+  const StoredTensor* match_part(const LocalTensor& local, const Part& part, std::vector<std::string>& problems) {
+    const StoredTensor* found = nullptr;
+    for (const std::string& name : part.names) {
+      const std::string stored_name = concat(kModelPrefix, name);
+      const StoredTensor* stored = incoming_.find(stored_name, local.synchronized);
+      if (stored == nullptr) continue;
+      if (found != nullptr && found != stored) {
+        problems.push_back(concat(part.names[0], " and ", name, " are tied in the model but separate there"));
+      }
+      found = stored;
+      if (local.is_parameter && (incoming_.resized() || local.synchronized) && incoming_.varies(stored_name)) {
+        unequal_parameter_ = name;
+      }
+    }
+    std::string problem = found != nullptr ? find_misfit(found->type, local, part) : part.names[0] + " is not there";
+    if (!problem.empty()) problems.push_back(std::move(problem));
+    return found;
+  }
+
+  Incoming incoming_;
+  JobState state_;
+  bool leads_;
+  Matches matches_;
+  std::string unequal_parameter_;
+  std::vector<std::pair<at::Generator, at::Tensor>> random_states_;
+};
+
+}  // namespace
+
+JobState allocated(JobState state, const LoadSteps& steps) {
+  const auto find_meta = [&] {
+    return std::find_if(state.model.begin(), state.model.end(),
+                        [](const auto& local) { return local.tensor.is_meta(); });
+  };
+  if (find_meta() != state.model.end() && steps.allocate) {
+    // References to the old tensors would stand in the way of swapping them.
+    state = {};
+    steps.allocate();
+    state = steps.describe();
+  }
+  if (const auto meta = find_meta(); meta != state.model.end()) {
+    fail(Kind::Unfit, meta->parts.at(0).names.at(0), " is on the meta device; give the model memory before loading");
+  }
+  return state;
+}
+
+void load_state(const Ranks& ranks, const fs::path& path, const LoadSteps& steps) {
+  finish_background_save(ranks);
+  const Label label("loading a checkpoint");
+
+  // Only the leader looks, so that all ranks load the same checkpoint even if a newer one appears meanwhile.
+  JobState state;
+  std::string name;
+  std::string manifest;
+  ranks.together([&] {
+    state = steps.describe();
+    if (!ranks.leads()) return;
+    name = find_checkpoint(path);
+    manifest = read_manifest_text(checkpoint_folder(path, name));
+  });
+  name = ranks.broadcast(name);
+  manifest = ranks.broadcast(manifest);
+
+  std::optional<Load> load;
+  std::string used;
+  ranks.together([&] {
+    load.emplace(ranks, open_checkpoint(checkpoint_folder(path, name), manifest), std::move(state));
+    used = load->match();
+  });
+  const std::vector<std::string> used_by_rank = ranks.gather(used);
+  ranks.together([&] {
+    load->refuse_unused(used_by_rank);
+    verify_share(load->checkpoint(), ranks.rank(), ranks.size());
+  });
+  ranks.together([&] { steps.accept(load->read_all_but_model(steps)); });
+  ranks.together([&] {
+    load->install();
+    steps.install();
+  });
+}
+
+}  // namespace shoal::checkpoint

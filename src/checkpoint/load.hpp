@@ -1,0 +1,36 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/ranks.hpp"
+#include "checkpoint/save.hpp"
+#include "checkpoint/state.hpp"
+
+namespace shoal::checkpoint {
+
+/// A front's part in a load. If one of these throws on one rank, all ranks fail.
+struct LoadSteps {
+  /// The documents that it names are the ones that are read, and its optimizers need no settings or state.
+  Describe describe;
+  /// If the model has tensors on the meta device, this is called once it is known to fit, and `describe` again after.
+  std::function<void()> allocate;
+  /// Decodes and checks what was read, and changes nothing yet.
+  std::function<void(Loaded)> accept;
+  /// Called once the model's tensors are loaded.
+  std::function<void()> install;
+};
+
+void load_state(const Ranks& ranks, const std::filesystem::path& path, const LoadSteps& steps);
+
+/// Loads safetensors files into the model, using only the first two steps. A name matches with or without `prefix`.
+/// Returns the names of the files' tensors that this rank's model has no place for.
+std::vector<std::string> load_weights(const Ranks& ranks, const std::filesystem::path& path, const std::string& prefix,
+                                      const LoadSteps& steps);
+
+/// Gives a model on the meta device memory, and returns its new description.
+JobState allocated(JobState state, const LoadSteps& steps);
+
+}  // namespace shoal::checkpoint

@@ -1,0 +1,196 @@
+#include "checkpoint/optimizer_state.hpp"
+
+#include <ATen/ops/empty_like.h>
+
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "checkpoint/format/fail.hpp"
+#include "checkpoint/format/json.hpp"
+
+namespace shoal::checkpoint {
+namespace {
+
+std::string optimizer_name(std::size_t number) { return concat("optimizer/", number); }
+
+std::string state_name(const std::string& optimizer, const std::string& parameter, const std::string& key) {
+  return concat(optimizer, "/state/", parameter, '/', key);
+}
+
+void add_optimizer(Outgoing& outgoing, const std::string& name, const OptimizerState& optimizer,
+                   const std::vector<LocalTensor>& model) {
+  Json groups = Json::array();
+  for (const ParameterGroup& group : optimizer.groups) {
+    Json names = Json::array();
+    for (const auto index : group.parameters) {
+      for (const Part& part : model.at(index).parts) names.push_back(part.names[0]);
+    }
+    groups.push_back({{"parameters", names}, {"settings", parse_json(group.settings)}});
+  }
+  Json states = Json::object();
+  for (const auto& [index, state] : optimizer.states) {
+    const LocalTensor& parameter = model.at(index);
+    for (Part part : parameter.parts) {
+      const std::string parameter_name = part.names[0];
+      Json keys = Json::array();
+      for (const auto& [key, tensor] : state.elementwise) {
+        keys.push_back(key);
+        part.names = {state_name(name, parameter_name, key)};
+        outgoing.add("", LocalTensor{tensor, {part}, false, parameter.synchronized});
+      }
+      states[parameter_name] = {{"elementwise", keys}, {"values", parse_json(state.values)}};
+    }
+  }
+  const std::string text = Json{{"kind", optimizer.kind}, {"groups", groups}, {"state", states}}.dump();
+  check_json_limits(text);
+  outgoing.add(name, Document{text, optimizer.tensors});
+}
+
+/// Fits one saved optimizer to one of the job's.
+class OptimizerReader {
+ public:
+  OptimizerReader(Incoming& incoming, std::string name, const std::vector<LocalTensor>& model, const Matches& matches)
+      : incoming_(incoming), name_(std::move(name)), model_(model), matches_(matches) {}
+
+  OptimizerState read(const OptimizerState& live) {
+    Document document = *incoming_.read_document(name_);
+    check_resizable(document);
+    saved_ = parse_json(document.text);
+    if (const auto& kind = as_string(member(saved_, "kind"), "kind"); kind != live.kind) {
+      fail(Kind::Unfit, "it was saved from ", kind, " and cannot be loaded into ", live.kind,
+           "; load without an optimizer to get only the weights");
+    }
+    const auto& groups = as_array(member(saved_, "groups"), "groups");
+    if (groups.size() != live.groups.size()) {
+      fail(Kind::Unfit, "it was saved with ", groups.size(), " parameter groups but now has ", live.groups.size());
+    }
+    OptimizerState result{.kind = live.kind, .groups = live.groups, .tensors = std::move(document.tensors)};
+    for (std::size_t number = 0; number < groups.size(); ++number) {
+      ParameterGroup& group = result.groups[number];
+      check_members(number, groups[number], group);
+      group.settings = Json(as_object(member(groups[number], "settings"), "settings")).dump();
+      for (const auto index : group.parameters) {
+        if (auto state = read_state(index)) result.states[index] = std::move(*state);
+      }
+    }
+    return result;
+  }
+
+ private:
+  /// The name under which a part's parameter was saved, which for tied weights may be another of its names.
+  std::string saved_name(std::size_t index, std::size_t part) const {
+    const std::string& name = matches_[index][part]->names[0];
+    return std::string(common_name(name).value_or(name).substr(kModelPrefix.size()));
+  }
+
+  void check_resizable(const Document& document) const {
+    bool varies = incoming_.varies(name_);
+    for (std::size_t i = 0; i < document.tensors.size(); ++i) varies |= incoming_.varies(attachment_name(name_, i));
+    if (varies && incoming_.resized()) {
+      fail(Kind::Unfit, "its ranks had different settings, parameters or unsharded state, so it loads only on ",
+           incoming_.checkpoint().manifest.files.size(), " ranks; load without an optimizer to get only the weights");
+    }
+  }
+
+  /// A parameter that neither is trained nor has state may be left out on either side.
+  void check_members(std::size_t number, const Json& saved_group, const ParameterGroup& group) const {
+    std::set<std::string> saved;
+    for (const Json& name : as_array(member(saved_group, "parameters"), "parameters")) {
+      saved.insert(as_string(name, "a parameter"));
+    }
+    std::set<std::string> live;
+    for (const auto index : group.parameters) {
+      for (std::size_t part = 0; part < model_.at(index).parts.size(); ++part) {
+        const std::string& name = *live.insert(saved_name(index, part)).first;
+        if (!saved.contains(name) && model_[index].tensor.requires_grad()) {
+          fail(Kind::Unfit, name, " is in parameter group ", number, " now, but was not when it was saved");
+        }
+      }
+    }
+    for (const std::string& name : saved) {
+      if (!live.contains(name) && member(saved_, "state").contains(name)) {
+        fail(Kind::Unfit, name, " was saved with state in parameter group ", number, ", but is not in that group now");
+      }
+    }
+  }
+
+  std::optional<ParameterState> read_state(std::size_t index) {
+    const auto& parts = model_[index].parts;
+    if (parts.empty()) return std::nullopt;
+    const auto& states = as_object(member(saved_, "state"), "state");
+    const auto entry_of = [&](std::size_t part) {
+      const auto found = states.find(saved_name(index, part));
+      return found == states.end() ? Json() : found->second;
+    };
+    const Json entry = entry_of(0);
+    for (std::size_t part = 1; part < parts.size(); ++part) {
+      if (entry_of(part) == entry) continue;
+      fail(Kind::Unfit, parts[0].names[0], " and ", parts[part].names[0], " were not stepped alike, so they cannot ",
+           "share the state of one flat parameter; load with use_orig_params on");
+    }
+    if (entry.is_null()) return std::nullopt;
+    ParameterState state{.values = Json(as_object(member(entry, "values"), "values")).dump()};
+    for (const Json& item : as_array(member(entry, "elementwise"), "elementwise")) {
+      const std::string& key = as_string(item, "a key");
+      state.elementwise[key] = read_elementwise(index, key);
+    }
+    return state;
+  }
+
+  at::Tensor read_elementwise(std::size_t index, const std::string& key) {
+    const LocalTensor& parameter = model_[index];
+    at::Tensor tensor;
+    std::int64_t filled = 0;
+    for (std::size_t part = 0; part < parameter.parts.size(); ++part) {
+      const std::string name = state_name(name_, saved_name(index, part), key);
+      const StoredTensor* stored = incoming_.find(name, parameter.synchronized);
+      if (stored == nullptr || stored->type.shape != parameter.parts[part].shape) {
+        fail(Kind::Damaged, name, " is missing or has the wrong shape");
+      }
+      if (!tensor.defined()) {
+        // State that had its parameter's dtype follows the parameter to a new one.
+        const bool follows = stored->type.dtype == matches_[index][part]->type.dtype;
+        tensor = at::empty_like(parameter.tensor.detach(),
+                                follows ? parameter.tensor.scalar_type() : torch_dtype(stored->type.dtype));
+      }
+      incoming_.queue(*stored, tensor, parameter.parts[part]);
+      filled += parameter.parts[part].range.count;
+    }
+    if (filled < tensor.numel()) tensor.zero_();
+    return tensor;
+  }
+
+  Incoming& incoming_;
+  std::string name_;
+  const std::vector<LocalTensor>& model_;
+  const Matches& matches_;
+  Json saved_;
+};
+
+}  // namespace
+
+void add_optimizers(Outgoing& outgoing, const JobState& state) {
+  for (std::size_t number = 0; number < state.optimizers.size(); ++number) {
+    add_optimizer(outgoing, optimizer_name(number), state.optimizers[number], state.model);
+  }
+}
+
+std::vector<OptimizerState> read_optimizers(Incoming& incoming, const JobState& state, const Matches& matches) {
+  const std::string folder = incoming.checkpoint().folder;
+  std::size_t saved = 0;
+  while (incoming.find(optimizer_name(saved)) != nullptr) ++saved;
+  if (!state.optimizers.empty() && saved != state.optimizers.size()) {
+    fail(Kind::Unfit, folder, " holds ", saved, " optimizers, but the load was given ", state.optimizers.size());
+  }
+  std::vector<OptimizerState> optimizers;
+  for (const OptimizerState& live : state.optimizers) {
+    OptimizerReader reader(incoming, optimizer_name(optimizers.size()), state.model, matches);
+    optimizers.push_back(reading("the optimizer in " + folder, [&] { return reader.read(live); }));
+  }
+  incoming.read_queued();
+  return optimizers;
+}
+
+}  // namespace shoal::checkpoint

@@ -1,0 +1,216 @@
+#include "checkpoint/save.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <condition_variable>
+#include <cstdio>
+#include <exception>
+#include <future>
+#include <list>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "checkpoint/draft.hpp"
+#include "checkpoint/format/fail.hpp"
+#include "shoal/backend/label.hpp"
+
+namespace shoal::checkpoint {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr auto kReceiptInterval = std::chrono::milliseconds(50);
+/// How long the leader waits for slower ranks when its process ends, on top of the time that its own file took.
+constexpr auto kExitGrace = std::chrono::seconds(20);
+
+/// `write` returns this rank's receipt, and `commit` gets all ranks' on the leader.
+void conclude(const Ranks& ranks, const std::function<std::string()>& write,
+              const std::function<void(const std::vector<std::string>&)>& commit,
+              const std::function<void()>& discard) {
+  std::string receipt;
+  ranks.together([&] { receipt = write(); }, discard);
+  const std::vector<std::string> receipts = ranks.gather(receipt);
+  ranks.together([&] { commit(receipts); }, discard);
+}
+
+/// Writes a draft on a thread. That thread must not use the group, whose order of calls belongs to the training loop,
+/// so the leader watches for receipts in the draft's folder and commits as soon as it has all.
+class BackgroundSave {
+ public:
+  BackgroundSave(const Ranks& ranks, Draft draft)
+      : backend_(ranks.backend()), alone_(!ranks.backend()), draft_(std::move(draft)), thread_([this] { run(); }) {}
+
+  ~BackgroundSave() {
+    stop_watching(kExitGrace);
+    if (waited_ || (problem_.empty() && (committed_ || !draft_.leads()))) return;
+    std::fprintf(
+        stderr, "shoal: warning: the save to %s did not complete: %s\n", draft_.root().c_str(),
+        problem_.empty() ? concat("rank ", receipts_.size(), " never finished its file").c_str() : problem_.c_str());
+  }
+
+  bool belongs_to(const Ranks& ranks) const { return ranks.backend() ? backend_.lock() == ranks.backend() : alone_; }
+  bool is_orphan() const { return !alone_ && backend_.expired(); }
+  bool waited() const { return waited_; }
+
+  void wait(const Ranks& ranks) {
+    if (!std::exchange(waited_, true)) {
+      const Label label("waiting for an asynchronous save");
+      const auto commit = [&](const std::vector<std::string>& receipts) {
+        stop_watching({});
+        if (!committed_) draft_.commit(receipts);
+      };
+      const auto discard = [&] {
+        stop_watching({});
+        draft_.discard();
+      };
+      try {
+        conclude(
+            ranks, [&] { return receipt_.get(); }, commit, discard);
+      } catch (...) {
+        error_ = std::current_exception();
+      }
+    }
+    if (error_) std::rethrow_exception(error_);
+  }
+
+ private:
+  void run() {
+    const auto start = Clock::now();
+    std::string receipt;
+    try {
+      receipt = draft_.write();
+    } catch (const std::exception& error) {
+      problem_ = error.what();
+      written_.set_exception(std::current_exception());
+      return;
+    }
+    // If anything fails from here on, wait() tries again without the folder's help, and reports.
+    attempt([&] { draft_.post_receipt(receipt); });
+    written_.set_value(receipt);
+    if (draft_.leads()) attempt([&] { watch(Clock::now() - start); });
+  }
+
+  void attempt(const std::function<void()>& action) {
+    try {
+      action();
+    } catch (const std::exception& error) {
+      problem_ = error.what();
+    }
+  }
+
+  void watch(Clock::duration own_time) {
+    while (!draft_.collect_receipts(receipts_)) {
+      std::unique_lock lock(mutex_);
+      if (stop_asked_ && (grace_ == Clock::duration{} || Clock::now() > *stop_asked_ + grace_ + own_time)) return;
+      stop_.wait_for(lock, kReceiptInterval);
+    }
+    draft_.commit(receipts_);
+    committed_ = true;
+  }
+
+  void stop_watching(Clock::duration grace) {
+    if (!thread_.joinable()) return;
+    {
+      const std::scoped_lock lock(mutex_);
+      stop_asked_ = Clock::now();
+      grace_ = grace;
+    }
+    stop_.notify_one();
+    thread_.join();
+  }
+
+  /// Weak, so that a save which no one waits for does not keep its group alive.
+  c10::weak_intrusive_ptr<c10d::Backend> backend_;
+  bool alone_;
+  bool waited_ = false;
+  std::exception_ptr error_;
+
+  std::promise<std::string> written_;
+  std::future<std::string> receipt_ = written_.get_future();
+  std::mutex mutex_;
+  std::condition_variable stop_;
+  std::optional<Clock::time_point> stop_asked_;
+  Clock::duration grace_{};
+
+  // These are the thread's until it is joined.
+  Draft draft_;
+  std::vector<std::string> receipts_;
+  bool committed_ = false;
+  std::string problem_;
+
+  std::thread thread_;
+};
+
+/// Holds each background save until the next save or load of its group, or the end of the process. All ranks thus
+/// agree on what is left to wait for, whenever their callers drop their handles.
+class BackgroundSaves {
+ public:
+  using Saves = std::list<std::shared_ptr<BackgroundSave>>;
+
+  static BackgroundSaves& instance() {
+    static BackgroundSaves saves;
+    return saves;
+  }
+
+  ~BackgroundSaves() { disown_after_fork(); }
+
+  void add(std::shared_ptr<BackgroundSave> save) {
+    const std::scoped_lock lock(mutex_);
+    saves_.push_back(std::move(save));
+  }
+
+  /// Removes the saves of this group, and of groups that are gone.
+  Saves take(const Ranks& ranks) {
+    const std::scoped_lock lock(mutex_);
+    disown_after_fork();
+    Saves taken;
+    for (auto save = saves_.begin(); save != saves_.end();) {
+      const auto current = save++;
+      if ((*current)->belongs_to(ranks) || (*current)->is_orphan()) taken.splice(taken.end(), saves_, current);
+    }
+    return taken;
+  }
+
+ private:
+  /// A forked child has none of the threads, so it could never join them.
+  void disown_after_fork() {
+    if (std::exchange(process_, ::getpid()) != ::getpid())
+      std::ignore = std::make_unique<Saves>(std::exchange(saves_, {})).release();
+  }
+
+  std::mutex mutex_;
+  Saves saves_;
+  pid_t process_ = ::getpid();
+};
+
+}  // namespace
+
+void finish_background_save(const Ranks& ranks) {
+  for (const auto& save : BackgroundSaves::instance().take(ranks)) {
+    if (save->waited() || !save->belongs_to(ranks)) continue;
+    reading("an earlier asynchronous save failed", [&] { save->wait(ranks); });
+  }
+}
+
+void save_state(const Ranks& ranks, const fs::path& root, const Describe& describe, int keep_last) {
+  finish_background_save(ranks);
+  const Label label("saving a checkpoint");
+  Draft draft(ranks, root, describe, keep_last, /*copy=*/false);
+  conclude(
+      ranks, [&] { return draft.write(); }, [&](const auto& receipts) { draft.commit(receipts); },
+      [&] { draft.discard(); });
+}
+
+std::function<void()> start_saving_state(const Ranks& ranks, const fs::path& root, const Describe& describe,
+                                         int keep_last) {
+  finish_background_save(ranks);
+  const Label label("starting an asynchronous save");
+  auto save = std::make_shared<BackgroundSave>(ranks, Draft(ranks, root, describe, keep_last, /*copy=*/true));
+  BackgroundSaves::instance().add(save);
+  return [ranks, save] { save->wait(ranks); };
+}
+
+}  // namespace shoal::checkpoint

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <memory>
+
+#include "checkpoint/ranks.hpp"
+#include "checkpoint/state.hpp"
+
+namespace shoal::checkpoint {
+
+/// A front's description of its job. It is called where a failure on one rank reaches all.
+using Describe = std::function<JobState()>;
+
+void save_state(const Ranks& ranks, const std::filesystem::path& root, const Describe& describe, int keep_last);
+
+/// Returns once this rank's share is copied. The result waits for the rest and throws its error; it is a collective
+/// the first time that it is called.
+std::function<void()> start_saving_state(const Ranks& ranks, const std::filesystem::path& root,
+                                         const Describe& describe, int keep_last);
+
+/// Waits for the group's save in the background, if no one has yet.
+void finish_background_save(const Ranks& ranks);
+
+}  // namespace shoal::checkpoint

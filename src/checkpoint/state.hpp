@@ -1,0 +1,83 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/format/tensor.hpp"
+
+/// One rank's training state in plain terms. The C++ and Python fronts translate their models and optimizers to and
+/// from it, and all the rest is common to them.
+namespace shoal::checkpoint {
+
+/// The range of one of the model's tensors that a rank holds.
+struct Part {
+  /// Tied weights have several.
+  std::vector<std::string> names;
+  /// Of the whole tensor.
+  Shape shape;
+  Range range;
+  /// Where the range starts among the elements of the local tensor.
+  std::int64_t offset = 0;
+};
+
+/// A shard of a parameter, a flat shard of several, or a buffer.
+struct LocalTensor {
+  at::Tensor tensor;
+  std::vector<Part> parts;
+  bool is_parameter = false;
+  /// Whether ranks that hold the same range are known to hold the same values. If not, the parts are whole tensors.
+  bool synchronized = false;
+};
+
+/// JSON text, and the tensors that it refers to by number.
+struct Document {
+  std::string text;
+  std::vector<at::Tensor> tensors;
+};
+
+using Documents = std::map<std::string, Document>;
+
+struct ParameterState {
+  /// Tensors with one element for each of the local parameter's.
+  std::map<std::string, at::Tensor> elementwise;
+  /// A JSON object with all else, such as the step.
+  std::string values = "{}";
+};
+
+struct ParameterGroup {
+  /// Indices into JobState::model.
+  std::vector<std::size_t> parameters;
+  /// A JSON object.
+  std::string settings = "{}";
+};
+
+struct OptimizerState {
+  /// Such as AdamW.
+  std::string kind;
+  std::vector<ParameterGroup> groups;
+  /// By index into JobState::model, for the parameters that have state.
+  std::map<std::size_t, ParameterState> states;
+  /// What settings and values refer to.
+  std::vector<at::Tensor> tensors;
+};
+
+struct JobState {
+  std::vector<LocalTensor> model;
+  std::vector<OptimizerState> optimizers;
+  Documents documents;
+  /// The device whose random numbers are saved beside the CPU's.
+  std::optional<at::Device> accelerator;
+};
+
+/// What a load hands to the front to install. The optimizers have the groups of the ones that were described.
+struct Loaded {
+  std::vector<OptimizerState> optimizers;
+  Documents documents;
+};
+
+}  // namespace shoal::checkpoint

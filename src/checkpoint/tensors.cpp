@@ -1,0 +1,129 @@
+#include "checkpoint/tensors.hpp"
+
+#include <ATen/Context.h>
+#include <ATen/ops/from_blob.h>
+
+#include <algorithm>
+
+#include "checkpoint/format/fail.hpp"
+
+namespace shoal::checkpoint {
+namespace {
+
+constexpr std::pair<std::string_view, at::ScalarType> kDtypes[] = {{"F32", at::kFloat},
+                                                                   {"BF16", at::kBFloat16},
+                                                                   {"F16", at::kHalf},
+                                                                   {"F64", at::kDouble},
+                                                                   {"BOOL", at::kBool},
+                                                                   {"U8", at::kByte},
+                                                                   {"I8", at::kChar},
+                                                                   {"U16", at::kUInt16},
+                                                                   {"I16", at::kShort},
+                                                                   {"U32", at::kUInt32},
+                                                                   {"I32", at::kInt},
+                                                                   {"U64", at::kUInt64},
+                                                                   {"I64", at::kLong},
+                                                                   {"F8_E4M3", at::kFloat8_e4m3fn},
+                                                                   {"F8_E5M2", at::kFloat8_e5m2},
+                                                                   {"F8_E8M0", at::kFloat8_e8m0fnu},
+                                                                   {"F8_E4M3FNUZ", at::kFloat8_e4m3fnuz},
+                                                                   {"F8_E5M2FNUZ", at::kFloat8_e5m2fnuz},
+                                                                   {"C32", at::kComplexHalf},
+                                                                   {"C64", at::kComplexFloat},
+                                                                   {"C128", at::kComplexDouble}};
+
+/// Eight-bit floats are left out: they mean nothing without the scales that are stored beside them.
+bool is_wide_float(at::ScalarType dtype) { return at::isFloatingType(dtype) && c10::elementSize(dtype) > 1; }
+
+}  // namespace
+
+std::string stored_dtype(at::ScalarType dtype, const std::string& name) {
+  for (const auto& [stored, type] : kDtypes) {
+    if (type == dtype) return std::string(stored);
+  }
+  fail(Kind::Unfit, name, " has the dtype ", dtype, ", which a checkpoint cannot hold");
+}
+
+at::ScalarType torch_dtype(std::string_view dtype) {
+  for (const auto& [stored, type] : kDtypes) {
+    if (stored == dtype) return type;
+  }
+  fail(Kind::Unfit, "the dtype ", dtype, " is not supported");
+}
+
+void check_parts(const LocalTensor& local) {
+  for (const Part& part : local.parts) {
+    const std::string& name = part.names.at(0);
+    if (local.tensor.layout() != at::kStrided || local.tensor.is_nested()) {
+      fail(Kind::Unfit, name, " is sparse or nested; a checkpoint holds only dense tensors");
+    }
+    const TensorType type{stored_dtype(local.tensor.scalar_type(), name), part.shape};
+    if (part.range.count == 0) continue;
+    if (std::min({part.range.first, part.range.count, part.offset}) < 0 || part.range.end() > type.elements() ||
+        part.offset + part.range.count > local.tensor.numel()) {
+      fail(Kind::Unfit, "this rank's shard of ", name, " does not fit its shape ", to_string(part.shape));
+    }
+  }
+}
+
+std::string find_misfit(const TensorType& stored, const LocalTensor& local, const Part& part) {
+  if (stored.shape != part.shape) {
+    return concat(part.names[0], " has the shape ", to_string(stored.shape), " there but ", to_string(part.shape),
+                  " in the model");
+  }
+  const auto from = torch_dtype(stored.dtype);
+  const auto to = local.tensor.scalar_type();
+  if (from == to || (is_wide_float(from) && is_wide_float(to))) return "";
+  return concat(part.names[0], " has the dtype ", from, " there but ", to, " in the model");
+}
+
+void refuse_misfits(const fs::path& source, const std::vector<std::string>& problems) {
+  if (problems.empty()) return;
+  const std::size_t shown = std::min<std::size_t>(problems.size(), 5);
+  std::string list;
+  for (std::size_t i = 0; i < shown; ++i) list += (i == 0 ? "" : "; ") + problems[i];
+  if (shown < problems.size()) list += concat("; and ", problems.size() - shown, " more");
+  fail(Kind::Unfit, source.string(), " does not fit the model: ", list);
+}
+
+at::Tensor host_elements(const at::Tensor& tensor, Range range, bool copy) {
+  return tensor.detach()
+      .resolve_conj()
+      .resolve_neg()
+      .contiguous()
+      .view(-1)
+      .slice(0, range.first, range.end())
+      .to(at::kCPU, tensor.scalar_type(), /*non_blocking=*/false, copy);
+}
+
+std::string_view bytes_of(const at::Tensor& host_elements) {
+  return {static_cast<const char*>(host_elements.const_data_ptr()), host_elements.nbytes()};
+}
+
+Sink Filler::sink(const at::Tensor& tensor, std::int64_t offset, at::ScalarType dtype) {
+  at::Tensor target = tensor.detach();
+  if (!target.is_contiguous()) target = staged_.emplace_back(target, target.contiguous()).second;
+  return [flat = target.view(-1), offset, dtype](std::int64_t done, std::string_view bytes) {
+    const auto width = static_cast<std::int64_t>(c10::elementSize(dtype));
+    const auto count = std::ssize(bytes) / width;
+    flat.narrow(0, offset + done / width, count).copy_(at::from_blob(const_cast<char*>(bytes.data()), {count}, dtype));
+  };
+}
+
+void Filler::finish() {
+  for (const auto& [tensor, contiguous] : std::exchange(staged_, {})) tensor.copy_(contiguous);
+}
+
+std::vector<std::pair<std::string, at::Generator>> generators_of(const JobState& state) {
+  std::vector<at::Device> devices{at::kCPU};
+  if (state.accelerator) devices.push_back(*state.accelerator);
+  std::vector<std::pair<std::string, at::Generator>> generators;
+  generators.reserve(devices.size());
+  for (const at::Device device : devices) {
+    generators.emplace_back(concat(kRandomPrefix, c10::DeviceTypeName(device.type(), /*lower_case=*/true)),
+                            at::globalContext().defaultGenerator(device));
+  }
+  return generators;
+}
+
+}  // namespace shoal::checkpoint

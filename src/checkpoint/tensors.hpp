@@ -1,0 +1,48 @@
+#pragma once
+
+#include <ATen/core/Generator.h>
+#include <ATen/core/Tensor.h>
+
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "checkpoint/format/blocks.hpp"
+#include "checkpoint/state.hpp"
+
+/// Between LibTorch's tensors and the bytes of files.
+namespace shoal::checkpoint {
+
+/// `name` is for the error if the dtype has no place in the format.
+std::string stored_dtype(at::ScalarType dtype, const std::string& name);
+at::ScalarType torch_dtype(std::string_view dtype);
+
+/// Throws unless the tensor is dense and its parts lie inside it and inside their shapes.
+void check_parts(const LocalTensor& local);
+/// Why a stored tensor cannot be loaded into a part, or an empty string if it can.
+std::string find_misfit(const TensorType& stored, const LocalTensor& local, const Part& part);
+/// Throws with the first few of the problems, if there are any.
+void refuse_misfits(const fs::path& source, const std::vector<std::string>& problems);
+
+/// A range of a tensor's elements, contiguous and on the CPU. Unless `copy`, it is a view where that is possible.
+at::Tensor host_elements(const at::Tensor& tensor, Range range, bool copy = false);
+std::string_view bytes_of(const at::Tensor& host_elements);
+
+/// Makes sinks that write into tensors of any layout, dtype and device.
+class Filler {
+ public:
+  /// Takes elements of `dtype`, and puts the first at `offset`.
+  Sink sink(const at::Tensor& tensor, std::int64_t offset, at::ScalarType dtype);
+  /// Completes the tensors that are not contiguous.
+  void finish();
+
+ private:
+  std::vector<std::pair<at::Tensor, at::Tensor>> staged_;
+};
+
+/// The default generators that a job draws from, under the names of their stored states.
+std::vector<std::pair<std::string, at::Generator>> generators_of(const JobState& state);
+inline constexpr std::string_view kRandomPrefix = "random/";
+
+}  // namespace shoal::checkpoint

@@ -1,0 +1,70 @@
+// A libFuzzer target for the readers of manifests, safetensors headers and Hugging Face indexes. Each must throw a
+// CheckpointError, or return something that is safe to read by.
+
+#include <cstdint>
+#include <cstdlib>
+#include <string>
+#include <string_view>
+
+#include "checkpoint/format/manifest.hpp"
+#include "checkpoint/format/safetensors.hpp"
+#include "shoal/checkpoint/error.hpp"
+
+namespace {
+
+using namespace shoal::checkpoint;
+
+void require(bool condition) {
+  if (!condition) std::abort();
+}
+
+void fuzz_manifest(std::string_view input) {
+  // No mutation would get past the checksum by itself.
+  std::string text(input);
+  seal_manifest(text);
+  const Manifest manifest = parse_manifest(text);
+  for (const StoredTensor& tensor : manifest.tensors) {
+    std::int64_t elements = 0;
+    for (const Piece& piece : tensor.pieces) {
+      const StoredFile& file = manifest.files.at(piece.file);
+      const auto end = piece.offset + piece.range.count * tensor.type.element_bytes();
+      require(piece.offset >= 0 && end <= file.bytes && (end - 1) / manifest.block_bytes < std::ssize(file.checksums));
+      require(piece.range.first >= 0 && piece.range.end() <= tensor.type.elements());
+      elements += piece.range.count;
+    }
+    require(elements == tensor.type.elements());
+  }
+  try {
+    const std::string printed = print_manifest(manifest);
+    require(print_manifest(parse_manifest(printed)) == printed);
+  } catch (const shoal::CheckpointError&) {
+    std::abort();
+  }
+}
+
+/// The first byte says how many bytes of data follow the header.
+void fuzz_header(std::string_view input) {
+  if (input.empty()) return;
+  const std::int64_t data_start = 8 + std::ssize(input) - 1;
+  const std::int64_t file_bytes = data_start + static_cast<unsigned char>(input[0]);
+  for (const HeaderEntry& entry : parse_header(input.substr(1), file_bytes)) {
+    require(entry.offset >= data_start && entry.offset + entry.type.bytes() <= file_bytes);
+  }
+}
+
+void fuzz_index(std::string_view input) {
+  for (const auto& [name, file] : parse_index(input)) require((fs::path("folder") / file).parent_path() == "folder");
+}
+
+}  // namespace
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  if (size == 0) return 0;
+  const auto reader = data[0] == 'M' ? fuzz_manifest : data[0] == 'I' ? fuzz_index : fuzz_header;
+  try {
+    reader({reinterpret_cast<const char*>(data) + 1, size - 1});
+  } catch (const shoal::CheckpointError&) {
+    // Refusal is a right answer.
+  }
+  return 0;
+}
