@@ -1,0 +1,189 @@
+"""Fine-tunes a pretrained Hugging Face language model on a text file, fully sharded.
+
+    shoal run -n 2 python examples/finetune.py --text FILE
+
+The same command carries on after an interruption. The result is a folder that from_pretrained reads.
+"""
+
+import argparse
+import codecs
+import hashlib
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from huggingface_hub import snapshot_download
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+import shoal
+
+MOST_HELD_OUT = 32
+WARM_UP_STEPS = 10
+
+
+class InputError(Exception):
+    """Something that the user can mend, and needs no traceback for."""
+
+
+def read_text(path: Path) -> str:
+    """The same text however an editor saved it: with or without a byte-order mark, and with any line ends."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "UTF-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "UTF-16"
+    elif b"\0" in data:
+        raise InputError(f"{path} holds zero bytes, so it is not text, or is UTF-16 without a byte-order mark")
+    else:
+        encoding = "UTF-8"
+    try:
+        text = data.decode(encoding).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise InputError(f"line {line} of {path} is not valid {encoding}; save the file as UTF-8") from None
+    if not text.strip():
+        raise InputError(f"{path} is empty")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def split_text(text: str, tokenizer: Any, context: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns overlapping sequences to train on, and sequences from the end of the text that none of them touches."""
+    tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
+    if len(tokens) < 2 * context:
+        raise InputError(f"the text is too short: it has {len(tokens)} tokens, and twice --context is {2 * context}")
+    held_out = min(max(len(tokens) // context // 10, 1), MOST_HELD_OUT) * context
+    return tokens[:-held_out].unfold(0, context, 1), tokens[-held_out:].view(-1, context)
+
+
+def build_sharded(config: Any) -> Any:
+    """The model has no memory yet, so no rank ever holds all of it."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    for block in [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]:
+        shoal.fully_shard(block)
+    return shoal.fully_shard(model)
+
+
+def download_weights(model: str) -> str:
+    return model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["model*.safetensors*"])
+
+
+def next_token_loss(model: Any, batch: torch.Tensor) -> torch.Tensor:
+    scores = model(batch[:, :-1], use_cache=False).logits
+    return torch.nn.functional.cross_entropy(scores.flatten(0, 1), batch[:, 1:].flatten())
+
+
+@torch.no_grad()
+def held_out_loss(model: Any, sequences: torch.Tensor) -> float:
+    model.eval()
+    total = torch.zeros(())
+    # A forward pass is a collective, so a rank that has run out of sequences repeats one and does not count it.
+    for start in range(0, len(sequences), dist.get_world_size()):
+        index = start + dist.get_rank()
+        total += next_token_loss(model, sequences[index % len(sequences)][None]) * (index < len(sequences))
+    dist.all_reduce(total)
+    model.train()
+    return total.item() / len(sequences)
+
+
+def report(message: str) -> None:
+    if dist.get_rank() == 0:
+        print(message, flush=True)
+
+
+def fine_tune(arguments: argparse.Namespace) -> float:
+    """Returns the held-out loss at the end."""
+    text = read_text(arguments.text)
+    config = AutoConfig.from_pretrained(arguments.model)
+    if arguments.context > (longest := getattr(config, "max_position_embeddings", arguments.context)):
+        raise InputError(f"--context is {arguments.context}, but {arguments.model} takes at most {longest} tokens")
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+    training, held_out = split_text(text, tokenizer, arguments.context)
+
+    model = build_sharded(config)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=arguments.lr)
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1 / WARM_UP_STEPS, total_iters=WARM_UP_STEPS)
+    # Each rank draws its own batches. A checkpoint holds the state of that generator too.
+    torch.manual_seed(dist.get_rank())
+    checkpoints = arguments.output / "checkpoints"
+    job = {"--model": arguments.model, "--text": hashlib.sha256(text.encode()).hexdigest(), "--lr": arguments.lr}
+    try:
+        extra = shoal.load(checkpoints, model, optimizer)
+    except FileNotFoundError:
+        shoal.load_pretrained(download_weights(arguments.model), model)
+        done = 0
+    else:
+        if changed := [flag for flag in job if job[flag] != extra["job"][flag]]:
+            raise InputError(f"{checkpoints} is from a run with another {changed[0]}; choose a new --output")
+        scheduler.load_state_dict(extra["scheduler"])
+        done = extra["step"]
+        report(f"resumed after step {done}")
+
+    report(f"held-out loss before: {held_out_loss(model, held_out):.4f}")
+    for step in range(done + 1, arguments.steps + 1):
+        started = time.perf_counter()
+        batch = training[torch.randint(len(training), (arguments.batch,))]
+        loss = next_token_loss(model, batch)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+
+        dist.all_reduce(mean := loss.detach(), dist.ReduceOp.AVG)
+        rate = batch.numel() * dist.get_world_size() / (time.perf_counter() - started)
+        report(f"step {step:4}/{arguments.steps}  loss {mean.item():.4f}  {rate:5.0f} tokens/s")
+        if step % arguments.save_every == 0 or step == arguments.steps:
+            extra = {"step": step, "scheduler": scheduler.state_dict(), "job": job}
+            (shoal.save if step == arguments.steps else shoal.async_save)(checkpoints, model, optimizer, extra)
+    final_loss = held_out_loss(model, held_out)
+    report(f"held-out loss after: {final_loss:.4f}")
+
+    if dist.get_rank() == 0:
+        shoal.export(checkpoints, arguments.output / "model", overwrite=True)
+        tokenizer.save_pretrained(arguments.output / "model")
+        report(f"exported to {arguments.output / 'model'}")
+    return final_loss
+
+
+def parse_arguments(words: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--text", type=Path, required=True, help="the text file to train on")
+    for flag, default, meaning in (
+        ("--model", "distilbert/distilgpt2", "a causal language model: its name on the Hub, or a folder"),
+        ("--output", Path("finetuned"), "the folder for checkpoints and the result"),
+        ("--steps", 50, "the step to stop after"),
+        ("--save-every", 20, "steps between checkpoints"),
+        ("--batch", 2, "sequences per rank and step"),
+        ("--context", 128, "tokens per sequence"),
+        ("--lr", 1e-4, "the learning rate"),
+    ):
+        parser.add_argument(flag, type=type(default), default=default, help=f"{meaning} (default: {default})")
+    arguments = parser.parse_args(words)
+    if min(arguments.steps, arguments.save_every, arguments.batch, arguments.context - 1, arguments.lr) <= 0:
+        parser.error("--steps, --save-every, --batch and --lr must be positive, and --context at least 2")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments(sys.argv[1:])
+    if "RANK" in os.environ:
+        dist.init_process_group("shoal")
+    else:
+        dist.init_process_group("shoal", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        fine_tune(arguments)
+    except (InputError, OSError, shoal.CheckpointError) as error:
+        sys.exit(f"finetune: {error}")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
