@@ -12,6 +12,8 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import shoal
 
+RATE = 0.05
+
 
 def blamed(error):
     """The ranks that an error's first line names."""
@@ -52,8 +54,11 @@ def collectives(seed, counts=(1, 7, 300, 5000, 100_000), weights=None):
         yield
 
 
-def training(seed):
-    """Sharded training, whose loss must be that of one process on all ranks' batches."""
+def training(seed, stock_optimizer=False):
+    """Sharded training, whose loss must be that of one process on all ranks' batches.
+
+    DTensor's dispatch takes a new process most of a second to warm up, so by default the step goes around it.
+    """
     rank, size = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(9, 31), nn.Tanh(), nn.Linear(31, 17), nn.Tanh(), nn.Linear(17, 9))
@@ -61,7 +66,7 @@ def training(seed):
     mesh = init_device_mesh("cpu", (size,))
     for unit in (model[0], model[2], model):
         shoal.fully_shard(unit, mesh=mesh)
-    optimizers = [torch.optim.SGD(each.parameters(), lr=0.05) for each in (model, reference)]
+    optimizer = torch.optim.SGD(model.parameters(), lr=RATE)
     for step in itertools.count():
         batches = torch.randn(size, 4, 9)
         loss = (model(batches[rank]) - batches[rank]).square().mean()
@@ -69,9 +74,14 @@ def training(seed):
         assert abs(loss.item() - losses[rank].item()) < 1e-4, f"step {step} gave a wrong loss"
         loss.backward()
         losses.mean().backward()
-        for optimizer in optimizers:
+        if stock_optimizer:
             optimizer.step()
-            optimizer.zero_grad()
+        with torch.no_grad():
+            for whole, shard in zip(reference.parameters(), model.parameters()):
+                whole -= RATE * whole.grad
+                if not stock_optimizer:
+                    shard.to_local().sub_(RATE * shard.grad.to_local())
+                whole.grad = shard.grad = None
         yield
 
 
