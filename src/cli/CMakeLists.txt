@@ -4,7 +4,7 @@ add_executable(shoal_cli ${sources})
 set_target_properties(shoal_cli PROPERTIES OUTPUT_NAME shoal)
 target_include_directories(shoal_cli PRIVATE "${PROJECT_SOURCE_DIR}/src")
 target_compile_definitions(shoal_cli PRIVATE "SHOAL_VERSION=\"${PROJECT_VERSION}\"")
-target_link_libraries(shoal_cli PRIVATE CLI11::CLI11 shoal::backend $<TARGET_NAME_IF_EXISTS:shoal::checkpoint>)
+target_link_libraries(shoal_cli PRIVATE CLI11::CLI11 shoal::checkpoint)
 # These files only parse arguments, and optimising CLI11 takes longer than compiling all the rest.
 file(GLOB parsers CONFIGURE_DEPENDS main.cpp *_command.cpp)
 set_source_files_properties(${parsers} PROPERTIES COMPILE_OPTIONS -O0)

@@ -74,9 +74,7 @@ int main(int argc, char** argv) try {
   shoal::cli::add_run_command(app);
   shoal::cli::add_bench_command(app);
   shoal::cli::add_doctor_command(app);
-#if __has_include("cli/checkpoint_command.cpp")
   shoal::cli::add_checkpoint_command(app);
-#endif
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

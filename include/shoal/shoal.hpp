@@ -1,0 +1,21 @@
+#pragma once
+
+// All of Shoal's C++ interface, except shoal/nccl/init.hpp, which is built only on request.
+#include "shoal/backend/fast_paths.hpp"
+#include "shoal/backend/group.hpp"
+#include "shoal/backend/label.hpp"
+#include "shoal/backend/launch.hpp"
+#include "shoal/backend/record_streams.hpp"
+#include "shoal/checkpoint/checkpoint.hpp"
+#include "shoal/checkpoint/error.hpp"
+#include "shoal/checkpoint/offline.hpp"
+#include "shoal/comm/communicator.hpp"
+#include "shoal/fsdp/adamw.hpp"
+#include "shoal/fsdp/controls.hpp"
+#include "shoal/fsdp/fully_shard.hpp"
+#include "shoal/fsdp/grad_scaler.hpp"
+#include "shoal/fsdp/options.hpp"
+#include "shoal/fsdp/policies.hpp"
+#include "shoal/fsdp/shard.hpp"
+#include "shoal/fsdp/sharded_model.hpp"
+#include "shoal/fsdp/statistics.hpp"
