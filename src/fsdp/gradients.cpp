@@ -105,6 +105,14 @@ bool Gradients::publish(std::size_t piece, bool used_by_any_rank) {
   return true;
 }
 
+void Gradients::check_none_missed() {
+  const auto has_gradient = [](const Parameter& parameter) { return parameter.tensor.grad().defined(); };
+  if (decoys_set_ || std::ranges::none_of(unit_.parameters, has_gradient)) return;
+  discard();
+  TORCH_CHECK(false, "A backward through ", unit_.title(), " ran unseen, so its gradients never reached the shards. ",
+              "Shoal needs autograd's own engine, with RecordFunction callbacks enabled.");
+}
+
 void Gradients::discard() {
   for (std::size_t parameter = 0; parameter < aside_.size(); ++parameter) {
     aside_[parameter].reset();

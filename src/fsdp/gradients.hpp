@@ -42,6 +42,8 @@ class Gradients {
   bool used(std::size_t piece) const { return slots_[piece].used; }
   /// Makes the target, if there is one, the shard's grad, unless no rank used the piece. Returns whether it did.
   bool publish(std::size_t piece, bool used_by_any_rank);
+  /// Between backwards, throws if one ran without the engine's knowledge.
+  void check_none_missed();
   /// Drops all that has not been published.
   void discard();
 

@@ -118,6 +118,7 @@ void Schedule::open_pass(const char* kind) {
 bool Schedule::prepare_weights(std::size_t index) {
   UnitState& unit = *units_[index];
   Entry& entry = entries_[index];
+  if (backwards_.empty()) unit.gradients.check_none_missed();
   const bool moved = unit.adopt_shards() != Adoption::Nothing;
   if (unit.weights && unit.weights->resident() == unit.needs_gathering()) {
     std::exchange(unit.weights, nullptr)->release(/*backward_follows=*/false);

@@ -266,6 +266,17 @@ TEST(Models, UndeclaredWriteToAWeightIsAnError) {
   });
 }
 
+TEST(Models, BackwardThatHidesFromTheEngineIsAnError) {
+  run_ranks(1, [](const Group& world) {
+    const auto model = fully_shard(Linear(kWidth, 2), world);
+    {
+      const at::DisableRecordFunctionGuard hidden;
+      model(batch_of(0, 0)).sum().backward();
+    }
+    expect_error([&] { model(batch_of(0, 0)); }, {"ran unseen"});
+  });
+}
+
 TEST(Models, AbsentWeightIsAnErrorThatNamesIt) {
   in_each_mode(2, [](const Group& world, Mode mode) {
     Trial trial(world, mode, kThreeBlocks);
