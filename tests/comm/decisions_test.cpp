@@ -18,7 +18,7 @@ Status in_call(std::uint64_t call, std::uint64_t signature = 1, std::uint64_t wa
   return {call, call - 1, waited_ms, {{call, signature, "barrier()"}}};
 }
 
-Status after_call(std::uint64_t call, const std::string& elsewhere = "") { return {call, call, 0, {}, {}, elsewhere}; }
+Status after_call(std::uint64_t call) { return {call, call}; }
 
 void expect_fault(const std::optional<Fault>& fault, ErrorKind kind, const std::vector<int>& culprits,
                   const std::string& phrase) {
@@ -34,15 +34,18 @@ TEST(Blame, AMismatchWaitsForTheVotesThatMatter) {
 }
 
 TEST(Blame, AStallSparesThoseWhoAreThemselvesHeldUp) {
-  const auto blame = [](const Answers& answers) { return blame_stall(1s, answers, tens()); };
+  const auto blame = [](const Answers& answers, const Waits& waits = {}) {
+    return blame_stall(1s, answers, waits, tens());
+  };
   Status witness = in_call(4);
   witness.witnessed = {3};
   expect_fault(blame({in_call(5), in_call(5), witness, std::nullopt}), ErrorKind::Timeout, {13},
                "did not finish call 4");
-  expect_fault(blame({in_call(5), after_call(4, "barrier()"), after_call(4), in_call(5)}), ErrorKind::Timeout, {12},
+  expect_fault(blame({in_call(5), after_call(4), after_call(4), in_call(5)}, {{11, 12}}), ErrorKind::Timeout, {12},
                "never entered");
-  expect_fault(blame({in_call(5), after_call(4, "barrier()"), in_call(5), in_call(5)}), ErrorKind::Timeout, {11},
-               "another group");
+  const Answers one_absent = {in_call(5), after_call(4), in_call(5), in_call(5)};
+  expect_fault(blame(one_absent, {{11, 20}, {20, 21}}), ErrorKind::Timeout, {21}, "rank 20: is waiting for rank 21");
+  expect_fault(blame(one_absent, {{11, 10}, {10, 11}}), ErrorKind::Timeout, {11}, "never entered");
   expect_fault(blame({in_call(5), in_call(5, 1, 3), in_call(5), in_call(5)}), ErrorKind::Timeout, {11}, "too late");
   expect_fault(blame(Answers(4, in_call(5))), ErrorKind::Timeout, {}, "all ranks entered");
 }

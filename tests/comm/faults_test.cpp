@@ -112,6 +112,58 @@ TEST_P(Faults, AStallWarnsOnceThenNamesTheRankThatNeverEntered) {
   EXPECT_EQ(warnings, 1);
 }
 
+TEST_P(Faults, AStallIsTracedThroughOtherGroupsAndMessages) {
+  for (const bool by_message : {false, true}) {
+    std::barrier reported(2);
+    run_job(GetParam(), [&](Communicator& world) {
+      // Rank 0 waits for rank 1, which waits for rank 2 in another group, which waits for a message from rank 3.
+      const int rank = world.rank();
+      const auto first = rank <= 1 ? world.split({0, 1}, {.eager = true}) : nullptr;
+      const auto second = rank == 1 || rank == 2 ? world.split({1, 2}, {.eager = true}) : nullptr;
+      world.run(Barrier{});
+      int token = 0;
+      const auto error = error_of([&] {
+        if (rank == 0 && by_message) first->receive({&token, 1}, DataType::Int32, 1, 0, {.timeout = 700ms}).wait();
+        if (rank == 0) first->run(Barrier{}, {.timeout = 700ms});
+      });
+      if (rank == 0) expect_report(error, ErrorKind::Timeout, {3}, {"rank 1: is waiting for rank 2"});
+      if (rank == 0 || rank == 3) reported.arrive_and_wait();
+      if (rank == 3) world.send({&token, 1}, DataType::Int32, 2, 0).wait();
+      if (rank == 2) world.receive({&token, 1}, DataType::Int32, 3, 0).wait();
+      if (second) second->start(Barrier{}).wait();
+    });
+  }
+}
+
+TEST_P(Faults, AnotherGroupsTrafficDoesNotHideAFailure) {
+  run_job(GetParam(), [](Communicator& world) {
+    if (world.rank() % 2 == 1) {
+      world.run(Barrier{});
+      if (world.rank() == 1) std::this_thread::sleep_for(100ms), world.abort();
+      return;
+    }
+    const auto pair = world.split({0, 2});
+    int never = 0;
+    const Request receive = world.receive({&never, 1}, DataType::Int32, 2 - world.rank(), 0);
+    world.run(Barrier{});
+    int done = 0;
+    for (const auto end = std::chrono::steady_clock::now() + 30s; done != 1 && done != -1;) {
+      done = std::chrono::steady_clock::now() > end ? -1 : static_cast<int>(receive.done());
+      pair->run(AllReduce{&done, &done, 1, DataType::Int32, {ReduceOp::Min}});
+    }
+    EXPECT_EQ(done, 1);
+  });
+}
+
+TEST_P(Faults, AnOldFailureIsNotBlamedForANewOne) {
+  run_job(GetParam(), [](Communicator& world) {
+    if (world.rank() == 3) return world.abort();
+    expect_report(error_of([&] { world.run(Barrier{}); }), ErrorKind::Aborted, {3});
+    const auto rest = world.split({0, 1, 2}, {.eager = true});
+    if (world.rank() != 1) expect_report(error_of([&] { rest->run(Barrier{}); }), ErrorKind::PeerLost, {1});
+  });
+}
+
 TEST_P(Faults, AbortEndsEveryBlockedCall) {
   run_job(GetParam(), [](Communicator& group) {
     group.run(Barrier{});
@@ -185,7 +237,7 @@ TEST(PointToPointFaults, AreNamed) {
         expect_report(error_of([&] {
                         stalled->receive({data.data(), 3}, DataType::Int32, 0, 4, {.timeout = 50ms}).wait();
                       }),
-                      ErrorKind::Timeout, {0}, {"tag 4"});
+                      ErrorKind::Timeout, {0}, {"tag=4"});
         expect_report(error_of([&] {
                         deserted->receive({data.data(), 3}, DataType::Int32, 0, 4).wait();
                       }),

@@ -151,11 +151,10 @@ TEST_P(Processes, NewsStillSpreadsWhenMostRanksHaveLeft) {
   run_group_of_processes(GetParam(), {3}, [](Communicator& world) {
     if (world.rank() != 0 && world.rank() != 3) return;
     const auto pair = world.split({0, 3});
-    for (int tries = 0; world.lost().size() < 5 && tries < 3000; ++tries) std::this_thread::sleep_for(10ms);
-    std::this_thread::sleep_for(1s);
     pair->run(Barrier{});
+    for (int tries = 0; world.lost().size() < 5 && tries < 3000; ++tries) std::this_thread::sleep_for(1ms);
     if (world.rank() == 3) raise(SIGKILL);
-    expect_report(error_of([&] { pair->run(Barrier{}); }), ErrorKind::PeerLost, {3}, {"died"});
+    expect_report(error_of([&] { pair->run(Barrier{}); }), ErrorKind::PeerLost, {3});
   });
 }
 

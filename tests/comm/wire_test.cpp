@@ -17,7 +17,7 @@ std::string good_control() {
   const Fault fault{ErrorKind::Timeout, "rank 1 never entered", {1}};
   return encode(Message{}) + encode(Message{Table{std::vector<Card>(kWireRanks)}}) +
          encode(Message{Departure{Departure::How::Died, {2}, fault}, 1, Message::kEveryone, 7}) +
-         encode(Message{Answer{5, {3, 2, 10, {{3, 99, "barrier()"}}, {0}, ""}}, 1, 0});
+         encode(Message{Answer{5, {3, 2, 10, {{3, 99, "barrier()"}}, {0}, 2}}, 1, 0});
 }
 
 std::string good_data() {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "comm/faults/wording.hpp"
 
@@ -24,7 +25,7 @@ class Details {
   void add(int name, const std::string& text) {
     auto line = std::ranges::find(lines_, text, &Line::first);
     if (line == lines_.end()) line = lines_.insert(line, {text, {}});
-    line->second.push_back(name);
+    if (std::ranges::count(line->second, name) == 0) line->second.push_back(name);
   }
 
   std::string to_string() const {
@@ -39,6 +40,19 @@ class Details {
   using Line = std::pair<std::string, std::vector<int>>;
   std::vector<Line> lines_;
 };
+
+constexpr const char* kStallAdvice = "\nIf nothing is wrong there but slowness, raise the timeout of the group.";
+
+/// Follows waits from a rank to the one that waits for nobody, and adds the path to `details`.
+int last_in_chain(int name, const Waits& waits, Details& details) {
+  std::vector<int> path = {name};
+  for (auto wait = waits.find(name); wait != waits.end(); wait = waits.find(wait->second)) {
+    details.add(wait->first, "is waiting for " + rank_text(wait->second));
+    if (std::ranges::count(path, wait->second) > 0) return name;
+    path.push_back(wait->second);
+  }
+  return path.back();
+}
 
 /// The members of a group, sorted by where they stand in the earliest call that any of them is blocked in.
 class Stall {
@@ -77,7 +91,7 @@ class Stall {
       return text + (last ? "; its last call was " + call_text(*last) : "; it has made no call");
     }
     if (status->finished >= call_) text = "finished";
-    if (!status->elsewhere.empty()) text += "; it is blocked in another group's " + status->elsewhere;
+
     if (status->recent.empty()) return text + "; it has made no call";
     text += "; its last call was " + call_text(status->recent.back());
     for (auto call = status->recent.rbegin() + 1; call != status->recent.rend(); ++call)
@@ -126,44 +140,62 @@ std::optional<Fault> blame_mismatch(std::uint64_t call, const Answers& answers, 
                culprits};
 }
 
-Fault blame_stall(Milliseconds timeout, const Answers& answers, const std::vector<int>& names) {
+Fault blame_stall(Milliseconds timeout, const Answers& answers, const Waits& waits, const std::vector<int>& names) {
   const Stall stall(answers);
   if (auto mismatch = blame_mismatch(stall.call(), answers, names, Quorum::Present)) return *mismatch;
 
   std::vector<int> absent;
   std::vector<int> stuck;
-  std::vector<int> held_up;
   std::vector<int> late;
+  std::set<int> behind_others;
   Details details;
   for (std::size_t member = 0; member < answers.size(); ++member) {
     const std::optional<Status>& status = answers[member];
-    details.add(names[member], stall.describe(member));
+    const int name = names[member];
+    details.add(name, stall.describe(member));
     if (!stall.entered(member)) {
-      (status && !status->elsewhere.empty() ? held_up : absent).push_back(names[member]);
+      const int last = last_in_chain(name, waits, details);
+      if (last == name) absent.push_back(name);
+      behind_others.insert(last);
     } else if (!status) {
-      stuck.push_back(names[member]);
+      stuck.push_back(name);
     } else if (status->finished < stall.call() && Milliseconds(status->waited_ms) < timeout / 2) {
-      late.push_back(names[member]);
+      late.push_back(name);
     }
   }
-  // A member that is blocked in another group is a victim too, so it is named only when nobody else can be.
-  if (absent.empty() && stuck.empty()) absent = held_up;
 
   std::string headline;
-  if (!absent.empty()) headline = ranks_text(absent) + " never entered " + stall.title();
-  if (!stuck.empty()) {
-    headline += (absent.empty() ? "" : "; ") + ranks_text(stuck) + " entered and did not finish " + stall.title();
+  std::vector<int> culprits;
+  const auto accuse = [&](const std::vector<int>& ranks, const char* deed) {
+    if (ranks.empty()) return;
+    headline += (culprits.empty() ? "" : "; ") + ranks_text(ranks) + deed + stall.title();
+    culprits.insert(culprits.end(), ranks.begin(), ranks.end());
+  };
+  accuse(absent, " never entered ");
+  accuse(stuck, " entered and did not finish ");
+  for (const int name : culprits) behind_others.erase(name);
+  accuse({behind_others.begin(), behind_others.end()}, " kept others from entering ");
+  if (culprits.empty()) accuse(late, " came too late to ");
+  if (culprits.empty())
+    headline = "all ranks entered and did not finish " + stall.title() + ", so the network may be at fault";
+  return {ErrorKind::Timeout,
+          "timed out after " + seconds_text(timeout) + ": " + headline + details.to_string() + kStallAdvice, culprits};
+}
+
+Fault blame_message(Milliseconds timeout, std::optional<int> peer, bool peer_receives, const std::string& call,
+                    const Waits& waits) {
+  std::string headline = "nobody sent a message";
+  std::vector<int> culprits;
+  Details details;
+  if (peer) {
+    culprits = {last_in_chain(*peer, waits, details)};
+    const std::string deed = peer_receives ? " did not receive a message" : " did not send a message";
+    headline = ranks_text(culprits) + (culprits[0] == *peer ? deed : " held up a message between others");
   }
-  std::vector<int> culprits = absent;
-  culprits.insert(culprits.end(), stuck.begin(), stuck.end());
-  if (culprits.empty()) {
-    culprits = late;
-    headline = late.empty()
-                   ? "all ranks entered and did not finish " + stall.title() + ", so the network may be at fault"
-                   : ranks_text(late) + " came too late to " + stall.title();
-  }
-  return {ErrorKind::Timeout, "timed out after " + seconds_text(timeout) + ": " + headline + details.to_string(),
-          culprits};
+  return {
+      ErrorKind::Timeout,
+      "timed out after " + seconds_text(timeout) + ": " + headline + "\n  " + call + details.to_string() + kStallAdvice,
+      culprits};
 }
 
 Fault blame_sizes(std::uint64_t call, const std::string& text, const std::vector<std::uint64_t>& sent,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -25,8 +26,16 @@ enum class Quorum : std::uint8_t {
 std::optional<Fault> blame_mismatch(std::uint64_t call, const Answers& answers, const std::vector<int>& names,
                                     Quorum quorum);
 
-/// Blames the members that hold up a call which has timed out.
-Fault blame_stall(Milliseconds timeout, const Answers& answers, const std::vector<int>& names);
+/// For each rank of the job that is blocked, the rank that it is waiting for. Both are names.
+using Waits = std::map<int, int>;
+
+/// Blames the ranks that hold up a call which has timed out. A rank that is itself waiting for another, in any group,
+/// passes the blame on, unless the waits form a circle.
+Fault blame_stall(Milliseconds timeout, const Answers& answers, const Waits& waits, const std::vector<int>& names);
+
+/// The same for a message that `peer`, or with none anyone, did not send or receive. `call` describes the waiting end.
+Fault blame_message(Milliseconds timeout, std::optional<int> peer, bool peer_receives, const std::string& call,
+                    const Waits& waits);
 
 /// For a gather, scatter or all-to-all whose sizes do not pair up. Entry [i * n + j] of `sent` is what member i sends
 /// to member j, and that of `expected` is what member i expects from member j. `root` is -1 if there is none.
@@ -37,7 +46,7 @@ Fault blame_sizes(std::uint64_t call, const std::string& text, const std::vector
 struct Absence {
   int member = 0;
   Departure::How how = Departure::How::Left;
-  std::uint64_t finished = 0;  ///< The calls that it completed, if it left.
+  std::optional<std::uint64_t> finished;  ///< The calls that it completed, if it said.
   std::optional<Fault> cause;
   std::string place;
   Instant when;

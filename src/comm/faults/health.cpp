@@ -15,7 +15,7 @@ Health::~Health() { monitor_.close(members_.context); }
 
 Error Health::fail(Fault fault) {
   const Fault standing = monitor_.pronounce({members_.context, history_.finished() + 1, std::move(fault)});
-  history_.note_failure();
+
   failed_.store(true, std::memory_order_release);
   return standing.to_error();
 }
@@ -43,8 +43,19 @@ void Health::check_news(const Situation& situation) {
   if (obstacle) throw fail(std::move(*obstacle));
 }
 
-void Health::poll_interrupt() {
-  if (!failed_.load(std::memory_order_acquire) && settings_.interrupted()) fail(interruption(members_.my_name()));
+void Health::while_blocked(std::optional<int> member) {
+  if (failed_.load(std::memory_order_acquire)) return;
+  const int awaited = member.value_or(awaited_.load(std::memory_order_relaxed));
+  if (awaited != Situation::kAnyone) monitor_.note_blocked_on(members_.ranks[awaited]);
+  if (settings_.interrupted()) fail(interruption(members_.my_name()));
+}
+
+std::optional<Health::Inquest> Health::inquest() {
+  std::optional<Monitor::Canvass> canvass = monitor_.canvass(members_.context, members_.ranks);
+  if (!canvass || (!canvass->complete && canvass->age <= Monitor::kAnswerTime)) return std::nullopt;
+  Inquest inquest{std::move(canvass->answers)};
+  for (const auto& [rank, awaited] : canvass->waits) inquest.waits[settings_.names[rank]] = settings_.names[awaited];
+  return inquest;
 }
 
 }  // namespace shoal::comm

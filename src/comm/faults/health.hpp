@@ -49,8 +49,19 @@ class Health {
     if (monitor_.epoch() != quiet_epoch_.load(std::memory_order_relaxed)) check_news(situation);
   }
 
-  /// Asks the user's callback, and fails the group if it says to stop.
-  void poll_interrupt();
+  /// Notes which member the running collective is waiting for.
+  void note_awaited(int member) { awaited_.store(member, std::memory_order_relaxed); }
+  /// For a caller's thread, every so often while it is blocked on `member`, or with none on the running collective.
+  /// Lets inquiries see the wait, and fails the group if the user interrupts it.
+  void while_blocked(std::optional<int> member = std::nullopt);
+
+  struct Inquest {
+    Answers answers;
+    Waits waits;
+  };
+  /// For a call that has timed out, on every turn of its wait. Gives what is known once it is this rank's to judge.
+  /// Another rank inquires only while its own call is overdue, so either its verdict comes or this rank's turn does.
+  std::optional<Inquest> inquest();
 
  private:
   void check_news(const Situation& situation);
@@ -62,6 +73,7 @@ class Health {
   History history_;
   std::atomic<bool> failed_{false};
   std::atomic<std::uint64_t> quiet_epoch_{0};  // An epoch at which there was no news of this group.
+  std::atomic<int> awaited_{Situation::kAnyone};
   std::mutex mutex_;
   std::uint64_t news_epoch_ = 0;
   News news_;

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <mutex>
-#include <string>
+
 #include <vector>
 
 #include "comm/faults/signature.hpp"
@@ -43,17 +43,6 @@ class History {
     const std::lock_guard lock(mutex_);
     witness_ = std::move(witness);
   }
-  /// A call that has failed will never finish, but it no longer blocks this rank.
-  void note_failure() {
-    const std::lock_guard lock(mutex_);
-    failed_ = true;
-  }
-
-  /// The call that this rank is blocked in, or an empty string.
-  std::string blocking_call() const {
-    const std::lock_guard lock(mutex_);
-    return entered_ > finished() && !failed_ ? recent_[entered_ % recent_.size()].to_string() : "";
-  }
 
   Status status() const {
     const std::lock_guard lock(mutex_);
@@ -76,7 +65,7 @@ class History {
   std::atomic<std::uint64_t> finished_{0};
   Instant waiting_since_;
   std::vector<int> heard_from_;
-  bool failed_ = false;
+
   Witness witness_;
 };
 

@@ -11,6 +11,7 @@ namespace {
 constexpr std::uint64_t kRollCall = 0;
 constexpr Milliseconds kAskEvery{200};
 constexpr Milliseconds kHearingLapses{1000};
+constexpr Milliseconds kBlockLapses{300};
 constexpr Milliseconds kFarewellDelay{250};
 constexpr Milliseconds kRecently{10'000};
 // News is kept for a group that this rank has not opened, since it may be about to. Most are other ranks' groups.
@@ -25,18 +26,21 @@ void Monitor::open(std::uint64_t context, const History& history) {
 
 void Monitor::close(std::uint64_t context) {
   const std::lock_guard lock(mutex_);
-  announce_closed(context, *context_of(context).history);
+  announce_closed(context, context_of(context));
   contexts_.erase(context);
 }
 
-void Monitor::announce_closed(std::uint64_t context, const History& history) {
-  channel_.tell_everyone(Closed{context, history.finished(), recent_fault()});
+void Monitor::announce_closed(std::uint64_t context, const Context& state) {
+  // A group that was made or used after the failure had carried on, so it is not being left because of that.
+  const std::uint64_t finished = state.history->finished();
+  channel_.tell_everyone(
+      Closed{context, finished, state.finished_at_last_fault == finished ? recent_fault() : std::nullopt});
 }
 
 void Monitor::leave() {
   const std::lock_guard lock(mutex_);
   for (const auto& [context, state] : contexts_) {
-    if (state.history) announce_closed(context, *state.history);
+    if (state.history) announce_closed(context, state);
   }
   channel_.say_farewell(Departure{Departure::How::Left, {roster_.rank}, recent_fault()});
 }
@@ -94,12 +98,21 @@ Fault Monitor::pronounce(Verdict verdict) {
   }
   last_fault_ = state.verdict->fault;
   last_fault_time_ = Clock::now();
+  for (auto& [context, other] : contexts_) {
+    if (other.history) other.finished_at_last_fault = other.history->finished();
+  }
   return state.verdict->fault;
 }
 
 void Monitor::suspect(int rank) {
   const std::lock_guard lock(mutex_);
-  suspects_.try_emplace(rank, Clock::now());
+  suspects_.try_emplace(rank, Clock::now(), Departure::How::Died);
+}
+
+void Monitor::note_blocked_on(int rank) {
+  const std::lock_guard lock(mutex_);
+  blocked_on_ = rank;
+  blocked_time_ = Clock::now();
 }
 
 void Monitor::record(const Departure& departure) {
@@ -125,9 +138,7 @@ void Monitor::announce(Departure::How how, std::vector<int> ranks) {
 Status Monitor::status_in(std::uint64_t context) {
   Status status;
   if (const History* history = context_of(context).history) status = history->status();
-  for (const auto& [key, state] : contexts_) {
-    if (key != context && state.history && status.elsewhere.empty()) status.elsewhere = state.history->blocking_call();
-  }
+  if (Clock::now() - blocked_time_ < kBlockLapses) status.blocked_on = blocked_on_;
   return status;
 }
 
@@ -144,13 +155,20 @@ std::optional<Monitor::Canvass> Monitor::canvass(std::uint64_t context, const st
     channel_.tell_everyone(Inquiry{context});
   }
   hearing.answers[roster_.rank] = status_in(context);
-  for (const auto& [rank, absence] : state.closed) hearing.answers[rank] = {absence.finished, absence.finished};
 
-  Canvass canvass{Answers(members.size()), std::chrono::duration_cast<Milliseconds>(now - hearing.opened)};
+  Canvass canvass{Answers(members.size()), {}, true, std::chrono::duration_cast<Milliseconds>(now - hearing.opened)};
   for (std::size_t member = 0; member < members.size(); ++member) {
-    const auto found = hearing.answers.find(members[member]);
-    if (found != hearing.answers.end()) canvass.answers[member] = found->second;
+    const int rank = members[member];
+    if (hearing.answers.contains(rank)) canvass.answers[member] = hearing.answers[rank];
+    if (!state.closed.contains(rank)) continue;
+    const std::uint64_t finished = state.closed[rank].finished.value_or(0);
+    canvass.answers[member] = {finished, finished};
   }
+  for (const auto& [rank, status] : hearing.answers) {
+    if (status.blocked_on >= 0) canvass.waits[rank] = status.blocked_on;
+  }
+  for (int rank = 0; rank < roster_.size(); ++rank)
+    canvass.complete &= hearing.answers.contains(rank) || gone_.contains(rank);
   return canvass;
 }
 
@@ -184,12 +202,30 @@ bool Monitor::on_message(int origin, const Body& body) {
   return true;
 }
 
-void Monitor::on_link_ended(int peer, bool was_live) {
+void Monitor::on_link_ended(int peer, ControlChannel::Ending ending) {
+  using Ending = ControlChannel::Ending;
   const std::lock_guard lock(mutex_);
-  if (was_live) {
+  if (ending == Ending::Broke) {
     announce(Departure::How::Died, {peer});
   } else {
-    suspects_.try_emplace(peer, Clock::now());
+    // A rank that refuses a repair is gone, but it may have left in good order, with its farewell lost in the gap.
+    suspects_.try_emplace(peer, Clock::now(),
+                          ending == Ending::RefusedRepair ? Departure::How::Left : Departure::How::Died);
+  }
+}
+
+// What was said while the network was split has not crossed the gap, so the failures are said again.
+void Monitor::on_link_mended() {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [context, state] : contexts_) {
+    if (state.history && state.verdict) channel_.tell_everyone(*state.verdict);
+  }
+  for (const Departure::How how : {Departure::How::Died, Departure::How::Unreachable}) {
+    Departure departure{how};
+    for (const auto& [rank, absence] : gone_) {
+      if (absence.how == how) departure.ranks.push_back(rank);
+    }
+    if (!departure.ranks.empty()) channel_.tell_everyone(departure);
   }
 }
 
@@ -216,12 +252,12 @@ void Monitor::on_link_silent(int peer) {
 
 void Monitor::on_tick() {
   const std::lock_guard lock(mutex_);
-  std::vector<int> dead;
-  for (const auto& [rank, since] : suspects_) {
-    if (Clock::now() - since > kFarewellDelay) dead.push_back(rank);
-  }
-  for (const int rank : dead) suspects_.erase(rank);
-  announce(Departure::How::Died, std::move(dead));
+  std::erase_if(suspects_, [&](const auto& entry) {
+    const auto& [since, how] = entry.second;
+    if (Clock::now() - since <= kFarewellDelay) return false;
+    announce(how, {entry.first});
+    return true;
+  });
 }
 
 }  // namespace shoal::comm

@@ -39,8 +39,13 @@ class Monitor final : public ControlChannel::Listener {
   /// Reports a connection that ended. Unless the rank's farewell comes soon, it is declared dead.
   void suspect(int rank);
 
+  /// Says, again and again while it lasts, that a thread of this rank is waiting for `rank`.
+  void note_blocked_on(int rank);
+
   struct Canvass {
     Answers answers;
+    std::map<int, int> waits;  ///< Of all ranks that are blocked, members or not.
+    bool complete;             ///< All ranks that are not gone have answered.
     Milliseconds age;
   };
   /// Keeps an inquiry going for as long as it is called, and gives the answers so far. Gives nothing while another
@@ -48,7 +53,8 @@ class Monitor final : public ControlChannel::Listener {
   std::optional<Canvass> canvass(std::uint64_t context, const std::vector<int>& members);
 
   bool on_message(int origin, const Body& body) override;
-  void on_link_ended(int peer, bool was_live) override;
+  void on_link_ended(int peer, ControlChannel::Ending ending) override;
+  void on_link_mended() override;
   void on_link_silent(int peer) override;
   void on_tick() override;
 
@@ -66,6 +72,7 @@ class Monitor final : public ControlChannel::Listener {
     Instant verdict_time;
     std::map<int, Absence> closed;
     Hearing hearing;
+    std::optional<std::uint64_t> finished_at_last_fault;
     Instant created = Clock::now();
   };
 
@@ -75,7 +82,7 @@ class Monitor final : public ControlChannel::Listener {
   std::optional<Fault> recent_fault() const;
   void record(const Departure& departure);
   void announce(Departure::How how, std::vector<int> ranks);
-  void announce_closed(std::uint64_t context, const History& history);
+  void announce_closed(std::uint64_t context, const Context& state);
 
   const Roster& roster_;
   ControlChannel& channel_;
@@ -83,7 +90,9 @@ class Monitor final : public ControlChannel::Listener {
   std::mutex mutex_;
   std::map<std::uint64_t, Context> contexts_;
   std::map<int, Absence> gone_;
-  std::map<int, Instant> suspects_;
+  std::map<int, std::pair<Instant, Departure::How>> suspects_;
+  int blocked_on_ = -1;
+  Instant blocked_time_;
   std::optional<Fault> last_fault_;
   Instant last_fault_time_;
 };

@@ -87,7 +87,11 @@ std::optional<Fault> find_obstacle(const News& news, const Situation& situation,
   for (const Absence& absence : news.absences) {
     if (absence.how != How::Left) continue;
     std::string owed;
-    if (collective && absence.finished < situation.call) owed = "making call " + std::to_string(absence.finished + 1);
+    if (collective && absence.finished) {
+      if (*absence.finished < situation.call) owed = "making call " + std::to_string(*absence.finished + 1);
+    } else if (collective && (!situation.stalled_since || stalled_after(absence.when, kGraceAfterFarewell))) {
+      owed = "making the call that others were in";
+    }
     const bool nobody_else = situation.peer == Situation::kAnyone && news.absences.size() + 1 == names.size();
     if (!collective && (absence.member == situation.peer || nobody_else) &&
         stalled_after(absence.when, kGraceAfterFarewell)) {

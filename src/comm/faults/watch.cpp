@@ -13,8 +13,6 @@ namespace {
 
 // Members that are late to a mismatched call may decide who is in the minority, so they are given this long.
 constexpr Milliseconds kWaitForMajority{10'000};
-// How long after the timeout a rank stops waiting for another's verdict.
-constexpr Milliseconds kWaitForVerdict{5'000};
 constexpr Milliseconds kShortNap{2};
 
 }  // namespace
@@ -22,12 +20,13 @@ constexpr Milliseconds kShortNap{2};
 void Watch::check(int awaited, Instant stalled_since) {
   const Instant now = Clock::now();
   if (!start_) {
-    start_ = last_interrupt_check_ = stalled_since;
+    start_ = last_look_ = stalled_since;
     health_.history().note_waiting_since(stalled_since);
   }
-  if (on_callers_thread_ && now - last_interrupt_check_ >= kNap) {
-    last_interrupt_check_ = now;
-    health_.poll_interrupt();
+  health_.note_awaited(awaited);
+  if (now - last_look_ >= kNap) {
+    last_look_ = now;
+    if (on_callers_thread_) health_.while_blocked();
   }
   health_.check({signature_.number, awaited, stalled_since, now});
 
@@ -37,23 +36,13 @@ void Watch::check(int awaited, Instant stalled_since) {
                             rank_text(members.names[awaited]) + " in call " + std::to_string(signature_.number) + ", " +
                             signature_.to_string() + ", and gives up after " + seconds_text(timeout_));
   }
-  if (now - *start_ > timeout_) judge_stall(awaited, now - *start_ - timeout_);
+  if (now - *start_ <= timeout_) return;
+  if (const auto inquest = health_.inquest())
+    throw health_.fail(blame_stall(timeout_, inquest->answers, inquest->waits, members.names));
 }
 
-void Watch::judge_stall(int awaited, Clock::duration overdue) {
-  const Members& members = health_.members();
-  if (const auto canvass = health_.monitor().canvass(members.context, members.ranks)) {
-    const bool complete = std::ranges::all_of(canvass->answers, &std::optional<Status>::has_value);
-    if (complete || canvass->age > Monitor::kAnswerTime)
-      throw health_.fail(blame_stall(timeout_, canvass->answers, members.names));
-  } else if (overdue > kWaitForVerdict) {
-    const int name = members.names[awaited];
-    throw health_.fail({ErrorKind::Timeout,
-                        "timed out after " + seconds_text(timeout_) + ": " + rank_text(name) +
-                            " did not do its part in call " + std::to_string(signature_.number) + "\n  " +
-                            signature_.to_string(),
-                        {name}});
-  }
+void Watch::check_while_moving(int awaited) {
+  if (const Instant now = Clock::now(); now - last_look_ >= kNap) check(awaited, now);
 }
 
 void Watch::report_mismatch(int member) {

@@ -30,6 +30,8 @@ class Watch {
 
   /// For every turn of a wait that sleeps. Throws the group's Error when the wait should end.
   void check(int awaited, Instant stalled_since);
+  /// The same, every so often, for a transfer that never has to sleep.
+  void check_while_moving(int awaited);
 
   /// For a call that has met another signature: finds out who is at fault.
   [[noreturn]] void report_mismatch(int member);
@@ -37,15 +39,13 @@ class Watch {
   [[noreturn]] void await_verdict(int member);
 
  private:
-  void judge_stall(int awaited, Clock::duration overdue);
-
   Health& health_;
   const Signature& signature_;
   std::uint64_t digest_;
   Milliseconds timeout_;
   bool on_callers_thread_;
   std::optional<Instant> start_;
-  Instant last_interrupt_check_;
+  Instant last_look_;
   bool warned_ = false;
 };
 

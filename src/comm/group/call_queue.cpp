@@ -16,7 +16,7 @@ std::shared_ptr<Mapping> CallQueue::run(Plan& plan, Milliseconds timeout) {
   while (turn_ != plan.signature.number) {
     if (turn_changed_.wait_for(lock, kNap) == std::cv_status::no_timeout) continue;
     lock.unlock();
-    health_.poll_interrupt();
+    health_.while_blocked();
     lock.lock();
   }
   lock.unlock();

@@ -32,7 +32,10 @@ class Communicator::Impl : public std::enable_shared_from_this<Impl> {
     queue.run(plan, timeout);
   }
 
-  ~Impl() { fabric->messenger.forget(members.context); }
+  ~Impl() {
+    fabric->messenger.forget(members.context);
+    fabric->attachments.forget(members.context);
+  }
 
   bool is_usable() const { return fabric->birthplace.is_this_process(); }
 

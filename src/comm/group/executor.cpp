@@ -37,7 +37,7 @@ std::shared_ptr<Mapping> Executor::execute(const Plan& plan, Milliseconds timeou
     health_.history().finish(call);
     return region;
   } catch (const std::exception& error) {
-    if (host_) host_->channel.withdraw();
+    if (host_) host_->channel.withdraw(call);
     // If the exception is the group's own, its verdict stands. Otherwise this rank is at fault, and the others must
     // not be left waiting for it.
     const int name = health_.members().my_name();

@@ -87,7 +87,8 @@ Fabric::Fabric(Settings chosen, Membership membership)
   channel.start(monitor, [this](Arrival arrival) {
     const Hello& hello = arrival.hello;
     if (hello.purpose == Purpose::Data) messenger.adopt(hello.from, std::move(arrival.socket));
-    if (hello.purpose == Purpose::Attachment) attachments.arrive(hello.from, hello.key, std::move(arrival.attachment));
+    if (hello.purpose == Purpose::Attachment)
+      attachments.arrive({hello.from, hello.context, hello.key}, std::move(arrival.attachment));
   });
 }
 

@@ -31,6 +31,7 @@ void PointToPoint::start(Errand errand, std::shared_ptr<Request::State> request)
   Pending& pending = one.front();
   pending.errand = std::move(errand);
   pending.request = std::move(request);
+  pending.request->peer = pending.errand.member;
   Transfer& transfer = pending.transfer;
   transfer.is_send = pending.errand.is_send;
   if (pending.errand.member != Situation::kAnyone) transfer.peer = members.ranks[pending.errand.member];
@@ -81,7 +82,8 @@ void PointToPoint::serve() {
 
     const std::size_t ended = active.remove_if([&](Pending& pending) {
       return settle(pending, [&] {
-        messenger_.drive(std::array{&pending.transfer});
+        const std::uint64_t moved = messenger_.drive(std::array{&pending.transfer});
+        if (std::exchange(pending.moved, moved) != moved) pending.stalled_since = Clock::now();
         if (pending.transfer.pending()) watch_over(pending, closing);
       });
     });
@@ -98,23 +100,17 @@ void PointToPoint::watch_over(Pending& pending, bool closing) {
   if (closing && !errand.is_send)
     throw Error(ErrorKind::Aborted, "the group was destroyed while a receive was pending");
   const Instant now = Clock::now();
-  const Messenger::Outlook outlook = messenger_.outlook(pending.transfer);
-  if (outlook.broken) health_.monitor().suspect(outlook.peer);
-  if (std::exchange(pending.traffic, outlook.traffic) != outlook.traffic) pending.stalled_since = now;
+  if (const auto peer = messenger_.broken_peer(pending.transfer)) health_.monitor().suspect(*peer);
   health_.check({0, errand.member, pending.stalled_since, now});
 
   if (now - pending.started > warning_delay(errand.timeout) && !std::exchange(pending.warned, true)) {
     health_.settings().warn(describe(errand) + " is still waiting, and gives up after " + seconds_text(errand.timeout));
   }
   if (now - pending.started <= errand.timeout) return;
-  std::vector<int> culprits;
-  if (errand.member != Situation::kAnyone) culprits.push_back(members.names[errand.member]);
-  const std::string missing = errand.is_send ? " did not receive" : " did not send";
-  throw health_.fail({ErrorKind::Timeout,
-                      "timed out after " + seconds_text(errand.timeout) + ": " +
-                          (culprits.empty() ? "nobody sent" : ranks_text(culprits) + missing) +
-                          " the message with tag " + std::to_string(errand.tag) + "\n  " + describe(errand),
-                      culprits});
+  if (const auto inquest = health_.inquest()) {
+    const auto peer = errand.member == Situation::kAnyone ? std::nullopt : std::optional(members.names[errand.member]);
+    throw health_.fail(blame_message(errand.timeout, peer, errand.is_send, describe(errand), inquest->waits));
+  }
 }
 
 Outcome PointToPoint::outcome_of(const Pending& pending) {

@@ -43,7 +43,7 @@ class PointToPoint {
     Transfer transfer;
     Instant started = Clock::now();
     Instant stalled_since = started;
-    std::uint64_t traffic = 0;
+    std::uint64_t moved = 0;
     bool warned = false;
   };
 

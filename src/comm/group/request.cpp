@@ -26,7 +26,7 @@ bool Request::wait_for(Milliseconds patience) const {
     lock.unlock();
     if (Clock::now() >= deadline) return false;
     // The call still owns its buffers, so an interrupt fails the group and the wait goes on until the call notices.
-    if (const std::shared_ptr<Health> health = state_->health.lock()) health->poll_interrupt();
+    if (const std::shared_ptr<Health> health = state_->health.lock()) health->while_blocked(state_->peer);
   }
   if (state_->outcome.error) throw Error(*state_->outcome.error);
   return true;

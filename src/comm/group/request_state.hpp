@@ -4,6 +4,7 @@
 #include <condition_variable>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <utility>
 
 #include "comm/faults/health.hpp"
@@ -18,7 +19,8 @@ struct Request::State {
   /// Runs and drops the completion, then lets waiters go.
   void finish(Outcome result);
 
-  const std::weak_ptr<Health> health;  // For a waiter that is interrupted.
+  const std::weak_ptr<Health> health;
+  std::optional<int> peer;  // Of a send or receive.
   Completion completion;
   Outcome outcome;
   std::atomic<bool> done{false};

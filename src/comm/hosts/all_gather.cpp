@@ -85,7 +85,8 @@ void gather_on_agreement(Cluster& cluster, Watch& watch, Stream input, const Str
   padded.add({nullptr, before});
   padded.add(input);
   padded.add({nullptr, bytes_in(outputs.all()) - padded.bytes(0)});
-  const Extent whole = agree(cluster, watch, padded[0], Stages(Recipe{{DataType::UInt8, DataType::UInt8, ReduceOp::BitOr}}));
+  const Extent whole =
+      agree(cluster, watch, padded[0], Stages(Recipe{{DataType::UInt8, DataType::UInt8, ReduceOp::BitOr}}));
   Cursor target(outputs.all());
   cluster.host.kernels.unpack(target, whole.data, whole.bytes);
 }

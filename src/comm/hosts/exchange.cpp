@@ -31,10 +31,10 @@ void Exchanger::exchange(Watch& watch, std::span<const Leg> legs) {
 void Exchanger::complete(Watch& watch, std::span<const Leg> legs) {
   const auto member_of = [&](const Transfer* transfer) { return legs[transfer - transfers_.data()].member; };
   Patience patience(watch, Patience::kForSockets);
-  std::uint64_t traffic = 0;
+  std::uint64_t moved = 0;
   while (!pending_.empty()) {
     watch.health().throw_if_failed();
-    const std::uint64_t before = std::exchange(traffic, messenger_.drive(pending_));
+    const std::uint64_t before = std::exchange(moved, messenger_.drive(pending_));
     const Transfer* mismatched = nullptr;
     std::erase_if(pending_, [&](const Transfer* transfer) {
       if (transfer->pending()) return false;
@@ -42,12 +42,13 @@ void Exchanger::complete(Watch& watch, std::span<const Leg> legs) {
       return true;
     });
     if (mismatched) watch.report_mismatch(member_of(mismatched));
-    if (traffic != before) {
+    if (pending_.empty()) return;
+    if (moved != before) {
       patience.reset();
-    } else if (!pending_.empty() && !patience.linger()) {
+      watch.check_while_moving(member_of(pending_.back()));
+    } else if (!patience.linger()) {
       for (const Transfer* transfer : pending_) {
-        if (const auto outlook = messenger_.outlook(*transfer); outlook.broken)
-          watch.health().monitor().suspect(outlook.peer);
+        if (const auto peer = messenger_.broken_peer(*transfer)) watch.health().monitor().suspect(*peer);
       }
       watch.check(member_of(pending_.back()), patience.since());
       messenger_.sleep(pending_, sleeper_, kNap);

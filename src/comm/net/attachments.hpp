@@ -9,39 +9,56 @@
 #include <utility>
 
 #include "comm/net/roster.hpp"
+#include "comm/net/tombstones.hpp"
 
 namespace shoal::comm {
 
 /// Passes memory files between the ranks of a host. A file in transit is held by the kernel, so its sender may leave.
 class Attachments {
  public:
+  /// `peer` is the other end: the receiver when sending, and the sender when taking.
+  struct Tag {
+    int peer;
+    std::uint64_t context;
+    std::uint64_t key;
+    auto operator<=>(const Tag&) const = default;
+  };
+
   explicit Attachments(const Roster& roster) : roster_(roster) {}
 
   /// Returns false if the peer is busy or gone. Then try again, until the group's failure says which it was.
-  bool try_send(int peer, std::uint64_t key, const Descriptor& file) const {
-    const Descriptor socket = roster_.dial(peer);
-    const std::string hello = roster_.hello(peer, Purpose::Attachment, key);
+  bool try_send(const Tag& tag, const Descriptor& file) const {
+    const Descriptor socket = roster_.dial(tag.peer);
+    const std::string hello = roster_.hello(tag.peer, Purpose::Attachment, tag.context, tag.key);
     return socket && send_some(socket, hello.data(), hello.size(), &file) == hello.size();
   }
 
-  void arrive(int peer, std::uint64_t key, Descriptor file) {
+  void arrive(const Tag& tag, Descriptor file) {
     const std::lock_guard lock(mutex_);
-    arrived_[{peer, key}] = std::move(file);
+    if (!forgotten_.contains(tag.context)) arrived_[tag] = std::move(file);
     changed_.notify_all();
   }
 
   /// Gives nothing if the attachment has not come within `limit`, and an empty descriptor if it came with no file.
-  std::optional<Descriptor> take(int peer, std::uint64_t key, Milliseconds limit) {
+  std::optional<Descriptor> take(const Tag& tag, Milliseconds limit) {
     std::unique_lock lock(mutex_);
-    if (!changed_.wait_for(lock, limit, [&] { return arrived_.contains({peer, key}); })) return std::nullopt;
-    return std::move(arrived_.extract({peer, key}).mapped());
+    if (!changed_.wait_for(lock, limit, [&] { return arrived_.contains(tag); })) return std::nullopt;
+    return std::move(arrived_.extract(tag).mapped());
+  }
+
+  /// Closes the files that a group never took, and any that still come for it.
+  void forget(std::uint64_t context) {
+    const std::lock_guard lock(mutex_);
+    forgotten_.add(context);
+    std::erase_if(arrived_, [&](const auto& entry) { return entry.first.context == context; });
   }
 
  private:
   const Roster& roster_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::map<std::pair<int, std::uint64_t>, Descriptor> arrived_;
+  std::map<Tag, Descriptor> arrived_;
+  Tombstones forgotten_;
 };
 
 }  // namespace shoal::comm

@@ -96,7 +96,10 @@ void ControlChannel::run() {
     for (Link& link : links_) serve(link);
     {
       const std::lock_guard lock(mutex_);
+      const bool repair_failed =
+          std::ranges::any_of(links_, [](const Link& link) { return link.ended && link.is_repair; });
       links_.remove_if([](const Link& link) { return link.ended; });
+      if (repair_failed && !leaving_) mend_ring();
     }
     if (Clock::now() - last_tick_ >= kControlTick) tick();
   }
@@ -107,6 +110,7 @@ void ControlChannel::sleep() {
   doorman_.append_to(descriptors);
   {
     const std::lock_guard lock(mutex_);
+    if (std::ranges::any_of(links_, &Link::ended)) return;
     for (const Link& link : links_) descriptors.push_back(link.connection.to_poll());
   }
   const auto until_tick = std::chrono::ceil<Milliseconds>(last_tick_ + kControlTick - Clock::now());
@@ -142,6 +146,7 @@ void ControlChannel::dial(Link& link) {
 }
 
 void ControlChannel::serve(Link& link) {
+  const bool was_live = link.live;
   std::vector<Message> messages;
   {
     const std::lock_guard lock(mutex_);
@@ -152,10 +157,11 @@ void ControlChannel::serve(Link& link) {
   }
   if (!messages.empty()) link.heard = Clock::now();
   for (const Message& message : messages) deliver(link, message);
+  if (link.is_repair && link.live && !was_live) listener_->on_link_mended();
   if (!link.ended) return;
   unlinkable_[link.peer] = true;
-  // A rank that refuses a repair may have left in good order, with its farewell lost in the gap being mended.
-  if (link.live || !link.is_repair) listener_->on_link_ended(link.peer, link.live);
+  const Ending refusal = link.is_repair ? Ending::RefusedRepair : Ending::Refused;
+  listener_->on_link_ended(link.peer, link.live ? Ending::Broke : refusal);
 }
 
 void ControlChannel::deliver(const Link& via, const Message& message) {
@@ -163,6 +169,9 @@ void ControlChannel::deliver(const Link& via, const Message& message) {
   if (message.destination == Message::kEveryone) {
     if (message.serial <= latest_serials_[message.origin]) return;
     latest_serials_[message.origin] = message.serial;
+    if (const auto* departure = std::get_if<Departure>(&message.body)) {
+      for (const int rank : departure->ranks) unlinkable_[rank] = true;
+    }
     const std::lock_guard lock(mutex_);
     next_hops_[message.origin] = via.peer;
     // News spreads before this rank acts on it, so that it stays ahead of this rank's own farewell.

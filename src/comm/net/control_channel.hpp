@@ -22,14 +22,20 @@ std::vector<int> control_neighbours(int rank, int size);
 /// Its thread also accepts all other connections.
 class ControlChannel {
  public:
+  enum class Ending : std::uint8_t {
+    Broke,          ///< The link had carried messages, so a farewell cannot have been missed.
+    Refused,        ///< It was to a neighbour, and never came up.
+    RefusedRepair,  ///< It was to bridge a gap, and never came up.
+  };
+
   /// Called on the channel's thread, with no lock held.
   class Listener {
    public:
     virtual ~Listener() = default;
     /// Returning false stops an Inquiry from spreading through this rank.
     virtual bool on_message(int origin, const Body& body) = 0;
-    /// `was_live` says that the link had carried messages, so that a farewell could not have been missed.
-    virtual void on_link_ended(int peer, bool was_live) = 0;
+    virtual void on_link_ended(int peer, Ending ending) = 0;
+    virtual void on_link_mended() = 0;
     /// Repeated on every tick while the peer's machine does not respond.
     virtual void on_link_silent(int peer) = 0;
     virtual void on_tick() = 0;

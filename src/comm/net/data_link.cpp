@@ -69,7 +69,7 @@ void DataLink::write() {
     const auto sent = send_some(sockets_.front(), pieces.all());
     write_failed_ = !sent;
     if (!sent) return;
-    traffic_ += *sent;
+
     const std::size_t payload = *sent - std::min(*sent, prefix_.size());
     prefix_.erase(0, *sent - payload);
     send.cursor.skip(payload);
@@ -84,14 +84,14 @@ void DataLink::write() {
 
 void DataLink::read(int peer, Mailroom& mailroom) {
   // The bound keeps a fast sender from starving this rank's own writes.
-  const std::uint64_t enough = traffic_ + FrameHeader::kMaxBytes;
+  const std::uint64_t enough = bytes_read_ + FrameHeader::kMaxBytes;
   while (mailroom.wants(peer)) {
     if (!unparsed_.empty()) {
       if (mailroom.feed(peer, unparsed_)) continue;
       unparsed_ = {};
       sockets_[speaking_] = {};
     }
-    if (traffic_ >= enough) return;
+    if (bytes_read_ >= enough) return;
     const bool received = speaking_ >= 0 ? read_socket(speaking_, peer, mailroom)
                                          : read_socket(0, peer, mailroom) || read_socket(1, peer, mailroom);
     if (!received) return;
@@ -108,7 +108,7 @@ bool DataLink::read_socket(std::size_t index, int peer, Mailroom& mailroom) {
   if (!received) sockets_[index] = {};
   if (received.value_or(0) == 0) return false;
   speaking_ = static_cast<int>(index);
-  traffic_ += *received;
+  bytes_read_ += *received;
   if (window.bytes > 0) {
     mailroom.filled(peer, *received);
   } else {

@@ -37,8 +37,6 @@ class DataLink {
   void append_to(std::vector<pollfd>& descriptors, bool reading) const;
   /// Whether the connection has ended for that direction.
   bool is_broken(bool sending) const;
-  /// The bytes moved so far, in both directions.
-  std::uint64_t traffic() const { return traffic_; }
 
   /// Reads and drops what has arrived. Closing with unread bytes would reset the connection and lose unsent ones.
   void drain();
@@ -49,7 +47,7 @@ class DataLink {
   std::vector<Descriptor> sockets_;
   bool refused_ = false;
   bool write_failed_ = false;
-  std::uint64_t traffic_ = 0;
+  std::uint64_t bytes_read_ = 0;
 
   std::deque<Transfer*> sends_;
   std::string prefix_;          // Goes out before any more payload: a greeting, a header, a withdrawn frame's rest.

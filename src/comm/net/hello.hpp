@@ -16,7 +16,7 @@ enum class Purpose : std::uint64_t {
   Join,        ///< Start-up, to rank 0.
   Control,     ///< Heartbeats and verdicts.
   Data,        ///< Messages.
-  Attachment,  ///< Carries one memory file, known by `key`, and ends.
+  Attachment,  ///< Carries one memory file, known by `context` and `key`, and ends.
 };
 
 /// The first bytes of every connection.
@@ -28,6 +28,7 @@ struct Hello {
   std::int32_t from = 0;
   std::int32_t to = 0;
   Purpose purpose = Purpose::Join;
+  std::uint64_t context = 0;
   std::uint64_t key = 0;
   std::uint64_t proof = 0;
 

@@ -66,6 +66,7 @@ void Mailroom::withdraw(Transfer& receive) {
 }
 
 void Mailroom::forget(std::uint64_t context) {
+  forgotten_.add(context);
   for (auto& [peer, box] : boxes_) {
     if (box.keeping && box.keeping->envelope.context == context) box.keeping = nullptr;
     box.kept.remove_if([&](const Kept& kept) { return kept.envelope.context == context; });
@@ -119,7 +120,7 @@ void Mailroom::begin_message(int peer, Box& box) {
     if (found != receives->end() && (!oldest || (*found)->serial < oldest->serial)) oldest = *found;
   }
   if (!oldest) {
-    box.keeping = &box.kept.emplace_back(Kept{envelope, ++serial_, {}});
+    if (!forgotten_.contains(envelope.context)) box.keeping = &box.kept.emplace_back(Kept{envelope, ++serial_, {}});
     return;
   }
   withdraw(*oldest);
@@ -140,6 +141,7 @@ void Mailroom::filled(int peer, std::size_t bytes) {
 void Mailroom::advance(Box& box, std::size_t bytes) {
   box.frame_left -= bytes;
   box.message_left -= bytes;
+  if (box.target) box.target->moved += bytes;
   if (box.message_left > 0) return;
   box.keeping = nullptr;
   if (Transfer* done = std::exchange(box.target, nullptr)) done->end(Transfer::State::Done);

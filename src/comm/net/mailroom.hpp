@@ -6,6 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "comm/net/tombstones.hpp"
 #include "comm/net/transfer.hpp"
 
 namespace shoal::comm {
@@ -19,7 +20,7 @@ class Mailroom {
   void post(Transfer& receive);
   /// The rest of a message that it had begun to take is dropped.
   void withdraw(Transfer& receive);
-  /// Drops the messages that are kept for a group.
+  /// Drops the messages for a group, both those that are kept and those still to come.
   void forget(std::uint64_t context);
 
   /// Whether a receive could be served by reading from `peer`. Until then its bytes are best left in the socket.
@@ -65,6 +66,7 @@ class Mailroom {
   StreamKernels kernels_;
   std::unordered_map<int, Box> boxes_;
   std::list<Transfer*> receives_from_any_;
+  Tombstones forgotten_;
   std::uint64_t serial_ = 0;
 };
 

@@ -125,6 +125,7 @@ bool ranks_are_in_range(const Message& message, int size) {
   }
   if (const auto* departure = std::get_if<Departure>(&message.body))
     return std::ranges::all_of(departure->ranks, in_range);
+  if (const auto* answer = std::get_if<Answer>(&message.body)) return answer->status.blocked_on < size;
   if (const auto* table = std::get_if<Table>(&message.body)) return std::ssize(table->cards) == size;
   return true;
 }

@@ -56,8 +56,8 @@ struct Status {
   std::uint64_t waited_ms = 0;          ///< In the call that it has entered and not finished.
   std::vector<PastCall> recent;         ///< Oldest first.
   std::vector<std::int32_t> witnessed;  ///< Members that it saw enter that call.
-  std::string elsewhere;                ///< A call of another group that it is blocked in, if any.
-  auto fields() { return std::tie(entered, finished, waited_ms, recent, witnessed, elsewhere); }
+  std::int32_t blocked_on = -1;         ///< The rank that one of its threads is waiting for, in any group.
+  auto fields() { return std::tie(entered, finished, waited_ms, recent, witnessed, blocked_on); }
 };
 
 struct Heartbeat {

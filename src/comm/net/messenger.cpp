@@ -85,13 +85,13 @@ std::uint64_t Messenger::drive(Transfers transfers) {
     const bool dials = transfer->envelope.tag == kCollectiveTag ? transfer->peer > roster_.rank : transfer->is_send;
     if (dials) dial(transfer->peer, links_[transfer->peer]);
   }
-  std::uint64_t traffic = 0;
   for_each_peer(transfers, [&](int peer, DataLink& link) {
     link.write();
     link.read(peer, mailroom_);
-    traffic += link.traffic();
   });
-  return traffic;
+  std::uint64_t moved = 0;
+  for (const Transfer* transfer : transfers) moved += transfer->moved;
+  return moved;
 }
 
 void Messenger::sleep(Transfers transfers, Sleeper& sleeper, Milliseconds limit) {
@@ -109,11 +109,10 @@ void Messenger::sleep(Transfers transfers, Sleeper& sleeper, Milliseconds limit)
   if (descriptors.front().revents != 0) sleeper.bell.silence();
 }
 
-Messenger::Outlook Messenger::outlook(const Transfer& transfer) {
+std::optional<int> Messenger::broken_peer(const Transfer& transfer) {
   const std::lock_guard lock(mutex_);
-  if (transfer.peer == Transfer::kAnyPeer || transfer.peer == roster_.rank) return {transfer.peer, false, 0};
-  const DataLink& link = links_[transfer.peer];
-  return {transfer.peer, transfer.pending() && link.is_broken(transfer.is_send), link.traffic()};
+  if (!transfer.pending() || transfer.peer == Transfer::kAnyPeer || transfer.peer == roster_.rank) return std::nullopt;
+  return links_[transfer.peer].is_broken(transfer.is_send) ? std::optional(transfer.peer) : std::nullopt;
 }
 
 int Messenger::connections() {

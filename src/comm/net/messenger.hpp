@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <unordered_map>
 #include <vector>
@@ -30,17 +31,14 @@ class Messenger {
   void cancel(Transfer& transfer);
   void forget(std::uint64_t context);
 
-  /// Does what can be done without blocking. Returns a number that grows whenever bytes move to or from their peers.
+  /// Does what can be done without blocking. Returns the bytes that these transfers have moved so far. Other
+  /// groups' traffic is left out, or it would hide that they have stalled.
   std::uint64_t drive(Transfers transfers);
   /// Sleeps until driving may help, the sleeper's bell rings, or `limit` has passed.
   void sleep(Transfers transfers, Sleeper& sleeper, Milliseconds limit);
 
-  struct Outlook {
-    int peer;
-    bool broken;
-    std::uint64_t traffic;
-  };
-  Outlook outlook(const Transfer& transfer);
+  /// The peer of a transfer that cannot end because its connection has.
+  std::optional<int> broken_peer(const Transfer& transfer);
 
   int connections();
 

@@ -28,8 +28,9 @@ struct Roster {
     return shares_host_with(peer) ? dial_local(local_name_of(peer)) : dial_tcp(cards[peer].address);
   }
 
-  std::string hello(int peer, Purpose purpose, std::uint64_t key = 0) const {
-    const Hello hello = Hello{.from = rank, .to = peer, .purpose = purpose, .key = key}.signed_with(invitation.secret);
+  std::string hello(int peer, Purpose purpose, std::uint64_t context = 0, std::uint64_t key = 0) const {
+    const Hello hello = Hello{.from = rank, .to = peer, .purpose = purpose, .context = context, .key = key}.signed_with(
+        invitation.secret);
     return {reinterpret_cast<const char*>(&hello), sizeof hello};
   }
 };

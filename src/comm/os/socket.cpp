@@ -94,7 +94,10 @@ Descriptor listen_on(SocketName name) {
 Descriptor dial_name(SocketName name) {
   Descriptor socket = open_socket(name.storage.ss_family);
   if (!socket) throw_errno("opening a socket");
-  if (connect(socket.get(), name.get(), name.length) != 0 && errno != EINPROGRESS) return {};
+  if (connect(socket.get(), name.get(), name.length) != 0 && errno != EINPROGRESS) {
+    if (errno == EADDRNOTAVAIL || errno == ENOBUFS || errno == ENOMEM) throw_errno("connecting to a peer");
+    return {};
+  }
   return prepare_connection(socket, name.storage.ss_family) ? std::move(socket) : Descriptor();
 }
 
@@ -169,6 +172,9 @@ Descriptor listen_tcp(Address& address) {
   address.port = 0;
   Descriptor socket = listen_on(name_of(address));
   if (!socket) throw_errno("listening on " + address.to_string());
+  // A connection is accepted only once it has spoken, so a rank's is never among the idle ones that get dropped.
+  const int seconds = 60;
+  setsockopt(socket.get(), IPPROTO_TCP, TCP_DEFER_ACCEPT, &seconds, sizeof seconds);
   address = bound_address(socket);
   return socket;
 }

@@ -34,7 +34,7 @@ Descriptor listen_tcp(Address& address);
 Descriptor listen_local(const std::string& name);
 
 /// Each is empty if the other side cannot be reached, with errno EAGAIN if it is only busy. A TCP connection may
-/// instead fail later, in its first transfer.
+/// instead fail later, in its first transfer. They throw if this machine is short of something.
 Descriptor dial_tcp(const Address& address);
 Descriptor dial_local(const std::string& name);
 

@@ -12,8 +12,9 @@
 namespace shoal::comm {
 namespace {
 
-std::uint64_t attachment_key(const Watch& watch, std::uint64_t key) {
-  return Hash().add(watch.health().members().context).add(watch.signature().number).add(key).value();
+Attachments::Tag attachment_tag(const Watch& watch, int member, std::uint64_t key) {
+  const Members& members = watch.health().members();
+  return {members.ranks[member], members.context, Hash().add(watch.signature().number).add(key).value()};
 }
 
 }  // namespace
@@ -80,14 +81,14 @@ void HostChannel::wait_for(Watch& watch, int peer) const {
   }
 }
 
-void HostChannel::withdraw() const {
+void HostChannel::withdraw(std::uint64_t call) const {
   // An exchange keeps the caller's later writes to its buffers from moving ahead of this one.
-  if (size_ > 1) seat(rank_).withdrawn.exchange(1);
+  if (size_ > 1) seat(rank_).withdrawn.exchange(call);
 }
 
 void HostChannel::confirm_reads(Watch& watch) const {
   for (int peer = 0; peer < size_; ++peer) {
-    if (peer != rank_ && seat(peer).withdrawn.load() != 0) watch.await_verdict(members_[peer]);
+    if (seat(peer).withdrawn.load() == watch.signature().number) watch.await_verdict(members_[peer]);
   }
 }
 
@@ -95,7 +96,7 @@ void HostChannel::send_file(Watch& watch, std::uint64_t key, const Descriptor& f
   const Instant since = Clock::now();
   for (const int member : members_) {
     if (member == members_[rank_]) continue;
-    while (!attachments_.try_send(watch.health().members().ranks[member], attachment_key(watch, key), file)) {
+    while (!attachments_.try_send(attachment_tag(watch, member, key), file)) {
       watch.check(member, since);
       std::this_thread::sleep_for(kNap);
     }
@@ -103,9 +104,9 @@ void HostChannel::send_file(Watch& watch, std::uint64_t key, const Descriptor& f
 }
 
 Descriptor HostChannel::take_file(Watch& watch, int peer, std::uint64_t key) const {
-  const int sender = watch.health().members().ranks[members_[peer]];
+  const Attachments::Tag tag = attachment_tag(watch, members_[peer], key);
   for (const Instant since = Clock::now();; watch.check(members_[peer], since)) {
-    if (auto file = attachments_.take(sender, attachment_key(watch, key), kNap)) return std::move(*file);
+    if (auto file = attachments_.take(tag, kNap)) return std::move(*file);
   }
 }
 

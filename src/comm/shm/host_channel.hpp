@@ -59,7 +59,7 @@ class HostChannel {
   const double* factors() const { return any_factor_ ? factors_.data() : nullptr; }
 
   /// Says that this rank has given up a call, so its buffers may change while peers still read them.
-  void withdraw() const;
+  void withdraw(std::uint64_t call) const;
   /// For after a step that follows reads of peers' buffers. Does not return if what was read may be wrong.
   void confirm_reads(Watch& watch) const;
 
@@ -73,7 +73,7 @@ class HostChannel {
   // Cache lines are fetched in pairs, so words with different writers sit 128 bytes apart.
   struct Seat {
     alignas(128) std::atomic<std::uint32_t> sleepers;  // Peers asleep on one of this rank's flags.
-    std::atomic<std::uint32_t> withdrawn;
+    std::atomic<std::uint64_t> withdrawn;              // The call that it gave up. It enters none after that.
     alignas(128) std::atomic<std::uint64_t> entered;
   };
 
