@@ -1,7 +1,8 @@
-"""What optimizers need in order to be right on sharded parameters."""
+"""What optimizers need in order to be right, and fast, on sharded parameters."""
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from shoal.fsdp._mesh import all_reduce_max, local_of
 from shoal.fsdp._parameters import managed_of
 from shoal.fsdp._unit import Unit
+
+# Their steps treat each element alone, and get all their tensors, state included, from `_init_group`.
+_ELEMENTWISE = (torch.optim.Adam, torch.optim.AdamW)
 
 _checked: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 _unsharded: weakref.WeakSet[Unit] = weakref.WeakSet()
@@ -43,6 +47,8 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
                     f"shoal: the optimizer holds the unsharded {managed.names[0]}, so it would train nothing. "
                     "Make the optimizer after fully_shard."
                 )
+        if type(optimizer) in _ELEMENTWISE and any(map(managed_of, _parameters_of(optimizer))):
+            vars(optimizer)["_init_group"] = functools.partial(_list_local_tensors, weakref.ref(optimizer))
         _checked.add(optimizer)
     # While a unit is unsharded, other ranks may be reading the shard that the step is about to write.
     if _unsharded:
@@ -50,6 +56,20 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
             if unit in _unsharded:
                 _unsharded.discard(unit)
                 unit.reshard()
+
+
+def _list_local_tensors(reference: Callable[[], Any], group: dict[str, Any], *lists: list[Any]) -> Any:
+    """Hands the step local tensors. The arithmetic is the same, and DTensor's dispatch costs more than it does."""
+    optimizer = reference()
+    result = type(optimizer)._init_group(optimizer, group, *lists)
+    operands = [tensors for tensors in lists[:-1] if tensors]  # The last list has the step counts.
+    if not operands or group["differentiable"] or torch.compiler.is_compiling():
+        return result
+    layouts = [[each._spec.placements if type(each) is DTensor else None for each in tensors] for tensors in operands]
+    if all(layout == layouts[0] for layout in layouts):
+        for tensors in operands:
+            tensors[:] = [each._local_tensor if type(each) is DTensor else each for each in tensors]
+    return result
 
 
 class GradScaler(torch.amp.GradScaler):

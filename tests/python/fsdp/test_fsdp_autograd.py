@@ -414,29 +414,33 @@ def test_two_models_in_one_graph_and_units_without_a_root(mode):
     run(body, mode)
 
 
-@both_residencies
-def test_compiled_blocks(mode):
+def test_compiled_blocks():
+    def shard_both_ways(model):
+        for block, shared in zip(model.blocks, (None, False), strict=True):
+            shoal.fully_shard(block, mesh=cpu_mesh(), shared_weights=shared)
+        shoal.fully_shard(model, mesh=cpu_mesh())
+
     def compile_in_place(model):
-        shard_blocks(model)
+        shard_both_ways(model)
         for block in model.blocks:
             block.compile(backend="aot_eager", fullgraph=True)
 
     def compile_then_shard(model):
         for index, block in enumerate(model.blocks):
             model.blocks[index] = torch.compile(block, backend="aot_eager", fullgraph=True)
-        shard_blocks(model)
+        shard_both_ways(model)
 
     def shard_then_compile(model):
-        shard_blocks(model)
+        shard_both_ways(model)
         for index, block in enumerate(model.blocks):
             model.blocks[index] = torch.compile(block, backend="aot_eager")
 
     def body():
         for shard in (compile_in_place, compile_then_shard, shard_then_compile):
-            twins = Twins(Net(), shard)
+            twins = Twins(Net(depth=2), shard)
             for _ in range(2):
                 twins.backward()
                 twins.step()
             twins.check_shards(*(dict(enumerate(model.parameters())) for model in twins.models()))
 
-    run(body, mode)
+    run(body)

@@ -25,6 +25,7 @@ from twins import (
     one_backward,
     run,
     shard_blocks,
+    stock_optimizer,
     whole,
 )
 
@@ -41,12 +42,19 @@ def test_resharding_choices(mode, size):
     run(body, mode, size)
 
 
-@every_mode
+@both_residencies
 def test_stock_optimizers(mode):
     def body():
-        for options in ({"fused": True}, {"foreach": True}, {"foreach": False}):
-            make = functools.partial(torch.optim.AdamW, lr=0.01, **options)
-            Twins(Net(), optimizer=lambda model, make=make: make(model.parameters())).train()
+        for options in ({"fused": True}, {"foreach": True, "amsgrad": True}, {"foreach": False}):
+            model = Net()
+            model.head.bias = nn.Parameter(torch.tensor(0.1))
+            twins = Twins(model, optimizer=lambda model: torch.optim.AdamW(model.parameters(), 0.01, **options)).train()
+            moments = (
+                {index: state["exp_avg"] for index, state in optimizer.state_dict()["state"].items()}
+                for optimizer in twins.optimizers
+            )
+            twins.check_shards(*moments)
+        Twins(Net(depth=1), optimizer=stock_optimizer).train()
 
     run(body, mode)
 
@@ -304,3 +312,12 @@ def test_an_overflow_in_one_shard_skips_the_step_everywhere(mode):
         assert scaler.get_scale() == 128
 
     run(body, mode)
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_two_hosts(replicas):
+    def body():
+        twins = Twins(Net(), mesh=hybrid_mesh(replicas)).train()
+        assert shoal.statistics(twins.model).shared_units == (4 if replicas == 2 else 0)
+
+    run(body, size=4, hosts=[0, 0, 1, 1])
