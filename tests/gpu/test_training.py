@@ -42,27 +42,59 @@ def whole_weights(model):
     return torch.cat([part.detach().flatten() for part in parts])
 
 
-def train(model, batches, optimizer=None):
+def plain_step(model, optimizer, batch):
+    model(batch).backward()
+    optimizer.step()
+
+
+def clipped_step(model, optimizer, batch):
+    model(batch).backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    optimizer.step()
+
+
+def accumulated_step(model, optimizer, batch):
+    for last, half in enumerate(batch.chunk(2)):
+        if isinstance(model, shoal.FSDPModule):
+            model.set_requires_gradient_sync(bool(last))
+        model(half).backward()
+    optimizer.step()
+
+
+def scaled_step(model, optimizer, batch):
+    scaler = shoal.GradScaler(init_scale=256.0)
+    scaler.scale(model(batch)).backward()
+    scaler.step(optimizer)
+
+
+def autocast_step(model, optimizer, batch):
+    with torch.autocast("cuda", torch.bfloat16):
+        loss = model(batch)
+    loss.backward()
+    optimizer.step()
+
+
+def train(model, batches, optimizer=None, step=plain_step):
     optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     for batch in batches:
         torch.cuda._sleep(20_000_000)  # Lets the CPU run ahead, as it does with a large model.
-        model(batch).backward()
-        optimizer.step()
+        step(model, optimizer, batch)
         optimizer.zero_grad()
     return whole_weights(model)
 
 
-def assert_matches_one_process(model, name, tolerance=1e-4):
+def assert_matches_one_process(model, name, tolerance=1e-4, step=plain_step):
     batches = random_tokens(STEPS, dist.get_world_size(), 4, 33)
     start = whole_weights(new_model().cuda())
-    expected = train(new_model().cuda(), batches.flatten(1, 2)) - start
-    actual = train(model, batches[:, dist.get_rank()]) - start
+    reference_step = plain_step if step is scaled_step else step
+    expected = train(new_model().cuda(), batches.flatten(1, 2), step=reference_step) - start
+    actual = train(model, batches[:, dist.get_rank()], step=step) - start
     error = (actual - expected).norm() / expected.norm()
     assert error < tolerance, f"{name}: the update is off by {error:.2g} of its size"
 
 
 @pytest.mark.parametrize(("backend", "size"), PLACEMENTS)
-def test_fully_shard_matches_one_process(backend, size):
+def test_strategies_match_one_process(backend, size):
     def body(rank):
         assert_matches_one_process(sharded(), "plain")
         assert_matches_one_process(sharded(reshard_after_forward=False), "kept weights")
@@ -70,6 +102,44 @@ def test_fully_shard_matches_one_process(backend, size):
         assert_matches_one_process(sharded(mp_policy=BFLOAT16), "bfloat16", tolerance=3e-2)
         assert_matches_one_process(sharded(offload_policy=shoal.CPUOffloadPolicy()), "offload")
         assert_matches_one_process(recomputing(), "recomputation")
+        assert_matches_one_process(new_model().shard(shoal.replicate, mesh=mesh()), "replicated")
+        assert_matches_one_process(new_model().cuda().shard(shoal.fully_shard), "the default mesh")
+
+    run_on_gpu(body, size, backend)
+
+
+@pytest.mark.parametrize(("backend", "size"), PLACEMENTS)
+def test_training_loops_match_one_process(backend, size):
+    def body(rank):
+        assert_matches_one_process(sharded(), "clipping", tolerance=1e-3, step=clipped_step)
+        assert_matches_one_process(sharded(), "accumulation", step=accumulated_step)
+        assert_matches_one_process(sharded(), "autocast", tolerance=3e-2, step=autocast_step)
+        float16 = shoal.MixedPrecisionPolicy(param_dtype=torch.float16)
+        assert_matches_one_process(sharded(mp_policy=float16), "loss scaling", tolerance=1e-2, step=scaled_step)
+
+    run_on_gpu(body, size, backend)
+
+
+@pytest.mark.parametrize("backend", ["nccl", "shoal"])
+def test_hybrid_sharding_matches_one_process(backend):
+    def body(rank):
+        grid = init_device_mesh("cuda", (2, 2), mesh_dim_names=("replicas", "shards"))
+        assert_matches_one_process(new_model().shard(shoal.fully_shard, mesh=grid), "hybrid")
+
+    run_on_gpu(body, 4, backend)
+
+
+@pytest.mark.parametrize(("backend", "size"), PLACEMENTS)
+def test_a_model_built_on_the_meta_device_gets_the_weights_of_one_process(backend, size):
+    def body(rank):
+        with torch.device("cuda"):
+            expected = whole_weights(new_model())
+        with torch.device("meta"):
+            model = new_model()
+        model.shard(shoal.fully_shard, mesh=mesh())
+        torch.manual_seed(0)
+        shoal.materialize(model)
+        assert torch.equal(whole_weights(model), expected)
 
     run_on_gpu(body, size, backend)
 
