@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <numeric>
+#include <string>
 #include <utility>
 
 #include "backend/arguments.hpp"
@@ -64,6 +65,17 @@ std::vector<AnyBlock> cut_rows(AnyBlock whole, const at::Tensor& tensor, at::Int
   return cut(whole, splits, rows > 0 ? whole.count / rows : 0, type_of(tensor));
 }
 
+/// A last line for the report, with the phrases by which programs and log searches know a failed monitored barrier.
+std::string monitored_summary(const comm::Error& error, int own_name) {
+  const std::vector<int>& missing = error.culprits();
+  std::string line = c10::str("\n", missing.size() == 1 ? "Rank " : "Ranks ", c10::Join(", ", missing),
+                              " failed to pass monitoredBarrier.");
+  if (error.kind() == comm::ErrorKind::Timeout && std::ranges::count(missing, own_name) == 0) {
+    line += c10::str(" Rank ", own_name, " timed out in monitoredBarrier.");
+  }
+  return line;
+}
+
 }  // namespace
 
 Backend::WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
@@ -73,7 +85,14 @@ Backend::WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
 // Every call here is monitored: its report always names all the ranks that are missing.
 void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_all_ranks*/) {
   const auto timeout = options.timeout.count() == 0 ? std::chrono::milliseconds(1) : options.timeout;
-  submit(begin(kBarrier, {}, {.async = false, .timeout = timeout}), comm::Barrier{});
+  try {
+    submit(begin(kBarrier, {}, {.async = false, .timeout = timeout}), comm::Barrier{});
+  } catch (const c10::DistBackendError&) {
+    const auto error = communicator()->error();
+    if (!error || (error->kind() != comm::ErrorKind::Timeout && error->kind() != comm::ErrorKind::PeerLost)) throw;
+    const int own_name = communicator()->describe().members[rank_].name;
+    throw c10::DistBackendError(error->what() + monitored_summary(*error, own_name));
+  }
 }
 
 Backend::WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {

@@ -104,6 +104,8 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<std::int64_t
   place_among(members, rank_, size_);
   backend::Options child = inherit(options(), as_own(wanted ? wanted : getBackendOptions()), true);
   name_members(child, communicator()->describe(), members);
+  // Survivors meet here. Otherwise a fast one would leave the old group, and a slow one would count it among the lost.
+  child.comm.group.eager = true;
   if (flags == kShrinkAbort) abort();
   return split_communicator(members, std::move(child), part_of(store_, name_subgroup(members)));
 }

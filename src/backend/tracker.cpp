@@ -93,11 +93,15 @@ void Tracker::erase_abort_hook(std::int64_t id) {
 }
 
 void Tracker::run_abort_hooks() {
-  if (aborted_.exchange(true)) return;
-  std::unique_lock lock(mutex_);
-  const auto hooks = abort_hooks_;
-  lock.unlock();
-  for (const auto& entry : hooks) run_users_code("An abort hook", *entry.second);
+  // A second thread waits for the hooks, or its error could end the process in the middle of one.
+  run_unlocked([this] {
+    const std::lock_guard running(aborting_);
+    if (aborted_.exchange(true)) return;
+    std::unique_lock lock(mutex_);
+    const auto hooks = abort_hooks_;
+    lock.unlock();
+    for (const auto& entry : hooks) run_users_code("An abort hook", *entry.second);
+  });
 }
 
 void Tracker::set_completion_hook(CompletionHook hook) {

@@ -59,6 +59,7 @@ class Tracker : public std::enable_shared_from_this<Tracker> {
   // Hooks are held by pointer because copying or dropping one takes Python's lock, which must not happen under ours.
   std::map<std::int64_t, std::shared_ptr<std::function<void()>>> abort_hooks_;
   std::shared_ptr<CompletionHook> completion_hook_;
+  std::recursive_mutex aborting_;
   std::atomic<bool> aborted_ = false;
   std::atomic<bool> has_completion_hook_ = false;
 };

@@ -31,8 +31,9 @@ std::string failure_of(const std::function<void()>& call) {
 }
 
 TEST(Harness, ReportsWhatGoesWrongInARank) {
-  EXPECT_NONFATAL_FAILURE(run_processes(2, [](int rank) { EXPECT_EQ(rank, 0) << "on purpose"; }), "rank 1 failed");
-  EXPECT_NONFATAL_FAILURE(run_processes(1, [](int) { raise(SIGKILL); }), "killed by signal");
+  EXPECT_NONFATAL_FAILURE_ON_ALL_THREADS(run_processes(2, [](int rank) { EXPECT_EQ(rank, 0) << "on purpose"; }),
+                                         "rank 1 failed");
+  EXPECT_NONFATAL_FAILURE_ON_ALL_THREADS(run_processes(1, [](int) { raise(SIGKILL); }), "killed by signal");
 }
 
 TEST(Init, AloneGivesAWorldOfOne) {

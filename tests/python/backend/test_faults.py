@@ -123,13 +123,30 @@ def test_a_death_is_named_and_survivors_shrink(env, victim, connected):
             die()
         message = failure(count_ranks if rank % 2 else lambda: dist.all_reduce(torch.ones(1), async_op=True).wait())
         assert shoal.describe()["lost"] == [victim]
-        announce(f"seen{rank}")
-        wait_for(*(f"seen{other}" for other in range(4) if other != victim))
-        survivors = dist.shrink_group([victim])
+        time.sleep(0.05 * rank)
+        survivors = dist.shrink_group(shoal.describe()["lost"])
         assert count_ranks(survivors) == count_ranks() == count_ranks(dist.new_group()) == 3
         return message
 
     agree(run(body, 4, env=env, doomed=[victim]), {victim})
+
+
+def test_survivors_carry_on_when_the_store_has_died_with_rank_0(env):
+    def body(rank):
+        if rank == 0:
+            store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+            dist.FileStore(store_path()).set("port", str(store.port))
+        else:
+            store = dist.TCPStore("127.0.0.1", int(dist.FileStore(store_path()).get("port")))
+        dist.init_process_group("shoal", store=store, rank=rank, world_size=3)
+        announce(f"ready{rank}")
+        if rank == 0:
+            wait_for("ready1", "ready2")
+            die()
+        assert blamed(failure(count_ranks)) == {0}
+        assert count_ranks(shoal.split_group(None, [[1, 2]])) == 2
+
+    run(body, 3, env=env, doomed=[0], backend=None)
 
 
 def test_a_death_ends_a_receive(env):
@@ -166,7 +183,9 @@ def test_a_monitored_barrier_names_all_who_are_missing(env):
             return wait_for("done0", "done2")
         message = failure(dist.group.WORLD.monitored_barrier, timedelta(seconds=1))
         announce(f"done{rank}")
-        return message
+        report, _, summary = message.rpartition("\n")
+        assert summary.startswith("Ranks 1, 3 failed to pass monitoredBarrier")
+        return report
 
     agree(run(body, 4, env=env), {1, 3}, "never entered")
 

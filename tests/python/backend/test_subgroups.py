@@ -7,7 +7,7 @@ import torch.distributed as dist
 from layouts import on_each_transport
 
 import shoal
-from harness import run
+from harness import run, store_path
 
 EAGER = shoal.Options(eager=True)
 
@@ -57,6 +57,31 @@ def test_a_subgroup_is_split_exactly_when_its_parent_is_connected(parent, env):
         assert state() == ("store", connected)
 
     run(body, 3, env=env, pg_options=EAGER if parent == "eager" else None)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="this torch refuses both on the CPU")
+def test_torchs_own_eagerness_and_split_group():
+    def body(rank):
+        assert state() == ("store", True)
+        group = dist.split_group(None, [[2, 0]])
+        if rank != 1:
+            assert state(group) == ("split", False)
+            assert sum_of_ranks(group) == 2
+
+    run(body, 3, device_id=torch.device("cpu", 0))
+
+
+@pytest.mark.parametrize("backend", ["shoal", "cpu:shoal,cuda:gloo"])
+def test_groups_that_are_wrapped_for_debugging_or_mixed(backend):
+    def body(rank):
+        dist.set_debug_level(dist.DebugLevel.DETAIL)
+        dist.init_process_group(backend, store=dist.FileStore(store_path()), rank=rank, world_size=2)
+        assert sum_of_ranks(None) == 1
+        for group in (dist.new_group(), shoal.split_group(None, [[0, 1]])):
+            assert state(group) == ("split", False)
+            assert sum_of_ranks(group) == 1
+
+    run(body, 2, backend=None)
 
 
 def test_splitting_makes_no_trip_to_the_store():
