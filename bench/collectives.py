@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ranks import run_ranks
 
@@ -37,6 +38,7 @@ def _checked_call(op: str, size: int, group: dist.ProcessGroup, buffers: torch.T
     source.copy_(pattern + rank)
     target.copy_(source)
     total = pattern * ranks + sum(range(ranks))
+    call: Callable[[], object]
     if op == "all_reduce":
         call, want = partial(dist.all_reduce, target, group=group), total
     elif op == "all_gather":
@@ -58,7 +60,7 @@ def through_torch(ranks: int, transport: str) -> Times:
 
     def measure() -> Times:
         os.environ["SHOAL_TRANSPORT"] = transport
-        groups = {"Gloo": dist.new_group(backend="gloo"), "Shoal": dist.new_group(backend="shoal")}
+        groups: dict[str, Any] = {name: dist.new_group(backend=name.lower()) for name in ("Gloo", "Shoal")}
         times: Times = defaultdict(dict)
         for size in SIZES:
             buffers = torch.empty(2, max(size // 4 // ranks, 1) * ranks)
