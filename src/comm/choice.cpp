@@ -40,6 +40,8 @@ bool ride_on_agreement(std::size_t bytes, int phases, int hosts, std::size_t chu
   return rounds * bytes <= phases * (rounds * bytes_per_hop(chunk_bytes) + bytes - (bytes >> rounds));
 }
 
+bool broadcast_along_tree(int hosts) { return rounds_between(hosts) <= 2; }
+
 // Each window pays for all its rounds' latency, so it grows with their number.
 std::size_t window_bytes(int hosts, std::size_t chunk_bytes) { return 4 * chunk_bytes * rounds_between(hosts); }
 

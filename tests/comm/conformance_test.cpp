@@ -244,8 +244,8 @@ TEST_P(Conformance, RandomCallsMatchTheReference) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Layouts, Conformance,
-                         testing::Values("a", "aa", "aaa", "aaaa", "aaaaaaa", "ab", "abc", "abcd", "abcdefg", "aabb",
-                                         "aaabcc", "abab", "aaaaabbccc", "abcdeab"),
+                         testing::Values("a", "aa", "aaa", "aaaa", "aaaaaaa", "ab", "abc", "abcd", "abcdefg",
+                                         "abcdefghia", "aabb", "aaabcc", "abab", "aaaaabbccc", "abcdeab"),
                          [](const auto& info) { return info.param; });
 
 TEST(ConformanceAtScale, DefaultChunkWithLargeBuffers) {

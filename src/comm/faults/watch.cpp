@@ -75,9 +75,9 @@ bool Patience::linger() {
     since_ = now;
   }
   // A progress thread shares its core with computation. Yielding would cost it a whole time slice, whereas on waking
-  // from sleep it is scheduled at once.
-  if (!eager_ || now - since_ > std::chrono::microseconds(1000)) return false;
-  sched_yield();
+  // from sleep it is scheduled at once. So it only spins, for about as long as a sleep and a wake-up take.
+  if (now - since_ > std::chrono::microseconds(eager_ ? 1000 : 20)) return false;
+  if (eager_) sched_yield();
   return true;
 }
 

@@ -61,6 +61,11 @@ std::shared_ptr<Mapping> Executor::dispatch(const Plan& plan, Watch& watch) {
       return region;
     }
     case CallKind::Broadcast:
+      if (cluster_) {
+        broadcast(*cluster_, watch, plan.inputs[0], plan.outputs);
+        break;
+      }
+      [[fallthrough]];
     case CallKind::AllGather:
       gather_all(watch, plan.inputs[0], plan.outputs);
       break;

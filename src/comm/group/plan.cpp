@@ -1,9 +1,13 @@
 #include "comm/group/plan.hpp"
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
 #include <stdexcept>
 #include <string>
+#include <utility>
 #include <variant>
+#include <vector>
 
 #include "comm/hash.hpp"
 
@@ -24,6 +28,18 @@ bool overlap(const Extent& a, const Extent& b) {
 void require_apart_or(const Extent& part, const Extent& whole, std::size_t offset) {
   require(!overlap(part, whole) || part.data == whole.data + offset,
           "the input and the output overlap, and not as an in-place call");
+}
+
+/// Whether an extent marked true overlaps one marked false.
+bool kinds_overlap(std::vector<std::pair<Extent, bool>> extents) {
+  std::ranges::sort(extents, {}, [](const auto& entry) { return entry.first.data; });
+  std::array<Extent, 2> furthest;
+  for (const auto& [extent, kind] : extents) {
+    if (overlap(extent, furthest[kind ? 0 : 1])) return true;
+    Extent& same = furthest[kind ? 1 : 0];
+    if (extent.bytes > 0 && extent.data + extent.bytes > same.data + same.bytes) same = extent;
+  }
+  return false;
 }
 
 std::size_t checked_product(std::size_t a, std::size_t b) {
@@ -132,14 +148,14 @@ class Planner {
     begin(CallKind::AllToAll, call.type, 0);
     add_blocks(plan_.inputs, call.inputs, true);
     add_blocks(plan_.outputs, call.outputs, true);
-    for (int from = 0; from < members_.size(); ++from) {
-      for (int to = 0; to < members_.size(); ++to) {
-        const Extent input = extent_of(call.inputs[from], call.type);
-        const Extent output = extent_of(call.outputs[to], call.type);
-        const bool stays = from == members_.me && to == members_.me && input.data == output.data;
-        require(stays || !overlap(input, output), "an all-to-all's inputs and outputs must not overlap");
-      }
+    std::vector<std::pair<Extent, bool>> buffers;
+    for (int member = 0; member < members_.size(); ++member) {
+      const Extent input = extent_of(call.inputs[member], call.type);
+      const Extent output = extent_of(call.outputs[member], call.type);
+      buffers.emplace_back(input, false);
+      if (member != members_.me || input.data != output.data) buffers.emplace_back(output, true);
     }
+    require(!kinds_overlap(std::move(buffers)), "an all-to-all's inputs and outputs must not overlap");
   }
 
  private:

@@ -1,3 +1,5 @@
+#include <sched.h>
+
 #include <algorithm>
 
 #include "comm/faults/watch.hpp"
@@ -19,7 +21,10 @@ bool Request::done() const { return state_->done.load(std::memory_order_acquire)
 void Request::wait() const { wait_for(Milliseconds::max()); }
 
 bool Request::wait_for(Milliseconds patience) const {
-  const Instant deadline = Clock::now() + bounded(patience);
+  const Instant start = Clock::now();
+  const Instant deadline = start + bounded(patience);
+  // A short call is over sooner than this thread could sleep and be woken.
+  while (!done() && Clock::now() < std::min(deadline, start + std::chrono::microseconds(100))) sched_yield();
   while (!done()) {
     std::unique_lock lock(state_->mutex);
     if (state_->changed.wait_until(lock, std::min(deadline, Clock::now() + kNap), [this] { return done(); })) break;
@@ -28,7 +33,8 @@ bool Request::wait_for(Milliseconds patience) const {
     // The call still owns its buffers, so an interrupt fails the group and the wait goes on until the call notices.
     if (const std::shared_ptr<Health> health = state_->health.lock()) health->while_blocked(state_->peer);
   }
-  if (state_->outcome.error) throw Error(*state_->outcome.error);
+  // A plain copy would share its text by a count that ThreadSanitizer cannot see, and draw a false report.
+  if (const auto& error = state_->outcome.error) throw Error(error->kind(), error->what(), error->culprits());
   return true;
 }
 

@@ -1,8 +1,6 @@
 // All-gather inside the host, recursive doubling along each lane, all-gather inside the host. Cost, with h hosts and
 // b bytes in all: the agreement, then log2 h hops in which a host receives b (h - 1) / h in all. A host with a guest
 // also sends it b. Every byte is received straight into the output.
-//
-// With one stream that is not empty this is a broadcast along a binomial tree, whose root sends b log2 h.
 
 #include <array>
 
@@ -85,8 +83,7 @@ void gather_on_agreement(Cluster& cluster, Watch& watch, Stream input, const Str
   padded.add({nullptr, before});
   padded.add(input);
   padded.add({nullptr, bytes_in(outputs.all()) - padded.bytes(0)});
-  const Extent whole =
-      agree(cluster, watch, padded[0], Stages(Recipe{{DataType::UInt8, DataType::UInt8, ReduceOp::BitOr}}));
+  const Extent whole = agree(cluster, watch, padded[0], Stages(kOverlay));
   Cursor target(outputs.all());
   cluster.host.kernels.unpack(target, whole.data, whole.bytes);
 }

@@ -37,9 +37,10 @@ void all_reduce(Cluster& cluster, Watch& watch, Extent input, Extent output, con
   const int members = watch.health().members().size();
   const std::size_t all_lanes = window_bytes(topology.hosts(), cluster.host.chunk_bytes) * topology.lanes();
   const std::size_t window = all_lanes / size_of(stages.accumulator) * size_of(recipe.formula.input);
+  Cursor source({&input, 1});
   for (std::size_t offset = 0; offset < input.bytes; offset += window) {
     const std::size_t bytes = clip(input.bytes, offset, window);
-    cut_into_blocks(topology, members, {input.data + offset, bytes}, cluster.window);
+    cut_into_blocks(topology, members, source.take(bytes), cluster.window);
     cut_into_blocks(topology, members, output.data ? Extent{output.data + offset, bytes} : cluster.unwanted.take(bytes),
                     cluster.results);
     scatter_by_halving(cluster, watch, cluster.window, cluster.results[cluster.me], stages);

@@ -92,6 +92,9 @@ struct Stages {
   Formula last;
 };
 
+/// Combines buffers of which all but one hold zeros at each place.
+inline constexpr Recipe kOverlay{{DataType::UInt8, DataType::UInt8, ReduceOp::BitOr}};
+
 /// Opens every call, along one pattern whatever the call is, so that ranks which disagree still meet. It returns only
 /// once all members have entered with the same signature. On the way it sums `input`, which may be empty, and gives
 /// the totals, which last until the next call.
@@ -100,6 +103,7 @@ void agree(Cluster& cluster, Watch& watch);
 
 /// These are whole calls, which begin with the agreement.
 void all_gather(Cluster& cluster, Watch& watch, Stream input, const Streams& outputs);
+void broadcast(Cluster& cluster, Watch& watch, Stream input, const Streams& outputs);
 void reduce_scatter(Cluster& cluster, Watch& watch, const Streams& inputs, Stream output, const Recipe& recipe);
 /// A rank that does not want the result, as in a reduce, gives an output with null data.
 void all_reduce(Cluster& cluster, Watch& watch, Extent input, Extent output, const Recipe& recipe);

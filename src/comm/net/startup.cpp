@@ -160,15 +160,23 @@ class Root : Attendee {
 
   /// A guest that cannot take the message in time finds the connection closed, and reports that.
   void tell_all(Body body) {
+    // A table grows with the group, so only so many copies of it may wait to be sent.
+    constexpr std::size_t kMostAtOnce = 64;
     const std::string encoded = encode(Message{std::move(body)});
-    for (auto& [rank, link] : guests_) link.send(encoded);
-    for (const Instant deadline = Clock::now() + timeout_; Clock::now() < deadline;) {
-      std::vector<pollfd> unsent;
-      for (auto& [rank, link] : guests_) {
-        link.flush();
-        if (link.has_unsent()) unsent.push_back({link.socket().get(), POLLOUT, 0});
+    const Instant deadline = Clock::now() + timeout_;
+    std::vector<decltype(guests_)::node_type> sending;
+    while (!guests_.empty() || !sending.empty()) {
+      while (!guests_.empty() && sending.size() < kMostAtOnce) {
+        sending.emplace_back(guests_.extract(guests_.begin())).mapped().send(encoded);
       }
-      if (unsent.empty() || settings_.interrupted()) return;
+      std::vector<pollfd> unsent;
+      for (auto& guest : sending) {
+        guest.mapped().flush();
+        if (guest.mapped().has_unsent()) unsent.push_back({guest.mapped().socket().get(), POLLOUT, 0});
+      }
+      std::erase_if(sending, [](const auto& guest) { return !guest.mapped().has_unsent(); });
+      if (unsent.empty()) continue;
+      if (Clock::now() > deadline || settings_.interrupted()) return;
       wait_for_any(unsent, kStartupTick);
     }
   }
