@@ -31,6 +31,9 @@ if(SHOAL_SANITIZE)
   add_link_options(-fsanitize=${SHOAL_SANITIZE})
 endif()
 
+add_library(shoal_relative_paths INTERFACE)
+target_compile_options(shoal_relative_paths INTERFACE "-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=")
+
 function(shoal_add_if_present directory)
   if(EXISTS "${PROJECT_SOURCE_DIR}/${directory}/CMakeLists.txt")
     add_subdirectory(${directory})
@@ -48,6 +51,9 @@ function(shoal_add_layer layer)
     PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>"
     PRIVATE "${PROJECT_SOURCE_DIR}/src")
   set_property(GLOBAL APPEND PROPERTY SHOAL_LAYERS ${layer})
+  # Unity files include by absolute path, which would reach __FILE__ and keep clones from sharing ccache's results.
+  target_link_libraries(shoal_${layer} PRIVATE
+    "$<BUILD_INTERFACE:$<$<BOOL:$<TARGET_PROPERTY:shoal_${layer},UNITY_BUILD>>:shoal_relative_paths>>")
 endfunction()
 
 # Makes a GoogleTest program from every source in the calling directory, and one CTest test that runs it.

@@ -42,10 +42,13 @@ def parsing_flags(command: str) -> tuple[str, ...]:
 def find_units(build: Path) -> dict[Unit, list[Path]]:
     units = defaultdict(list)
     for entry in json.loads((build / "compile_commands.json").read_text()):
-        source = Path(entry["file"])
+        sources = [Path(entry["file"])]
+        if sources[0].parent.name == "Unity":  # One of CMake's own batches.
+            sources = [Path(name) for name in re.findall(r'#include "(.*)"', sources[0].read_text())]
         target = re.search(r"-o \S*CMakeFiles/([^/]+)\.dir/", entry["command"])
-        if target and not source.is_relative_to(build) and not source.is_relative_to(ROOT / ".deps"):
-            units[Unit(target[1], parsing_flags(entry["command"]))].append(source)
+        for source in sources:
+            if target and not source.is_relative_to(build) and not source.is_relative_to(ROOT / ".deps"):
+                units[Unit(target[1], parsing_flags(entry["command"]))].append(source)
     return units
 
 
