@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from shoal import _C
+from shoal._C import fsdp as native
 from shoal.fsdp._casts import cast, map_tensors
 from shoal.fsdp._unit import Unit
 
@@ -31,7 +31,7 @@ def run_forward(unit: Unit, function: Callable[..., Any], args: tuple[Any, ...],
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _start(unit: Unit) -> "_C.fsdp.Root":
+def _start(unit: Unit) -> native.Root:
     return unit.tree.start()
 
 
@@ -43,7 +43,7 @@ def _cast_inputs(unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _copy_weights(root: "_C.fsdp.Root", output: Any) -> Any:
+def _copy_weights(root: native.Root, output: Any) -> Any:
     """A model may return a weight, for a fused loss, but weights have no data once the pass is over."""
     return map_tensors(output, lambda tensor: tensor.clone() if root.is_weight(tensor) else tensor)
 

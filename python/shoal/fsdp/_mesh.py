@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
-from shoal import _C
+from shoal._C import fsdp as native
 
 # Keyed by the sharding group, so that all units use one smaller group and it ends with its parent.
 _reshard_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[int, dist.ProcessGroup]]
@@ -54,8 +54,8 @@ class Groups:
                 smaller[reshard_size] = DeviceMesh(mesh.device_type, mesh.mesh.reshape(-1, reshard_size)).get_group(1)
             self.reshard = smaller[reshard_size]
 
-    def core(self) -> "_C.fsdp.Mesh":
-        return _C.fsdp.Mesh(self.device, self.shard, self.replicas, self.reshard)
+    def core(self) -> native.Mesh:
+        return native.Mesh(self.device, self.shard, self.replicas, self.reshard)
 
     def spec(self, shape: Sequence[int], dtype: torch.dtype) -> DTensorSpec:
         last = Shard(0) if self.shard is not None and shape else Replicate()

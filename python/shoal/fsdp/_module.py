@@ -57,7 +57,7 @@ class FSDPModule(fsdp2.FSDPModule):
         root.unshard(unit.core, async_op)
         unit.unsharded = True
         _optimizers.reshard_before_step(unit)
-        return _Handle(lambda: unit.unsharded and root.unshard(unit.core, False)) if async_op else None
+        return _Handle(lambda: root.unshard(unit.core, False) if unit.unsharded else None) if async_op else None
 
     def reshard(self) -> None:
         """Puts this unit's shards back in its modules, and releases gathered weights."""
@@ -300,7 +300,7 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
 
 
 @functools.cache
-def _sharded_class(original: type[nn.Module]) -> type[nn.Module]:
+def _sharded_class(original: type) -> type[nn.Module]:
     # Hugging Face knows this prefix, and looks for a model's source in the module of its class.
     members = {"_shoal_original_class": original, "__module__": original.__module__}
     return types.new_class(f"FSDP{original.__name__}", (FSDPModule, original), exec_body=lambda ns: ns.update(members))
@@ -309,5 +309,5 @@ def _sharded_class(original: type[nn.Module]) -> type[nn.Module]:
 def attach(unit: Unit) -> None:
     for module in unit.modules:
         module.__dict__["_shoal_unit"] = unit
-        module.__class__ = _sharded_class(type(module))
+        module.__class__ = _sharded_class(cast(type, type(module)))
         _state_dict.register_hooks(module)

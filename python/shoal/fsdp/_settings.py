@@ -11,14 +11,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from torch.distributed.tensor import DTensor, Shard
 
-from shoal import _C
+from shoal._C import fsdp as native
 from shoal.fsdp._mesh import Groups
 from shoal.fsdp._parameters import is_dense
 
 _BACKWARD_PREFETCH = {
-    "pre": _C.fsdp.BackwardPrefetch.PRE,
-    "post": _C.fsdp.BackwardPrefetch.POST,
-    None: _C.fsdp.BackwardPrefetch.NONE,
+    "pre": native.BackwardPrefetch.PRE,
+    "post": native.BackwardPrefetch.POST,
+    None: native.BackwardPrefetch.NONE,
 }
 
 # FSDP2 changed what reduce_dtype=None means. A model keeps its numerics when it switches to Shoal.
@@ -121,14 +121,14 @@ class Settings:
     def groups(self) -> Groups:
         return Groups(self.mesh, replicated=self.replicated, reshard_size=self.reshard_size)
 
-    def core(self, device: torch.device, parameters: Sequence[nn.Parameter]) -> "_C.fsdp.UnitOptions":
+    def core(self, device: torch.device, parameters: Sequence[nn.Parameter]) -> native.UnitOptions:
         param_dtype, reduce_dtype = self.mp_policy.param_dtype, self.mp_policy.reduce_dtype
         dtypes = [parameter.dtype for parameter in parameters if parameter.is_floating_point()]
         if reduce_dtype is None and param_dtype is not None and dtypes and _REDUCES_IN_ORIGINAL_DTYPE:
             reduce_dtype = reduce(torch.promote_types, dtypes)
-        options = _C.fsdp.UnitOptions(device, param_dtype, reduce_dtype)
+        options = native.UnitOptions(device, param_dtype, reduce_dtype)
         choice = self.reshard_after_forward
-        options.reshard_after_forward = choice > 1 if type(choice) is int else choice
+        options.reshard_after_forward = choice if choice is None or isinstance(choice, bool) else choice > 1
         options.reshard_size = self.reshard_size
         options.offload, options.pin_memory = self.offloads, getattr(self.offload_policy, "pin_memory", True)
         options.shared_weights = self.shared_weights

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
-from shoal import _C
+from shoal._C import fsdp as native
 from shoal.fsdp._parameters import Managed, managed_at
 from shoal.fsdp._uninitialised import Uninitialised
 
@@ -21,9 +21,9 @@ class Tree:
     def __init__(self, top: Unit) -> None:
         earlier = list(dict.fromkeys(unit.tree for unit in (*top.children, *top.lenders)))
         self.units: list[Unit] = [top, *(unit for tree in earlier for unit in tree.units)]
-        self.core: _C.fsdp.Root | None = None
+        self.core: native.Root | None = None
         # The same as `core`, unless something must be checked before the next pass.
-        self.ready: _C.fsdp.Root | None = None
+        self.ready: native.Root | None = None
         self.uninitialised = Uninitialised()
         for tree in earlier:
             self.uninitialised.absorb(tree.uninitialised)
@@ -33,12 +33,12 @@ class Tree:
         for unit in self.units:
             unit.tree = self
 
-    def start(self) -> _C.fsdp.Root:
+    def start(self) -> native.Root:
         if self.ready is None:
             if self.core is None:
                 self._name_all()
             self.uninitialised.finish(self.named_modules(), self.units[0].groups.mesh)
-            self.core = self.ready = self.core or _C.fsdp.Root([unit.core for unit in self.units])
+            self.core = self.ready = self.core or native.Root([unit.core for unit in self.units])
         return self.ready
 
     def named_modules(self) -> Iterator[tuple[str, nn.Module]]:

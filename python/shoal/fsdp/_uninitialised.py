@@ -120,7 +120,7 @@ class _Unfilled(DTensor):
     __slots__ = ()
 
     @classmethod
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         # DTensor's dispatcher knows only its exact class.
@@ -145,7 +145,7 @@ class _Unfilled(DTensor):
             _keep_own_rows(function(whole, *args[1:], **kwargs), target)
             return target
         if name in ("__getitem__", "__setitem__") and not (target.requires_grad and torch.is_grad_enabled()):
-            whole = target.detach().full_tensor()
+            whole = target.full_tensor().detach()
             result = function(whole, *args[1:])
             _keep_own_rows(whole, target)
             return None if result is None else _Part.of(result, whole, target)

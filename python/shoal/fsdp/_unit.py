@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from shoal import _C
+from shoal._C import fsdp as native
 from shoal.fsdp._collectives import Collective
 from shoal.fsdp._mesh import make_dtensor
 from shoal.fsdp._parameters import Managed, Slice, managed_at
@@ -100,14 +100,14 @@ class Unit:
             self.named[top][name] = managed
             yield managed, parameters, key
 
-    def _make_core(self, inner: list[nn.Module]) -> _C.fsdp.Unit:
+    def _make_core(self, inner: list[nn.Module]) -> native.Unit:
         wholes = {managed.names[0]: managed.whole for managed in self.parameters if managed.whole is not None}
         options = self.settings.core(self.groups.device, list(wholes.values()))
         options.writes_weights = self.settings.writes_weights or any(
             isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None for module in inner
         )
         described = [(name, whole, self.settings.keeps_dtype(name, whole)) for name, whole in wholes.items()]
-        return _C.fsdp.Unit(self, self.name, described, self.groups.core(), options)
+        return native.Unit(self, self.name, described, self.groups.core(), options)
 
     def _make_shards(self) -> None:
         by_name = {managed.names[0]: managed for managed in self.parameters}
