@@ -1,4 +1,4 @@
-"""Runs clang-tidy on everything that a build compiles.
+"""Runs clang-tidy on all code but that which needs CUDA.
 
 Most of its time goes to LibTorch's headers, so the sources of a target are checked as one translation unit. Names in
 anonymous namespaces must therefore be unique within a target.
@@ -49,6 +49,10 @@ def find_units(build: Path) -> dict[Unit, list[Path]]:
         for source in sources:
             if target and not source.is_relative_to(build) and not source.is_relative_to(ROOT / ".deps"):
                 units[Unit(target[1], parsing_flags(entry["command"]))].append(source)
+    # Fuzzers and users' projects have builds of their own. The top layer's flags reach every header that they need.
+    flags = next(unit.flags for unit in units if unit.target == "shoal_checkpoint")
+    for source in (*ROOT.glob("tests/*/fuzz/*.cpp"), *ROOT.glob("tests/install/*/*.cpp")):
+        units[Unit(source.stem, flags)].append(source)
     return units
 
 
