@@ -26,6 +26,8 @@ void throw_if_interrupted() {
   if (interruption) std::rethrow_exception(std::exchange(interruption, nullptr));
 }
 
+bool interpreter_has_ended() { return installed.has_ended && installed.has_ended(); }
+
 void run_unlocked(const std::function<void()>& waiting) {
   if (installed.run_unlocked) {
     installed.run_unlocked(waiting);

@@ -11,6 +11,7 @@ struct Interpreter {
   void (*check_signals)() = nullptr;
   /// Runs something that waits for other threads, without the lock that they may need.
   void (*run_unlocked)(const std::function<void()>&) = nullptr;
+  bool (*has_ended)() = nullptr;
 };
 
 void install(const Interpreter& interpreter);
@@ -23,5 +24,8 @@ bool interrupted();
 void throw_if_interrupted();
 
 void run_unlocked(const std::function<void()>& waiting);
+
+/// Whether the process is exiting and can no longer run, or even drop, a callback of the user's.
+bool interpreter_has_ended();
 
 }  // namespace shoal::backend

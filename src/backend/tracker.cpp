@@ -5,6 +5,7 @@
 #include <chrono>
 #include <exception>
 #include <utility>
+#include <vector>
 
 #include "backend/interpreter.hpp"
 
@@ -20,6 +21,13 @@ void run_users_code(const char* what, const Function& function) {
   } catch (const std::exception& error) {
     TORCH_WARN(what, " threw: ", error.what());
   }
+}
+
+void abandon(std::function<void()> job) {
+  static std::mutex mutex;
+  static auto& never_destroyed = *new std::vector<std::function<void()>>();
+  const std::lock_guard lock(mutex);
+  never_destroyed.push_back(std::move(job));
 }
 
 }  // namespace
@@ -48,6 +56,8 @@ void Tracker::wait_until_idle() {
 }
 
 void Tracker::post(std::function<void()> job) {
+  // Unanswered receives fail as the exiting interpreter drops their group.
+  if (interpreter_has_ended()) return abandon(std::move(job));
   std::unique_lock lock(mutex_);
   if (stopped_) {
     lock.unlock();
@@ -96,7 +106,7 @@ void Tracker::run_abort_hooks() {
   // A second thread waits for the hooks, or its error could end the process in the middle of one.
   run_unlocked([this] {
     const std::lock_guard running(aborting_);
-    if (aborted_.exchange(true)) return;
+    if (aborted_.exchange(true) || interpreter_has_ended()) return;
     std::unique_lock lock(mutex_);
     const auto hooks = abort_hooks_;
     lock.unlock();

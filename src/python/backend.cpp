@@ -125,7 +125,7 @@ class LabelScope {
 }  // namespace
 
 void bind_backend(py::module_& module) {
-  backend::install({check_signals, run_without_lock});
+  backend::install({check_signals, run_without_lock, [] { return !Py_IsInitialized(); }});
   bind_options(module);
 
   // Not declared as multiple inheritance, which pybind11 cannot do with intrusive_ptr. c10d's base must stay the first.

@@ -103,5 +103,6 @@ if __name__ == "__main__":
         *(tensor_parallelism, pipelining, distributed_checkpoint),
     ):
         scenario(dist.get_rank())
-    # The process exits with its groups alive, and a call that nobody waits for.
+    # The process exits with its groups alive, a receive that nobody answers and a call that nobody waits for.
+    dist.irecv(torch.ones(1), dist.get_rank(), tag=1).get_future().then(lambda _: None)
     dist.all_reduce(torch.ones(100_000), async_op=True).get_future().then(lambda _: print("all scenarios passed"))
