@@ -220,8 +220,8 @@ def test_ctrl_c_raises_keyboard_interrupt(env, call):
             return wait_for("done")
         signal.signal(signal.SIGINT, signal.default_int_handler)
         began = time.monotonic()
-        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
             BLOCKED_CALLS[call]()
         assert time.monotonic() - began < AT_ONCE
         announce("done")
