@@ -37,7 +37,7 @@ def prepare(optimizer: Optimizer, loaded: native.OptimizerState, held: list[Held
     """Decodes what was loaded. The optimizer changes only when the result is called."""
     tensors = loaded.tensors
     all_settings = [decode(group.settings, tensors) for group in loaded.groups]
-    step_on_device = set()
+    step_on_device: set[int] = set()
     for group, settings in zip(optimizer.param_groups, all_settings, strict=True):
         for key, value in settings.items():
             if isinstance(value, torch.Tensor) and isinstance(group.get(key), torch.Tensor):

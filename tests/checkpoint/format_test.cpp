@@ -1,0 +1,187 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cstring>
+#include <fstream>
+#include <numeric>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "checkpoint/format/blocks.hpp"
+#include "checkpoint/format/folder.hpp"
+#include "checkpoint/format/plan.hpp"
+#include "checkpoint/format/safetensors.hpp"
+#include "checkpoint/scratch.hpp"
+#include "shoal/checkpoint/offline.hpp"
+
+namespace shoal::checkpoint {
+namespace {
+
+using test::refuses;
+using test::Scratch;
+using enum CheckpointError::Kind;
+
+/// Bytes that tell which tensor they belong to, and where.
+std::string pattern(const Offer& offer, Range range) {
+  std::string bytes;
+  const auto width = offer.type.element_bytes();
+  for (auto i = range.first * width; i < range.end() * width; ++i)
+    bytes += static_cast<char>(i * 7 + offer.names[0].back());
+  return bytes;
+}
+
+/// Does every rank's part of a save in turn.
+Checkpoint write_checkpoint(const fs::path& root, const std::vector<std::vector<Offer>>& offers, int block_bytes) {
+  Plan plan = plan_save(offers);
+  plan.manifest.block_bytes = block_bytes;
+  const std::string draft = begin_draft(root);
+  for (int rank = 0; rank < std::ssize(offers); ++rank) {
+    const FileLayout layout = lay_out_file(rank, parse_offers(print_offers(offers[rank])), plan.duties[rank]);
+    BlockWriter writer(root / draft / rank_file_name(rank), block_bytes);
+    writer.append(layout.header);
+    for (const auto& slot : layout.slots)
+      writer.append(pattern(offers[rank][slot.offer], offers[rank][slot.offer].range));
+    plan.manifest.files[rank].checksums = writer.finish();
+  }
+  commit_draft(root, draft, plan.manifest, 1);
+  const fs::path folder = root / find_checkpoint(root);
+  return open_checkpoint(folder, read_manifest_text(folder));
+}
+
+std::vector<std::vector<Offer>> two_halves() {
+  return {{{{"model/a"}, {"F32", {5, 2}}, {0, 6}}}, {{{"model/a"}, {"F32", {5, 2}}, {6, 4}}}};
+}
+
+void overwrite(const fs::path& path, const std::string& contents) { std::ofstream(path, std::ios::binary) << contents; }
+
+TEST(Format, AnyRangeOfAnyShardingReadsBack) {
+  for (unsigned seed = 0; seed < 30; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    const auto below = [&](std::int64_t bound) { return static_cast<std::int64_t>(random() % bound); };
+    const auto shards = 1 + below(3);
+    std::vector<std::vector<Offer>> offers(shards * (1 + below(2)));
+    for (char name = 'a'; name < 'g'; ++name) {
+      TensorType type{std::vector{"U8", "BF16", "F32", "I64", "C128"}[below(5)]};
+      for (auto dimensions = below(4); dimensions > 0; --dimensions) type.shape.push_back(below(7));
+      std::vector<std::int64_t> cuts{0, type.elements()};
+      for (int i = 1; i < shards; ++i) cuts.push_back(below(type.elements() + 1));
+      std::sort(cuts.begin(), cuts.end());
+      for (std::size_t rank = 0; rank < offers.size(); ++rank) {
+        const auto shard = rank % shards;
+        offers[rank].push_back({{std::string("model/") + name}, type, {cuts[shard], cuts[shard + 1] - cuts[shard]}});
+      }
+    }
+    const Scratch scratch;
+    const Checkpoint saved = write_checkpoint(scratch / "run", offers, 16 << below(4));
+    export_checkpoint(scratch / "run", scratch / "out");
+    const auto exported = list_pretrained(scratch / "out");
+    const std::string exported_bytes = read_file(scratch / "out/model.safetensors", kMaxBytes);
+
+    ASSERT_EQ(saved.manifest.tensors.size(), offers[0].size());
+    for (std::size_t i = 0; i < offers[0].size(); ++i) {
+      const Offer& offer = offers[0][i];
+      const auto first = below(offer.type.elements() + 1);
+      const Range range{first, below(offer.type.elements() - first + 1)};
+      std::string read(range.count * offer.type.element_bytes(), '?');
+      std::vector<Extent> extents;
+      add_extents(extents, saved.manifest.tensors[i], range,
+                  [&](std::int64_t done, std::string_view bytes) { read.replace(done, bytes.size(), bytes); });
+      read_extents(saved, extents);
+      EXPECT_EQ(read, pattern(offer, range));
+      const HeaderEntry& entry = exported.at(offer.names[0].substr(6)).entry;
+      EXPECT_EQ(entry.type, offer.type);
+      EXPECT_EQ(exported_bytes.substr(entry.offset, entry.type.bytes()), pattern(offer, {0, offer.type.elements()}));
+    }
+  }
+}
+
+TEST(Format, ReplicasShareTheWritingAndDifferingValuesAreKept) {
+  const auto whole = [](const char* name, std::uint64_t checksum) {
+    return Offer{{name}, {"F32", {8}}, {0, 8}, checksum};
+  };
+  const Plan plan =
+      plan_save({{whole("a", 1), whole("b", 1), whole("c", 1)}, {whole("a", 1), whole("b", 1), whole("c", 2)}});
+  EXPECT_EQ(plan.duties, (std::vector<std::string>{"w-w", "-wo"}));
+  EXPECT_EQ(plan.manifest.tensors.back().names[0], "rank/1/c");
+}
+
+TEST(Format, ShardsThatDoNotMakeUpTheTensorAreRefused) {
+  auto offers = two_halves();
+  EXPECT_TRUE(refuses([&] { plan_save({offers[0]}); }, Unfit, "shards of model/a"));
+  offers[1][0].range = {4, 6};
+  EXPECT_TRUE(refuses([&] { plan_save(offers); }, Unfit, "shards of model/a"));
+  offers[1][0].type.shape = {10};
+  EXPECT_TRUE(refuses([&] { plan_save(offers); }, Unfit, "F32[10] on rank 1"));
+}
+
+TEST(Format, EveryFlippedByteOfEveryFileIsFoundByExactlyOneShare) {
+  const Scratch scratch;
+  const Checkpoint saved = write_checkpoint(scratch / "run", two_halves(), 32);
+  for (const std::string& name : list_folder(saved.folder)) {
+    const std::string original = read_file(saved.folder / name, kMaxBytes);
+    for (std::size_t at = 0; at < original.size(); ++at) {
+      std::string damaged = original;
+      damaged[at] ^= 0x10;
+      overwrite(saved.folder / name, damaged);
+      ASSERT_TRUE(refuses([&] { verify_checkpoint(scratch / "run"); }, Damaged, name)) << name << " at " << at;
+      const int shares = 1 + static_cast<int>(at % 7);
+      int found = 0;
+      for (int share = 0; share < shares; ++share) {
+        found += refuses([&] { verify_share(saved, share, shares); }, Damaged, name) ? 1 : 0;
+      }
+      ASSERT_EQ(found, name == kManifestName ? 0 : 1);
+    }
+    overwrite(saved.folder / name, original);
+  }
+  EXPECT_EQ(verify_checkpoint(scratch / "run"), saved.folder);
+}
+
+TEST(Format, ManifestsThatAreSealedButUnsoundAreRefused) {
+  const Scratch scratch;
+  const std::string text = print_manifest(write_checkpoint(scratch / "run", two_halves(), 4096).manifest);
+  const auto with = [&](const std::string& from, const std::string& to) {
+    std::string changed = text;
+    changed.replace(changed.find(from), from.size(), to);
+    seal_manifest(changed);
+    return [changed] { parse_manifest(changed); };
+  };
+  EXPECT_TRUE(refuses(with("\"version\": 1", "\"version\": 2"), Unfit, "version 2 is newer"));
+  EXPECT_TRUE(refuses(with("rank-00001", "../secret"), Damaged, "not rank-00001"));
+  EXPECT_TRUE(refuses(with("[5,2]", "[5,3]"), Damaged, "exactly once"));
+  EXPECT_TRUE(refuses(with("[5,2]", "[4294967296,4294967296]"), Damaged, "too large"));
+  EXPECT_TRUE(refuses(with("[1,128,", "[1,132,"), Damaged, "outside its file"));
+  EXPECT_TRUE(refuses(with("[1,128,", "[0,128,"), Damaged, "overlap"));
+  EXPECT_TRUE(refuses(with("4096", "0"), Damaged, "block_bytes"));
+  EXPECT_TRUE(refuses(with("4096", std::string(100000, '[')), Damaged, "64 levels"));
+  EXPECT_NO_THROW(with("\"version\": 1", "\"version\": 1, \"added_later\": {}")());
+}
+
+TEST(Format, UnsoundSafetensorsFilesAreRefused) {
+  const Scratch scratch;
+  const fs::path path = scratch / "model.safetensors";
+  const auto file_of = [&](const std::string& contents) {
+    overwrite(path, contents);
+    return [&] { list_pretrained(path); };
+  };
+  const auto with = [&](const std::string& fields, std::size_t data_bytes) {
+    const std::string json = R"({"a":{)" + fields + "}}";
+    return file_of(static_cast<char>(json.size()) + std::string(7, '\0') + json + std::string(data_bytes, 'x'));
+  };
+  const std::string sound = R"("dtype":"F32","shape":[2],"data_offsets":[0,8])";
+  EXPECT_NO_THROW(with(sound, 8)());
+  EXPECT_TRUE(refuses(with(sound, 7), Damaged, "truncated before the end of a"));
+  EXPECT_TRUE(refuses(with(sound, 9), Damaged, "unused"));
+  EXPECT_TRUE(refuses(with(R"("dtype":"F32","shape":[3],"data_offsets":[0,8])", 8), Damaged, "do not fit its shape"));
+  EXPECT_TRUE(refuses(with(R"("dtype":"F32","shape":[-2],"data_offsets":[0,8])", 8), Damaged, "whole number"));
+  EXPECT_TRUE(refuses(with(R"("dtype":"F4","shape":[2],"data_offsets":[0,1])", 1), Unfit, "F4"));
+  EXPECT_TRUE(refuses(file_of(""), Damaged, "truncated"));
+  EXPECT_TRUE(refuses(file_of("version https"), Damaged, "Git LFS"));
+  EXPECT_TRUE(refuses([] { parse_index(R"({"weight_map":{"a":"../b"}})"); }, Damaged, "own folder"));
+}
+
+TEST(Format, TheVersion1FixtureIsWhole) { EXPECT_NO_THROW(verify_checkpoint(FIXTURES "/version1")); }
+
+}  // namespace
+}  // namespace shoal::checkpoint
