@@ -59,10 +59,11 @@ std::string describe_disagreement(const std::map<std::string, std::vector<int>>&
 
 FastPaths* fast_paths(const Group& group) { return dynamic_cast<FastPaths*>(group.backend().get()); }
 
-bool Messenger::overlaps(const Group& group) const {
+bool Messenger::overlaps(const Group& group) {
+  if (const auto known = overlaps_.find(group.backend().get()); known != overlaps_.end()) return known->second;
   // Inside a host a collective is copying and adding, which a second thread would do on the cores that compute needs.
   const FastPaths* paths = fast_paths(group);
-  return !device_.is_cpu() || paths == nullptr || !paths->on_one_host();
+  return overlaps_[group.backend().get()] = !device_.is_cpu() || paths == nullptr || !paths->on_one_host();
 }
 
 void Messenger::compare_labels(const Group& group, const std::string& label) const {

@@ -7,6 +7,7 @@
 
 #include <chrono>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "fsdp/mesh.hpp"
@@ -37,7 +38,7 @@ class Messenger {
   explicit Messenger(c10::Device device) : device_(device) {}
 
   /// Whether a call on `group` gains from running beside this thread.
-  bool overlaps(const Group& group) const;
+  bool overlaps(const Group& group);
 
   /// `call` issues one collective on `group`, and may return null.
   Pending start(const Group& group, std::string label, c10::function_ref<Work()> call);
@@ -67,6 +68,7 @@ class Messenger {
   void note_blocked(Clock::time_point since);
 
   c10::Device device_;
+  std::unordered_map<const c10d::Backend*, bool> overlaps_;
   bool in_pass_ = false;
   Clock::time_point pass_start_;
   std::int64_t passes_ = 0;

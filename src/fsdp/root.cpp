@@ -1,10 +1,9 @@
 #include "fsdp/root.hpp"
 
-#include <malloc.h>
-
 #include <utility>
 
 #include "fsdp/gradient_norm.hpp"
+#include "fsdp/heap.hpp"
 #include "fsdp/schedule.hpp"
 #include "fsdp/settings.hpp"
 #include "fsdp/tensors.hpp"
@@ -22,10 +21,7 @@ Root::Root(std::vector<std::shared_ptr<Unit>> units, Calls calls) {
   check_shared_settings(settings);
   schedule_ = std::make_shared<Schedule>(std::move(states), calls);
   schedule_->start();
-#ifdef __GLIBC__
-  // The whole model has just been freed, and malloc would keep much of it.
-  malloc_trim(0);
-#endif
+  trim_heap();
 }
 
 Root::~Root() = default;

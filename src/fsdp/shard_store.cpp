@@ -84,8 +84,7 @@ void ShardStore::lay_out(std::span<const c10::ScalarType> dtypes) {
   memory_.clear();
   for (const Segment& segment : layout_.segments) {
     const c10::ScalarType dtype = dtypes[layout_.pieces[segment.pieces[0]].parameters[0]];
-    memory_.push_back(sharing_ == Sharing::Host ? allocate_whole(memory_.size(), dtype)
-                                                : allocate_private({segment.share_numel}, dtype));
+    memory_.push_back(allocate_shards(memory_.size(), dtype));
   }
   blocks_.clear();
   shard_shapes_.clear();
@@ -119,6 +118,17 @@ at::Tensor ShardStore::allocate_whole(std::size_t segment, c10::ScalarType dtype
   const std::int64_t numel = layout_.segments[segment].whole_numel;
   if (sharing_ != Sharing::Host || numel == 0) return allocate_private({numel}, dtype);
   return carve(fast_paths(*mesh_.shard)->allocate_shared(bytes_of(numel, dtype)), 0, {numel}, dtype);
+}
+
+at::Tensor ShardStore::allocate_shards(std::size_t segment, c10::ScalarType dtype) const {
+  if (sharing_ == Sharing::Host) return allocate_whole(segment, dtype);
+  const std::int64_t numel = layout_.segments[segment].share_numel;
+  if (pinned_ || !home_.is_cpu() || !mesh_.shard || fast_paths(*mesh_.shard) == nullptr)
+    return allocate_private({numel}, dtype);
+  // The other ranks of the host gather from the group's memory with one copy.
+  const at::Tensor bytes =
+      mesh_.shard->backend()->allocateTensor(bytes_of(numel, dtype), at::TensorOptions(c10::kByte));
+  return carve(bytes.zero_(), 0, {numel}, dtype);
 }
 
 void ShardStore::write(std::size_t parameter, const at::Tensor& whole) const {

@@ -58,6 +58,7 @@ class ShardStore {
 
  private:
   void lay_out(std::span<const c10::ScalarType> dtypes);
+  at::Tensor allocate_shards(std::size_t segment, c10::ScalarType dtype) const;
   void check(std::size_t piece) const;
   void point_at_block(std::size_t piece);
 

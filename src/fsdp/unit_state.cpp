@@ -9,6 +9,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "fsdp/heap.hpp"
 #include "fsdp/messenger.hpp"
 #include "fsdp/settings.hpp"
 #include "fsdp/tensors.hpp"
@@ -55,6 +56,7 @@ UnitState::UnitState(std::string unit_name, std::vector<Parameter> unit_paramete
       id(agree_on_id(*this)),
       store(parameters, mesh, options, device),
       gradients(*this) {
+  if (device.is_cpu()) keep_freed_gradients_in_heap();
   options.device = device;
   controls.reshard_after_forward = options.reshard_after_forward;
   if (mesh.reshard && !controls.reshard_after_forward) controls.reshard_after_forward = true;

@@ -1,0 +1,13 @@
+#pragma once
+
+// Hints to glibc's malloc, which holds autograd's tensors on the CPU. With another allocator they do nothing.
+namespace shoal::fsdp {
+
+/// Each unit's gradients are freed just before the next unit allocates as much again. By default malloc hands those
+/// pages back to the kernel in between, and faulting them in again can take a fifth of a step.
+void keep_freed_gradients_in_heap();
+
+/// Returns free pages to the kernel: for after the whole model has been cut into shards.
+void trim_heap();
+
+}  // namespace shoal::fsdp
