@@ -194,9 +194,14 @@ TimeSummary Messenger::summarize(const Mesh& mesh) {
 
 void broadcast_from_first(const Mesh& mesh, const at::Tensor& tensor) {
   const PlainOps plain;
-  const at::Tensor dense = tensor.contiguous();
+  // An expanded tensor can be written only where its elements are distinct.
+  at::Tensor distinct = tensor;
+  for (std::int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    if (tensor.stride(dim) == 0 && tensor.size(dim) > 1) distinct = distinct.narrow(dim, 0, 1);
+  }
+  const at::Tensor dense = distinct.contiguous();
   Messenger(tensor.device()).broadcast(mesh, "broadcast a buffer", dense);
-  if (!dense.is_same(tensor)) tensor.copy_(dense);
+  if (!dense.is_same(distinct)) distinct.copy_(dense);
 }
 
 }  // namespace fsdp

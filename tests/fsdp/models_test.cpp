@@ -51,13 +51,14 @@ TEST(Models, AnyParameter) {
     const Tensor wide = net.register_parameter("wide", torch::rand({1}, torch::kDouble));
     const Tensor complex = net.register_parameter("complex", torch::rand({kWidth}, torch::kComplexFloat));
     const Tensor strided = net.register_parameter("strided", torch::rand({kWidth, kWidth}).t());
+    const Tensor expanded = net.register_buffer("expanded", torch::rand({1}).expand({kWidth}));
     const Tensor order = net.register_parameter("order", torch::randperm(kWidth), /*requires_grad=*/false);
     const Tensor mask = net.register_parameter("mask", torch::rand({kWidth}) > 0.2, /*requires_grad=*/false);
     auto sparse =
         net.register_module("sparse", torch::nn::Embedding(torch::nn::EmbeddingOptions(9, kWidth).sparse(true)));
     return [=](const Tensor& x, int rank) mutable {
       const Tensor y = (x + sparse->forward(torch::tensor({rank}))).mm(strided).index_select(1, order) * scalar * mask;
-      return (y * complex.conj()).abs().tanh() * wide + empty.sum();
+      return (y * complex.conj()).abs().tanh() * wide + empty.sum() + expanded;
     };
   });
   expect_trains(3, make, {});
