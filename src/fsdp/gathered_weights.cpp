@@ -86,7 +86,7 @@ class GatheredWeights final : public Weights {
 
   void start(bool async) {
     while (unit_.options.limit_all_gathers && context_.releases.size() >= kReleasesAhead) {
-      Streams::block_host(context_.releases.front());
+      Streams::block_host(context_.releases.front());  // order: the host stays within the limit
       context_.releases.pop_front();
     }
     whole_ = context_.gathered.take(whole_bytes_, Lane::Gather, unit_.buffer_allocator());

@@ -176,7 +176,7 @@ void Schedule::before_foreign_accumulation(const c10::TensorImpl* tensor) {
   if (std::ranges::none_of(reduced_, has_it)) return;
   const PlainOps plain;
   reducer_.finish();
-  Streams::block_host(context_.streams.mark(Lane::Reduce));
+  Streams::block_host(context_.streams.mark(Lane::Reduce));  // order: autograd adds to a grad after its reduction
 }
 
 void Schedule::run_step(Backward& backward) {
@@ -347,7 +347,7 @@ void Schedule::discard_gradients() noexcept {
     const PlainOps plain;
     reducer_.finish();
     // The thread that cleans up need not be on the compute stream, so the host waits.
-    Streams::block_host(context_.streams.mark(Lane::Reduce));
+    Streams::block_host(context_.streams.mark(Lane::Reduce));  // order: a failed backward leaves no reduction running
     if (pass_depth_ > 0 && calls_.empty()) release_idle_weights(/*may_carry=*/false);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the group reports its failure again when used.
   }

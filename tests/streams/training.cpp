@@ -18,6 +18,7 @@ constexpr int kSteps = 3;
 constexpr int kBlocks = 4;
 constexpr std::int64_t kWidth = 7;  // Divides evenly among no number of ranks.
 constexpr double kMaxNorm = 0.5;
+constexpr double kPenalty = 0.1;
 
 struct Block : nn::Module {
   at::Tensor forward(const at::Tensor& x) { return x + (skips_down ? up(x).narrow(1, 0, kWidth) : down(up(x).tanh())); }
@@ -67,6 +68,12 @@ torch::optim::SGD make_optimizer(const std::vector<at::Tensor>& parameters) {
   return torch::optim::SGD(parameters, torch::optim::SGDOptions(0.05).momentum(0.9).weight_decay(0.1));
 }
 
+at::Tensor penalty_on(const std::vector<at::Tensor>& parameters) {
+  std::vector<at::Tensor> squares;
+  for (const at::Tensor& parameter : parameters) squares.push_back(parameter.square().sum());
+  return kPenalty * at::stack(squares).sum();
+}
+
 struct Outcome {
   std::vector<at::Tensor> losses;
   std::shared_ptr<Net> net;
@@ -98,6 +105,7 @@ Outcome train_alone(const at::Tensor& batches, int rank, const Training& trainin
         }
       }
     }
+    if (training.penalize_shards) penalty_on(masters).backward();
     if (training.clip) nn::utils::clip_grad_norm_(masters, kMaxNorm);
     optimizer.step();
     optimizer.zero_grad();
@@ -108,7 +116,7 @@ Outcome train_alone(const at::Tensor& batches, int rank, const Training& trainin
 void interrupt(const Sharded<Net>& model, const at::Tensor& batch) {
   EXPECT_THROW(model.forward(batch, Trouble::BackwardThrows).backward(), std::domain_error);
   EXPECT_THROW(model.forward(batch, Trouble::ForwardThrows), std::domain_error);
-  model.zero_grad();
+  model.zero_grad(/*set_to_none=*/false);
 }
 
 /// Comes just before the optimizer, which then writes shards that a prefetch with no taker may still be reading.
@@ -125,9 +133,10 @@ std::vector<at::Tensor> train_sharded(const Sharded<Net>& model, const at::Tenso
     if (training.interruptions) interrupt(model, step[0]);
     for (int i = 0; i < training.micro_batches; ++i) {
       if (training.prepare) training.prepare(model, i + 1 == training.micro_batches);
+      const at::Tensor penalty = training.penalize_shards ? penalty_on(model.parameters()) : at::Tensor();
       const at::Tensor loss = model.forward(step[i], Trouble::None);
       losses.push_back(loss.detach());
-      loss.backward();
+      (penalty.defined() ? loss + penalty : loss).backward();
     }
     if (training.clip) model.clip_grad_norm(kMaxNorm);
     if (training.interruptions) evaluate(model, step[0]);

@@ -24,6 +24,8 @@ struct Training {
   bool keep_gradient_memory = false;
   bool freeze_a_block = false;
   bool skip_a_layer = false;
+  /// The loss also uses the shards themselves, so autograd adds to gradients that the engine is reducing into.
+  bool penalize_shards = false;
   /// Each step also evaluates, once in full and once stopping early, and has a forward and a backward that throw.
   bool interruptions = false;
 };

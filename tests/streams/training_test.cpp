@@ -3,7 +3,9 @@
 #include <c10/core/StreamGuard.h>
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
+#include <torch/torch.h>
 
+#include "shoal/fsdp/fully_shard.hpp"
 #include "streams/bare_backend.hpp"
 #include "streams/device.hpp"
 #include "support/ranks.hpp"
@@ -13,6 +15,22 @@ namespace shoal::test {
 void PrintTo(const Training& training, std::ostream* stream) { *stream << training.name; }
 
 namespace {
+
+TEST(Engine, TheLimitOnGathersKeepsTheHostFromRunningAhead) {
+  run_ranks(2, [](const Group& world) {
+    for (const bool limit : {false, true}) {
+      torch::nn::Sequential layers;
+      for (int i = 0; i < 6; ++i) layers->push_back(torch::nn::Linear(4, 4));
+      const UnitOptions settings{.device = sim::device(), .limit_all_gathers = limit};
+      const auto model =
+          fully_shard(layers, sim::bare_group(world), {.units = of_type<torch::nn::Linear>(), .settings = settings});
+      const at::Tensor input = at::ones({4}, sim::device());
+      const sim::Clock before_forward = sim::Locked()->mark(sim::current_stream().id());
+      model.forward(input);
+      EXPECT_EQ(sim::Locked()->finished(before_forward), limit);
+    }
+  });
+}
 
 class Trains : public testing::TestWithParam<Training> {
  protected:

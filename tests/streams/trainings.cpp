@@ -68,7 +68,7 @@ std::vector<Training> base_trainings() {
       {.name = "FlatShards", .settings = {.use_orig_params = false}, .keep_gradient_memory = true},
       {.name = "FrozenAndClipped", .clip = true, .freeze_a_block = true},
       {.name = "UnusedParameters", .skip_a_layer = true},
-      {.name = "Interrupted", .interruptions = true},
+      {.name = "Interrupted", .keep_gradient_memory = true, .interruptions = true},
       {.name = "Accumulation", .micro_batches = 2},
       {.name = "AccumulationWithoutSync", .micro_batches = 3, .prepare = no_sync},
       {.name = "Replicated", .settings = {.shard_size = 1}},
@@ -100,7 +100,9 @@ std::vector<Training> all_trainings() {
     add(training, /*mixed=*/false, /*offload=*/true, /*limit=*/false);
     add(training, /*mixed=*/true, /*offload=*/true, /*limit=*/true);
   }
-  add(base_trainings().front(), /*mixed=*/false, /*offload=*/false, /*limit=*/true);
+  add({.name = "Prefetch"}, /*mixed=*/false, /*offload=*/false, /*limit=*/true);
+  add({.name = "Penalized", .keep_gradient_memory = true, .penalize_shards = true}, /*mixed=*/false, /*offload=*/false,
+      /*limit=*/false);
   return trainings;
 }
 
