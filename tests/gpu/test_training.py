@@ -1,7 +1,6 @@
 """Training from Python on a GPU, against one process on all ranks' batches."""
 
 import pytest
-import shoal.checkpoint
 import torch
 import torch.distributed as dist
 from gpu_ranks import Transformer, random_tokens, run_on_gpu
@@ -12,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 import shoal
+import shoal.checkpoint
 import shoal.fsdp
 
 STEPS = 4
