@@ -34,12 +34,6 @@ endif()
 add_library(shoal_relative_paths INTERFACE)
 target_compile_options(shoal_relative_paths INTERFACE "-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=")
 
-function(shoal_add_if_present directory)
-  if(EXISTS "${PROJECT_SOURCE_DIR}/${directory}/CMakeLists.txt")
-    add_subdirectory(${directory})
-  endif()
-endfunction()
-
 # Makes the shared library shoal::<layer> from every source under the calling directory.
 function(shoal_add_layer layer)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
