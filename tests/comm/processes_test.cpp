@@ -67,8 +67,11 @@ TEST_P(Processes, LargeBuffersCrossAddressSpaces) {
   run_group_of_processes(GetParam(), {}, [](Communicator& group) {
     constexpr std::size_t kCount = 40'000;
     std::vector<float> ordinary(8 * kCount);
-    const auto allocated = group.allocate(8 * kCount * sizeof(float));
-    for (float* all : {ordinary.data(), reinterpret_cast<float*>(allocated.get())}) {
+    std::vector<std::shared_ptr<std::byte>> allocated;
+    // Each allocation after the first makes the arena grow.
+    for (const std::size_t mebibytes : {0, 2, 63, 200}) {
+      allocated.push_back(group.allocate(mebibytes << 20));
+      float* all = mebibytes == 0 ? ordinary.data() : reinterpret_cast<float*>(allocated.back().get());
       float* mine = all + group.rank() * kCount;
       std::iota(mine, mine + kCount, static_cast<float>(group.rank() * kCount));
       group.run(AllGather{mine, all, kCount, DataType::Float32});

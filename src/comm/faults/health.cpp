@@ -52,7 +52,7 @@ void Health::while_blocked(std::optional<int> member) {
 
 std::optional<Health::Inquest> Health::inquest() {
   std::optional<Monitor::Canvass> canvass = monitor_.canvass(members_.context, members_.ranks);
-  if (!canvass || (!canvass->complete && canvass->age <= Monitor::kAnswerTime)) return std::nullopt;
+  if (!canvass || !canvass->settled) return std::nullopt;
   Inquest inquest{std::move(canvass->answers)};
   for (const auto& [rank, awaited] : canvass->waits) inquest.waits[settings_.names[rank]] = settings_.names[awaited];
   return inquest;

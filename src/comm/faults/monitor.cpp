@@ -10,6 +10,8 @@ namespace {
 // No group has this context. An inquiry about it is a roll call of the whole job.
 constexpr std::uint64_t kRollCall = 0;
 constexpr Milliseconds kAskEvery{200};
+// Silence is counted in ticks of the control thread, so that a machine too busy to read answers blames nobody for it.
+constexpr std::uint64_t kTicksOfSilence = 6;
 constexpr Milliseconds kHearingLapses{1000};
 constexpr Milliseconds kBlockLapses{300};
 constexpr Milliseconds kFarewellDelay{250};
@@ -148,7 +150,7 @@ std::optional<Monitor::Canvass> Monitor::canvass(std::uint64_t context, const st
   Context& state = context_of(context);
   Hearing& hearing = state.hearing;
   if (hearing.leader < 0 || now - hearing.asked > kHearingLapses)
-    hearing = {roster_.rank, now, now - 2 * kAskEvery, {}};
+    hearing = {roster_.rank, now, now - 2 * kAskEvery, {}, ticks_};
   if (hearing.leader != roster_.rank) return std::nullopt;
   if (now - hearing.asked > kAskEvery) {
     hearing.asked = now;
@@ -168,7 +170,8 @@ std::optional<Monitor::Canvass> Monitor::canvass(std::uint64_t context, const st
     if (status.blocked_on >= 0) canvass.waits[rank] = status.blocked_on;
   }
   for (int rank = 0; rank < roster_.size(); ++rank)
-    canvass.complete &= hearing.answers.contains(rank) || gone_.contains(rank);
+    canvass.settled &= hearing.answers.contains(rank) || gone_.contains(rank);
+  canvass.settled |= ticks_ - hearing.tick_of_news >= kTicksOfSilence;
   return canvass;
 }
 
@@ -185,8 +188,10 @@ bool Monitor::answer(int origin, std::uint64_t context) {
 bool Monitor::on_message(int origin, const Body& body) {
   const std::lock_guard lock(mutex_);
   if (const auto* inquiry = std::get_if<Inquiry>(&body)) return answer(origin, inquiry->context);
-  if (const auto* reply = std::get_if<Answer>(&body))
-    context_of(reply->context).hearing.answers[origin] = reply->status;
+  if (const auto* reply = std::get_if<Answer>(&body)) {
+    Hearing& hearing = context_of(reply->context).hearing;
+    if (hearing.answers.insert_or_assign(origin, reply->status).second) hearing.tick_of_news = ticks_;
+  }
   if (const auto* departure = std::get_if<Departure>(&body)) record(*departure);
   if (const auto* closed = std::get_if<Closed>(&body)) {
     context_of(closed->context).closed[origin] = {
@@ -235,7 +240,7 @@ void Monitor::on_link_silent(int peer) {
   std::vector<int> everyone(roster_.size());
   std::iota(everyone.begin(), everyone.end(), 0);
   const std::optional<Canvass> roll = canvass(kRollCall, everyone);
-  if (!roll || roll->age < kAnswerTime) return;
+  if (!roll || !roll->settled) return;
 
   std::vector<int> unreachable;
   for (const int rank : everyone) {
@@ -252,6 +257,7 @@ void Monitor::on_link_silent(int peer) {
 
 void Monitor::on_tick() {
   const std::lock_guard lock(mutex_);
+  ++ticks_;
   std::erase_if(suspects_, [&](const auto& entry) {
     const auto& [since, how] = entry.second;
     if (Clock::now() - since <= kFarewellDelay) return false;

@@ -17,9 +17,6 @@ namespace shoal::comm {
 /// roster's.
 class Monitor final : public ControlChannel::Listener {
  public:
-  /// How long ranks get to answer an inquiry before they count as silent.
-  static constexpr Milliseconds kAnswerTime{600};
-
   Monitor(const Roster& roster, ControlChannel& channel) : roster_(roster), channel_(channel) {}
 
   /// From here until close(), inquiries about `context` are answered from `history`.
@@ -45,7 +42,8 @@ class Monitor final : public ControlChannel::Listener {
   struct Canvass {
     Answers answers;
     std::map<int, int> waits;  ///< Of all ranks that are blocked, members or not.
-    bool complete;             ///< All ranks that are not gone have answered.
+    /// All ranks that are not gone have answered, or no new answer has come for so long that the rest count as silent.
+    bool settled;
     Milliseconds age;
   };
   /// Keeps an inquiry going for as long as it is called, and gives the answers so far. Gives nothing while another
@@ -64,6 +62,7 @@ class Monitor final : public ControlChannel::Listener {
     Instant opened;
     Instant asked;
     std::map<int, Status> answers;
+    std::uint64_t tick_of_news = 0;  // When the latest rank to answer first did.
   };
 
   struct Context {
@@ -91,6 +90,7 @@ class Monitor final : public ControlChannel::Listener {
   std::map<std::uint64_t, Context> contexts_;
   std::map<int, Absence> gone_;
   std::map<int, std::pair<Instant, Departure::How>> suspects_;
+  std::uint64_t ticks_ = 0;
   int blocked_on_ = -1;
   Instant blocked_time_;
   std::optional<Fault> last_fault_;

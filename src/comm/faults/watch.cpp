@@ -11,7 +11,8 @@
 namespace shoal::comm {
 namespace {
 
-// Members that are late to a mismatched call may decide who is in the minority, so they are given this long.
+// Members that are late to a mismatched call get a moment, and much longer if they could change who is in the minority.
+constexpr Milliseconds kWaitForEveryone{500};
 constexpr Milliseconds kWaitForMajority{10'000};
 constexpr Milliseconds kShortNap{2};
 
@@ -52,7 +53,7 @@ void Watch::report_mismatch(int member) {
     const auto canvass = health_.monitor().canvass(members.context, members.ranks);
     if (!canvass) continue;
     Quorum quorum = Quorum::Everyone;
-    if (canvass->age > Monitor::kAnswerTime) quorum = Quorum::Decisive;
+    if (canvass->age > kWaitForEveryone) quorum = Quorum::Decisive;
     if (canvass->age > kWaitForMajority) quorum = Quorum::Present;
     if (auto fault = blame_mismatch(signature_.number, canvass->answers, members.names, quorum))
       throw health_.fail(std::move(*fault));

@@ -12,15 +12,14 @@ namespace shoal::comm {
 namespace {
 
 // The bits of an offer's note.
-constexpr std::uint32_t kListed = 1;    // The payload lists the streams.
-constexpr std::uint32_t kInArena = 2;   // They all lie in the arena.
-constexpr std::uint32_t kNewArena = 4;  // The arena's file has just been sent.
+constexpr std::uint32_t kListed = 1;   // The payload lists the streams.
+constexpr std::uint32_t kInArena = 2;  // They all lie in the arena.
+constexpr std::uint32_t kGrown = 4;    // Files of the arena's segments have just been sent.
+constexpr int kSegmentsShift = 8;      // The rest counts the segments sent so far.
 
-constexpr std::uint64_t kArenaKey = 1;
-
-// An offer is a list of words: the arena's address; for each stream the position of its first extent, and one more
-// for the end; then each extent's address and size.
-constexpr std::size_t kFirstPosition = 1;
+// An offer is a list of words: for each stream the position of its first extent, and one more for the end; then each
+// extent's address, size, segment and offset in that.
+constexpr std::size_t kWordsPerExtent = 4;
 
 struct Introduction {
   pid_t pid;
@@ -59,37 +58,35 @@ bool PeerMemory::all_agree(Watch& watch, bool mine) {
   return true;
 }
 
-bool PeerMemory::write_offer(const Streams& mine, bool in_arena) const {
-  std::size_t position = kFirstPosition + mine.size() + 1;
-  if ((position + 2 * mine.all().size()) * sizeof(std::uint64_t) > channel_.capacity()) return false;
+bool PeerMemory::write_offer(const Streams& mine) const {
+  std::size_t position = mine.size() + 1;
+  if ((position + kWordsPerExtent * mine.all().size()) * sizeof(std::uint64_t) > channel_.capacity()) return false;
   auto* words = reinterpret_cast<std::uint64_t*>(channel_.outbox(channel_.capacity()));
-  words[0] = in_arena ? reinterpret_cast<std::uintptr_t>(arena_.base()) : 0;
   for (int index = 0; index < mine.size(); ++index) {
-    words[kFirstPosition + index] = position;
+    words[index] = position;
     for (const Extent& extent : mine[index]) {
+      const Arena::Place place = arena_.locate(extent.data, extent.bytes).value_or(Arena::Place{});
       words[position++] = reinterpret_cast<std::uintptr_t>(extent.data);
       words[position++] = extent.bytes;
+      words[position++] = place.segment;
+      words[position++] = place.offset;
     }
   }
-  words[kFirstPosition + mine.size()] = position;
+  words[mine.size()] = position;
   return true;
 }
 
 Reach PeerMemory::expose(Watch& watch, const Streams& mine, Reach least, double factor) {
   const bool kernel_wanted = least == Reach::Kernel && kernel_works_;
-  const auto stored = [](const Extent& extent) { return extent.data != nullptr; };
-  const auto reachable = [&](const Extent& extent) {
-    return !extent.data || arena_.contains(extent.data, extent.bytes);
-  };
+  const auto reachable = [&](const Extent& extent) { return !extent.data || arena_.locate(extent.data, extent.bytes); };
   const bool in_arena = arenas_work_ && std::ranges::all_of(mine.all(), reachable);
-  const bool uses_arena = in_arena && std::ranges::any_of(mine.all(), stored);
   std::uint32_t note = 0;
-  if ((in_arena || kernel_wanted) && write_offer(mine, uses_arena)) note = in_arena ? kListed | kInArena : kListed;
-  if (uses_arena && !arena_sent_) {
-    channel_.send_file(watch, kArenaKey, arena_.file());
-    arena_sent_ = true;
-    note |= kNewArena;
+  if ((in_arena || kernel_wanted) && write_offer(mine)) note = in_arena ? kListed | kInArena : kListed;
+  for (; in_arena && segments_sent_ < arena_.segments(); ++segments_sent_) {
+    channel_.send_file(watch, segments_sent_, arena_.file(segments_sent_));
+    note |= kGrown;
   }
+  note |= segments_sent_ << kSegmentsShift;
   channel_.step(watch, note, factor);
 
   std::uint32_t all = note;
@@ -98,8 +95,8 @@ Reach PeerMemory::expose(Watch& watch, const Streams& mine, Reach least, double 
     all &= channel_.note(peer);
     any |= channel_.note(peer);
   }
-  if ((any & kNewArena) != 0) {
-    map_new_arenas(watch);
+  if ((any & kGrown) != 0) {
+    map_new_segments(watch);
     return expose(watch, mine, least, factor);
   }
   reach_ = Reach::None;
@@ -108,12 +105,14 @@ Reach PeerMemory::expose(Watch& watch, const Streams& mine, Reach least, double 
   return reach_;
 }
 
-void PeerMemory::map_new_arenas(Watch& watch) {
+void PeerMemory::map_new_segments(Watch& watch) {
   bool mapped = true;
   for (int peer = 0; peer < channel_.size(); ++peer) {
-    if (peer == channel_.rank() || (channel_.note(peer) & kNewArena) == 0) continue;
+    auto& segments = peers_[peer].segments;
     try {
-      peers_[peer].arena = Mapping::of(channel_.take_file(watch, peer, kArenaKey));
+      while (peer != channel_.rank() && segments.size() < channel_.note(peer) >> kSegmentsShift) {
+        segments.push_back(Mapping::of(channel_.take_file(watch, peer, segments.size())));
+      }
     } catch (const std::system_error&) {
       mapped = false;  // A limit on address space, most likely. Staging still works.
     }
@@ -124,11 +123,10 @@ void PeerMemory::map_new_arenas(Watch& watch) {
 void PeerMemory::add_stream(Streams& into, int peer, int index) const {
   const auto* words = reinterpret_cast<const std::uint64_t*>(channel_.inbox(peer, channel_.capacity()));
   into.open();
-  for (std::size_t at = words[kFirstPosition + index]; at < words[kFirstPosition + index + 1]; at += 2) {
-    const bool translate = reach_ == Reach::Mapped && peer != channel_.rank() && words[at] != 0;
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    std::byte* data =
-        translate ? peers_[peer].arena->data() + (words[at] - words[0]) : reinterpret_cast<std::byte*>(words[at]);
+  for (std::size_t at = words[index]; at < words[index + 1]; at += kWordsPerExtent) {
+    auto* data = reinterpret_cast<std::byte*>(words[at]);  // NOLINT(performance-no-int-to-ptr)
+    if (data && reach_ == Reach::Mapped && peer != channel_.rank())
+      data = peers_[peer].segments[words[at + 2]]->data() + words[at + 3];
     into.add({data, words[at + 1]});
   }
 }

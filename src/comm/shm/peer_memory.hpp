@@ -42,19 +42,19 @@ class PeerMemory {
  private:
   struct Peer {
     pid_t pid = 0;
-    std::shared_ptr<Mapping> arena;
+    std::vector<std::shared_ptr<Mapping>> segments;
   };
 
-  bool write_offer(const Streams& mine, bool in_arena) const;
+  bool write_offer(const Streams& mine) const;
   bool all_agree(Watch& watch, bool mine);
-  void map_new_arenas(Watch& watch);
+  void map_new_segments(Watch& watch);
 
   HostChannel& channel_;
   const Arena& arena_;
   std::vector<Peer> peers_;
   bool kernel_works_ = false;
   bool arenas_work_ = true;
-  bool arena_sent_ = false;
+  int segments_sent_ = 0;
   Reach reach_ = Reach::None;
 };
 
