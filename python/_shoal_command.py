@@ -17,7 +17,8 @@ def main() -> None:
     package = next((folder for folder in folders if (folder / "bin/shoal").exists()), None)
     if package is None:
         sys.exit("shoal: the package is damaged, or hidden by another named shoal. Install it again.")
-    if runpy.run_path(str(package / "_build.py"))["TORCH_VERSION"] != importlib.metadata.version("torch"):
+    versions = (runpy.run_path(str(package / "_build.py"))["TORCH_VERSION"], importlib.metadata.version("torch"))
+    if len({version.partition("+")[0] for version in versions}) > 1:
         try:
             importlib.import_module("shoal")  # It knows which differences matter, and how to mend them.
         except ImportError as error:

@@ -36,7 +36,10 @@ def test_soak(env, calls, pytestconfig):
 
     def body(rank):
         gc.freeze()  # Collecting would otherwise copy the pages that came from the parent.
-        mixed, sharded = collectives(0, (1, 7, 300, 5000, 40_000), (40, 40, 40, 5, 1)), training(0, stock_optimizer=True)
+        mixed, sharded = (
+            collectives(0, (1, 7, 300, 5000, 40_000), (40, 40, 40, 5, 1)),
+            training(0, stock_optimizer=True),
+        )
 
         def stretch(calls, steps):
             for _ in range(steps):
