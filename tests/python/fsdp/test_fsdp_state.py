@@ -223,7 +223,7 @@ def test_what_was_never_initialised_is_named():
             shoal.materialize(build())
 
         model = build().to_empty(device="cpu")
-        with pytest.raises(RuntimeError, match=r"head\.weight"):
+        with pytest.raises(RuntimeError, match=r"stem\.weight"):
             model(batch(0))
         with pytest.raises(RuntimeError, match=r"blocks\.1\.mask"):
             model.apply(reset_all)(batch(0))
