@@ -96,18 +96,26 @@ Backend::WorkPtr Backend::submit(CallPtr work, comm::Collective&& collective) {
   work->number(++sequence_);
   const bool on_device = work->buffers().transfer() != nullptr;
   if (work->settings().async || on_device) {
-    if (!on_device) copy_in_turn(work, /*becomes_last=*/true);
+    std::unique_lock issuing(issuing_, std::defer_lock);
+    if (!on_device) {
+      issuing.lock();
+      copy_in_turn(work, /*becomes_last=*/true);
+    }
     launch(work, std::move(current),
            [collective = std::move(collective)](comm::Communicator& communicator, const comm::CallOptions& options,
                                                 comm::Completion completion) mutable {
              return communicator.start(std::move(collective), options, std::move(completion));
            });
+    if (issuing) issuing.unlock();
     if (!work->settings().async) work->wait(kNoTimeout);
     return hand_out(std::move(work));
   }
 
   staging_.drain();
-  if (work->buffers().needs_copy_in()) copy_in_turn(work, /*becomes_last=*/false);
+  if (work->buffers().needs_copy_in()) {
+    const std::lock_guard issuing(issuing_);
+    copy_in_turn(work, /*becomes_last=*/false);
+  }
   try {
     current->run(collective, {Label::current(), work->settings().timeout});
   } catch (...) {
@@ -139,6 +147,10 @@ void Backend::launch(const CallPtr& work, std::shared_ptr<comm::Communicator> co
     Work::complete_async(std::move(ended), std::move(error), source);
     if (tracker) tracker->close();
   };
+  const auto group_has_failed = [weak = std::weak_ptr(communicator)] {
+    const auto alive = weak.lock();
+    return !alive || alive->error().has_value();
+  };
   // Returns what kept the call from starting, if anything.
   auto go = [work, end, communicator = std::move(communicator), start = std::move(start),
              label = std::string(Label::current())]() -> std::exception_ptr {
@@ -157,7 +169,7 @@ void Backend::launch(const CallPtr& work, std::shared_ptr<comm::Communicator> co
   };
   if (const auto& transfer = work->buffers().transfer()) {
     try {
-      staging_.when_on_host(transfer, work->settings().timeout, std::move(go));
+      staging_.when_on_host(transfer, work->settings().timeout, group_has_failed, std::move(go));
     } catch (...) {
       end(work, std::current_exception(), -1);
       throw;

@@ -178,6 +178,9 @@ class Backend final : public c10d::Backend, public FastPaths {
   backend::Options options_;
   std::shared_ptr<comm::Communicator> communicator_;
   std::optional<comm::Error> final_error_;
+  /// Held from when a call becomes `last_async_` until it is queued, or another thread's call could wait for its
+  /// inputs behind it and yet run ahead of it.
+  std::mutex issuing_;
   c10::weak_intrusive_ptr<Work> last_async_{CallPtr()};
   std::map<std::thread::id, std::vector<WorkPtr>> coalesced_;
   std::map<std::vector<int>, int> subgroups_made_;

@@ -243,6 +243,7 @@ Backend::WorkPtr Backend::receive(const Operation& operation, Tensors& tensors, 
   const at::Tensor& tensor = only("recv", tensors);
   CallPtr work = begin(operation, tensors, {.results = tensors});
   const comm::Block block = work->buffers().write(tensor);
+  if (const auto& transfer = work->buffers().transfer()) transfer->let_later_calls_pass();
   return submit_message(std::move(work),
                         [=, type = type_of(tensor)](auto& communicator, const auto& options, auto done) {
                           return communicator.receive(block, type, source, tag, options, std::move(done));

@@ -8,6 +8,7 @@
 #include <thread>
 #include <utility>
 
+#include "backend/interpreter.hpp"
 #include "shoal/backend/record_streams.hpp"
 
 namespace shoal::backend {
@@ -24,7 +25,8 @@ bool avoid_record_streams_from_environment() {
 }
 
 /// Returns what went wrong, if anything. It polls because an event's own wait has no deadline.
-std::optional<std::string> wait_for_device(const Transfer& transfer, std::chrono::milliseconds timeout) {
+std::optional<std::string> wait_for_device(const Transfer& transfer, std::chrono::milliseconds timeout,
+                                           const std::function<bool()>& group_has_failed) {
   constexpr std::chrono::microseconds kSpin(200);
   constexpr std::chrono::microseconds kLongestNap(1000);
   const auto began = StagingClock::now();
@@ -38,6 +40,7 @@ std::optional<std::string> wait_for_device(const Transfer& transfer, std::chrono
       if (waited < kSpin) {
         std::this_thread::yield();
       } else {
+        if (group_has_failed()) return "its group had already failed";
         std::this_thread::sleep_for(std::min(waited / 16, kLongestNap));
       }
     }
@@ -76,15 +79,21 @@ std::shared_ptr<Transfer> Staging::begin(c10::Device device, bool prefers_hold) 
 }
 
 void Staging::when_on_host(std::shared_ptr<Transfer> transfer, std::chrono::milliseconds timeout,
-                           std::function<void()> start) {
+                           std::function<bool()> group_has_failed, std::function<void()> start) {
   for (const std::shared_ptr<Transfer>& earlier : join_open_transfers(transfer)) {
-    if (transfer->reads_results_of(*earlier) && !earlier->ends_within(timeout)) {
+    if (!transfer->reads_results_of(*earlier)) continue;
+    for (auto left = timeout; !earlier->ends_within(kInterruptPoll); left -= kInterruptPoll) {
+      if (interrupted()) abort_("it was interrupted");
+      throw_if_interrupted();
+      if (left > kInterruptPoll) continue;
       abort_(c10::str("an earlier call, whose results it passed on, did not end within ", timeout.count(), " ms"));
+      break;
     }
   }
   transfer->copy_in();
-  queue_->push([transfer = std::move(transfer), timeout, start = std::move(start), abort = abort_] {
-    if (const auto trouble = wait_for_device(*transfer, timeout)) abort(*trouble);
+  queue_->push([transfer = std::move(transfer), timeout, failed = std::move(group_has_failed), start = std::move(start),
+                abort = abort_] {
+    if (const auto trouble = wait_for_device(*transfer, timeout, failed)) abort(*trouble);
     start();
   });
 }

@@ -37,7 +37,8 @@ class Staging {
   /// Queues the transfer's copies to the host, and returns. `start` runs on the staging thread once they are done,
   /// after the `start` of every earlier call. It must not throw. Only a call that reads the results of one that is
   /// still running blocks here, until that has ended.
-  void when_on_host(std::shared_ptr<Transfer> transfer, std::chrono::milliseconds timeout, std::function<void()> start);
+  void when_on_host(std::shared_ptr<Transfer> transfer, std::chrono::milliseconds timeout,
+                    std::function<bool()> group_has_failed, std::function<void()> start);
 
   /// Returns once every earlier call has been started. A call on CPU tensors does this first, to keep its turn.
   void drain() const {

@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <exception>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -66,12 +67,22 @@ void Tracker::post(std::function<void()> job) {
   }
   ++open_;
   if (!callbacks_) callbacks_ = JobThread::start();
-  callbacks_->push([self = shared_from_this(), job = std::move(job)]() mutable {
+  callbacks_->push(as_callback(std::move(job)));
+}
+
+void Tracker::run_aside(std::function<void()> job) {
+  if (interpreter_has_ended()) return abandon(std::move(job));
+  open();
+  std::thread(as_callback(std::move(job))).detach();
+}
+
+std::function<void()> Tracker::as_callback(std::function<void()> job) {
+  return [self = shared_from_this(), job = std::move(job)]() mutable {
     runs_callbacks = true;
     run_users_code("A callback", job);
     job = nullptr;
     self->close();
-  });
+  };
 }
 
 bool Tracker::on_callback_thread() { return runs_callbacks; }

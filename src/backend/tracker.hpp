@@ -32,6 +32,8 @@ class Tracker : public std::enable_shared_from_this<Tracker> {
 
   /// Runs `job` on the callback thread, which starts on first need.
   void post(std::function<void()> job);
+  /// The same on a thread of its own, for a job that a posted one may be waiting for.
+  void run_aside(std::function<void()> job);
   /// Whether this is the callback thread of any group.
   static bool on_callback_thread();
   /// Ends the callback thread after its jobs, and drops the hooks. Later jobs run where they are posted.
@@ -50,6 +52,8 @@ class Tracker : public std::enable_shared_from_this<Tracker> {
   bool in_forked_child() const { return getpid() != process_; }
 
  private:
+  /// Wraps a job that has been counted as open.
+  std::function<void()> as_callback(std::function<void()> job);
   const pid_t process_ = getpid();
   std::mutex mutex_;
   std::condition_variable became_idle_;

@@ -40,6 +40,8 @@ class Transfer {
 
   /// Whether this call reads memory that `earlier` writes.
   bool reads_results_of(const Transfer& earlier) const;
+  /// For a receive, which orders nothing after it: a send of other columns of its tensor may be what it waits for.
+  void let_later_calls_pass() { written_.clear(); }
   /// Whether the call has queued its results or been abandoned.
   bool has_ended() const { return ended_; }
   bool ends_within(std::chrono::milliseconds timeout) const;

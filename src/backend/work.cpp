@@ -84,7 +84,14 @@ void Work::complete_async(c10::intrusive_ptr<Work> work, std::exception_ptr erro
   lock.unlock();
   const std::shared_ptr<Tracker> tracker = work->tracker_;
   // A callback may be waiting for this future, and would keep the callback thread from ever completing it.
-  if (work->issued_by_callback_) work->mark_futures();
+  // Its own callbacks may wait for a further call, so they cannot run on this thread either.
+  if (work->issued_by_callback_ && futures_are_owed) {
+    tracker->run_aside([work = std::move(work)] {
+      work->mark_futures();
+      work->report_completion();
+    });
+    return;
+  }
   if (futures_are_owed || tracker->has_completion_hook() || work.use_count() == 1) {
     tracker->post([work = std::move(work)] {
       work->mark_futures();

@@ -218,6 +218,27 @@ TEST_P(Faults, ARankThatLeavesEarlyIsNamedButOneThatIsDoneIsNot) {
   });
 }
 
+TEST(Interrupts, CannotIssueACallBehindTheOneThatTheyInterrupt) {
+  static thread_local Communicator* current = nullptr;
+  std::atomic<bool> refused = false;
+  const auto handler = [&] {
+    if (current == nullptr || refused) return false;
+    EXPECT_THROW(current->run(Barrier{}), std::logic_error);
+    EXPECT_THROW(current->start(Barrier{}), std::logic_error);
+    refused = true;
+    return false;
+  };
+  run_job("aa",
+          [&](Communicator& group) {
+            if (group.rank() == 0) current = &group;
+            for (int tries = 0; group.rank() == 1 && !refused && tries < 30'000; ++tries)
+              std::this_thread::sleep_for(1ms);
+            EXPECT_EQ(sum_of_ranks(group), 3);
+          },
+          {.interrupted = handler});
+  EXPECT_TRUE(refused);
+}
+
 TEST(PointToPointFaults, AreNamed) {
   for (const char* layout : {"aa", "ab"}) {
     run_job(layout, [](Communicator& world) {

@@ -5,7 +5,26 @@
 
 namespace shoal::comm {
 
+namespace {
+
+thread_local const CallQueue* blocked_in = nullptr;
+
+// The new call would wait for its turn behind the one that this thread has yet to return to.
+void refuse_reentry(const CallQueue* queue) {
+  if (blocked_in != queue) return;
+  throw std::logic_error(
+      "a signal handler cannot issue a collective while it interrupts one of the same group; let it set a flag "
+      "instead");
+}
+
+}  // namespace
+
 std::shared_ptr<Mapping> CallQueue::run(Plan& plan, Milliseconds timeout) {
+  refuse_reentry(this);
+  struct Blocked {
+    const CallQueue* outer;
+    ~Blocked() { blocked_in = outer; }
+  } const blocked{std::exchange(blocked_in, this)};
   std::unique_lock lock(mutex_);
   if (turn_ != issued() + 1 && thread_.is_current()) {
     throw std::logic_error("a completion cannot make a blocking call on its own group; start the call instead");
@@ -29,6 +48,7 @@ std::shared_ptr<Mapping> CallQueue::run(Plan& plan, Milliseconds timeout) {
 }
 
 void CallQueue::start(Plan plan, Milliseconds timeout, std::shared_ptr<Request::State> request) {
+  refuse_reentry(this);
   std::unique_lock lock(mutex_);
   if (!closing_) thread_.ensure_running("shoal-progress", request->health, [this] { serve(); });
   plan.signature.number = issued() + 1;

@@ -179,6 +179,11 @@ std::unique_ptr<Communicator> Communicator::split(const std::vector<int>& member
 
 void Communicator::abort(const std::string& reason) {
   if (!impl_->is_usable()) return;
+  // A death that is already known is the likelier cause, and keeps the blame.
+  if (const auto known = impl_->health.error()) {
+    impl_->health.fail({known->kind(), known->what(), known->culprits()});
+    return;
+  }
   const int name = impl_->members.my_name();
   impl_->health.fail(
       {ErrorKind::Aborted, rank_text(name) + " aborted the group" + (reason.empty() ? "" : "\n" + reason), {name}});
