@@ -56,7 +56,7 @@ def register() -> None:
     # Shoal keeps its own record of recent calls. torch's takes a Python stack at every call, and on a failure holds
     # the error back for many seconds while it writes them out, so it is left to those who ask for it.
     if not os.environ.get("TORCH_FR_BUFFER_SIZE"):
-        getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add("shoal")
+        getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add("shoal")
     dist.register_rendezvous_handler("shoal", _rendezvous)
     atexit.register(_prepare_for_exit)
 
