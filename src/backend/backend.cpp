@@ -103,8 +103,8 @@ Backend::WorkPtr Backend::submit(CallPtr work, comm::Collective&& collective) {
     }
     launch(work, std::move(current),
            [collective = std::move(collective)](comm::Communicator& communicator, const comm::CallOptions& options,
-                                                comm::Completion completion) mutable {
-             return communicator.start(std::move(collective), options, std::move(completion));
+                                                comm::Completion completion) {
+             return communicator.start(collective, options, std::move(completion));
            });
     if (issuing) issuing.unlock();
     if (!work->settings().async) work->wait(kNoTimeout);
