@@ -105,7 +105,9 @@ def natively(ranks: int, mpis: list[Path]) -> Times:
     with tempfile.TemporaryDirectory() as folder:
         for number, prefix in enumerate(mpis):
             program, launcher = f"{folder}/mpi{number}", str(prefix / "bin/mpirun")
-            output_of([prefix / "bin/mpicc", "-O2", _HERE / "mpi_times.c", "-o", program])
+            output_of(
+                [prefix / "bin/mpicc", "-O2", _HERE / "mpi_times.c", "-o", program, f"-Wl,-rpath,{prefix / 'lib'}"]
+            )
             name = "Open MPI" if "Open MPI" in output_of([launcher, "--version"]) else "MPICH"
             commands[name] = [launcher, "-n", str(ranks), program]
         for name in list(commands) * _LAUNCHES:

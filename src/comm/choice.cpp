@@ -19,8 +19,12 @@ bool worth_reading_in_place(std::size_t bytes_per_peer, std::size_t chunk_bytes)
   return bytes_per_peer >= chunk_bytes / 16;
 }
 
-bool worth_kernel_copy(std::size_t bytes_per_peer, std::size_t output_bytes, std::size_t chunk_bytes) {
-  return bytes_per_peer >= chunk_bytes / 8 && output_bytes <= 32 * chunk_bytes;
+bool worth_kernel_copy(std::size_t bytes_per_peer, std::size_t chunk_bytes) {
+  return bytes_per_peer >= chunk_bytes / 8;
+}
+
+bool worth_kernel_copy_to_reduce(std::size_t bytes_per_peer, int local_ranks, std::size_t chunk_bytes) {
+  return worth_kernel_copy(bytes_per_peer, chunk_bytes) && bytes_per_peer * (local_ranks - 1) <= 8 * chunk_bytes;
 }
 
 bool worth_streaming(std::size_t output_bytes, int local_ranks) {

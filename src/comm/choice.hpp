@@ -9,7 +9,10 @@ namespace shoal::comm {
 bool worth_reading_in_place(std::size_t bytes_per_peer, std::size_t chunk_bytes);
 
 /// Whether process_vm_readv, which pins each page, beats two copies through staging memory.
-bool worth_kernel_copy(std::size_t bytes_per_peer, std::size_t output_bytes, std::size_t chunk_bytes);
+bool worth_kernel_copy(std::size_t bytes_per_peer, std::size_t chunk_bytes);
+
+/// The same for a reduce-scatter, which has to keep all that it copies until it reduces, preferably in a cache.
+bool worth_kernel_copy_to_reduce(std::size_t bytes_per_peer, int local_ranks, std::size_t chunk_bytes);
 
 /// Whether an output is so large that writing it through the cache only evicts what is useful.
 bool worth_streaming(std::size_t output_bytes, int local_ranks);

@@ -39,6 +39,7 @@ at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides, std::
                                            c10::dtype_or_default(dtype));
 }
 
+// NOLINTBEGIN(bugprone-return-const-ref-from-parameter): the operator's schema returns its argument.
 const at::Tensor& resize_in_place(const at::Tensor& self, c10::IntArrayRef sizes, std::optional<at::MemoryFormat>) {
   if (self.sizes() == sizes) return self;
   const std::size_t bytes = at::detail::computeStorageNbytesContiguous(sizes, self.itemsize(), self.storage_offset());
@@ -50,6 +51,7 @@ const at::Tensor& resize_in_place(const at::Tensor& self, c10::IntArrayRef sizes
   self.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
   return self;
 }
+// NOLINTEND(bugprone-return-const-ref-from-parameter)
 
 at::Tensor& set_storage(at::Tensor& self, at::Storage storage, std::int64_t offset, c10::IntArrayRef sizes,
                         c10::IntArrayRef strides) {

@@ -10,18 +10,6 @@
 /// The collectives of a group that spans hosts, one to a file. Streams are indexed by member.
 namespace shoal::comm {
 
-/// Memory for partial results, which only grows.
-class Scratch {
- public:
-  Extent take(std::size_t bytes) {
-    if (bytes > bytes_.size()) bytes_ = std::vector<std::byte>(bytes);
-    return {bytes_.data(), bytes};
-  }
-
- private:
-  std::vector<std::byte> bytes_;
-};
-
 struct Cluster {
   Cluster(const Topology& topology, Host& host, Messenger& messenger, int me)
       : topology(topology),

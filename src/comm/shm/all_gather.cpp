@@ -40,7 +40,7 @@ bool try_gather_in_place(Host& host, Watch& watch, Stream input, const Streams& 
   host.offered.clear();
   host.offered.open();
   host.offered.add(input);
-  const bool kernel = worth_kernel_copy(outputs.longest(), bytes_in(outputs.all()), host.chunk_bytes);
+  const bool kernel = worth_kernel_copy(outputs.longest(), host.chunk_bytes);
   const Reach reach = host.peers.expose(watch, host.offered, kernel ? Reach::Kernel : Reach::Mapped);
   if (reach == Reach::None) return false;
 

@@ -12,6 +12,18 @@
 /// each is also a barrier and a check of the call's signature. Ranks count within the host.
 namespace shoal::comm {
 
+/// Working memory, which only grows.
+class Scratch {
+ public:
+  Extent take(std::size_t bytes) {
+    if (bytes > bytes_.size()) bytes_ = std::vector<std::byte>(bytes);
+    return {bytes_.data(), bytes};
+  }
+
+ private:
+  std::vector<std::byte> bytes_;
+};
+
 struct Host {
   Host(Watch& watch, Attachments& attachments, const Arena& arena, std::vector<int> members)
       : channel(watch, attachments, std::move(members)),
@@ -31,6 +43,7 @@ struct Host {
   std::size_t chunk_bytes;
 
   // Working space, kept so that a steady call allocates nothing.
+  Scratch fetched;
   Streams offered;
   Streams seen;
   std::vector<Cursor> cursors;

@@ -50,8 +50,8 @@ PeerMemory::PeerMemory(Watch& watch, HostChannel& channel, const Arena& arena)
   kernel_works_ = all_agree(watch, readable);
 }
 
-bool PeerMemory::all_agree(Watch& watch, bool mine) {
-  channel_.step(watch, mine ? 1 : 0);
+bool PeerMemory::all_agree(Watch& watch, bool mine, double factor) {
+  channel_.step(watch, mine ? 1 : 0, factor);
   for (int peer = 0; peer < channel_.size(); ++peer) {
     if (channel_.note(peer) == 0) return false;
   }
@@ -140,21 +140,26 @@ bool PeerMemory::read(int peer, Stream from, Stream to) const {
     std::array<iovec, 32> local{};
     std::size_t count = 0;
     std::size_t bytes = 0;
-    for (; count < remote.size() && bytes < std::min(left, kMostBytes); ++count) {
+    while (count < remote.size() && bytes < kMostBytes && left > 0) {
       const Extent piece = target.take(source.peek(kMostBytes - bytes).bytes);
-      remote[count] = {source.take(piece.bytes).data, piece.bytes};
-      local[count] = {piece.data, piece.bytes};
+      std::byte* theirs = source.take(piece.bytes).data;
+      left -= piece.bytes;
+      if (!theirs) {
+        std::memset(piece.data, 0, piece.bytes);
+        continue;
+      }
+      remote[count] = {theirs, piece.bytes};
+      local[count++] = {piece.data, piece.bytes};
       bytes += piece.bytes;
     }
     if (process_vm_readv(peers_[peer].pid, local.data(), count, remote.data(), count, 0) != static_cast<ssize_t>(bytes))
       return false;
-    left -= bytes;
   }
   return true;
 }
 
-bool PeerMemory::release(Watch& watch, bool succeeded) {
-  const bool all_succeeded = all_agree(watch, succeeded);
+bool PeerMemory::release(Watch& watch, bool succeeded, double factor) {
+  const bool all_succeeded = all_agree(watch, succeeded, factor);
   channel_.confirm_reads(watch);
   kernel_works_ = kernel_works_ && all_succeeded;
   return all_succeeded;

@@ -37,7 +37,7 @@ class PeerMemory {
   bool read(int peer, Stream from, Stream to) const;
 
   /// The step after which ranks may change their buffers again. Returns whether all ranks' reads succeeded.
-  bool release(Watch& watch, bool succeeded = true);
+  bool release(Watch& watch, bool succeeded = true, double factor = 1.0);
 
  private:
   struct Peer {
@@ -46,7 +46,7 @@ class PeerMemory {
   };
 
   bool write_offer(const Streams& mine) const;
-  bool all_agree(Watch& watch, bool mine);
+  bool all_agree(Watch& watch, bool mine, double factor = 1.0);
   void map_new_segments(Watch& watch);
 
   HostChannel& channel_;

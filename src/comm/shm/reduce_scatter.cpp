@@ -1,6 +1,7 @@
 // Cost, with n ranks and b bytes for each:
 //   staged    one step for each chunk of (n - 1) b; a rank copies (n - 1) b in and reduces n b
 //   in place  two steps; a rank reduces n b
+//   fetched   two steps; the kernel copies (n - 1) b to a rank, which reduces n b
 
 #include "comm/choice.hpp"
 #include "comm/shm/host.hpp"
@@ -41,13 +42,40 @@ void scatter_staged(Host& host, Watch& watch, const Streams& inputs, Cursor outp
   } while (offset < longest);
 }
 
+/// Has the kernel copy the peers' streams for this rank, and points `host.seen` at the copies.
+bool fetch(Host& host, const Streams& inputs) {
+  const int me = host.channel.rank();
+  std::byte* space = host.fetched.take(inputs.bytes(me) * (inputs.size() - 1)).data;
+  bool succeeded = true;
+  for (int peer = 0; peer < inputs.size(); ++peer) {
+    host.seen.open();
+    if (peer == me) {
+      host.seen.add(inputs[me]);
+      continue;
+    }
+    host.offered.clear();
+    host.peers.add_stream(host.offered, peer, me);
+    const Extent copy{space, inputs.bytes(me)};
+    succeeded = succeeded && host.peers.read(peer, host.offered[0], {&copy, 1});
+    host.seen.add(copy);
+    space += copy.bytes;
+  }
+  return succeeded;
+}
+
 bool try_scatter_in_place(Host& host, Watch& watch, const Streams& inputs, Cursor output, const Recipe& recipe) {
   HostChannel& channel = host.channel;
-  if (host.peers.expose(watch, inputs, Reach::Mapped, recipe.premultiply) == Reach::None) return false;
+  const bool kernel = worth_kernel_copy_to_reduce(inputs.longest(), channel.size(), host.chunk_bytes);
+  const Reach reach = host.peers.expose(watch, inputs, kernel ? Reach::Kernel : Reach::Mapped, recipe.premultiply);
+  if (reach == Reach::None) return false;
   host.seen.clear();
-  for (int peer = 0; peer < channel.size(); ++peer) host.peers.add_stream(host.seen, peer, channel.rank());
+  if (reach == Reach::Mapped) {
+    for (int peer = 0; peer < channel.size(); ++peer) host.peers.add_stream(host.seen, peer, channel.rank());
+  } else if (!host.peers.release(watch, fetch(host, inputs), recipe.premultiply)) {
+    return false;  // No output has been written, so staging can start afresh.
+  }
   host.kernels.reduce(recipe.formula, host.seen, channel.factors(), output);
-  return host.peers.release(watch);
+  return reach == Reach::Kernel || host.peers.release(watch);
 }
 
 }  // namespace

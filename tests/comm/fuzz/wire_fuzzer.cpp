@@ -1,7 +1,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "comm/wire_check.hpp"
+#include "../wire_check.hpp"
 
 // NOLINTNEXTLINE(readability-identifier-naming): libFuzzer dictates the name.
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
