@@ -125,8 +125,7 @@ def scale() -> Results:
     results = {}
     for width in (640, 2048):
         shape = Shape(layers=14, width=width, sequences=1, tokens=64, timed_steps=3)
-        run = {**training.step_time("Shoal", shape, 4), **training.peak_memory("Shoal", shape, 4)}
-        results[str(shape.parameters())] = run
+        results[str(shape.parameters())] = training.peak_memory("Shoal", shape, 4, pause=width / 1000)
     print_table(
         ["parameters", "ms", "ns per parameter", "peak GiB in all", "added bytes per parameter"],
         ([n, r["ms"], r["ms"] * 1e6 / int(n), r["total"] / 2**30, r["added"] / int(n)] for n, r in results.items()),

@@ -4,6 +4,7 @@ import contextlib
 import os
 import statistics
 import time
+import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -155,24 +156,28 @@ def _proportional_bytes(process: int) -> int:
     return 0
 
 
-def peak_memory(engine: str, shape: Shape, ranks: int) -> dict[str, float]:
-    """The most that all ranks hold at once, in bytes: in all, and above what they held before the model was built."""
+def peak_memory(engine: str, shape: Shape, ranks: int, pause: float = 0) -> dict[str, float]:
+    """The most that all ranks hold at once, in bytes: in all, and above what they held before the model was built.
+
+    It also gives the median step, which sampling slows unless there is a `pause` of some seconds between samples.
+    """
     started, sampled = FORK.Event(), FORK.Event()
     samples: list[int] = []
 
-    def train() -> None:
+    def train() -> float:
         dist.barrier()
         started.set()
         sampled.wait(60)
         step = _make_step(engine, shape)
-        for _ in range(WARM_UP_STEPS + shape.timed_steps):
-            step()
+        seconds = [timeit.timeit(step, number=1) for _ in range(WARM_UP_STEPS + shape.timed_steps)]
+        return 1e3 * statistics.median(seconds[WARM_UP_STEPS:])
 
     def sample(processes: list[int]) -> None:
         if started.is_set():
             samples.append(sum(map(_proportional_bytes, processes)))
             sampled.set()
+            time.sleep(pause)
 
     _import_what_optimizers_import()
-    run_ranks(train, ranks, ENGINES[engine], watch=sample)
-    return {"total": max(samples), "added": max(samples) - samples[0]}
+    ms = run_ranks(train, ranks, ENGINES[engine], watch=sample)
+    return {"ms": ms, "total": max(samples), "added": max(samples) - samples[0]}
