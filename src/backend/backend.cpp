@@ -2,9 +2,9 @@
 
 #include <utility>
 
-#include "backend/convert.hpp"
-#include "backend/interpreter.hpp"
-#include "backend/store.hpp"
+#include "backend/runtime/convert.hpp"
+#include "backend/runtime/interpreter.hpp"
+#include "backend/startup/store.hpp"
 #include "shoal/backend/label.hpp"
 
 namespace shoal::backend {
@@ -94,7 +94,7 @@ Backend::CallPtr Backend::begin(const Operation& operation, at::TensorList input
 Backend::WorkPtr Backend::submit(CallPtr work, comm::Collective&& collective) {
   auto current = communicator();
   work->number(++sequence_);
-  const bool on_device = work->buffers().transfer() != nullptr;
+  const bool on_device = work->buffers().device_copies() != nullptr;
   if (work->settings().async || on_device) {
     std::unique_lock issuing(issuing_, std::defer_lock);
     if (!on_device) {
@@ -133,7 +133,7 @@ Backend::WorkPtr Backend::submit(CallPtr work, comm::Collective&& collective) {
 Backend::WorkPtr Backend::submit_message(CallPtr work, const Start& start) {
   auto current = communicator();
   work->number(sequence_);
-  if (!work->buffers().transfer() && work->buffers().needs_copy_in()) work->buffers().copy_in();
+  if (!work->buffers().device_copies() && work->buffers().needs_copy_in()) work->buffers().copy_in();
   launch(work, std::move(current), start);
   return hand_out(std::move(work));
 }
@@ -155,7 +155,7 @@ void Backend::launch(const CallPtr& work, std::shared_ptr<comm::Communicator> co
   auto go = [work, end, communicator = std::move(communicator), start = std::move(start),
              label = std::string(Label::current())]() -> std::exception_ptr {
     try {
-      if (work->buffers().transfer()) work->buffers().copy_in();
+      if (work->buffers().device_copies()) work->buffers().copy_in();
       work->started(start(
           *communicator, {label, work->settings().timeout}, [held = work, end](const comm::Outcome& outcome) mutable {
             end(std::move(held), outcome.error ? to_exception(*outcome.error) : nullptr, outcome.source);
@@ -167,9 +167,9 @@ void Backend::launch(const CallPtr& work, std::shared_ptr<comm::Communicator> co
       return error;
     }
   };
-  if (const auto& transfer = work->buffers().transfer()) {
+  if (const auto& copies = work->buffers().device_copies()) {
     try {
-      staging_.when_on_host(transfer, work->settings().timeout, group_has_failed, std::move(go));
+      staging_.when_on_host(copies, work->settings().timeout, group_has_failed, std::move(go));
     } catch (...) {
       end(work, std::current_exception(), -1);
       throw;

@@ -17,10 +17,10 @@
 #include <utility>
 #include <vector>
 
-#include "backend/staging.hpp"
-#include "backend/torch_versions.hpp"
-#include "backend/tracker.hpp"
-#include "backend/work.hpp"
+#include "backend/device/staging.hpp"
+#include "backend/runtime/torch_versions.hpp"
+#include "backend/work/tracker.hpp"
+#include "backend/work/work.hpp"
 #include "shoal/backend/fast_paths.hpp"
 #include "shoal/comm/communicator.hpp"
 

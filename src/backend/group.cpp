@@ -4,8 +4,8 @@
 
 #include <utility>
 
-#include "backend/arguments.hpp"
 #include "backend/backend.hpp"
+#include "backend/calls/arguments.hpp"
 
 namespace shoal {
 namespace {

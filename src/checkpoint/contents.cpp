@@ -62,9 +62,9 @@ const StoredTensor* Incoming::find(const std::string& name, bool synchronized) c
 at::Tensor Incoming::read_whole(const StoredTensor& stored) const {
   const auto dtype = torch_dtype(stored.type.dtype);
   at::Tensor tensor = at::empty(stored.type.shape, dtype);
-  std::vector<Extent> extents;
-  add_extents(extents, stored, {0, tensor.numel()}, Filler().sink(tensor, 0, dtype));
-  read_extents(checkpoint_, std::move(extents));
+  std::vector<FileRead> reads;
+  add_reads(reads, stored, {0, tensor.numel()}, Filler().sink(tensor, 0, dtype));
+  run_reads(checkpoint_, std::move(reads));
   return tensor;
 }
 
@@ -79,11 +79,11 @@ std::optional<Document> Incoming::read_document(const std::string& name) const {
 }
 
 void Incoming::queue(const StoredTensor& stored, const at::Tensor& tensor, const Part& part) {
-  add_extents(extents_, stored, part.range, filler_.sink(tensor, part.offset, torch_dtype(stored.type.dtype)));
+  add_reads(extents_, stored, part.range, filler_.sink(tensor, part.offset, torch_dtype(stored.type.dtype)));
 }
 
 void Incoming::read_queued() {
-  read_extents(checkpoint_, std::exchange(extents_, {}));
+  run_reads(checkpoint_, std::exchange(extents_, {}));
   filler_.finish();
 }
 

@@ -73,7 +73,7 @@ class Incoming {
   bool resized_;
   std::map<std::string, const StoredTensor*> by_name_;
   std::set<std::string> varied_;
-  std::vector<Extent> extents_;
+  std::vector<FileRead> extents_;
   Filler filler_;
 };
 

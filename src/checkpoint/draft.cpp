@@ -44,7 +44,7 @@ Draft::Draft(const Ranks& ranks, const fs::path& root, const Describe& describe,
     std::vector<std::vector<Offer>> parsed;
     parsed.reserve(all_offers.size());
     for (const std::string& text : all_offers) parsed.push_back(parse_offers(text));
-    Plan plan = plan_save(parsed);
+    SavePlan plan = plan_save(parsed);
     manifest_ = std::move(plan.manifest);
     orders = begin_draft(root_);
     for (const std::string& duties : plan.duties) orders += '\n' + duties;

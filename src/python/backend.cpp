@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "backend/interpreter.hpp"
+#include "backend/runtime/interpreter.hpp"
 #include "python/bindings.hpp"
 #include "shoal/backend/group.hpp"
 #include "shoal/backend/label.hpp"

@@ -9,10 +9,10 @@
 #include <utility>
 #include <vector>
 
-#include "fsdp/root.hpp"
-#include "fsdp/unit.hpp"
+#include "fsdp/schedule/root.hpp"
+#include "fsdp/unit/unit.hpp"
 #include "python/bindings.hpp"
-#include "python/fsdp_front.hpp"
+#include "python/fsdp_adapter.hpp"
 
 namespace py = pybind11;
 
@@ -98,10 +98,10 @@ std::shared_ptr<Unit> make_unit(py::handle owner, std::string name,
   for (const auto& [parameter_name, tensor, keep_dtype] : described) {
     parameters.push_back({.names = {parameter_name}, .tensor = tensor, .keep_dtype = keep_dtype});
   }
-  auto front = std::make_shared<ModuleFront>(owner);
+  auto adapter = std::make_shared<PythonAdapter>(owner);
   const py::gil_scoped_release unlocked;
   auto unit = std::make_shared<Unit>(std::move(name), std::move(parameters), mesh, options);
-  unit->set_front(std::move(front));
+  unit->set_adapter(std::move(adapter));
   return unit;
 }
 

@@ -33,7 +33,7 @@ std::string pattern(const Offer& offer, Range range) {
 
 /// Does every rank's part of a save in turn.
 Checkpoint write_checkpoint(const fs::path& root, const std::vector<std::vector<Offer>>& offers, int block_bytes) {
-  Plan plan = plan_save(offers);
+  SavePlan plan = plan_save(offers);
   plan.manifest.block_bytes = block_bytes;
   const std::string draft = begin_draft(root);
   for (int rank = 0; rank < std::ssize(offers); ++rank) {
@@ -85,10 +85,10 @@ TEST(Format, AnyRangeOfAnyShardingReadsBack) {
       const auto first = below(offer.type.elements() + 1);
       const Range range{first, below(offer.type.elements() - first + 1)};
       std::string read(range.count * offer.type.element_bytes(), '?');
-      std::vector<Extent> extents;
-      add_extents(extents, saved.manifest.tensors[i], range,
-                  [&](std::int64_t done, std::string_view bytes) { read.replace(done, bytes.size(), bytes); });
-      read_extents(saved, extents);
+      std::vector<FileRead> reads;
+      add_reads(reads, saved.manifest.tensors[i], range,
+                [&](std::int64_t done, std::string_view bytes) { read.replace(done, bytes.size(), bytes); });
+      run_reads(saved, reads);
       EXPECT_EQ(read, pattern(offer, range));
       const HeaderEntry& entry = exported.at(offer.names[0].substr(6)).entry;
       EXPECT_EQ(entry.type, offer.type);
@@ -101,7 +101,7 @@ TEST(Format, ReplicasShareTheWritingAndDifferingValuesAreKept) {
   const auto whole = [](const char* name, std::uint64_t checksum) {
     return Offer{{name}, {"F32", {8}}, {0, 8}, checksum};
   };
-  const Plan plan =
+  const SavePlan plan =
       plan_save({{whole("a", 1), whole("b", 1), whole("c", 1)}, {whole("a", 1), whole("b", 1), whole("c", 2)}});
   EXPECT_EQ(plan.duties, (std::vector<std::string>{"w-w", "-wo"}));
   EXPECT_EQ(plan.manifest.tensors.back().names[0], "rank/1/c");

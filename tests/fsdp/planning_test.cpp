@@ -4,8 +4,8 @@
 #include <random>
 #include <vector>
 
-#include "fsdp/layout.hpp"
-#include "fsdp/timeline.hpp"
+#include "fsdp/schedule/timeline.hpp"
+#include "fsdp/unit/layout.hpp"
 
 namespace shoal::fsdp {
 namespace {
@@ -15,12 +15,12 @@ using Shape = std::vector<std::int64_t>;
 TEST(Layout, CutsRowsAsDTensorDoes) {
   const std::vector<ParameterSpec> parameters{{{5, 3}}, {{}}};
   const Layout layout = make_layout(parameters, 4, /*flat=*/false);
-  const std::vector<Range> ranges{{0, 6}, {6, 6}, {12, 3}, {15, 0}};
+  const std::vector<ElementRange> ranges{{0, 6}, {6, 6}, {12, 3}, {15, 0}};
   const std::vector<Shape> shapes{{2, 3}, {2, 3}, {1, 3}, {0, 3}};
   for (int rank = 0; rank < 4; ++rank) {
     EXPECT_EQ(layout.owned(0, rank), ranges[rank]);
     EXPECT_EQ(layout.shard_shape(0, rank), shapes[rank]);
-    EXPECT_EQ(layout.owned(1, rank), (Range{0, 1}));
+    EXPECT_EQ(layout.owned(1, rank), (ElementRange{0, 1}));
   }
 }
 
@@ -37,24 +37,24 @@ TEST(Layout, RanksOwnEveryElementOnceAndWhereItLies) {
 
     std::vector<std::int64_t> segment_filled(layout.segments.size());
     for (std::size_t parameter = 0; parameter < parameters.size(); ++parameter) {
-      const Placement& placement = layout.placements[parameter];
-      const Piece& piece = layout.pieces[placement.piece];
-      const std::int64_t start = piece.whole_offset + placement.offset;
+      const Location& location = layout.locations[parameter];
+      const Piece& piece = layout.pieces[location.piece];
+      const std::int64_t start = piece.whole_offset + location.offset;
       ASSERT_GE(start, segment_filled[piece.segment]);
       ASSERT_EQ(start % kAlignment, 0);
-      segment_filled[piece.segment] = start + placement.numel;
+      segment_filled[piece.segment] = start + location.numel;
       ASSERT_LE(piece.whole_offset + piece.block * ranks, layout.segments[piece.segment].whole_numel);
 
       std::int64_t next = 0;
       for (int rank = 0; rank < ranks; ++rank) {
-        const Range range = layout.owned(parameter, rank);
+        const ElementRange range = layout.owned(parameter, rank);
         if (range.count == 0) continue;
         ASSERT_EQ(range.first, next);
-        ASSERT_EQ(rank * piece.block + layout.offset_in_block(parameter, rank), placement.offset + range.first);
+        ASSERT_EQ(rank * piece.block + layout.offset_in_block(parameter, rank), location.offset + range.first);
         ASSERT_LE(layout.offset_in_block(parameter, rank) + range.count, piece.block);
         next += range.count;
       }
-      ASSERT_EQ(next, placement.numel);
+      ASSERT_EQ(next, location.numel);
     }
   }
 }

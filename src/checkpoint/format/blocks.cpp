@@ -81,34 +81,34 @@ std::vector<std::uint64_t> BlockWriter::finish() {
   return std::move(checksums_);
 }
 
-void add_extents(std::vector<Extent>& extents, const StoredTensor& tensor, Range range, const Sink& sink) {
+void add_reads(std::vector<FileRead>& reads, const StoredTensor& tensor, Range range, const Sink& sink) {
   const auto width = tensor.type.element_bytes();
   for (const Piece& piece : tensor.pieces) {
     const Range common = intersect(piece.range, range);
     if (common.count == 0) continue;
     const auto before = (common.first - range.first) * width;
-    extents.push_back({piece.file,
-                       {piece.offset + (common.first - piece.range.first) * width, common.count * width},
-                       [sink, before](std::int64_t done, std::string_view bytes) { sink(before + done, bytes); }});
+    reads.push_back({piece.file,
+                     {piece.offset + (common.first - piece.range.first) * width, common.count * width},
+                     [sink, before](std::int64_t done, std::string_view bytes) { sink(before + done, bytes); }});
   }
 }
 
-void read_extents(const Checkpoint& checkpoint, std::vector<Extent> extents) {
-  std::sort(extents.begin(), extents.end(),
-            [](const Extent& a, const Extent& b) { return std::tie(a.file, a.bytes) < std::tie(b.file, b.bytes); });
-  for (auto extent = extents.begin(); extent != extents.end();) {
-    const int file = extent->file;
+void run_reads(const Checkpoint& checkpoint, std::vector<FileRead> reads) {
+  std::sort(reads.begin(), reads.end(),
+            [](const FileRead& a, const FileRead& b) { return std::tie(a.file, a.bytes) < std::tie(b.file, b.bytes); });
+  for (auto wanted = reads.begin(); wanted != reads.end();) {
+    const int file = wanted->file;
     BlockReader reader(checkpoint, file);
-    for (; extent != extents.end() && extent->file == file; ++extent) reader.read(extent->bytes, extent->sink);
+    for (; wanted != reads.end() && wanted->file == file; ++wanted) reader.read(wanted->bytes, wanted->sink);
   }
 }
 
 std::string read_bytes(const Checkpoint& checkpoint, const StoredTensor& tensor) {
   std::string contents(tensor.type.bytes(), '\0');
-  std::vector<Extent> extents;
-  add_extents(extents, tensor, {0, tensor.type.elements()},
-              [&](std::int64_t done, std::string_view bytes) { bytes.copy(contents.data() + done, bytes.size()); });
-  read_extents(checkpoint, std::move(extents));
+  std::vector<FileRead> reads;
+  add_reads(reads, tensor, {0, tensor.type.elements()},
+            [&](std::int64_t done, std::string_view bytes) { bytes.copy(contents.data() + done, bytes.size()); });
+  run_reads(checkpoint, std::move(reads));
   return contents;
 }
 
@@ -117,7 +117,7 @@ void verify_share(const Checkpoint& checkpoint, int share, int shares) {
   const std::int64_t files = std::ssize(manifest.files);
   // Every file is cut into `shares` slices, and a share is `files` consecutive slices.
   const Range mine{share * files, files};
-  std::vector<Extent> extents;
+  std::vector<FileRead> reads;
   for (int file = 0; file < files; ++file) {
     const std::int64_t start = std::int64_t{file} * shares;
     const Range slices = intersect(mine, {start, shares});
@@ -126,9 +126,9 @@ void verify_share(const Checkpoint& checkpoint, int share, int shares) {
     const auto edge = [&](std::int64_t slice) {
       return std::min(manifest.blocks_in(stored) * (slice - start) / shares * manifest.block_bytes, stored.bytes);
     };
-    extents.push_back({file, {edge(slices.first), edge(slices.end()) - edge(slices.first)}});
+    reads.push_back({file, {edge(slices.first), edge(slices.end()) - edge(slices.first)}});
   }
-  read_extents(checkpoint, std::move(extents));
+  run_reads(checkpoint, std::move(reads));
 }
 
 }  // namespace shoal::checkpoint

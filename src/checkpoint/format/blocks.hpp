@@ -40,17 +40,17 @@ struct Checkpoint {
 using Sink = std::function<void(std::int64_t done, std::string_view bytes)>;
 
 /// A range of bytes to read from one of the files.
-struct Extent {
+struct FileRead {
   int file = 0;
   Range bytes;
   Sink sink;
 };
 
-/// The extents that hold `range` of a tensor. The sink's `done` counts from the start of the range.
-void add_extents(std::vector<Extent>& extents, const StoredTensor& tensor, Range range, const Sink& sink);
+/// The reads that hold `range` of a tensor. The sink's `done` counts from the start of the range.
+void add_reads(std::vector<FileRead>& reads, const StoredTensor& tensor, Range range, const Sink& sink);
 
 /// Reads in file order, each block once, and gives the sinks only bytes that matched their checksum.
-void read_extents(const Checkpoint& checkpoint, std::vector<Extent> extents);
+void run_reads(const Checkpoint& checkpoint, std::vector<FileRead> reads);
 
 /// The whole of a small tensor.
 std::string read_bytes(const Checkpoint& checkpoint, const StoredTensor& tensor);

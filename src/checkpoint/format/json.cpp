@@ -67,8 +67,8 @@ std::int64_t as_size(const Json& value, std::string_view what) {
 
 TensorType read_type(const Json& object) {
   TensorType type{.dtype = as_string(member(object, "dtype"), "a dtype")};
-  for (const Json& extent : as_array(member(object, "shape"), "a shape")) {
-    type.shape.push_back(as_size(extent, "a dimension"));
+  for (const Json& size : as_array(member(object, "shape"), "a shape")) {
+    type.shape.push_back(as_size(size, "a dimension"));
   }
   type.elements();
   return type;

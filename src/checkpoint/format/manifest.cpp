@@ -75,16 +75,16 @@ StoredTensor parse_stored_tensor(const Json& entry, const Manifest& manifest) {
 
 /// Pieces that shared bytes would let a small checkpoint stand for tensors of any size.
 void check_disjoint(const Manifest& manifest) {
-  std::vector<std::pair<int, Range>> extents;
+  std::vector<std::pair<int, Range>> reads;
   for (const StoredTensor& tensor : manifest.tensors) {
     const auto width = tensor.type.element_bytes();
-    for (const Piece& piece : tensor.pieces) extents.push_back({piece.file, {piece.offset, piece.range.count * width}});
+    for (const Piece& piece : tensor.pieces) reads.push_back({piece.file, {piece.offset, piece.range.count * width}});
   }
-  std::sort(extents.begin(), extents.end());
-  const auto overlap = std::adjacent_find(extents.begin(), extents.end(), [](const auto& a, const auto& b) {
+  std::sort(reads.begin(), reads.end());
+  const auto overlap = std::adjacent_find(reads.begin(), reads.end(), [](const auto& a, const auto& b) {
     return a.first == b.first && a.second.end() > b.second.first;
   });
-  if (overlap != extents.end()) fail(Kind::Damaged, "pieces overlap in ", rank_file_name(overlap->first));
+  if (overlap != reads.end()) fail(Kind::Damaged, "pieces overlap in ", rank_file_name(overlap->first));
 }
 
 }  // namespace

@@ -55,12 +55,12 @@ void export_weights(const Checkpoint& checkpoint, bool repeat_tied, File& file) 
     }
   }
   file.write(0, make_header(entries));
-  std::vector<Extent> extents;
+  std::vector<FileRead> reads;
   for (std::size_t i = 0; i < entries.size(); ++i) {
-    add_extents(extents, *sources[i], {0, sources[i]->type.elements()},
-                [&, i](std::int64_t done, std::string_view bytes) { file.write(entries[i].offset + done, bytes); });
+    add_reads(reads, *sources[i], {0, sources[i]->type.elements()},
+              [&, i](std::int64_t done, std::string_view bytes) { file.write(entries[i].offset + done, bytes); });
   }
-  read_extents(checkpoint, std::move(extents));
+  run_reads(checkpoint, std::move(reads));
 }
 
 }  // namespace

@@ -134,8 +134,8 @@ FileLayout lay_out_file(int rank, const std::vector<Offer>& offers, std::string_
   return layout;
 }
 
-Plan plan_save(const std::vector<std::vector<Offer>>& offers_by_rank) {
-  Plan plan;
+SavePlan plan_save(const std::vector<std::vector<Offer>>& offers_by_rank) {
+  SavePlan plan;
   for (const auto& offers : offers_by_rank) plan.duties.emplace_back(offers.size(), kSkip);
   const std::vector<Offered> tensors = collect_offers(offers_by_rank, plan.duties);
   choose_writers(tensors, plan.duties);

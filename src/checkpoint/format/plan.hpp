@@ -44,7 +44,7 @@ struct FileLayout {
 
 FileLayout lay_out_file(int rank, const std::vector<Offer>& offers, std::string_view duties);
 
-struct Plan {
+struct SavePlan {
   /// For each rank.
   std::vector<std::string> duties;
   /// Complete but for its checksums.
@@ -53,6 +53,6 @@ struct Plan {
 
 /// Has each range written once, by the least burdened of the ranks that offer it. Throws if the ranks' ranges do not
 /// make up whole tensors.
-Plan plan_save(const std::vector<std::vector<Offer>>& offers_by_rank);
+SavePlan plan_save(const std::vector<std::vector<Offer>>& offers_by_rank);
 
 }  // namespace shoal::checkpoint

@@ -23,17 +23,17 @@ std::int64_t TensorType::elements() const {
   const auto limit = kMaxBytes / element_bytes();
   std::int64_t product = 1;
   bool empty = false;
-  for (const auto extent : shape) {
-    if (extent < 0 || extent > limit / product) fail(Kind::Damaged, "the shape ", to_string(shape), " is too large");
-    empty = empty || extent == 0;
-    product *= std::max<std::int64_t>(extent, 1);
+  for (const auto size : shape) {
+    if (size < 0 || size > limit / product) fail(Kind::Damaged, "the shape ", to_string(shape), " is too large");
+    empty = empty || size == 0;
+    product *= std::max<std::int64_t>(size, 1);
   }
   return empty ? 0 : product;
 }
 
 std::string to_string(const Shape& shape) {
   std::string text;
-  for (const auto extent : shape) text += (text.empty() ? "" : ", ") + std::to_string(extent);
+  for (const auto size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
   return "[" + text + "]";
 }
 

@@ -4,7 +4,7 @@
 #include <map>
 #include <set>
 
-#include "comm/faults/wording.hpp"
+#include "comm/net/wording.hpp"
 
 namespace shoal::comm {
 namespace {

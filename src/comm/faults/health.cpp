@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "comm/faults/wording.hpp"
+#include "comm/net/wording.hpp"
 
 namespace shoal::comm {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "comm/faults/blame.hpp"
-#include "comm/faults/wording.hpp"
+#include "comm/net/wording.hpp"
 
 namespace shoal::comm {
 namespace {

@@ -6,7 +6,7 @@
 #include <thread>
 #include <utility>
 
-#include "comm/faults/wording.hpp"
+#include "comm/net/wording.hpp"
 
 namespace shoal::comm {
 namespace {
@@ -64,7 +64,7 @@ void Watch::await_verdict(int member) {
   for (const Instant since = Clock::now();; std::this_thread::sleep_for(kShortNap)) check(member, since);
 }
 
-bool Patience::linger() {
+bool Backoff::linger() {
   if (turns_ < spins_) {
     ++turns_;
     relax_processor();

@@ -50,13 +50,13 @@ class Watch {
 };
 
 /// Paces one wait: spin, then give the core to any rank that needs it, then sleep.
-class Patience {
+class Backoff {
  public:
   /// How many turns to spin. A turn that reads a socket is a system call, and is slow enough to yield after.
   static constexpr int kForFlags = 64;
   static constexpr int kForSockets = 0;
 
-  Patience(const Watch& watch, int spins) : eager_(watch.on_callers_thread()), spins_(spins) {}
+  Backoff(const Watch& watch, int spins) : eager_(watch.on_callers_thread()), spins_(spins) {}
 
   /// Passes a short moment. Returns false, at once, when it is time to sleep instead.
   bool linger();

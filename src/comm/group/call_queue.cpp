@@ -19,7 +19,7 @@ void refuse_reentry(const CallQueue* queue) {
 
 }  // namespace
 
-std::shared_ptr<Mapping> CallQueue::run(Plan& plan, Milliseconds timeout) {
+std::shared_ptr<Mapping> CallQueue::run(CallPlan& plan, Milliseconds timeout) {
   refuse_reentry(this);
   struct Blocked {
     const CallQueue* outer;
@@ -47,7 +47,7 @@ std::shared_ptr<Mapping> CallQueue::run(Plan& plan, Milliseconds timeout) {
   return executor_.execute(plan, timeout, true);
 }
 
-void CallQueue::start(Plan plan, Milliseconds timeout, std::shared_ptr<Request::State> request) {
+void CallQueue::start(CallPlan plan, Milliseconds timeout, std::shared_ptr<Request::State> request) {
   refuse_reentry(this);
   std::unique_lock lock(mutex_);
   if (!closing_) thread_.ensure_running("shoal-progress", request->health, [this] { serve(); });

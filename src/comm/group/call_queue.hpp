@@ -19,8 +19,8 @@ class CallQueue {
  public:
   CallQueue(Executor& executor, Health& health) : executor_(executor), health_(health) {}
 
-  std::shared_ptr<Mapping> run(Plan& plan, Milliseconds timeout);
-  void start(Plan plan, Milliseconds timeout, std::shared_ptr<Request::State> request);
+  std::shared_ptr<Mapping> run(CallPlan& plan, Milliseconds timeout);
+  void start(CallPlan plan, Milliseconds timeout, std::shared_ptr<Request::State> request);
   /// Waits for the queued calls.
   void close();
 
@@ -28,7 +28,7 @@ class CallQueue {
 
  private:
   struct Queued {
-    Plan plan;
+    CallPlan plan;
     Milliseconds timeout;
     std::shared_ptr<Request::State> request;
   };

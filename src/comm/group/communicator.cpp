@@ -7,10 +7,10 @@
 #include <stdexcept>
 #include <utility>
 
-#include "comm/faults/wording.hpp"
 #include "comm/group/call_queue.hpp"
 #include "comm/group/point_to_point.hpp"
 #include "comm/hash.hpp"
+#include "comm/net/wording.hpp"
 
 namespace shoal::comm {
 
@@ -27,7 +27,7 @@ class Communicator::Impl : public std::enable_shared_from_this<Impl> {
         queue(executor, health),
         point_to_point(fabric->messenger, health) {
     if (!eager) return;
-    Plan plan;
+    CallPlan plan;
     make_plan(plan, CallKind::Connect, {});
     queue.run(plan, timeout);
   }
@@ -54,14 +54,14 @@ class Communicator::Impl : public std::enable_shared_from_this<Impl> {
                                             std::move(completion));
   }
 
-  Request start_errand(Errand errand, const CallOptions& options, Completion completion) {
-    if (errand.tag < 0) throw std::invalid_argument("a tag must not be negative");
-    errand.label = options.label;
-    errand.timeout = timeout_of(options);
+  Request start_message(MessageCall call, const CallOptions& options, Completion completion) {
+    if (call.tag < 0) throw std::invalid_argument("a tag must not be negative");
+    call.label = options.label;
+    call.timeout = timeout_of(options);
     const auto request = make_request(std::move(completion));
     // The completion may run here, and may destroy the communicator.
     const auto alive = shared_from_this();
-    point_to_point.start(std::move(errand), request);
+    point_to_point.start(std::move(call), request);
     return Request(request);
   }
 
@@ -126,8 +126,8 @@ int Communicator::size() const { return impl_->members.size(); }
 
 void Communicator::run(const Collective& collective, const CallOptions& options) {
   // Taken and put back, so that a steady call allocates nothing and a nested one, from a callback, does no harm.
-  thread_local std::unique_ptr<Plan> spare;
-  std::unique_ptr<Plan> plan = spare ? std::move(spare) : std::make_unique<Plan>();
+  thread_local std::unique_ptr<CallPlan> spare;
+  std::unique_ptr<CallPlan> plan = spare ? std::move(spare) : std::make_unique<CallPlan>();
   Impl& impl = impl_->checked();
   make_plan(*plan, collective, options.label, impl.members);
   impl.queue.run(*plan, impl.timeout_of(options));
@@ -137,7 +137,7 @@ void Communicator::run(const Collective& collective, const CallOptions& options)
 Request Communicator::start(const Collective& collective, const CallOptions& options, Completion completion) {
   // The completion may destroy this communicator on the progress thread before the queue has returned.
   const std::shared_ptr<Impl> impl = impl_;
-  Plan plan;
+  CallPlan plan;
   make_plan(plan, collective, options.label, impl->checked().members);
   const auto request = impl->make_request(std::move(completion));
   impl->queue.start(std::move(plan), impl->timeout_of(options), request);
@@ -147,16 +147,16 @@ Request Communicator::start(const Collective& collective, const CallOptions& opt
 Request Communicator::send(ConstBlock data, DataType type, int destination, int tag, const CallOptions& options,
                            Completion completion) {
   check_member(destination, impl_->members, "destination");
-  return impl_->checked().start_errand({true, destination, tag, type, checked_extent(data.data, data.count, type)},
-                                       options, std::move(completion));
+  return impl_->checked().start_message({true, destination, tag, type, checked_extent(data.data, data.count, type)},
+                                        options, std::move(completion));
 }
 
 Request Communicator::receive(Block data, DataType type, int source, int tag, const CallOptions& options,
                               Completion completion) {
   static_assert(kAnySource == Situation::kAnyone);
   if (source != kAnySource) check_member(source, impl_->members, "source");
-  return impl_->checked().start_errand({false, source, tag, type, checked_extent(data.data, data.count, type)}, options,
-                                       std::move(completion));
+  return impl_->checked().start_message({false, source, tag, type, checked_extent(data.data, data.count, type)},
+                                        options, std::move(completion));
 }
 
 std::shared_ptr<std::byte> Communicator::allocate(std::size_t bytes) { return impl_->fabric->arena->allocate(bytes); }
@@ -164,7 +164,7 @@ std::shared_ptr<std::byte> Communicator::allocate(std::size_t bytes) { return im
 std::shared_ptr<std::byte> Communicator::allocate_shared(std::size_t bytes, const CallOptions& options) {
   Impl& impl = impl_->checked();
   if (impl.executor.topology().hosts() > 1) throw std::invalid_argument("allocate_shared needs all ranks on one host");
-  Plan plan;
+  CallPlan plan;
   make_plan(plan, CallKind::AllocateShared, options.label);
   plan.signature.count = bytes;
   const std::shared_ptr<Mapping> region = impl.queue.run(plan, impl.timeout_of(options));

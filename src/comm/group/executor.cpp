@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <exception>
 
-#include "comm/faults/wording.hpp"
 #include "comm/hash.hpp"
+#include "comm/net/wording.hpp"
 
 namespace shoal::comm {
 namespace {
@@ -16,14 +16,14 @@ std::vector<int> anchors_of(const Roster& roster, const Members& members) {
   return anchors;
 }
 
-Extent only_extent(Stream stream) { return stream.empty() ? Extent() : stream.front(); }
+Extent only_extent(ByteStream stream) { return stream.empty() ? Extent() : stream.front(); }
 
 }  // namespace
 
 Executor::Executor(Fabric& fabric, Health& health)
     : fabric_(fabric), health_(health), topology_(anchors_of(fabric.roster, health.members())) {}
 
-std::shared_ptr<Mapping> Executor::execute(const Plan& plan, Milliseconds timeout, bool on_callers_thread) {
+std::shared_ptr<Mapping> Executor::execute(const CallPlan& plan, Milliseconds timeout, bool on_callers_thread) {
   const std::uint64_t call = plan.signature.number;
   health_.check({.call = call});
   health_.history().enter(plan.signature);
@@ -48,7 +48,7 @@ std::shared_ptr<Mapping> Executor::execute(const Plan& plan, Milliseconds timeou
   }
 }
 
-std::shared_ptr<Mapping> Executor::dispatch(const Plan& plan, Watch& watch) {
+std::shared_ptr<Mapping> Executor::dispatch(const CallPlan& plan, Watch& watch) {
   switch (plan.signature.kind) {
     case CallKind::Connect:
     case CallKind::Barrier:
@@ -103,7 +103,7 @@ void Executor::barrier(Watch& watch) {
   }
 }
 
-void Executor::gather_all(Watch& watch, Stream input, const Streams& outputs) {
+void Executor::gather_all(Watch& watch, ByteStream input, const ByteStreams& outputs) {
   if (cluster_) {
     all_gather(*cluster_, watch, input, outputs);
   } else {
@@ -115,7 +115,7 @@ std::vector<std::uint64_t> Executor::gather_words(Watch& watch, std::vector<std:
   const int size = health_.members().size();
   std::vector<std::uint64_t> all(mine.size() * size);
   const Extent input{reinterpret_cast<std::byte*>(mine.data()), mine.size() * sizeof(std::uint64_t)};
-  Streams outputs;
+  ByteStreams outputs;
   for (int member = 0; member < size; ++member) {
     outputs.open();
     outputs.add({reinterpret_cast<std::byte*>(&all[member * mine.size()]), input.bytes});
@@ -126,7 +126,7 @@ std::vector<std::uint64_t> Executor::gather_words(Watch& watch, std::vector<std:
 
 // No rank knows all the sizes, so the signature cannot cover them. Instead each pair's size is hashed by both its
 // sender and its receiver, with opposite signs, and the hashes of all ranks must cancel.
-void Executor::exchange_blocks(const Plan& plan, Watch& watch) {
+void Executor::exchange_blocks(const CallPlan& plan, Watch& watch) {
   const Members& members = health_.members();
   std::uint64_t balance = 0;
   for (int other = 0; other < members.size(); ++other) {
@@ -148,8 +148,8 @@ void Executor::exchange_blocks(const Plan& plan, Watch& watch) {
   }
 }
 
-void Executor::report_sizes(const Plan& plan, Watch& watch) {
-  const auto gather_counts = [&](const Streams& streams) {
+void Executor::report_sizes(const CallPlan& plan, Watch& watch) {
+  const auto gather_counts = [&](const ByteStreams& streams) {
     std::vector<std::uint64_t> counts(streams.size());
     for (int other = 0; other < streams.size(); ++other)
       counts[other] = streams.bytes(other) / size_of(plan.signature.type);

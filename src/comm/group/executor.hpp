@@ -17,15 +17,15 @@ class Executor {
   const Topology& topology() const { return topology_; }
 
   /// Throws nothing but the group's Error. Returns the region that an AllocateShared call made.
-  std::shared_ptr<Mapping> execute(const Plan& plan, Milliseconds timeout, bool on_callers_thread);
+  std::shared_ptr<Mapping> execute(const CallPlan& plan, Milliseconds timeout, bool on_callers_thread);
 
  private:
-  std::shared_ptr<Mapping> dispatch(const Plan& plan, Watch& watch);
+  std::shared_ptr<Mapping> dispatch(const CallPlan& plan, Watch& watch);
   void barrier(Watch& watch);
-  void gather_all(Watch& watch, Stream input, const Streams& outputs);
-  void exchange_blocks(const Plan& plan, Watch& watch);
+  void gather_all(Watch& watch, ByteStream input, const ByteStreams& outputs);
+  void exchange_blocks(const CallPlan& plan, Watch& watch);
   std::vector<std::uint64_t> gather_words(Watch& watch, std::vector<std::uint64_t> mine);
-  [[noreturn]] void report_sizes(const Plan& plan, Watch& watch);
+  [[noreturn]] void report_sizes(const CallPlan& plan, Watch& watch);
 
   Fabric& fabric_;
   Health& health_;

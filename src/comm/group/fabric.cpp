@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "comm/faults/wording.hpp"
+#include "comm/net/wording.hpp"
 
 namespace shoal::comm {
 namespace {

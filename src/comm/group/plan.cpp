@@ -50,7 +50,7 @@ std::size_t checked_product(std::size_t a, std::size_t b) {
 
 class Planner {
  public:
-  Planner(Plan& plan, const Members& members) : plan_(plan), signature_(plan.signature), members_(members) {}
+  Planner(CallPlan& plan, const Members& members) : plan_(plan), signature_(plan.signature), members_(members) {}
 
   void operator()(const Barrier& /*call*/) {}
 
@@ -164,7 +164,7 @@ class Planner {
     return checked_extent(block.data, block.count, type);
   }
 
-  static void add_stream(Streams& streams, const Extent& extent) {
+  static void add_stream(ByteStreams& streams, const Extent& extent) {
     streams.open();
     streams.add(extent);
   }
@@ -200,20 +200,20 @@ class Planner {
     plan_.recipe = {{type, output, reduction.op, divisor, scale}, reduction.premultiply};
   }
 
-  void add_for_root(Streams& streams, const Extent& extent) const {
+  void add_for_root(ByteStreams& streams, const Extent& extent) const {
     for (int member = 0; member < members_.size(); ++member)
       add_stream(streams, member == plan_.root ? extent : Extent());
   }
 
   template <class AnyBlock>
-  void add_blocks(Streams& streams, const std::vector<AnyBlock>& blocks, bool used) const {
+  void add_blocks(ByteStreams& streams, const std::vector<AnyBlock>& blocks, bool used) const {
     require(!used || std::ssize(blocks) == members_.size(), "a list must have one block for each rank");
     for (int member = 0; member < members_.size(); ++member) {
       add_stream(streams, used ? extent_of(blocks[member], signature_.type) : Extent());
     }
   }
 
-  void add_even(Streams& one, const void* block_data, Streams& each, const void* whole_data) const {
+  void add_even(ByteStreams& one, const void* block_data, ByteStreams& each, const void* whole_data) const {
     const Extent block = checked_extent(block_data, signature_.count, signature_.type);
     const Extent whole =
         checked_extent(whole_data, checked_product(signature_.count, members_.size()), signature_.type);
@@ -241,14 +241,14 @@ class Planner {
     if (parts.size() != 1 || signature_.uneven) signature_.layout = hash.value();
   }
 
-  Plan& plan_;
+  CallPlan& plan_;
   Signature& signature_;
   const Members& members_;
 };
 
 }  // namespace
 
-void make_plan(Plan& plan, CallKind kind, std::string_view label) {
+void make_plan(CallPlan& plan, CallKind kind, std::string_view label) {
   std::string kept = std::move(plan.signature.label);
   plan.signature = {.kind = kind, .label = std::move(kept.assign(label))};
   plan.inputs.clear();
@@ -256,7 +256,7 @@ void make_plan(Plan& plan, CallKind kind, std::string_view label) {
   plan.root = -1;
 }
 
-void make_plan(Plan& plan, const Collective& collective, std::string_view label, const Members& members) {
+void make_plan(CallPlan& plan, const Collective& collective, std::string_view label, const Members& members) {
   make_plan(plan, CallKind::Barrier, label);
   std::visit(Planner(plan, members), collective);
 }

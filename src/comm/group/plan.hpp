@@ -18,18 +18,18 @@ namespace shoal::comm {
 ///   reduce-scatter, reduce      one for each      one stream
 ///   all-reduce                  one stream        one stream
 ///   gather, scatter, all-to-all one for each      one for each
-struct Plan {
+struct CallPlan {
   Signature signature;
-  Streams inputs;
-  Streams outputs;
+  ByteStreams inputs;
+  ByteStreams outputs;
   Recipe recipe;
   int root = -1;
 };
 
 /// Each overwrites `plan`, whose capacity it reuses, leaving the call's number to be filled in. The first throws
 /// std::invalid_argument for a bad argument.
-void make_plan(Plan& plan, const Collective& collective, std::string_view label, const Members& members);
-void make_plan(Plan& plan, CallKind kind, std::string_view label);
+void make_plan(CallPlan& plan, const Collective& collective, std::string_view label, const Members& members);
+void make_plan(CallPlan& plan, CallKind kind, std::string_view label);
 
 /// Throws std::invalid_argument if there are elements but no data, or too many to address.
 Extent checked_extent(const void* data, std::size_t count, DataType type);

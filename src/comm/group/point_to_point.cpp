@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "comm/faults/watch.hpp"
-#include "comm/faults/wording.hpp"
+#include "comm/net/wording.hpp"
 
 namespace shoal::comm {
 namespace {
@@ -20,7 +20,7 @@ std::string contents_text(const Envelope& envelope) {
 
 }  // namespace
 
-void PointToPoint::start(Errand errand, std::shared_ptr<Request::State> request) {
+void PointToPoint::start(MessageCall call, std::shared_ptr<Request::State> request) {
   const Members& members = health_.members();
   std::unique_lock lock(mutex_);
   if (!sleeper_) sleeper_.emplace();
@@ -29,19 +29,19 @@ void PointToPoint::start(Errand errand, std::shared_ptr<Request::State> request)
 
   std::list<Pending> one(1);
   Pending& pending = one.front();
-  pending.errand = std::move(errand);
+  pending.call = std::move(call);
   pending.request = std::move(request);
-  pending.request->peer = pending.errand.member;
+  pending.request->peer = pending.call.member;
   Transfer& transfer = pending.transfer;
-  transfer.is_send = pending.errand.is_send;
-  if (pending.errand.member != Situation::kAnyone) transfer.peer = members.ranks[pending.errand.member];
+  transfer.is_send = pending.call.is_send;
+  if (pending.call.member != Situation::kAnyone) transfer.peer = members.ranks[pending.call.member];
   transfer.candidates = members.ranks;
-  transfer.envelope = {members.context, pending.errand.tag, static_cast<std::uint64_t>(pending.errand.type),
-                       pending.errand.data.bytes};
-  transfer.cursor = Cursor({&pending.errand.data, 1});
+  transfer.envelope = {members.context, pending.call.tag, static_cast<std::uint64_t>(pending.call.type),
+                       pending.call.data.bytes};
+  transfer.cursor = Cursor({&pending.call.data, 1});
   transfer.sleeper = &*sleeper_;
   const bool ended = settle(pending, [&] {
-    health_.check({.peer = pending.errand.member});
+    health_.check({.peer = pending.call.member});
     messenger_.post(transfer);
     messenger_.drive(std::array{&transfer});
   });
@@ -96,20 +96,19 @@ void PointToPoint::serve() {
 
 void PointToPoint::watch_over(Pending& pending, bool closing) {
   const Members& members = health_.members();
-  const Errand& errand = pending.errand;
-  if (closing && !errand.is_send)
-    throw Error(ErrorKind::Aborted, "the group was destroyed while a receive was pending");
+  const MessageCall& call = pending.call;
+  if (closing && !call.is_send) throw Error(ErrorKind::Aborted, "the group was destroyed while a receive was pending");
   const Instant now = Clock::now();
   if (const auto peer = messenger_.broken_peer(pending.transfer)) health_.monitor().suspect(*peer);
-  health_.check({0, errand.member, pending.stalled_since, now});
+  health_.check({0, call.member, pending.stalled_since, now});
 
-  if (now - pending.started > warning_delay(errand.timeout) && !std::exchange(pending.warned, true)) {
-    health_.settings().warn(describe(errand) + " is still waiting, and gives up after " + seconds_text(errand.timeout));
+  if (now - pending.started > warning_delay(call.timeout) && !std::exchange(pending.warned, true)) {
+    health_.settings().warn(describe(call) + " is still waiting, and gives up after " + seconds_text(call.timeout));
   }
-  if (now - pending.started <= errand.timeout) return;
+  if (now - pending.started <= call.timeout) return;
   if (const auto inquest = health_.inquest()) {
-    const auto peer = errand.member == Situation::kAnyone ? std::nullopt : std::optional(members.names[errand.member]);
-    throw health_.fail(blame_message(errand.timeout, peer, errand.is_send, describe(errand), inquest->waits));
+    const auto peer = call.member == Situation::kAnyone ? std::nullopt : std::optional(members.names[call.member]);
+    throw health_.fail(blame_message(call.timeout, peer, call.is_send, describe(call), inquest->waits));
   }
 }
 
@@ -122,20 +121,20 @@ Outcome PointToPoint::outcome_of(const Pending& pending) {
   std::vector<int> culprits = {members.names[std::min(sender, members.me)]};
   if (sender != members.me) culprits.push_back(members.names[std::max(sender, members.me)]);
   return {health_.fail({ErrorKind::Mismatch,
-                        "mismatch in the message with tag " + std::to_string(pending.errand.tag) + ": " +
+                        "mismatch in the message with tag " + std::to_string(pending.call.tag) + ": " +
                             ranks_text(culprits) + " made different calls\n  " + rank_text(members.names[sender]) +
                             ": send(" + contents_text(transfer.theirs) + ")\n  " + rank_text(members.my_name()) +
                             ": receive(" + contents_text(transfer.envelope) + ")",
                         culprits})};
 }
 
-std::string PointToPoint::describe(const Errand& errand) const {
+std::string PointToPoint::describe(const MessageCall& call) const {
   const Members& members = health_.members();
-  const std::string peer = errand.member == Situation::kAnyone ? "anyone" : rank_text(members.names[errand.member]);
-  const Envelope envelope{.check = static_cast<std::uint64_t>(errand.type), .bytes = errand.data.bytes};
-  return rank_text(members.my_name()) + (errand.is_send ? "'s send to " : "'s receive from ") + peer + " (" +
-         contents_text(envelope) + ", tag=" + std::to_string(errand.tag) +
-         (errand.label.empty() ? "" : ", label=\"" + errand.label + '"') + ")";
+  const std::string peer = call.member == Situation::kAnyone ? "anyone" : rank_text(members.names[call.member]);
+  const Envelope envelope{.check = static_cast<std::uint64_t>(call.type), .bytes = call.data.bytes};
+  return rank_text(members.my_name()) + (call.is_send ? "'s send to " : "'s receive from ") + peer + " (" +
+         contents_text(envelope) + ", tag=" + std::to_string(call.tag) +
+         (call.label.empty() ? "" : ", label=\"" + call.label + '"') + ")";
 }
 
 void PointToPoint::close() {

@@ -16,7 +16,7 @@
 namespace shoal::comm {
 
 /// A send or a receive, with its arguments checked.
-struct Errand {
+struct MessageCall {
   bool is_send = false;
   int member = Situation::kAnyone;
   int tag = 0;
@@ -32,13 +32,13 @@ class PointToPoint {
  public:
   PointToPoint(Messenger& messenger, Health& health) : messenger_(messenger), health_(health) {}
 
-  void start(Errand errand, std::shared_ptr<Request::State> request);
+  void start(MessageCall call, std::shared_ptr<Request::State> request);
   /// Waits for the sends, and cancels the receives.
   void close();
 
  private:
   struct Pending {
-    Errand errand;
+    MessageCall call;
     std::shared_ptr<Request::State> request;
     Transfer transfer;
     Instant started = Clock::now();
@@ -51,7 +51,7 @@ class PointToPoint {
   bool settle(Pending& pending, const std::function<void()>& action);
   void watch_over(Pending& pending, bool closing);
   Outcome outcome_of(const Pending& pending);
-  std::string describe(const Errand& errand) const;
+  std::string describe(const MessageCall& call) const;
 
   Messenger& messenger_;
   Health& health_;

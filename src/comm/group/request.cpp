@@ -20,9 +20,9 @@ bool Request::done() const { return state_->done.load(std::memory_order_acquire)
 // The call has its own deadline.
 void Request::wait() const { wait_for(Milliseconds::max()); }
 
-bool Request::wait_for(Milliseconds patience) const {
+bool Request::wait_for(Milliseconds backoff) const {
   const Instant start = Clock::now();
-  const Instant deadline = start + bounded(patience);
+  const Instant deadline = start + bounded(backoff);
   // A short call is over sooner than this thread could sleep and be woken.
   while (!done() && Clock::now() < std::min(deadline, start + std::chrono::microseconds(100))) sched_yield();
   while (!done()) {

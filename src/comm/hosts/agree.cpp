@@ -9,10 +9,10 @@ namespace {
 void sum_between_hosts(Cluster& cluster, Watch& watch, const Extent& totals, const Formula& formula) {
   const Topology& topology = cluster.topology;
   const Extent incoming = cluster.incoming.take(totals.bytes);
-  const Stream mine(&totals, 1);
-  const Stream theirs(&incoming, 1);
+  const ByteStream mine(&totals, 1);
+  const ByteStream theirs(&incoming, 1);
   // Every hop is two-way, if need be with an empty message, so each rank's entry is seen by another at once.
-  const auto hop = [&](int member, Stream out, Stream in) {
+  const auto hop = [&](int member, ByteStream out, ByteStream in) {
     cluster.exchanger.exchange(watch, {send_to(member, out), receive_from(member, in)});
     watch.health().history().note_message_from(member);
   };
@@ -36,7 +36,7 @@ void sum_between_hosts(Cluster& cluster, Watch& watch, const Extent& totals, con
 }
 
 /// Fills `streams` with one for each rank of the host, of which only the first is not empty.
-const Streams& only_first(Streams& streams, int ranks, Stream first) {
+const ByteStreams& only_first(ByteStreams& streams, int ranks, ByteStream first) {
   streams.clear();
   streams.open();
   streams.add(first);
@@ -46,11 +46,11 @@ const Streams& only_first(Streams& streams, int ranks, Stream first) {
 
 }  // namespace
 
-Extent agree(Cluster& cluster, Watch& watch, Stream input, const Stages& stages) {
+Extent agree(Cluster& cluster, Watch& watch, ByteStream input, const Stages& stages) {
   const int ranks = cluster.host.channel.size();
   const Extent totals = cluster.partial.take(stages.widen(bytes_in(input)));
-  const Stream all(&totals, 1);
-  const Stream mine = cluster.position() == 0 ? all : Stream();
+  const ByteStream all(&totals, 1);
+  const ByteStream mine = cluster.position() == 0 ? all : ByteStream();
   reduce_scatter(cluster.host, watch, only_first(cluster.local, ranks, input), mine, stages.inside);
   if (cluster.position() == 0) sum_between_hosts(cluster, watch, totals, stages.between);
   if (ranks > 1) all_gather(cluster.host, watch, mine, only_first(cluster.local, ranks, all));

@@ -12,7 +12,7 @@ namespace {
 
 class LaneGather {
  public:
-  LaneGather(Cluster& cluster, Watch& watch, const Streams& outputs)
+  LaneGather(Cluster& cluster, Watch& watch, const ByteStreams& outputs)
       : cluster_(cluster), topology_(cluster.topology), watch_(watch), outputs_(outputs) {}
 
   void run() {
@@ -31,7 +31,7 @@ class LaneGather {
   }
 
   /// Opens a stream of a lane's blocks from all other hosts.
-  void add_remote(Streams& streams, int lane) const { add(streams, lane, all_but(cluster_.my_host)); }
+  void add_remote(ByteStreams& streams, int lane) const { add(streams, lane, all_but(cluster_.my_host)); }
 
  private:
   struct Hosts {
@@ -47,7 +47,7 @@ class LaneGather {
     return {topology_.first_host(first), topology_.first_host(first + distance)};
   }
 
-  void add(Streams& streams, int lane, Hosts hosts) const {
+  void add(ByteStreams& streams, int lane, Hosts hosts) const {
     streams.open();
     topology_.for_each_in_lane(lane, hosts.first, hosts.last, [&](int member) {
       if (topology_.host_of(member) != hosts.except) streams.add(outputs_[member]);
@@ -55,7 +55,7 @@ class LaneGather {
   }
 
   void swap(int member, Hosts out, Hosts in) {
-    Streams& streams = cluster_.legs;
+    ByteStreams& streams = cluster_.legs;
     streams.clear();
     add(streams, cluster_.position(), out);
     add(streams, cluster_.position(), in);
@@ -70,14 +70,14 @@ class LaneGather {
   Cluster& cluster_;
   const Topology& topology_;
   Watch& watch_;
-  const Streams& outputs_;
+  const ByteStreams& outputs_;
 };
 
 /// Each rank's bytes, with zeros in the others' places, combine by "or" into the whole output.
-void gather_on_agreement(Cluster& cluster, Watch& watch, Stream input, const Streams& outputs) {
+void gather_on_agreement(Cluster& cluster, Watch& watch, ByteStream input, const ByteStreams& outputs) {
   std::size_t before = 0;
   for (int member = 0; member < cluster.me; ++member) before += outputs.bytes(member);
-  Streams& padded = cluster.legs;
+  ByteStreams& padded = cluster.legs;
   padded.clear();
   padded.open();
   padded.add({nullptr, before});
@@ -90,8 +90,8 @@ void gather_on_agreement(Cluster& cluster, Watch& watch, Stream input, const Str
 
 }  // namespace
 
-void gather_by_doubling(Cluster& cluster, Watch& watch, Stream input, const Streams& outputs) {
-  Streams& local = cluster.local;
+void gather_by_doubling(Cluster& cluster, Watch& watch, ByteStream input, const ByteStreams& outputs) {
+  ByteStreams& local = cluster.local;
   local.clear();
   for (const int member : cluster.topology.members_on(cluster.my_host)) {
     local.open();
@@ -108,7 +108,7 @@ void gather_by_doubling(Cluster& cluster, Watch& watch, Stream input, const Stre
   all_gather(cluster.host, watch, local[cluster.position()], local);
 }
 
-void all_gather(Cluster& cluster, Watch& watch, Stream input, const Streams& outputs) {
+void all_gather(Cluster& cluster, Watch& watch, ByteStream input, const ByteStreams& outputs) {
   if (ride_on_agreement(bytes_in(outputs.all()), 1, cluster.topology.hosts(), cluster.host.chunk_bytes)) {
     gather_on_agreement(cluster, watch, input, outputs);
     return;

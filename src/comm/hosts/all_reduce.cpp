@@ -9,7 +9,7 @@ namespace shoal::comm {
 namespace {
 
 /// Fills `blocks` with one stream for each member, which together cover `whole`.
-void cut_into_blocks(const Topology& topology, int members, Extent whole, Streams& blocks) {
+void cut_into_blocks(const Topology& topology, int members, Extent whole, ByteStreams& blocks) {
   const std::size_t owners = static_cast<std::size_t>(topology.nodes()) * topology.lanes();
   const std::size_t block = round_up((whole.bytes + owners - 1) / owners, 64);
   Cursor cursor({&whole, 1});

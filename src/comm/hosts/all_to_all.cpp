@@ -4,7 +4,7 @@
 
 namespace shoal::comm {
 
-void exchange_with_all(Cluster& cluster, Watch& watch, const Streams& inputs, const Streams& outputs) {
+void exchange_with_all(Cluster& cluster, Watch& watch, const ByteStreams& inputs, const ByteStreams& outputs) {
   std::vector<Leg> legs;
   // Each rank starts with the next one, so that they do not all send to rank 0 first.
   for (int distance = 1; distance < inputs.size(); ++distance) {

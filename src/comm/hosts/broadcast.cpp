@@ -7,7 +7,7 @@
 
 namespace shoal::comm {
 
-void broadcast(Cluster& cluster, Watch& watch, Stream input, const Streams& outputs) {
+void broadcast(Cluster& cluster, Watch& watch, ByteStream input, const ByteStreams& outputs) {
   if (outputs.all().empty() || broadcast_along_tree(cluster.topology.hosts())) {
     all_gather(cluster, watch, input, outputs);
     return;

@@ -26,9 +26,9 @@ struct Cluster {
   int counterpart_in(int node) const { return counterpart_on(topology.first_host(node)); }
 
   /// Combines this rank's partial results with those of another, the lower one's first.
-  void combine(const Formula& formula, Stream mine, Stream theirs, bool mine_is_lower, Stream output) {
+  void combine(const Formula& formula, ByteStream mine, ByteStream theirs, bool mine_is_lower, ByteStream output) {
     pair.clear();
-    for (const Stream operand : {mine_is_lower ? mine : theirs, mine_is_lower ? theirs : mine}) {
+    for (const ByteStream operand : {mine_is_lower ? mine : theirs, mine_is_lower ? theirs : mine}) {
       pair.open();
       pair.add(operand);
     }
@@ -37,7 +37,7 @@ struct Cluster {
   }
 
   /// Turns complete sums into the output.
-  void finish(const Formula& formula, Extent totals, Stream output) {
+  void finish(const Formula& formula, Extent totals, ByteStream output) {
     pair.clear();
     pair.open();
     pair.add(totals);
@@ -56,11 +56,11 @@ struct Cluster {
   Scratch partial;
   Scratch incoming;
   Scratch unwanted;
-  Streams window;
-  Streams results;
-  Streams local;
-  Streams legs;
-  Streams pair;
+  ByteStreams window;
+  ByteStreams results;
+  ByteStreams local;
+  ByteStreams legs;
+  ByteStreams pair;
 };
 
 /// The three parts of a reduction that spans hosts. Together they round exactly as the whole would.
@@ -86,19 +86,20 @@ inline constexpr Recipe kOverlay{{DataType::UInt8, DataType::UInt8, ReduceOp::Bi
 /// Opens every call, along one pattern whatever the call is, so that ranks which disagree still meet. It returns only
 /// once all members have entered with the same signature. On the way it sums `input`, which may be empty, and gives
 /// the totals, which last until the next call.
-Extent agree(Cluster& cluster, Watch& watch, Stream input, const Stages& stages);
+Extent agree(Cluster& cluster, Watch& watch, ByteStream input, const Stages& stages);
 void agree(Cluster& cluster, Watch& watch);
 
 /// These are whole calls, which begin with the agreement.
-void all_gather(Cluster& cluster, Watch& watch, Stream input, const Streams& outputs);
-void broadcast(Cluster& cluster, Watch& watch, Stream input, const Streams& outputs);
-void reduce_scatter(Cluster& cluster, Watch& watch, const Streams& inputs, Stream output, const Recipe& recipe);
+void all_gather(Cluster& cluster, Watch& watch, ByteStream input, const ByteStreams& outputs);
+void broadcast(Cluster& cluster, Watch& watch, ByteStream input, const ByteStreams& outputs);
+void reduce_scatter(Cluster& cluster, Watch& watch, const ByteStreams& inputs, ByteStream output, const Recipe& recipe);
 /// A rank that does not want the result, as in a reduce, gives an output with null data.
 void all_reduce(Cluster& cluster, Watch& watch, Extent input, Extent output, const Recipe& recipe);
 
 /// These are parts of calls, for after the agreement.
-void gather_by_doubling(Cluster& cluster, Watch& watch, Stream input, const Streams& outputs);
-void scatter_by_halving(Cluster& cluster, Watch& watch, const Streams& inputs, Stream output, const Stages& stages);
-void exchange_with_all(Cluster& cluster, Watch& watch, const Streams& inputs, const Streams& outputs);
+void gather_by_doubling(Cluster& cluster, Watch& watch, ByteStream input, const ByteStreams& outputs);
+void scatter_by_halving(Cluster& cluster, Watch& watch, const ByteStreams& inputs, ByteStream output,
+                        const Stages& stages);
+void exchange_with_all(Cluster& cluster, Watch& watch, const ByteStreams& inputs, const ByteStreams& outputs);
 
 }  // namespace shoal::comm

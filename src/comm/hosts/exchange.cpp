@@ -30,7 +30,7 @@ void Exchanger::exchange(Watch& watch, std::span<const Leg> legs) {
 
 void Exchanger::complete(Watch& watch, std::span<const Leg> legs) {
   const auto member_of = [&](const Transfer* transfer) { return legs[transfer - transfers_.data()].member; };
-  Patience patience(watch, Patience::kForSockets);
+  Backoff backoff(watch, Backoff::kForSockets);
   std::uint64_t moved = 0;
   while (!pending_.empty()) {
     watch.health().throw_if_failed();
@@ -44,13 +44,13 @@ void Exchanger::complete(Watch& watch, std::span<const Leg> legs) {
     if (mismatched) watch.report_mismatch(member_of(mismatched));
     if (pending_.empty()) return;
     if (moved != before) {
-      patience.reset();
+      backoff.reset();
       watch.check_while_moving(member_of(pending_.back()));
-    } else if (!patience.linger()) {
+    } else if (!backoff.linger()) {
       for (const Transfer* transfer : pending_) {
         if (const auto peer = messenger_.broken_peer(*transfer)) watch.health().monitor().suspect(*peer);
       }
-      watch.check(member_of(pending_.back()), patience.since());
+      watch.check(member_of(pending_.back()), backoff.since());
       messenger_.sleep(pending_, sleeper_, kNap);
     }
   }

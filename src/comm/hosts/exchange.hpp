@@ -14,11 +14,11 @@ namespace shoal::comm {
 struct Leg {
   bool is_send;
   int member;
-  Stream stream;
+  ByteStream stream;
 };
 
-inline Leg send_to(int member, Stream stream) { return {true, member, stream}; }
-inline Leg receive_from(int member, Stream stream) { return {false, member, stream}; }
+inline Leg send_to(int member, ByteStream stream) { return {true, member, stream}; }
+inline Leg receive_from(int member, ByteStream stream) { return {false, member, stream}; }
 
 /// All that the algorithms between hosts see of the network.
 class Exchanger {

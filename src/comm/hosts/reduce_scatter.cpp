@@ -19,7 +19,7 @@ int node_in_place(int place, int nodes) {
 
 class LaneScatter {
  public:
-  LaneScatter(Cluster& cluster, Watch& watch, const Streams& inputs, Stream output, const Stages& stages)
+  LaneScatter(Cluster& cluster, Watch& watch, const ByteStreams& inputs, ByteStream output, const Stages& stages)
       : cluster_(cluster),
         topology_(cluster.topology),
         watch_(watch),
@@ -35,7 +35,7 @@ class LaneScatter {
 
  private:
   /// Bytes of partial results, in the lane's layout.
-  struct Range {
+  struct PartialBytes {
     std::size_t begin = 0;
     std::size_t end = 0;
   };
@@ -56,17 +56,17 @@ class LaneScatter {
     return bytes;
   }
 
-  Range range_of(int host) const {
+  PartialBytes range_of(int host) const {
     const int node = topology_.node_of(host);
     const std::size_t begin =
         bytes_in_places(0, node_in_place(node, topology_.nodes())) + bytes_for(topology_.first_host(node), host);
     return {begin, begin + bytes_for(host, host + 1)};
   }
 
-  Extent partial(Range range) const { return {partial_.data + range.begin, range.end - range.begin}; }
+  Extent partial(PartialBytes range) const { return {partial_.data + range.begin, range.end - range.begin}; }
 
   void sum_inside_host() {
-    Streams& lanes = cluster_.local;
+    ByteStreams& lanes = cluster_.local;
     lanes.clear();
     for (int lane = 0; lane < cluster_.host.channel.size(); ++lane) {
       lanes.open();
@@ -80,15 +80,15 @@ class LaneScatter {
     const bool input_is_partial_sum = lanes.size() == 1 && stages_.accumulator == stages_.inside.formula.input &&
                                       stages_.inside.premultiply == 1.0 &&
                                       std::ranges::all_of(lanes.all(), &Extent::data);
-    sums_ = input_is_partial_sum ? lanes[0] : Stream(&partial_, 1);
+    sums_ = input_is_partial_sum ? lanes[0] : ByteStream(&partial_, 1);
     if (!input_is_partial_sum) reduce_scatter(cluster_.host, watch_, lanes, sums_, stages_.inside);
   }
 
   /// Sends `given` and receives the member's sums for `kept`. Returns this rank's own and the member's.
-  std::pair<Stream, Stream> trade(int member, Range given, Range kept) {
-    Streams& streams = cluster_.legs;
+  std::pair<ByteStream, ByteStream> trade(int member, PartialBytes given, PartialBytes kept) {
+    ByteStreams& streams = cluster_.legs;
     streams.clear();
-    for (const Range range : {given, kept}) {
+    for (const PartialBytes range : {given, kept}) {
       Cursor cursor(sums_);
       cursor.skip(range.begin);
       streams.open();
@@ -100,7 +100,7 @@ class LaneScatter {
     return {streams[1], streams[2]};
   }
 
-  void keep(std::pair<Stream, Stream> sums, bool mine_is_lower, Range kept) {
+  void keep(std::pair<ByteStream, ByteStream> sums, bool mine_is_lower, PartialBytes kept) {
     const Extent result = partial(kept);
     cluster_.combine(stages_.between, sums.first, sums.second, mine_is_lower, {&result, 1});
     sums_ = {&partial_, 1};
@@ -109,7 +109,7 @@ class LaneScatter {
   /// Leaves this host's totals in its range of the partial results. Returns true if it wrote the output instead.
   bool sum_along_lane() {
     const int host = cluster_.my_host;
-    Range kept{0, partial_.bytes};
+    PartialBytes kept{0, partial_.bytes};
     if (topology_.is_guest(host)) {
       const Extent totals = partial(range_of(host));
       trade(cluster_.counterpart_on(host - 1), kept, {});
@@ -124,8 +124,8 @@ class LaneScatter {
     for (int distance = 1, half = topology_.nodes() / 2; half > 0; distance *= 2, half /= 2) {
       const bool lower = (cluster_.my_node & distance) == 0;
       const std::size_t middle = kept.begin + bytes_in_places(first_place, first_place + half);
-      const Range given = lower ? Range{middle, kept.end} : Range{kept.begin, middle};
-      kept = lower ? Range{kept.begin, middle} : Range{middle, kept.end};
+      const PartialBytes given = lower ? PartialBytes{middle, kept.end} : PartialBytes{kept.begin, middle};
+      kept = lower ? PartialBytes{kept.begin, middle} : PartialBytes{middle, kept.end};
       if (!lower) first_place += half;
       const auto sums = trade(cluster_.counterpart_in(cluster_.my_node ^ distance), given, kept);
       if (half == 1 && all_mine) {
@@ -150,11 +150,11 @@ class LaneScatter {
     const Extent mine =
         cluster_.speaks_for_lane() ? partial({begin, begin + my_bytes}) : cluster_.incoming.take(my_bytes);
     if (std::ssize(members) > topology_.lanes()) {
-      Streams& out = cluster_.local;
-      Streams& in = cluster_.legs;
+      ByteStreams& out = cluster_.local;
+      ByteStreams& in = cluster_.legs;
       out.clear();
       in.clear();
-      Range next{0, begin + my_bytes};
+      PartialBytes next{0, begin + my_bytes};
       for (int other = 0; other < std::ssize(members); ++other) {
         out.open();
         in.open();
@@ -172,20 +172,22 @@ class LaneScatter {
   Cluster& cluster_;
   const Topology& topology_;
   Watch& watch_;
-  const Streams& inputs_;
-  Stream output_;
+  const ByteStreams& inputs_;
+  ByteStream output_;
   const Stages& stages_;
   Extent partial_;
-  Stream sums_;  // This rank's sums so far: the input itself, or `partial_`.
+  ByteStream sums_;  // This rank's sums so far: the input itself, or `partial_`.
 };
 
 }  // namespace
 
-void scatter_by_halving(Cluster& cluster, Watch& watch, const Streams& inputs, Stream output, const Stages& stages) {
+void scatter_by_halving(Cluster& cluster, Watch& watch, const ByteStreams& inputs, ByteStream output,
+                        const Stages& stages) {
   LaneScatter(cluster, watch, inputs, output, stages).run();
 }
 
-void reduce_scatter(Cluster& cluster, Watch& watch, const Streams& inputs, Stream output, const Recipe& recipe) {
+void reduce_scatter(Cluster& cluster, Watch& watch, const ByteStreams& inputs, ByteStream output,
+                    const Recipe& recipe) {
   const Stages stages(recipe);
   const Topology& topology = cluster.topology;
   if (ride_on_agreement(stages.widen(bytes_in(inputs.all())), 1, topology.hosts(), cluster.host.chunk_bytes)) {

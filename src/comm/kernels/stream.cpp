@@ -33,7 +33,7 @@ void StreamKernels::copy(Cursor& to, Cursor& from, std::size_t bytes, bool strea
   from.walk(bytes, [&](const Extent& extent) { unpack(to, extent.data, extent.bytes, streaming); });
 }
 
-void StreamKernels::reduce(const Formula& formula, const Streams& inputs, const double* factors, Cursor& output) {
+void StreamKernels::reduce(const Formula& formula, const ByteStreams& inputs, const double* factors, Cursor& output) {
   const std::size_t input_size = size_of(formula.input);
   const std::size_t output_size = size_of(formula.output);
   cursors_.resize(inputs.size());

@@ -17,9 +17,9 @@ struct Extent {
   bool accumulate = false;  ///< A reduction adds to this output.
 };
 
-using Stream = std::span<const Extent>;
+using ByteStream = std::span<const Extent>;
 
-inline std::size_t bytes_in(Stream stream) {
+inline std::size_t bytes_in(ByteStream stream) {
   std::size_t bytes = 0;
   for (const Extent& extent : stream) bytes += extent.bytes;
   return bytes;
@@ -29,7 +29,7 @@ inline std::size_t bytes_in(Stream stream) {
 class Cursor {
  public:
   Cursor() = default;
-  explicit Cursor(Stream stream) : rest_(stream) {}
+  explicit Cursor(ByteStream stream) : rest_(stream) {}
 
   /// The next contiguous bytes, at most `limit` of them. Empty at the end of the stream.
   Extent peek(std::size_t limit) const {
@@ -63,12 +63,12 @@ class Cursor {
   }
 
  private:
-  Stream rest_;
+  ByteStream rest_;
   std::size_t offset_ = 0;
 };
 
 /// A list of streams, usually one for each rank. Clearing keeps the capacity, so a steady call allocates nothing.
-class Streams {
+class ByteStreams {
  public:
   void clear() {
     extents_.clear();
@@ -89,15 +89,15 @@ class Streams {
     from.walk(bytes, [this](const Extent& extent) { add(extent); });
   }
 
-  void add(Stream stream) {
+  void add(ByteStream stream) {
     for (const Extent& extent : stream) add(extent);
   }
 
   int size() const { return static_cast<int>(streams_.size()); }
-  Stream operator[](int index) const { return all().subspan(streams_[index].first, streams_[index].extents); }
+  ByteStream operator[](int index) const { return all().subspan(streams_[index].first, streams_[index].extents); }
   std::size_t bytes(int index) const { return streams_[index].bytes; }
   /// All the streams, end to end.
-  Stream all() const { return extents_; }
+  ByteStream all() const { return extents_; }
 
   std::size_t longest() const {
     std::size_t bytes = 0;
@@ -134,7 +134,7 @@ class StreamKernels {
   void copy(Cursor& to, Cursor& from, std::size_t bytes, bool streaming = false) const;
 
   /// Reduces streams of equal length, and advances `output`. `factors` is as in Operands.
-  void reduce(const Formula& formula, const Streams& inputs, const double* factors, Cursor& output);
+  void reduce(const Formula& formula, const ByteStreams& inputs, const double* factors, Cursor& output);
 
  private:
   const Kernels& kernels_;

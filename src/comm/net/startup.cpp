@@ -5,9 +5,9 @@
 #include <thread>
 #include <utility>
 
-#include "comm/faults/wording.hpp"
 #include "comm/net/anchor.hpp"
 #include "comm/net/control_link.hpp"
+#include "comm/net/wording.hpp"
 #include "comm/os/sleep.hpp"
 
 namespace shoal::comm {
@@ -15,7 +15,7 @@ namespace {
 
 constexpr const char* kInvitationKey = "shoal/invitation";
 constexpr Milliseconds kStartupTick{20};
-constexpr Milliseconds kPatienceWithRoot{2000};
+constexpr Milliseconds kRootReplyLimit{2000};
 
 /// What rank 0 and the others do alike.
 class Attendee {
@@ -271,7 +271,7 @@ class Guest : Attendee {
         link.send(encode(Message{Inquiry{}}));
         asked = Clock::now();
       }
-      if (asked && Clock::now() - *asked > kPatienceWithRoot) {
+      if (asked && Clock::now() - *asked > kRootReplyLimit) {
         throw Error(ErrorKind::Timeout, rank_text(root) + " stopped answering while the group was forming", {root});
       }
       link.flush();

@@ -8,7 +8,7 @@
 namespace shoal::comm {
 namespace {
 
-void gather_staged(Host& host, Watch& watch, Stream input, const Streams& outputs, bool streaming) {
+void gather_staged(Host& host, Watch& watch, ByteStream input, const ByteStreams& outputs, bool streaming) {
   HostChannel& channel = host.channel;
   const std::size_t longest = outputs.longest();
   const std::size_t piece = std::min(longest, host.chunk_bytes);
@@ -29,13 +29,13 @@ void gather_staged(Host& host, Watch& watch, Stream input, const Streams& output
   } while (offset < longest);
 }
 
-void copy_whole(const Host& host, Stream to, Stream from, bool streaming) {
+void copy_whole(const Host& host, ByteStream to, ByteStream from, bool streaming) {
   Cursor source(from);
   Cursor target(to);
   host.kernels.copy(target, source, bytes_in(from), streaming);
 }
 
-bool try_gather_in_place(Host& host, Watch& watch, Stream input, const Streams& outputs, bool streaming) {
+bool try_gather_in_place(Host& host, Watch& watch, ByteStream input, const ByteStreams& outputs, bool streaming) {
   const HostChannel& channel = host.channel;
   host.offered.clear();
   host.offered.open();
@@ -61,7 +61,7 @@ bool try_gather_in_place(Host& host, Watch& watch, Stream input, const Streams& 
 
 }  // namespace
 
-void all_gather(Host& host, Watch& watch, Stream input, const Streams& outputs) {
+void all_gather(Host& host, Watch& watch, ByteStream input, const ByteStreams& outputs) {
   const int size = host.channel.size();
   const bool streaming = worth_streaming(bytes_in(outputs.all()), size);
   if (size == 1) {

@@ -5,7 +5,7 @@
 
 namespace shoal::comm {
 
-void all_to_all(Host& host, Watch& watch, const Streams& inputs, const Streams& outputs, std::size_t longest) {
+void all_to_all(Host& host, Watch& watch, const ByteStreams& inputs, const ByteStreams& outputs, std::size_t longest) {
   HostChannel& channel = host.channel;
   const int me = channel.rank();
   const std::size_t piece = std::min(longest, channel.piece_bytes(channel.size()));

@@ -32,7 +32,7 @@ struct Host {
         chunk_bytes(watch.health().settings().chunk_bytes) {}
 
   /// Points `cursors` at the start of each of the streams.
-  void rewind(const Streams& streams) {
+  void rewind(const ByteStreams& streams) {
     cursors.resize(streams.size());
     for (int index = 0; index < streams.size(); ++index) cursors[index] = Cursor(streams[index]);
   }
@@ -44,8 +44,8 @@ struct Host {
 
   // Working space, kept so that a steady call allocates nothing.
   Scratch fetched;
-  Streams offered;
-  Streams seen;
+  ByteStreams offered;
+  ByteStreams seen;
   std::vector<Cursor> cursors;
   std::vector<const std::byte*> pointers;
 };
@@ -57,15 +57,15 @@ struct Recipe {
 };
 
 /// `input` may be `outputs[rank]`. With all streams but one empty, this is a broadcast.
-void all_gather(Host& host, Watch& watch, Stream input, const Streams& outputs);
+void all_gather(Host& host, Watch& watch, ByteStream input, const ByteStreams& outputs);
 
 /// `output` may be `inputs[rank]`. With all streams but one empty, this is a reduce.
-void reduce_scatter(Host& host, Watch& watch, const Streams& inputs, Stream output, const Recipe& recipe);
+void reduce_scatter(Host& host, Watch& watch, const ByteStreams& inputs, ByteStream output, const Recipe& recipe);
 
 /// `input` may be `output`, and has the same type.
 void all_reduce(Host& host, Watch& watch, Extent input, Extent output, const Recipe& recipe);
 
 /// All ranks give the same `longest`, which no stream of any rank exceeds.
-void all_to_all(Host& host, Watch& watch, const Streams& inputs, const Streams& outputs, std::size_t longest);
+void all_to_all(Host& host, Watch& watch, const ByteStreams& inputs, const ByteStreams& outputs, std::size_t longest);
 
 }  // namespace shoal::comm

@@ -71,10 +71,10 @@ void HostChannel::wait(Watch& watch) {
 
 void HostChannel::wait_for(Watch& watch, int peer) const {
   const std::atomic<std::uint32_t>& flag = slot(peer, step_).flag;
-  Patience patience(watch, Patience::kForFlags);
+  Backoff backoff(watch, Backoff::kForFlags);
   while (flag.load(std::memory_order_acquire) != step_) {
-    if (patience.linger()) continue;
-    watch.check(members_[peer], patience.since());
+    if (backoff.linger()) continue;
+    watch.check(members_[peer], backoff.since());
     seat(peer).sleepers.fetch_add(1);
     if (const std::uint32_t seen = flag.load(); seen != step_) futex_wait(flag, seen, kNap);
     seat(peer).sleepers.fetch_sub(1);

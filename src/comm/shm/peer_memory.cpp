@@ -58,7 +58,7 @@ bool PeerMemory::all_agree(Watch& watch, bool mine, double factor) {
   return true;
 }
 
-bool PeerMemory::write_offer(const Streams& mine) const {
+bool PeerMemory::write_offer(const ByteStreams& mine) const {
   std::size_t position = mine.size() + 1;
   if ((position + kWordsPerExtent * mine.all().size()) * sizeof(std::uint64_t) > channel_.capacity()) return false;
   auto* words = reinterpret_cast<std::uint64_t*>(channel_.outbox(channel_.capacity()));
@@ -76,7 +76,7 @@ bool PeerMemory::write_offer(const Streams& mine) const {
   return true;
 }
 
-Reach PeerMemory::expose(Watch& watch, const Streams& mine, Reach least, double factor) {
+Reach PeerMemory::expose(Watch& watch, const ByteStreams& mine, Reach least, double factor) {
   const bool kernel_wanted = least == Reach::Kernel && kernel_works_;
   const auto reachable = [&](const Extent& extent) { return !extent.data || arena_.locate(extent.data, extent.bytes); };
   const bool in_arena = arenas_work_ && std::ranges::all_of(mine.all(), reachable);
@@ -120,7 +120,7 @@ void PeerMemory::map_new_segments(Watch& watch) {
   arenas_work_ = all_agree(watch, mapped);
 }
 
-void PeerMemory::add_stream(Streams& into, int peer, int index) const {
+void PeerMemory::add_stream(ByteStreams& into, int peer, int index) const {
   const auto* words = reinterpret_cast<const std::uint64_t*>(channel_.inbox(peer, channel_.capacity()));
   into.open();
   for (std::size_t at = words[index]; at < words[index + 1]; at += kWordsPerExtent) {
@@ -131,7 +131,7 @@ void PeerMemory::add_stream(Streams& into, int peer, int index) const {
   }
 }
 
-bool PeerMemory::read(int peer, Stream from, Stream to) const {
+bool PeerMemory::read(int peer, ByteStream from, ByteStream to) const {
   constexpr std::size_t kMostBytes = std::size_t{1} << 30;  // The kernel stops short of 2 GiB.
   Cursor source(from);
   Cursor target(to);

@@ -12,7 +12,7 @@ namespace {
 /// Where the piece for `receiver` lies in the payload of `sender`, which has none for itself.
 std::size_t piece_index(int sender, int receiver) { return receiver < sender ? receiver : receiver - 1; }
 
-void scatter_staged(Host& host, Watch& watch, const Streams& inputs, Cursor output, const Recipe& recipe) {
+void scatter_staged(Host& host, Watch& watch, const ByteStreams& inputs, Cursor output, const Recipe& recipe) {
   HostChannel& channel = host.channel;
   const int me = channel.rank();
   const std::size_t longest = inputs.longest();
@@ -43,7 +43,7 @@ void scatter_staged(Host& host, Watch& watch, const Streams& inputs, Cursor outp
 }
 
 /// Has the kernel copy the peers' streams for this rank, and points `host.seen` at the copies.
-bool fetch(Host& host, const Streams& inputs) {
+bool fetch(Host& host, const ByteStreams& inputs) {
   const int me = host.channel.rank();
   std::byte* space = host.fetched.take(inputs.bytes(me) * (inputs.size() - 1)).data;
   bool succeeded = true;
@@ -63,7 +63,7 @@ bool fetch(Host& host, const Streams& inputs) {
   return succeeded;
 }
 
-bool try_scatter_in_place(Host& host, Watch& watch, const Streams& inputs, Cursor output, const Recipe& recipe) {
+bool try_scatter_in_place(Host& host, Watch& watch, const ByteStreams& inputs, Cursor output, const Recipe& recipe) {
   HostChannel& channel = host.channel;
   const bool kernel = worth_kernel_copy_to_reduce(inputs.longest(), channel.size(), host.chunk_bytes);
   const Reach reach = host.peers.expose(watch, inputs, kernel ? Reach::Kernel : Reach::Mapped, recipe.premultiply);
@@ -80,7 +80,7 @@ bool try_scatter_in_place(Host& host, Watch& watch, const Streams& inputs, Curso
 
 }  // namespace
 
-void reduce_scatter(Host& host, Watch& watch, const Streams& inputs, Stream output, const Recipe& recipe) {
+void reduce_scatter(Host& host, Watch& watch, const ByteStreams& inputs, ByteStream output, const Recipe& recipe) {
   Cursor target(output);
   if (host.channel.size() == 1) {
     host.kernels.reduce(recipe.formula, inputs, recipe.premultiply == 1.0 ? nullptr : &recipe.premultiply, target);

@@ -1,0 +1,48 @@
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/util/safe_numerics.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "backend/backend.hpp"
+#include "backend/runtime/convert.hpp"
+#include "shoal/backend/label.hpp"
+
+namespace shoal::backend {
+namespace {
+
+at::Tensor tensor_over(std::shared_ptr<std::byte> memory, std::int64_t size, at::ScalarType dtype) {
+  void* data = memory.get();
+  const auto release = [memory = std::move(memory)](void* /*data*/) {};
+  return at::from_blob(data, {size}, release, at::TensorOptions(dtype));
+}
+
+}  // namespace
+
+at::Tensor Backend::allocateTensor(long size, at::TensorOptions options) {
+  // Peers cannot map a device's memory, so there is nothing to gain there.
+  if (size == 0 || !options.device().is_cpu()) return at::empty({size}, options);
+  std::uint64_t bytes = 0;
+  TORCH_CHECK_VALUE(size > 0 && !c10::mul_overflows(std::uint64_t(size), options.dtype().itemsize(), &bytes),
+                    "A tensor cannot have ", size, " elements.");
+  auto memory = translating_errors([&] { return communicator()->allocate(bytes); });
+  return tensor_over(std::move(memory), size, options.dtype().toScalarType());
+}
+
+bool Backend::on_one_host() const {
+  const auto members = communicator()->describe().members;
+  return std::ranges::all_of(members, [&](const auto& member) { return member.host == members[0].host; });
+}
+
+at::Tensor Backend::allocate_shared(std::int64_t bytes) {
+  TORCH_CHECK_VALUE(bytes >= 0, "A shared region cannot have ", bytes, " bytes.");
+  staging_.drain();
+  ++sequence_;
+  auto memory = translating_errors([&] {
+    return communicator()->allocate_shared(std::max<std::int64_t>(bytes, 1), {Label::current(), timeout_.load()});
+  });
+  return tensor_over(std::move(memory), bytes, at::kByte);
+}
+
+}  // namespace shoal::backend

@@ -1,0 +1,91 @@
+#include "backend/startup/store.hpp"
+
+#include <unistd.h>
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include <map>
+#include <mutex>
+#include <string>
+#include <utility>
+
+#include "backend/runtime/convert.hpp"
+#include "backend/runtime/interpreter.hpp"
+#include "shoal/backend/group.hpp"
+#include "shoal/backend/launch.hpp"
+
+namespace shoal {
+namespace {
+
+class StoreAdapter final : public comm::Store {
+ public:
+  explicit StoreAdapter(c10d::Store& store) : store_(store) {}
+
+  void set(const std::string& key, const std::string& value) override { store_.set(key, value); }
+
+  std::optional<std::string> try_get(const std::string& key) override {
+    if (!store_.check({key})) return std::nullopt;
+    return store_.get_to_str(key);
+  }
+
+ private:
+  c10d::Store& store_;
+};
+
+/// The address of a store's server, or nothing for a store that has none.
+std::string host_of(c10::intrusive_ptr<c10d::Store> store) {
+  while (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get())) store = prefixed->getUnderlyingStore();
+  const auto* tcp = dynamic_cast<const c10d::TCPStore*>(store.get());
+  return tcp ? tcp->getHost() : "";
+}
+
+std::unique_ptr<comm::Communicator> communicator_in(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
+                                                    comm::Options options) {
+  if (options.store_host.empty()) options.store_host = host_of(store);
+  StoreAdapter adapter(*store);
+  return std::make_unique<comm::Communicator>(adapter, rank, size, options);
+}
+
+struct JobStore {
+  c10::intrusive_ptr<c10d::Store> store;
+  int parts = 0;
+};
+
+}  // namespace
+
+std::shared_ptr<comm::Communicator> backend::meet(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
+                                                  comm::Options options, std::chrono::milliseconds timeout) {
+  TORCH_CHECK_VALUE(store, "A group needs a store in which its ranks meet.");
+  options.group.timeout = timeout;
+  if (!options.interrupted) options.interrupted = interrupted;
+  return translating_errors([&] { return communicator_in(store, rank, size, std::move(options)); });
+}
+
+c10::intrusive_ptr<c10d::Store> open_store(const Launch& launch, std::chrono::milliseconds timeout) {
+  if (launch.size == 1) return c10::make_intrusive<c10d::HashStore>();
+
+  // The server outlives every group: a fast rank that starts the next one must not reach a server about to close.
+  // It is never destroyed, because a forked child that exits could not join its thread.
+  static std::mutex mutex;
+  static auto& stores = *new std::map<std::string, JobStore>();
+  const std::lock_guard lock(mutex);
+  JobStore& job = stores[c10::str(getpid(), " ", launch.rank, " ", launch.store_host, " ", launch.store_port)];
+  if (!job.store) {
+    c10d::TCPStoreOptions options;
+    options.port = launch.store_port;
+    options.isServer = launch.rank == 0 && !launch.launcher_serves_store;
+    options.waitWorkers = false;
+    options.multiTenant = true;
+    options.timeout = timeout;
+    job.store = c10::make_intrusive<c10d::TCPStore>(launch.store_host, options);
+  }
+  return c10::make_intrusive<c10d::PrefixStore>(c10::str("shoal/", launch.attempt, "/", job.parts++), job.store);
+}
+
+std::unique_ptr<comm::Communicator> connect(const Launch& launch, comm::Options options) {
+  const auto store = open_store(launch, options.group.timeout);
+  return communicator_in(store, launch.rank, launch.size, std::move(options));
+}
+
+}  // namespace shoal

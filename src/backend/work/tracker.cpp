@@ -1,0 +1,143 @@
+#include "backend/work/tracker.hpp"
+
+#include <c10/util/Exception.h>
+
+#include <chrono>
+#include <exception>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "backend/runtime/interpreter.hpp"
+
+namespace shoal::backend {
+namespace {
+
+thread_local bool runs_callbacks = false;
+
+template <typename Function>
+void run_users_code(const char* what, const Function& function) {
+  try {
+    function();
+  } catch (const std::exception& error) {
+    TORCH_WARN(what, " threw: ", error.what());
+  }
+}
+
+void abandon(std::function<void()> job) {
+  static std::mutex mutex;
+  static auto& never_destroyed = *new std::vector<std::function<void()>>();
+  const std::lock_guard lock(mutex);
+  never_destroyed.push_back(std::move(job));
+}
+
+}  // namespace
+
+void Tracker::open() {
+  const std::lock_guard lock(mutex_);
+  ++open_;
+}
+
+void Tracker::close() {
+  const std::lock_guard lock(mutex_);
+  if (--open_ == 0) became_idle_.notify_all();
+}
+
+bool Tracker::idle() {
+  const std::lock_guard lock(mutex_);
+  return open_ == 0;
+}
+
+void Tracker::wait_until_idle() {
+  if (on_callback_thread() || in_forked_child()) return;
+  do {
+    std::unique_lock lock(mutex_);
+    if (became_idle_.wait_for(lock, kInterruptPoll, [this] { return open_ == 0; })) return;
+  } while (!interrupted());
+}
+
+void Tracker::post(std::function<void()> job) {
+  // Unanswered receives fail as the exiting interpreter drops their group.
+  if (interpreter_has_ended()) return abandon(std::move(job));
+  std::unique_lock lock(mutex_);
+  if (stopped_) {
+    lock.unlock();
+    run_users_code("A callback", job);
+    return;
+  }
+  ++open_;
+  if (!callbacks_) callbacks_ = JobThread::start();
+  callbacks_->push(as_callback(std::move(job)));
+}
+
+void Tracker::run_aside(std::function<void()> job) {
+  if (interpreter_has_ended()) return abandon(std::move(job));
+  open();
+  std::thread(as_callback(std::move(job))).detach();
+}
+
+std::function<void()> Tracker::as_callback(std::function<void()> job) {
+  return [self = shared_from_this(), job = std::move(job)]() mutable {
+    runs_callbacks = true;
+    run_users_code("A callback", job);
+    job = nullptr;
+    self->close();
+  };
+}
+
+bool Tracker::on_callback_thread() { return runs_callbacks; }
+
+void Tracker::stop() {
+  if (in_forked_child()) return;
+  std::unique_lock lock(mutex_);
+  stopped_ = true;
+  const auto callbacks = std::exchange(callbacks_, nullptr);
+  lock.unlock();
+  if (callbacks) callbacks->stop();
+
+  lock.lock();
+  const auto abort_hooks = std::exchange(abort_hooks_, {});
+  const auto completion_hook = std::exchange(completion_hook_, nullptr);
+  lock.unlock();
+}
+
+void Tracker::set_abort_hook(std::int64_t id, std::function<void()> hook) {
+  auto held = std::make_shared<std::function<void()>>(std::move(hook));
+  const std::lock_guard lock(mutex_);
+  abort_hooks_[id].swap(held);
+}
+
+void Tracker::erase_abort_hook(std::int64_t id) {
+  std::unique_lock lock(mutex_);
+  const auto hook = abort_hooks_.extract(id);
+  lock.unlock();
+}
+
+void Tracker::run_abort_hooks() {
+  // A second thread waits for the hooks, or its error could end the process in the middle of one.
+  run_unlocked([this] {
+    const std::lock_guard running(aborting_);
+    if (aborted_.exchange(true) || interpreter_has_ended()) return;
+    std::unique_lock lock(mutex_);
+    const auto hooks = abort_hooks_;
+    lock.unlock();
+    for (const auto& entry : hooks) run_users_code("An abort hook", *entry.second);
+  });
+}
+
+void Tracker::set_completion_hook(CompletionHook hook) {
+  auto held = std::make_shared<CompletionHook>(std::move(hook));
+  const std::lock_guard lock(mutex_);
+  TORCH_CHECK_VALUE(!completion_hook_, "A group has at most one completion hook.");
+  completion_hook_ = std::move(held);
+  has_completion_hook_ = true;
+}
+
+void Tracker::run_completion_hook(const c10d::WorkInfo& info) {
+  std::unique_lock lock(mutex_);
+  const auto hook = completion_hook_;
+  lock.unlock();
+  if (hook) run_users_code("A completion hook", [&] { (*hook)(std::make_shared<c10d::WorkInfo>(info)); });
+}
+
+}  // namespace shoal::backend

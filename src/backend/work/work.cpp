@@ -1,0 +1,223 @@
+#include "backend/work/work.hpp"
+
+#include <ATen/record_function.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <algorithm>
+#include <string>
+#include <utility>
+
+#include "backend/runtime/convert.hpp"
+#include "backend/runtime/interpreter.hpp"
+
+namespace shoal::backend {
+
+Work::Work(const Operation& operation, int rank, at::TensorList inputs, Settings settings, Staging& staging,
+           std::shared_ptr<Tracker> tracker)
+    : c10d::Work(rank, operation.type, at::hasCallbacks() ? operation.title : nullptr,
+                 at::hasCallbacks() ? std::optional(inputs.vec()) : std::nullopt),
+      settings_(std::move(settings)),
+      buffers_(staging, operation.prefers_hold && !settings_.async),
+      tracker_(std::move(tracker)) {}
+
+void Work::started(comm::Request request) {
+  const std::lock_guard lock(mutex_);
+  request_ = std::move(request);
+  cv_.notify_all();
+}
+
+void Work::then_copy_in(const c10::intrusive_ptr<Work>& next) {
+  std::unique_lock lock(mutex_);
+  // Two threads that race to follow this call have no order between them.
+  if (!outputs_are_out_ && !next_) {
+    next_ = next;
+    return;
+  }
+  lock.unlock();
+  next->buffers_.copy_in();
+}
+
+void Work::settle(std::exception_ptr error) {
+  try {
+    if (!error) buffers_.copy_out();
+    if (const auto& copies = buffers_.device_copies(); copies && !error) {
+      const c10::Device device = copies->device();
+      copies->copy_back([&] { result_stream_ = c10::impl::VirtualGuardImpl(device.type()).getStream(device); });
+    }
+    std::unique_lock lock(mutex_);
+    outputs_are_out_ = true;
+    const auto next = std::move(next_);
+    lock.unlock();
+    if (next) next->buffers_.copy_in();
+  } catch (const std::exception& failure) {
+    error = std::current_exception();
+    abort_group(std::string("it could not copy a tensor: ") + failure.what());
+  }
+  if (error) {
+    if (buffers_.device_copies()) buffers_.device_copies()->abandon();
+    const auto communicator = communicator_.lock();
+    const auto failure = communicator ? communicator->error() : std::nullopt;
+    const bool timed_out = failure && failure->kind() == comm::ErrorKind::Timeout;
+    status_ = timed_out ? c10d::WorkResult::TIMEOUT : c10d::WorkResult::COMM_ERROR;
+    if (failure) tracker_->run_abort_hooks();
+  }
+  ended_ = Clock::now();
+  finish(std::move(error));
+}
+
+void Work::complete(std::exception_ptr error) {
+  const bool failed = error != nullptr;
+  settle(std::move(error));
+  if (failed) return;  // The call before it may still be about to copy its inputs.
+  buffers_.release();
+  if (tracker_->has_completion_hook()) {
+    tracker_->post([work = c10::intrusive_ptr<Work>::reclaim_copy(this)] { work->report_completion(); });
+  }
+}
+
+void Work::complete_async(c10::intrusive_ptr<Work> work, std::exception_ptr error, int source) {
+  work->source_ = source;
+  work->settle(std::move(error));
+  std::unique_lock lock(work->mutex_);
+  const bool futures_are_owed = work->value_is_owed_ || work->status_is_owed_;
+  lock.unlock();
+  const std::shared_ptr<Tracker> tracker = work->tracker_;
+  // A callback may be waiting for this future, and would keep the callback thread from ever completing it.
+  // Its own callbacks may wait for a further call, so they cannot run on this thread either.
+  if (work->issued_by_callback_ && futures_are_owed) {
+    tracker->run_aside([work = std::move(work)] {
+      work->mark_futures();
+      work->report_completion();
+    });
+    return;
+  }
+  if (futures_are_owed || tracker->has_completion_hook() || work.use_count() == 1) {
+    tracker->post([work = std::move(work)] {
+      work->mark_futures();
+      work->report_completion();
+    });
+  }
+}
+
+void Work::report_completion() {
+  if (isSuccess()) tracker_->run_completion_hook({opType_, sequence_, began_, ended_, ended_ - began_});
+}
+
+bool Work::wait_until_completed(std::chrono::milliseconds timeout) {
+  std::unique_lock lock(mutex_);
+  if (completed_) return true;
+  const auto began = Clock::now();
+  const auto left = [&] { return timeout - std::chrono::floor<std::chrono::milliseconds>(Clock::now() - began); };
+  // A call on device tensors has no request until its inputs are on the host.
+  while (!cv_.wait_for(lock, kInterruptPoll, [this] { return request_ || completed_; })) {
+    if (timeout != kNoTimeout && left().count() <= 0) return false;
+    lock.unlock();
+    if (interrupted()) abort_group("it was interrupted");
+    throw_if_interrupted();
+    lock.lock();
+  }
+  if (completed_) return true;
+  const comm::Request request = *request_;
+  lock.unlock();
+  return translating_errors([&] {
+    if (timeout != kNoTimeout) return request.wait_for(std::max(left(), std::chrono::milliseconds::zero()));
+    request.wait();
+    return true;
+  });
+}
+
+bool Work::wait(std::chrono::milliseconds timeout) {
+  TORCH_CHECK_WITH(DistBackendError, wait_until_completed(timeout), "wait() timed out after ", timeout.count(),
+                   " ms, but its ", c10d::opTypeToString(opType_), " is still running. If that has not ended ",
+                   settings_.timeout.count(), " ms after it began, its error will name the ranks at fault.");
+  mark_futures();
+  std::unique_lock lock(mutex_);
+  const FuturePtr future = value_future_;
+  const std::exception_ptr error = exception_;
+  lock.unlock();
+  if (error) std::rethrow_exception(error);
+  if (future) future->wait();  // The callback thread may be in the middle of completing it.
+  synchronize();
+  return true;
+}
+
+void Work::synchronize() {
+  c10d::Work::synchronize();
+  std::unique_lock lock(mutex_);
+  if (!completed_ || exception_) return;
+  const bool first = !std::exchange(released_, true);
+  lock.unlock();
+  if (buffers_.device_copies()) buffers_.device_copies()->join();
+  if (first) buffers_.release();
+}
+
+void Work::abort() {
+  if (!isCompleted()) abort_group("one of its calls was aborted");
+}
+
+void Work::abort_group(const std::string& reason) {
+  if (const auto communicator = communicator_.lock()) communicator->abort(reason);
+}
+
+int Work::sourceRank() const {
+  TORCH_CHECK(opType_ == c10d::OpType::RECV || opType_ == c10d::OpType::RECVANYSOURCE, "Only a receive has a source.");
+  const std::lock_guard lock(mutex_);
+  TORCH_CHECK(completed_ && !exception_, "A receive has a source only once it has succeeded. Call wait() first.");
+  return source_;
+}
+
+std::vector<at::Tensor> Work::result() {
+  TORCH_CHECK(isCompleted(), "A call has a result only once it is complete. Call wait() first.");
+  if (const auto error = exception()) std::rethrow_exception(error);
+  return settings_.results;
+}
+
+float Work::getDuration() const {
+  const std::lock_guard lock(mutex_);
+  TORCH_CHECK(completed_, "A call has a duration only once it is complete. Call wait() first.");
+  return std::chrono::duration<float, std::milli>(ended_ - began_).count();
+}
+
+// Futures are made on request, so that a call that nobody asks pays nothing for them.
+c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
+  const std::lock_guard lock(mutex_);
+  if (value_future_) return value_future_;
+  std::vector<c10::Device> devices;
+  if (buffers_.device_copies()) devices.push_back(buffers_.device_copies()->device());
+  value_future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::move(devices));
+  value_is_owed_ = !completed_;
+  if (completed_) mark_value(value_future_);
+  return value_future_;
+}
+
+c10::intrusive_ptr<c10::ivalue::Future> Work::getFutureResult() {
+  const std::lock_guard lock(mutex_);
+  if (status_future_) return status_future_;
+  status_future_ = c10::make_intrusive<c10::ivalue::Future>(c10::AnyEnumType::get());
+  status_is_owed_ = !completed_;
+  if (completed_) mark_status(status_future_);
+  return status_future_;
+}
+
+void Work::mark_futures() {
+  std::unique_lock lock(mutex_);
+  const bool value = std::exchange(value_is_owed_, false);
+  const bool status = std::exchange(status_is_owed_, false);
+  lock.unlock();
+  if (value) mark_value(value_future_);
+  if (status) mark_status(status_future_);
+}
+
+void Work::mark_value(const FuturePtr& future) {
+  if (exception_) {
+    future->setError(exception_);
+  } else {
+    const c10::OptionalStreamGuard stream(result_stream_);
+    future->markCompleted(c10::IValue(settings_.results));
+  }
+}
+
+void Work::mark_status(const FuturePtr& future) { future->markCompleted(static_cast<std::int64_t>(status_)); }
+
+}  // namespace shoal::backend

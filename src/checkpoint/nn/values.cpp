@@ -1,0 +1,121 @@
+#include "checkpoint/nn/values.hpp"
+
+#include <ATen/core/jit_type.h>
+#include <ATen/ops/scalar_tensor.h>
+
+#include <algorithm>
+#include <cmath>
+#include <stdexcept>
+#include <string>
+
+#include "checkpoint/format/fail.hpp"
+
+namespace shoal::checkpoint {
+namespace {
+
+Json tagged(const char* tag, Json payload) { return Json::object({{tag, std::move(payload)}}); }
+
+class ValueEncoder {
+ public:
+  explicit ValueEncoder(std::vector<at::Tensor>& tensors) : tensors_(tensors) {}
+
+  Json encode(const c10::IValue& value, int depth) {
+    if (depth > kMaxJsonDepth) throw std::invalid_argument("a value to save nests too deeply, or contains itself");
+    if (value.isNone()) return nullptr;
+    if (value.isBool()) return value.toBool();
+    if (value.isInt()) return value.toInt();
+    if (value.isString()) return value.toStringRef();
+    if (value.isDouble()) {
+      const double number = value.toDouble();
+      if (std::isfinite(number)) return number;
+      return tagged("$float", std::isnan(number) ? "nan" : std::to_string(number));
+    }
+    if (value.isTensor()) {
+      if (!value.toTensor().defined()) return nullptr;
+      tensors_.push_back(value.toTensor());
+      return tagged("$tensor", tensors_.size() - 1);
+    }
+    if (value.isList()) return encode_all(value.toListRef(), depth);
+    if (value.isTuple()) return tagged("$tuple", encode_all(value.toTupleRef().elements().asArrayRef(), depth));
+    if (value.isGenericDict()) return encode_dict(value.toGenericDict(), depth);
+    throw std::invalid_argument("a checkpoint cannot hold a value of the kind " + value.tagKind());
+  }
+
+ private:
+  Json encode_all(c10::ArrayRef<c10::IValue> values, int depth) {
+    Json list = Json::array();
+    for (const c10::IValue& value : values) list.push_back(encode(value, depth + 1));
+    return list;
+  }
+
+  Json encode_dict(const c10::impl::GenericDict& dict, int depth) {
+    const bool plain = std::all_of(dict.begin(), dict.end(), [](const auto& item) {
+      return item.key().isString() && !item.key().toStringRef().starts_with('$');
+    });
+    Json items = plain ? Json::object() : Json::array();
+    for (const auto& item : dict) {
+      if (plain) {
+        items[item.key().toStringRef()] = encode(item.value(), depth + 1);
+      } else {
+        items.push_back(encode_all({item.key(), item.value()}, depth));
+      }
+    }
+    return plain ? items : tagged("$dict", items);
+  }
+
+  std::vector<at::Tensor>& tensors_;
+};
+
+c10::impl::GenericDict any_dict() { return c10::impl::GenericDict(c10::AnyType::get(), c10::AnyType::get()); }
+
+c10::IValue decode_pairs(const Json& pairs, const std::vector<at::Tensor>& tensors) {
+  auto dict = any_dict();
+  for (const Json& pair : as_array(pairs, "a dict")) {
+    const c10::IValue key = decode_value(pair.at(0), tensors);
+    // LibTorch hashes no other keys, so such a dict stays a list of pairs.
+    if (!key.isInt() && !key.isString() && !key.isDouble() && !key.isBool()) return decode_value(pairs, tensors);
+    dict.insert_or_assign(key, decode_value(pair.at(1), tensors));
+  }
+  return dict;
+}
+
+c10::IValue decode_tagged(const std::string& tag, const Json& payload, const std::vector<at::Tensor>& tensors) {
+  if (tag == "$tensor" || tag == "$array") return tensors.at(as_size(payload, "a tensor's number"));
+  if (tag == "$float") return std::stod(as_string(payload, "a float"));
+  if (tag == "$tuple") return c10::ivalue::Tuple::create(decode_value(payload, tensors).toListRef().vec());
+  if (tag == "$dict" || tag == "$counter") return decode_pairs(payload, tensors);
+  if (tag == "$set" || tag == "$bytes" || tag == "$int") return decode_value(payload, tensors);
+  if (tag == "$scalar") {
+    const Json& dtype = payload.at(0);
+    const auto floating = dtype == "float32" ? at::kFloat : at::kDouble;
+    return at::scalar_tensor(decode_value(payload.at(1), tensors).toScalar(), dtype == "int64" ? at::kLong : floating);
+  }
+  fail(Kind::Unfit, "a saved value has the tag ", tag, ", which this Shoal does not know; upgrade Shoal");
+}
+
+}  // namespace
+
+Json encode_value(const c10::IValue& value, std::vector<at::Tensor>& tensors) {
+  return ValueEncoder(tensors).encode(value, 0);
+}
+
+c10::IValue decode_value(const Json& json, const std::vector<at::Tensor>& tensors) {
+  if (json.is_null()) return {};
+  if (json.is_boolean()) return json.get<bool>();
+  if (json.is_number_integer()) return json.get<std::int64_t>();
+  if (json.is_number()) return json.get<double>();
+  if (json.is_string()) return json.get<std::string>();
+  if (json.is_array()) {
+    c10::impl::GenericList list(c10::AnyType::get());
+    for (const Json& item : json) list.push_back(decode_value(item, tensors));
+    return list;
+  }
+  if (json.size() == 1 && json.begin().key().starts_with('$')) {
+    return decode_tagged(json.begin().key(), json.begin().value(), tensors);
+  }
+  auto dict = any_dict();
+  for (const auto& [key, item] : as_object(json, "a value")) dict.insert(key, decode_value(item, tensors));
+  return dict;
+}
+
+}  // namespace shoal::checkpoint

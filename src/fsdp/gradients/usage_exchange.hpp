@@ -1,0 +1,42 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "fsdp/runtime/context.hpp"
+
+namespace shoal::fsdp {
+
+struct UnitState;
+
+/// Tells the ranks, at the end of a backward, which pieces any of them had a gradient for.
+///
+/// The same message shows whether they reduced the same units in the same order. On a device, reading it stalls the
+/// host, so a rank that used every piece reads it one step later.
+class UsageExchange {
+ public:
+  explicit UsageExchange(Context& context) : context_(context) {}
+
+  /// `units` have one mesh, and are in the order of their reductions. Returns a flag for each of their pieces.
+  std::vector<bool> run(std::span<UnitState* const> units);
+  /// Checks the messages that have not been read.
+  void check_earlier();
+
+ private:
+  struct Message {
+    at::Tensor values;
+    Marker arrival;
+    std::string units;
+    int rank = 0;
+  };
+
+  static const std::int32_t* read(const Message& message);
+
+  Context& context_;
+  std::vector<Message> unread_;
+};
+
+}  // namespace shoal::fsdp

@@ -1,0 +1,136 @@
+#include "fsdp/schedule/backward_watch.hpp"
+
+#include <ATen/record_function.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <algorithm>
+#include <limits>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <utility>
+
+namespace shoal::fsdp {
+namespace {
+
+namespace autograd = torch::autograd;
+
+struct Registry {
+  std::mutex mutex;
+  std::vector<std::weak_ptr<BackwardObserver>> observers;
+  std::optional<at::CallbackHandle> callback;
+  /// The running backwards that observers have been told of, each with a token that it owns.
+  std::map<int, std::weak_ptr<void>> announced;
+};
+
+/// Never destroyed, because models may outlive static objects.
+Registry& registry() {
+  static auto* const instance = new Registry;
+  return *instance;
+}
+
+class NodeHook final : public autograd::FunctionPreHook {
+ public:
+  NodeHook(std::weak_ptr<void> owner, std::function<void(void*)> call)
+      : owner_(std::move(owner)), call_(std::move(call)) {}
+
+  autograd::variable_list operator()(const autograd::variable_list& gradients) override {
+    if (const auto owner = owner_.lock()) call_(owner.get());
+    return gradients;
+  }
+
+  bool expired() const { return owner_.expired(); }
+
+ private:
+  std::weak_ptr<void> owner_;
+  std::function<void(void*)> call_;
+};
+
+Graph survey_graph() {
+  const auto* wanted = autograd::get_current_graph_task_exec_info();
+  Graph graph{.first = autograd::get_current_node().get(), .whole = wanted == nullptr || wanted->empty()};
+  const auto add = [&](autograd::Node* node) {
+    if (!graph.whole) {
+      const auto entry = wanted->find(node);
+      if (entry == wanted->end() || !entry->second.needed_) return;
+    }
+    if (node->sequence_nr() != std::numeric_limits<std::uint64_t>::max()) {
+      graph.operations.push_back({node, node->sequence_nr(), node->thread_id()});
+    } else if (const auto* leaf = dynamic_cast<const autograd::AccumulateGrad*>(node)) {
+      graph.leaves.push_back({node, leaf->variable.unsafeGetTensorImpl()});
+    }
+  };
+  const auto& nodes = *autograd::get_current_graph_task_nodes_in_graph();
+  std::ranges::for_each(nodes, add);
+  if (!nodes.contains(graph.first)) add(graph.first);
+  std::ranges::sort(graph.operations, {}, &Graph::Operation::number);
+  return graph;
+}
+
+std::unique_ptr<at::ObserverContext> on_backward_node(const at::RecordFunction& /*call*/) {
+  thread_local int last_task = -1;
+  const int task = autograd::get_current_graph_task_id();
+  if (task == -1 || std::exchange(last_task, task) == task) return nullptr;
+
+  std::vector<std::shared_ptr<BackwardObserver>> observers;
+  {
+    Registry& all = registry();
+    const std::lock_guard lock(all.mutex);
+    std::erase_if(all.announced, [](const auto& entry) { return entry.second.expired(); });
+    const auto token = std::make_shared<int>();
+    if (!all.announced.try_emplace(task, token).second) return nullptr;
+    after_backward([token] {});
+    for (const auto& observer : all.observers) {
+      if (auto alive = observer.lock()) observers.push_back(std::move(alive));
+    }
+  }
+  const Graph graph = survey_graph();
+  for (const auto& observer : observers) observer->on_backward(graph);
+  return nullptr;
+}
+
+}  // namespace
+
+bool Graph::has_operation_in(std::uint64_t thread, std::uint64_t first_number, std::uint64_t end_number) const {
+  if (operations.empty() || end_number <= operations.front().number) return false;
+  auto operation = std::ranges::lower_bound(operations, first_number, {}, &Operation::number);
+  for (; operation != operations.end() && operation->number < end_number; ++operation) {
+    if (operation->thread == thread) return true;
+  }
+  return false;
+}
+
+void watch_backwards(const std::shared_ptr<BackwardObserver>& observer) {
+  Registry& all = registry();
+  const std::lock_guard lock(all.mutex);
+  all.observers.push_back(observer);
+  if (all.callback) return;
+  all.callback =
+      at::addGlobalCallback(at::RecordFunctionCallback(on_backward_node).scopes({at::RecordScope::BACKWARD_FUNCTION}));
+}
+
+void forget_dead_observers() {
+  Registry& all = registry();
+  const std::lock_guard lock(all.mutex);
+  std::erase_if(all.observers, [](const auto& observer) { return observer.expired(); });
+  if (all.observers.empty() && all.callback) at::removeCallback(*std::exchange(all.callback, std::nullopt));
+}
+
+void hook_node(autograd::Node& node, const std::shared_ptr<void>& owner, std::function<void(void*)> call) {
+  // A retained graph, or a parameter's accumulator, meets many backwards.
+  std::erase_if(node.pre_hooks(), [](const auto& hook) {
+    const auto* ours = dynamic_cast<const NodeHook*>(hook.get());
+    return ours != nullptr && ours->expired();
+  });
+  node.add_pre_hook(std::make_unique<NodeHook>(owner, std::move(call)));
+}
+
+void after_backward(std::function<void()> call) {
+  autograd::Engine::get_default_engine().queue_callback(std::move(call));
+}
+
+bool inside_backward() { return autograd::get_current_graph_task_id() != -1; }
+
+}  // namespace shoal::fsdp

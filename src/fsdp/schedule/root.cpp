@@ -1,0 +1,59 @@
+#include "fsdp/schedule/root.hpp"
+
+#include <utility>
+
+#include "fsdp/gradients/gradient_norm.hpp"
+#include "fsdp/runtime/heap.hpp"
+#include "fsdp/runtime/tensors.hpp"
+#include "fsdp/schedule/schedule.hpp"
+#include "fsdp/unit/settings.hpp"
+
+namespace shoal::fsdp {
+
+Root::Root(std::vector<std::shared_ptr<Unit>> units, Calls calls) {
+  TORCH_CHECK(!units.empty(), "A root needs a unit.");
+  std::vector<std::shared_ptr<UnitState>> states;
+  std::vector<NamedOptions> settings;
+  for (const auto& unit : units) {
+    states.push_back(unit->state().shared_from_this());
+    settings.push_back({unit->name(), unit->options()});
+  }
+  check_shared_settings(settings);
+  schedule_ = std::make_shared<Schedule>(std::move(states), calls);
+  schedule_->start();
+  trim_heap();
+}
+
+Root::~Root() = default;
+
+void Root::enter(Unit& unit) { schedule_->enter(unit.state()); }
+
+void Root::leave(Unit& unit, bool failed) { schedule_->leave(unit.state(), failed); }
+
+bool Root::is_weight(const at::Tensor& tensor) const { return schedule_->is_weight(tensor); }
+
+void Root::reset() { schedule_->reset(); }
+
+void Root::unshard(Unit& unit, bool async) { schedule_->unshard(unit.state(), async); }
+
+void Root::reshard(Unit& unit) { schedule_->reshard(unit.state()); }
+
+void Root::finish_gradients() { schedule_->finish_gradients(); }
+
+void Root::set_post_optimizer_event(std::shared_ptr<c10::Event> event) {
+  schedule_->set_post_optimizer_event(std::move(event));
+}
+
+at::Tensor Root::gradient_norm(double norm_type, const std::vector<at::Tensor>& others) {
+  const PlainOps plain;
+  return fsdp::gradient_norm(schedule_->units(), others, norm_type, schedule_->context().collectives);
+}
+
+Counters Root::counters() const { return schedule_->context().counters; }
+
+TimeSummary Root::time_summary() {
+  const PlainOps plain;
+  return schedule_->context().collectives.summarize(schedule_->units().front()->mesh);
+}
+
+}  // namespace shoal::fsdp

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/Event.h>
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "fsdp/unit/unit.hpp"
+#include "shoal/fsdp/statistics.hpp"
+
+namespace shoal::fsdp {
+
+class Schedule;
+
+/// How much an adapter can tell about which unit is running.
+enum class Calls : std::uint8_t {
+  EachUnit,  ///< It brackets every call of every unit.
+  RootOnly,  ///< It brackets only the outermost call. The other units are found as their weights are touched.
+};
+
+/// Runs a tree of units, and owns what they share: streams, buffers, the order of execution and the limit on gathers.
+///
+/// An adapter only brackets calls with enter and leave. Backward needs nothing from it, not even the outputs: the
+/// autograd nodes that are made while a unit is held get that unit back when they run. Gradients reach the shards,
+/// and the shards' post-accumulate hooks run, at the end of backward. Bad settings throw std::invalid_argument.
+class Root {
+ public:
+  /// `units` starts with the root unit, and has all that it contains or borrows. Their settings are checked here.
+  /// Units are taken over from earlier roots, which must not be used again.
+  Root(std::vector<std::shared_ptr<Unit>> units, Calls calls);
+  ~Root();
+  Root(const Root&) = delete;
+  Root& operator=(const Root&) = delete;
+
+  /// Calls nest, in any grad mode, also inside backward. The outermost is a pass. If enter throws, do not leave.
+  void enter(Unit& unit);
+  /// Also after the call threw, with `failed`: then it throws only an error of the engine that caused that one.
+  void leave(Unit& unit, bool failed = false);
+  /// Whether `tensor` is a weight or a view of one. A call that returns such a tensor should copy it before it leaves.
+  bool is_weight(const at::Tensor& tensor) const;
+  /// Forgets open calls, an unfinished backward and gradients that were not reduced. Local.
+  void reset();
+
+  /// Makes the unit present and exposed until reshard(), the end of the next backward, or the end of its next forward
+  /// if it reshards after forward. With `async` the gather only starts; call again without it to wait.
+  void unshard(Unit& unit, bool async = false);
+  /// Ends unshard(), and releases weights that were kept.
+  void reshard(Unit& unit);
+  /// Reduces the gradients that earlier backwards left unsynced, in the units that now require a sync.
+  void finish_gradients();
+  /// The next pass's gathers wait for `event` instead of the whole compute stream.
+  void set_post_optimizer_event(std::shared_ptr<c10::Event> event);
+
+  /// A collective. The norm of all units' gradients and of `others`, which are the same on every rank.
+  at::Tensor gradient_norm(double norm_type, const std::vector<at::Tensor>& others = {});
+  Counters counters() const;
+  /// A collective. Covers the time since the previous call.
+  TimeSummary time_summary();
+
+ private:
+  std::shared_ptr<Schedule> schedule_;
+};
+
+}  // namespace shoal::fsdp

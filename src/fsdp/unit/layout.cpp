@@ -1,0 +1,86 @@
+#include "fsdp/unit/layout.hpp"
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <numeric>
+
+namespace shoal::fsdp {
+namespace {
+
+std::int64_t product(std::span<const std::int64_t> sizes) {
+  return std::accumulate(sizes.begin(), sizes.end(), std::int64_t{1}, std::multiplies<>());
+}
+
+std::int64_t rows_per_rank(const Piece& piece, int ranks) { return (piece.shape[0] + ranks - 1) / ranks; }
+
+void cut_into_blocks(Layout& layout) {
+  for (Piece& piece : layout.pieces) {
+    piece.block = piece.copied() ? 1 : rows_per_rank(piece, layout.ranks) * product(std::span(piece.shape).subspan(1));
+    Segment& segment = layout.segments[piece.segment];
+    piece.whole_offset = segment.whole_numel;
+    piece.share_offset = segment.share_numel;
+    segment.whole_numel += round_up(piece.block * layout.ranks, kAlignment);
+    segment.share_numel += round_up(piece.block, kAlignment);
+  }
+}
+
+}  // namespace
+
+std::int64_t round_up(std::int64_t value, std::int64_t multiple) {
+  return (value + multiple - 1) / multiple * multiple;
+}
+
+ElementRange Layout::owned(std::size_t parameter, int rank) const {
+  const Location& location = locations[parameter];
+  const Piece& piece = pieces[location.piece];
+  if (piece.copied()) return {0, location.numel};
+  const auto boundary = [&](int block) {
+    return std::clamp<std::int64_t>(block * piece.block - location.offset, 0, location.numel);
+  };
+  return {boundary(rank), boundary(rank + 1) - boundary(rank)};
+}
+
+std::int64_t Layout::offset_in_block(std::size_t parameter, int rank) const {
+  if (owned(parameter, rank).count == 0) return 0;
+  const Location& location = locations[parameter];
+  return std::max<std::int64_t>(location.offset - rank * pieces[location.piece].block, 0);
+}
+
+std::vector<std::int64_t> Layout::shard_shape(std::size_t piece, int rank) const {
+  std::vector<std::int64_t> shape = pieces[piece].shape;
+  if (shape.empty()) return shape;
+  const std::int64_t rows = rows_per_rank(pieces[piece], ranks);
+  shape[0] = std::clamp<std::int64_t>(shape[0] - rank * rows, 0, rows);
+  return shape;
+}
+
+bool Layout::is_dense(std::size_t piece) const {
+  std::int64_t filled = 0;
+  for (const std::size_t parameter : pieces[piece].parameters) filled += locations[parameter].numel;
+  return pieces[piece].copied() || filled == pieces[piece].block * ranks;
+}
+
+Layout make_layout(std::span<const ParameterSpec> parameters, int ranks, bool flat) {
+  Layout layout{.ranks = ranks};
+  std::map<int, std::size_t> segment_of_kind;
+  for (const ParameterSpec& parameter : parameters) {
+    const auto [entry, is_new] = segment_of_kind.try_emplace(parameter.kind, layout.segments.size());
+    if (is_new) layout.segments.emplace_back();
+    Segment& segment = layout.segments[entry->second];
+    if (is_new || !flat) {
+      segment.pieces.push_back(layout.pieces.size());
+      layout.pieces.push_back({.segment = entry->second});
+    }
+    Piece& piece = layout.pieces[segment.pieces.back()];
+    const Location location{segment.pieces.back(), round_up(piece.numel, kAlignment), product(parameter.shape)};
+    piece.parameters.push_back(layout.locations.size());
+    piece.numel = location.offset + location.numel;
+    piece.shape = flat ? std::vector{piece.numel} : parameter.shape;
+    layout.locations.push_back(location);
+  }
+  cut_into_blocks(layout);
+  return layout;
+}
+
+}  // namespace shoal::fsdp

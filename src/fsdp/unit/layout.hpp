@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+// Where a unit's elements lie, and which rank owns them. All sizes are in elements.
+//
+// A segment is flat storage of one dtype. It is a row of pieces, and a piece is one equal block per rank: the unit in
+// which the optimizer sees shards and collectives move them. A piece holds one parameter, or in a flat layout many.
+namespace shoal::fsdp {
+
+struct ElementRange {
+  std::int64_t first = 0;
+  std::int64_t count = 0;
+  bool operator==(const ElementRange&) const = default;
+};
+
+struct ParameterSpec {
+  std::vector<std::int64_t> shape;
+  /// Parameters of one kind share a segment.
+  int kind = 0;
+};
+
+struct Location {
+  std::size_t piece = 0;
+  /// In the piece.
+  std::int64_t offset = 0;
+  std::int64_t numel = 0;
+};
+
+struct Piece {
+  std::size_t segment = 0;
+  std::vector<std::size_t> parameters;
+  /// The shape that is cut on dimension 0. With no dimension to cut, every rank's block is a copy of the piece.
+  std::vector<std::int64_t> shape;
+  std::int64_t numel = 0;
+  /// The last blocks may end in padding, or be nothing else.
+  std::int64_t block = 0;
+  /// Where the piece starts in the whole segment, and where its block starts in one rank's share of the segment.
+  std::int64_t whole_offset = 0;
+  std::int64_t share_offset = 0;
+
+  bool copied() const { return shape.empty(); }
+};
+
+struct Segment {
+  std::vector<std::size_t> pieces;
+  std::int64_t whole_numel = 0;
+  std::int64_t share_numel = 0;
+};
+
+struct Layout {
+  int ranks = 1;
+  std::vector<Location> locations;
+  std::vector<Piece> pieces;
+  std::vector<Segment> segments;
+
+  /// The elements of a parameter that `rank` owns.
+  ElementRange owned(std::size_t parameter, int rank) const;
+  /// Where they start in the rank's block.
+  std::int64_t offset_in_block(std::size_t parameter, int rank) const;
+  /// The shape of the rank's block without its padding.
+  std::vector<std::int64_t> shard_shape(std::size_t piece, int rank) const;
+  /// Whether parameters fill every block of the piece.
+  bool is_dense(std::size_t piece) const;
+};
+
+/// Pieces and parameters start at multiples of this, which keeps vector loads aligned.
+inline constexpr std::int64_t kAlignment = 32;
+
+std::int64_t round_up(std::int64_t value, std::int64_t multiple);
+
+/// Segments, and pieces, are numbered in the order of their first parameters.
+Layout make_layout(std::span<const ParameterSpec> parameters, int ranks, bool flat);
+
+}  // namespace shoal::fsdp

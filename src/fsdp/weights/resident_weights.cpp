@@ -1,0 +1,58 @@
+#include <ATen/core/Tensor.h>
+
+#include <vector>
+
+#include "fsdp/runtime/tensors.hpp"
+#include "fsdp/unit/unit_state.hpp"
+#include "fsdp/weights/weights.hpp"
+
+namespace shoal::fsdp {
+namespace {
+
+class ResidentWeights final : public Weights {
+ public:
+  explicit ResidentWeights(UnitState& unit) : unit_(unit) {
+    const ShardStore& store = unit.store;
+    for (std::size_t segment = 0; segment < store.layout().segments.size(); ++segment) {
+      const c10::ScalarType dtype = store.compute_dtype(segment);
+      segments_.push_back(dtype == store.dtype(segment) ? store.memory(segment) : store.allocate_whole(segment, dtype));
+    }
+  }
+
+  bool resident() const override { return true; }
+
+  // Version counters miss fused optimizers and writes through .data, so the copy is cast every time.
+  void renew() override {
+    const ShardStore& store = unit_.store;
+    for (std::size_t index = 0; index < store.layout().pieces.size(); ++index) {
+      const Piece& piece = store.layout().pieces[index];
+      if (segments_[piece.segment].is_same(store.memory(piece.segment))) continue;
+      const std::int64_t first = piece.whole_offset + unit_.mesh.shard_rank() * piece.block;
+      elements(segments_[piece.segment], first, piece.block).copy_(store.block(index));
+    }
+  }
+
+  void prefetch() override {}
+
+  void make_present() override {
+    if (presence_ == Presence::Present) return;
+    unit_.attach_weights(segments_);
+    presence_ = Presence::Present;
+  }
+
+  void release(bool /*backward_follows*/) override {
+    if (presence_ == Presence::Absent) return;
+    unit_.withdraw_weights();
+    presence_ = Presence::Absent;
+  }
+
+ private:
+  UnitState& unit_;
+  std::vector<at::Tensor> segments_;
+};
+
+}  // namespace
+
+std::unique_ptr<Weights> make_resident_weights(UnitState& unit) { return std::make_unique<ResidentWeights>(unit); }
+
+}  // namespace shoal::fsdp
