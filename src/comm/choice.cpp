@@ -36,17 +36,23 @@ bool all_reduce_in_one_step(std::size_t bytes, int local_ranks, std::size_t chun
   return bytes * (local_ranks - 1) <= chunk_bytes / 16;
 }
 
-// Riding sends all the bytes in each of the agreement's rounds. The alternative adds `phases` times as many rounds
-// again, and each phase sends all but one part in 2^rounds of the bytes.
+// Riding sends all the bytes in each of the agreement's hops. The alternative adds a hop for each round and phase, and
+// each phase sends all but one host's part of the bytes.
 bool ride_on_agreement(std::size_t bytes, int phases, int hosts, std::size_t chunk_bytes) {
   if (bytes > chunk_bytes) return false;
   const int rounds = rounds_between(hosts);
-  return rounds * bytes <= phases * (rounds * bytes_per_hop(chunk_bytes) + bytes - (bytes >> rounds));
+  const int hops = hosts == 1 << rounds ? rounds : rounds + 2;
+  return hops * bytes <= phases * (rounds * bytes_per_hop(chunk_bytes) + bytes - bytes / hosts);
 }
 
-bool broadcast_along_tree(int hosts) { return rounds_between(hosts) <= 2; }
+// Narrow routes already load all links evenly when both the tree and the data are even. Otherwise they cost up to half
+// as much again, and wide ones win as soon as their many messages are not tiny.
+bool worth_wide_routes(std::size_t lane_bytes, int hosts, bool even, std::size_t chunk_bytes) {
+  if (even && std::has_single_bit(static_cast<unsigned>(hosts))) return false;
+  return lane_bytes >= std::min(hosts, 64) * (chunk_bytes / 64);
+}
 
-// Each window pays for all its rounds' latency, so it grows with their number.
-std::size_t window_bytes(int hosts, std::size_t chunk_bytes) { return 4 * chunk_bytes * rounds_between(hosts); }
+// The shortest messages are one host's part of a window, so it grows with their number, up to a bound on memory.
+std::size_t window_bytes(int hosts, std::size_t chunk_bytes) { return std::clamp(hosts / 8, 4, 32) * chunk_bytes; }
 
 }  // namespace shoal::comm

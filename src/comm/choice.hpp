@@ -24,10 +24,10 @@ bool all_reduce_in_one_step(std::size_t bytes, int local_ranks, std::size_t chun
 /// an all-reduce, and 1 for a call that would otherwise be a reduce-scatter or an all-gather alone.
 bool ride_on_agreement(std::size_t bytes, int phases, int hosts, std::size_t chunk_bytes);
 
-/// Between hosts, whether a binomial tree sends fewer bytes for a broadcast than halving and doubling would.
-bool broadcast_along_tree(int hosts);
+/// Between hosts, whether a large call should take Fan::Wide. It is `even` if the hosts own about equal parts.
+bool worth_wide_routes(std::size_t lane_bytes, int hosts, bool even, std::size_t chunk_bytes);
 
-/// Between hosts, how many bytes of partial results one rank handles at a time.
+/// Between hosts, how many bytes of partial results one lane takes through a stage of the pipeline at a time.
 std::size_t window_bytes(int hosts, std::size_t chunk_bytes);
 
 }  // namespace shoal::comm

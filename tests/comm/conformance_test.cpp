@@ -222,6 +222,9 @@ void run_trials(const std::string& layout, const Options& options, std::uint64_t
       [&](Communicator& group) {
         for (int trial = 0; trial < trials; ++trial) {
           SCOPED_TRACE("chunk " + std::to_string(options.chunk_bytes) + ", seed " + std::to_string(seed + trial));
+          // One rank comes late, so the others run as far ahead as they can.
+          if (std::mt19937_64(seed + trial)() % (2UL * group.size()) == static_cast<unsigned>(group.rank()))
+            std::this_thread::sleep_for(1ms);
           Trial(group, seed + trial, most_bytes).run();
         }
       },
@@ -247,6 +250,27 @@ INSTANTIATE_TEST_SUITE_P(Layouts, Conformance,
                          testing::Values("a", "aa", "aaa", "aaaa", "aaaaaaa", "ab", "abc", "abcd", "abcdefg",
                                          "abcdefghia", "aabb", "aaabcc", "abab", "aaaaabbccc", "abcdeab"),
                          [](const auto& info) { return info.param; });
+
+TEST(ConformanceAtScale, ManyWindowsAtEveryHostCount) {
+  std::mt19937 random(11);
+  for (int hosts = 2; hosts <= 16; ++hosts) {
+    std::string equal;
+    std::string unequal;
+    for (char host = 'a'; host < 'a' + hosts; ++host) {
+      equal += host;
+      unequal.append(hosts < 6 ? 2 + random() % 3 : 1 + random() % 5 / 3, host);
+    }
+    std::ranges::shuffle(unequal, random);
+    for (const std::string& layout : {equal, unequal})
+      run_trials(layout, {.chunk_bytes = 64}, random(), 6 + 60 / hosts, 8192);
+  }
+}
+
+TEST(ConformanceAtScale, SeveralWideLevels) {
+  std::string layout;
+  for (int rank = 0; rank < 67; ++rank) layout += static_cast<char>('0' + rank);
+  run_trials(layout, {.chunk_bytes = 64}, 5, 10, 2048);
+}
 
 TEST(ConformanceAtScale, DefaultChunkWithLargeBuffers) {
   for (const char* layout : {"aa", "ab"}) run_trials(layout, {}, 7, 10, 3 << 19);

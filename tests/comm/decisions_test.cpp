@@ -46,6 +46,7 @@ TEST(Blame, AStallSparesThoseWhoAreThemselvesHeldUp) {
   const Answers one_absent = {in_call(5), after_call(4), in_call(5), in_call(5)};
   expect_fault(blame(one_absent, {{11, 20}, {20, 21}}), ErrorKind::Timeout, {21}, "rank 20: is waiting for rank 21");
   expect_fault(blame(one_absent, {{11, 10}, {10, 11}}), ErrorKind::Timeout, {11}, "never entered");
+  expect_fault(blame(one_absent, {{11, 10}}), ErrorKind::Timeout, {11}, "never entered");
   expect_fault(blame({in_call(5), in_call(5, 1, 3), in_call(5), in_call(5)}), ErrorKind::Timeout, {11}, "too late");
   expect_fault(blame(Answers(4, in_call(5))), ErrorKind::Timeout, {}, "all ranks entered");
 }

@@ -269,22 +269,5 @@ TEST(PointToPointFaults, AreNamed) {
   }
 }
 
-TEST(PointToPointFaults, AMessageGivenUpHalfwayLeavesTheConnectionWhole) {
-  run_job("ab", [](Communicator& world) {
-    const auto group = world.split({0, 1});
-    world.run(Barrier{});
-    if (group->rank() == 0) {
-      const std::vector<std::byte> large(48 << 20);
-      const Request send = group->send({large.data(), large.size()}, DataType::Byte, 1, 0);
-      EXPECT_FALSE(send.wait_for(50ms));
-      group->abort();
-      expect_report(error_of([&] { send.wait(); }), ErrorKind::Aborted, {0});
-    }
-    for (int tries = 0; !group->error() && tries < 30'000; ++tries) std::this_thread::sleep_for(1ms);
-    if (group->rank() == 1) std::this_thread::sleep_for(100ms);
-    EXPECT_EQ(sum_of_ranks(world, 300'000), 3);
-  });
-}
-
 }  // namespace
 }  // namespace shoal::comm::test

@@ -32,8 +32,8 @@ inline int parse_as_control(std::string_view bytes, std::size_t piece) {
 /// Returns the number of receives that were filled, or -1 if the bytes were refused. Receive k has context 1, tag k,
 /// check 0 and 8 k bytes. They are posted one by one as the bytes come, and one is withdrawn.
 inline int parse_as_data(std::string_view bytes, std::size_t piece) {
-  static Sleeper sleeper;
-  static constexpr std::array kCandidates = {0, 1};
+  static CompletionQueue queue;
+  queue.ended.clear();
   Mailroom mailroom(kBaselineKernels);
   std::array<std::vector<std::byte>, 6> buffers;
   std::array<Extent, 6> extents;
@@ -43,10 +43,9 @@ inline int parse_as_data(std::string_view bytes, std::size_t piece) {
       buffers[turn].resize(8 * turn);
       extents[turn] = {buffers[turn].data(), buffers[turn].size()};
       receives[turn].peer = turn % 2 == 0 ? 1 : Transfer::kAnyPeer;
-      receives[turn].candidates = kCandidates;
       receives[turn].envelope = {1, static_cast<std::int64_t>(turn), 0, 8 * turn};
       receives[turn].cursor = Cursor({&extents[turn], 1});
-      receives[turn].sleeper = &sleeper;
+      receives[turn].join(queue);
       mailroom.post(receives[turn]);
     }
     if (turn == 9 && receives[5].pending()) mailroom.withdraw(receives[5]);

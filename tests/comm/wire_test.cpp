@@ -8,6 +8,8 @@
 namespace shoal::comm::test {
 namespace {
 
+using Kind = FrameHeader::Kind;
+
 std::string frame(const FrameHeader& header) {
   return std::string(reinterpret_cast<const char*>(&header), sizeof header) +
          std::string(std::min<std::size_t>(header.bytes, 100), 'x');
@@ -22,7 +24,8 @@ std::string good_control() {
 
 std::string good_data() {
   return frame({{1, 0, 0, 0}, 0, 0}) + frame({{1, 3, 0, 24}, 0, 10}) + frame({{1, 3, 0, 24}, 10, 14}) +
-         frame({{2, 0, 0, 9}, 0, 9}) + frame({{1, 4, 0, 32}, 0, 32});
+         frame({{2, 0, 0, 9}, 0, 9}) + frame({{1, 4, 0, 32}, 0, 0, Kind::Offer, 7}) +
+         frame({{1, 4, 0, 32}, 0, 32, Kind::Charged, 7});
 }
 
 TEST(Wire, IsParsedAlikeHoweverItIsCut) {
@@ -39,7 +42,11 @@ TEST(Wire, RefusesWhatIsOversizedOrOutOfRange) {
   EXPECT_EQ(parse_as_control(encode(Message{Table{}}), 9), -1);
   EXPECT_EQ(parse_as_data(frame({{1, 1, 0, 8}, 0, 9}), 9), -1);
   EXPECT_EQ(parse_as_data(frame({{1, 1, 0, 8}, 4, 4}), 9), -1);
-  EXPECT_EQ(parse_as_data(frame({{1, 1, 0, 1ULL << 60}, 0, 1ULL << 40}), 9), -1);
+  EXPECT_EQ(parse_as_data(frame({{1, 1, 0, 1ULL << 60}, 0, 1U << 30}), 9), -1);
+  EXPECT_EQ(parse_as_data(frame({{1, 1, 0, kAllowance + 1}, 0, 8, Kind::Charged}), 9), -1);
+  const std::string offer = frame({{1, 1, 0, 8}, 0, 0, Kind::Offer, 3});
+  EXPECT_EQ(parse_as_data(offer + offer, 9), -1);
+  EXPECT_EQ(parse_as_data(offer + frame({{1, 1, 0, 16}, 0, 16, Kind::Free, 3}), 9), -1);
   // A vast message is only a claim, and costs nothing until its bytes come.
   EXPECT_EQ(parse_as_data(frame({{9, 1, 0, 1ULL << 60}, 0, 100}), 9), 0);
 }

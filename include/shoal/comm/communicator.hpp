@@ -63,7 +63,8 @@ class Communicator {
   Request start(const Collective& collective, const CallOptions& options = {}, Completion completion = {});
 
   /// Messages between two ranks with the same tag arrive in order, and must agree in type and count. A rank may
-  /// send to itself. A large send ends only once it is received. Tags are not negative.
+  /// send to itself. A rank may be at most 4 MiB ahead of another's receives, and a send that would take it further
+  /// ends only once it is received. Tags are not negative.
   Request send(ConstBlock data, DataType type, int destination, int tag, const CallOptions& options = {},
                Completion completion = {});
   /// `source` may be kAnySource.
@@ -81,6 +82,9 @@ class Communicator {
   /// connections and memory, and may outlive it. Only members call, and an eager split waits only for them. It also
   /// works after a failure, which is how survivors carry on without the ranks that they lost.
   std::unique_ptr<Communicator> split(const std::vector<int>& members, const GroupOptions& options = {});
+  /// The same with connections and settings of its own, for which the members meet in `store`. It waits for them, and
+  /// leaves this group unconnected. Members keep their names, so `options.names` must be empty.
+  std::unique_ptr<Communicator> split(const std::vector<int>& members, Store& store, Options options);
 
   /// Fails the group on all ranks, ending blocked calls. Any thread may call it.
   void abort(const std::string& reason = {});

@@ -22,6 +22,9 @@ struct GroupOptions {
   bool eager = false;
   /// How long start-up, and each call, may wait for other ranks. A call warns once, after half of it or a minute.
   std::chrono::milliseconds timeout = std::chrono::minutes(30);
+  /// For a subgroup, an optional name that is new among its parent's. Ranks that give one name to different lists of
+  /// members then get a Mismatch within a second, instead of waiting for each other until the timeout.
+  std::string name;
 };
 
 /// Settings of a group made from a store. Groups split from it inherit all but `group`. An empty optional is taken
@@ -43,6 +46,7 @@ struct Options {
   /// The step in which large calls move through shared memory: a multiple of 64, the same on all ranks.
   std::size_t chunk_bytes = std::size_t{256} << 10;
   /// The number that reports use for each rank, such as its rank in the whole job. By default, its rank here.
+  /// All ranks must give the same list, or they do not meet.
   std::vector<int> names;
   /// Polled about every 50 ms on a caller's thread while it is blocked. Returning true aborts the group.
   std::function<bool()> interrupted;

@@ -154,7 +154,10 @@ Fault blame_stall(Milliseconds timeout, const Answers& answers, const Waits& wai
     const int name = names[member];
     details.add(name, stall.describe(member));
     if (!stall.entered(member)) {
-      const int last = last_in_chain(name, waits, details);
+      int last = last_in_chain(name, waits, details);
+      // A rank that is in this call and still answers closes a circle, even if its own wait does not show.
+      const std::size_t inside = std::ranges::find(names, last) - names.begin();
+      if (inside < names.size() && answers[inside] && stall.entered(inside)) last = name;
       if (last == name) absent.push_back(name);
       behind_others.insert(last);
     } else if (!status) {
@@ -196,6 +199,33 @@ Fault blame_message(Milliseconds timeout, std::optional<int> peer, bool peer_rec
       ErrorKind::Timeout,
       "timed out after " + seconds_text(timeout) + ": " + headline + "\n  " + call + details.to_string() + kStallAdvice,
       culprits};
+}
+
+Fault pass_blame_on(const Fault& absence, const Waits& waits) {
+  std::set<int> last;
+  Details details;
+  for (const int name : absence.culprits) last.insert(last_in_chain(name, waits, details));
+  const std::vector<int> culprits(last.begin(), last.end());
+  if (std::ranges::is_permutation(culprits, absence.culprits)) return absence;
+  return {absence.kind,
+          ranks_text(culprits) + " kept others from joining the group" + details.to_string() + "\n" + absence.message,
+          culprits};
+}
+
+std::vector<Verdict> blame_claims(const Claim& mine, const Claim& theirs) {
+  if (mine.subgroup != theirs.subgroup || mine.members == theirs.members) return {};
+  const auto [low, high] = std::minmax({&mine, &theirs}, [](auto* a, auto* b) { return a->claimant < b->claimant; });
+  const std::vector<int> culprits = {low->claimant, high->claimant};
+  const Fault fault{ErrorKind::Mismatch,
+                    "mismatch in a subgroup: " + ranks_text(culprits) + " listed different members\n  " +
+                        rank_text(low->claimant) + ": " + ranks_text(low->members) + "\n  " +
+                        rank_text(high->claimant) + ": " + ranks_text(high->members) +
+                        "\nAll ranks must make the same subgroups in the same order, with the same lists.",
+                    culprits};
+  std::vector<Verdict> verdicts;
+  if (std::ranges::count(mine.members, theirs.claimant) > 0) verdicts.push_back({mine.context, 1, fault});
+  if (std::ranges::count(theirs.members, mine.claimant) > 0) verdicts.push_back({theirs.context, 1, fault});
+  return verdicts;
 }
 
 Fault blame_sizes(std::uint64_t call, const std::string& text, const std::vector<std::uint64_t>& sent,

@@ -37,10 +37,17 @@ Fault blame_stall(Milliseconds timeout, const Answers& answers, const Waits& wai
 Fault blame_message(Milliseconds timeout, std::optional<int> peer, bool peer_receives, const std::string& call,
                     const Waits& waits);
 
+/// For ranks that did not join a group in time. Those that are themselves waiting pass the blame on.
+Fault pass_blame_on(const Fault& absence, const Waits& waits);
+
 /// For a gather, scatter or all-to-all whose sizes do not pair up. Entry [i * n + j] of `sent` is what member i sends
 /// to member j, and that of `expected` is what member i expects from member j. `root` is -1 if there is none.
 Fault blame_sizes(std::uint64_t call, const std::string& text, const std::vector<std::uint64_t>& sent,
                   const std::vector<std::uint64_t>& expected, int root, const std::vector<int>& names);
+
+/// The verdicts that follow when two ranks list different members for one subgroup. A list can never form a group if it
+/// holds the other claimant. Lists that hold neither are two groups which only share a name.
+std::vector<Verdict> blame_claims(const Claim& mine, const Claim& theirs);
 
 /// A member that is gone from the group.
 struct Absence {
@@ -52,12 +59,30 @@ struct Absence {
   Instant when;
 };
 
+/// A member that is alive, but whose program got an error for the loss of a rank, in any group, and has made no call in
+/// this one since.
+struct Halt {
+  int member = 0;
+  std::uint64_t issued = 0;  ///< The collectives that it had issued.
+  Fault cause;
+  bool relayed = false;
+  Instant when;
+};
+
+/// Where this rank stood in the group when its own program learnt of a loss.
+struct Lesson {
+  std::uint64_t issued = 0;
+  Instant when;
+};
+
 /// What a rank has heard about its group.
 struct News {
   std::optional<Verdict> verdict;
   Instant verdict_time;
   std::vector<Absence> absences;  ///< In the order heard.
   bool cut_off = false;           ///< Most of the job is unreachable, so the fault lies on this side.
+  std::vector<Halt> halts;
+  std::map<int, Lesson> lessons;  ///< By the name of the lost rank.
 };
 
 /// Where a waiting rank stands.
@@ -69,6 +94,8 @@ struct Situation {
   /// Since when nothing has moved. Empty on entering a call.
   std::optional<Instant> stalled_since;
   Instant now;
+  /// When the message was issued, for one that someone waits for.
+  std::optional<Instant> issued;
 };
 
 /// The verdict if there is one, else the first death. Empty if there is neither.

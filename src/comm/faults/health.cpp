@@ -1,13 +1,14 @@
 #include "comm/faults/health.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "comm/net/wording.hpp"
 
 namespace shoal::comm {
 
-Health::Health(const Settings& settings, Monitor& monitor, const Members& members)
-    : settings_(settings), monitor_(monitor), members_(members) {
+Health::Health(const Settings& settings, Monitor& monitor, MonitorSet& all_monitors, const Members& members)
+    : settings_(settings), monitor_(monitor), all_monitors_(all_monitors), members_(members) {
   monitor_.open(members_.context, history_);
 }
 
@@ -24,7 +25,8 @@ void Health::refresh() {
   const std::uint64_t epoch = monitor_.epoch();
   if (std::exchange(news_epoch_, epoch) == epoch) return;
   news_ = monitor_.news_for(members_.context, members_.ranks);
-  if (!news_.verdict && news_.absences.empty()) quiet_epoch_.store(epoch, std::memory_order_relaxed);
+  if (!news_.verdict && news_.absences.empty() && news_.halts.empty())
+    quiet_epoch_.store(epoch, std::memory_order_relaxed);
 }
 
 std::optional<Error> Health::error() {
@@ -41,6 +43,30 @@ void Health::check_news(const Situation& situation) {
   std::optional<Fault> obstacle = find_obstacle(news_, situation, members_.names);
   lock.unlock();
   if (obstacle) throw fail(std::move(*obstacle));
+}
+
+bool Health::has_halted_members() {
+  const std::lock_guard lock(mutex_);
+  refresh();
+  return !news_.halts.empty();
+}
+
+void Health::resume() {
+  if (failed_.load(std::memory_order_acquire)) return;
+  halts_seen_.store(monitor_.halts(), std::memory_order_relaxed);
+  monitor_.resume(members_.context);
+}
+
+void Health::note_raised(const Error& error) {
+  if (error.kind() != ErrorKind::PeerLost) return;
+  const bool relayed = std::ranges::find_first_of(members_.names, error.culprits()) == members_.names.end();
+  all_monitors_.halt({error.kind(), error.what(), error.culprits()}, relayed);
+}
+
+void Health::note_wait_since(Instant start) {
+  constexpr Milliseconds kDoubtAfter{300};
+  if (history_.finished() == 0 && Clock::now() - start > kDoubtAfter && !claim_spread_.exchange(true))
+    monitor_.spread_claim(members_.context);
 }
 
 void Health::while_blocked(std::optional<int> member) {

@@ -9,6 +9,7 @@
 #include "comm/faults/blame.hpp"
 #include "comm/faults/history.hpp"
 #include "comm/faults/monitor.hpp"
+#include "comm/faults/monitor_set.hpp"
 #include "comm/settings.hpp"
 
 namespace shoal::comm {
@@ -19,6 +20,7 @@ struct Members {
   int me = 0;
   std::vector<int> ranks;  ///< Each member's rank in the roster.
   std::vector<int> names;
+  std::uint64_t subgroup = 0;  ///< As in Claim, or 0 for a group with no name.
 
   int size() const { return static_cast<int>(ranks.size()); }
   int my_name() const { return names[me]; }
@@ -27,7 +29,7 @@ struct Members {
 /// Whether one group still works, as this rank sees it. Any thread may use it.
 class Health {
  public:
-  Health(const Settings& settings, Monitor& monitor, const Members& members);
+  Health(const Settings& settings, Monitor& monitor, MonitorSet& all_monitors, const Members& members);
   /// Tells the other members how far this rank came.
   ~Health();
 
@@ -49,6 +51,21 @@ class Health {
     if (monitor_.epoch() != quiet_epoch_.load(std::memory_order_relaxed)) check_news(situation);
   }
 
+  bool has_halted_members();
+
+  /// For each collective, and for each message, that the program issues.
+  void note_issued(std::uint64_t call) {
+    history_.issue(call);
+    note_activity();
+  }
+  void note_activity() {
+    if (monitor_.halts() != halts_seen_.load(std::memory_order_relaxed)) resume();
+  }
+  /// For when the program gets one of this group's errors. The loss of a rank then halts this one in all its groups.
+  void note_raised(const Error& error);
+  /// For a wait that may be the group's first. If it lasts, the ranks compare their lists of its members.
+  void note_wait_since(Instant start);
+
   /// Notes which member the running collective is waiting for.
   void note_awaited(int member) { awaited_.store(member, std::memory_order_relaxed); }
   /// For a caller's thread, every so often while it is blocked on `member`, or with none on the running collective.
@@ -66,14 +83,18 @@ class Health {
  private:
   void check_news(const Situation& situation);
   void refresh();
+  void resume();
 
   const Settings& settings_;
   Monitor& monitor_;
+  MonitorSet& all_monitors_;
   const Members& members_;
   History history_;
   std::atomic<bool> failed_{false};
   std::atomic<std::uint64_t> quiet_epoch_{0};  // An epoch at which there was no news of this group.
   std::atomic<int> awaited_{Situation::kAnyone};
+  std::atomic<std::uint64_t> halts_seen_{0};
+  std::atomic<bool> claim_spread_{false};
   std::mutex mutex_;
   std::uint64_t news_epoch_ = 0;
   News news_;

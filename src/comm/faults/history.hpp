@@ -20,6 +20,9 @@ class History {
   /// Gives the members that are known to have entered a call.
   using Witness = std::function<std::vector<int>(std::uint64_t call)>;
 
+  void issue(std::uint64_t call) { issued_.store(call); }
+  std::uint64_t issued() const { return issued_.load(); }
+
   void enter(const Signature& signature) {
     const std::lock_guard lock(mutex_);
     recent_[signature.number % recent_.size()] = signature;
@@ -61,6 +64,7 @@ class History {
  private:
   mutable std::mutex mutex_;
   std::array<Signature, 4> recent_;
+  std::atomic<std::uint64_t> issued_{0};
   std::uint64_t entered_ = 0;
   std::atomic<std::uint64_t> finished_{0};
   Instant waiting_since_;

@@ -18,12 +18,42 @@ constexpr Milliseconds kFarewellDelay{250};
 constexpr Milliseconds kRecently{10'000};
 // News is kept for a group that this rank has not opened, since it may be about to. Most are other ranks' groups.
 constexpr std::size_t kMostForeignContexts = 512;
+constexpr std::size_t kMostClaims = 256;
 
 }  // namespace
 
 void Monitor::open(std::uint64_t context, const History& history) {
   const std::lock_guard lock(mutex_);
-  context_of(context).history = &history;
+  Context& state = context_of(context);
+  state.history = &history;
+  for (const int name : learnt_) state.lessons[name] = {};
+}
+
+void Monitor::declare(const Claim& claim) {
+  const std::lock_guard lock(mutex_);
+  own_claims_.push_back(claim);
+  if (own_claims_.size() > kMostClaims) own_claims_.pop_front();
+  for (const Claim& theirs : claims_) {
+    if (std::ranges::count(own_claims_, theirs.context, &Claim::context) > 0) continue;
+    for (Verdict& verdict : blame_claims(claim, theirs)) uphold(std::move(verdict));
+  }
+}
+
+void Monitor::spread_claim(std::uint64_t context) {
+  const std::lock_guard lock(mutex_);
+  const auto claim = std::ranges::find(own_claims_, context, &Claim::context);
+  if (claim != own_claims_.end() && std::ranges::count(claims_, context, &Claim::context) == 0)
+    channel_.tell_everyone(*claim);
+}
+
+void Monitor::hear_claim(const Claim& theirs) {
+  if (std::ranges::count(claims_, theirs.context, &Claim::context) == 0) claims_.push_back(theirs);
+  if (claims_.size() > kMostClaims) claims_.pop_front();
+  // Ranks whose names for their groups are out of step still agree, if this one has made the same group.
+  if (std::ranges::count(own_claims_, theirs.context, &Claim::context) > 0) return;
+  for (const Claim& mine : own_claims_) {
+    for (Verdict& verdict : blame_claims(mine, theirs)) uphold(std::move(verdict));
+  }
 }
 
 void Monitor::close(std::uint64_t context) {
@@ -77,11 +107,60 @@ News Monitor::news_for(std::uint64_t context, const std::vector<int>& members) {
     const std::map<int, Absence>& records = state.closed.contains(members[member]) ? state.closed : gone_;
     const auto record = records.find(members[member]);
     if (record != records.end()) news.absences.emplace_back(record->second).member = member;
+    if (const auto halt = halt_of(members[member], context, state)) news.halts.emplace_back(*halt).member = member;
   }
+  news.lessons = state.lessons;
   std::ranges::stable_sort(news.absences, {}, &Absence::when);
   const auto unreachable = [](const auto& entry) { return entry.second.how == Departure::How::Unreachable; };
   news.cut_off = 2 * std::ranges::count_if(gone_, unreachable) > roster_.size();
   return news;
+}
+
+std::optional<Halt> Monitor::halt_of(int rank, std::uint64_t context, const Context& state) const {
+  const auto found = halted_.find(rank);
+  if (found == halted_.end() || state.resumed.contains(rank) || state.closed.contains(rank)) return std::nullopt;
+  const auto& [halted, when, resumed_somewhere] = found->second;
+  const auto standing = std::ranges::find(halted.groups, context, &Standing::context);
+  // A group that the rank had not made yet is held up only until it shows that it carries on.
+  const bool unmade = standing == halted.groups.end();
+  if (unmade ? resumed_somewhere : standing->issued == Halted::kSpared) return std::nullopt;
+  return Halt{0, unmade ? 0 : standing->issued, halted.cause, halted.relayed != 0, when};
+}
+
+void Monitor::learn(const std::vector<int>& lost) {
+  const std::lock_guard lock(mutex_);
+  for (const int name : lost) {
+    if (!learnt_.insert(name).second) continue;
+    for (auto& [context, state] : contexts_) {
+      if (state.history) state.lessons[name] = {state.history->issued(), Clock::now()};
+    }
+    ++epoch_;
+  }
+}
+
+void Monitor::halt(const Fault& cause, bool relayed) {
+  const std::lock_guard lock(mutex_);
+  remember(cause);
+  if (own_halt_ && own_halt_->cause.culprits == cause.culprits) return;
+  // Counted first, so a call that is being issued either shows in its group's standing or resumes that group.
+  ++halt_count_;
+  Halted& halted = own_halt_.emplace(Halted{cause, static_cast<std::uint8_t>(relayed)});
+  for (const auto& entry : contexts_) {
+    const Context& state = entry.second;
+    const auto known_when_made = [&](int name) {
+      return state.lessons.contains(name) && state.lessons.at(name).when == Instant();
+    };
+    if (!state.history) continue;
+    const bool spared = std::ranges::all_of(cause.culprits, known_when_made);
+    halted.groups.push_back({entry.first, spared ? Halted::kSpared : state.history->issued()});
+  }
+  channel_.tell_everyone(halted);
+}
+
+void Monitor::resume(std::uint64_t context) {
+  const std::lock_guard lock(mutex_);
+  own_halt_.reset();
+  channel_.tell_everyone(Resumed{context});
 }
 
 bool Monitor::is_gone(int rank) {
@@ -89,21 +168,29 @@ bool Monitor::is_gone(int rank) {
   return gone_.contains(rank);
 }
 
-Fault Monitor::pronounce(Verdict verdict) {
-  const std::lock_guard lock(mutex_);
+void Monitor::uphold(Verdict verdict) {
   Context& state = context_of(verdict.context);
-  if (!state.verdict) {
-    channel_.tell_everyone(verdict);
-    state.verdict = std::move(verdict);
-    state.verdict_time = Clock::now();
-    ++epoch_;
-  }
-  last_fault_ = state.verdict->fault;
+  if (state.verdict) return;
+  channel_.tell_everyone(verdict);
+  state.verdict = std::move(verdict);
+  state.verdict_time = Clock::now();
+  ++epoch_;
+}
+
+Fault Monitor::pronounce(const Verdict& verdict) {
+  const std::lock_guard lock(mutex_);
+  uphold(verdict);
+  const Fault standing = context_of(verdict.context).verdict.value_or(verdict).fault;
+  remember(standing);
+  return standing;
+}
+
+void Monitor::remember(const Fault& fault) {
+  last_fault_ = fault;
   last_fault_time_ = Clock::now();
-  for (auto& [context, other] : contexts_) {
-    if (other.history) other.finished_at_last_fault = other.history->finished();
+  for (auto& [context, state] : contexts_) {
+    if (state.history) state.finished_at_last_fault = state.history->finished();
   }
-  return state.verdict->fault;
 }
 
 void Monitor::suspect(int rank) {
@@ -111,10 +198,10 @@ void Monitor::suspect(int rank) {
   suspects_.try_emplace(rank, Clock::now(), Departure::How::Died);
 }
 
-void Monitor::note_blocked_on(int rank) {
+void Monitor::note_blocked_on(int rank, bool gave_up) {
   const std::lock_guard lock(mutex_);
   blocked_on_ = rank;
-  blocked_time_ = Clock::now();
+  blocked_until_ = Clock::now() + (gave_up ? kRecently : kBlockLapses);
 }
 
 void Monitor::record(const Departure& departure) {
@@ -140,7 +227,7 @@ void Monitor::announce(Departure::How how, std::vector<int> ranks) {
 Status Monitor::status_in(std::uint64_t context) {
   Status status;
   if (const History* history = context_of(context).history) status = history->status();
-  if (Clock::now() - blocked_time_ < kBlockLapses) status.blocked_on = blocked_on_;
+  if (Clock::now() < blocked_until_) status.blocked_on = blocked_on_;
   return status;
 }
 
@@ -198,6 +285,17 @@ bool Monitor::on_message(int origin, const Body& body) {
         .finished = closed->finished, .cause = closed->cause, .when = Clock::now()};
     ++epoch_;
   }
+  if (const auto* halted = std::get_if<Halted>(&body)) {
+    halted_[origin] = {*halted, Clock::now()};
+    for (auto& [context, state] : contexts_) state.resumed.erase(origin);
+    ++epoch_;
+  }
+  if (const auto* resumed = std::get_if<Resumed>(&body); resumed && halted_.contains(origin)) {
+    halted_[origin].resumed_somewhere = true;
+    context_of(resumed->context).resumed.insert(origin);
+    ++epoch_;
+  }
+  if (const auto* claim = std::get_if<Claim>(&body)) hear_claim(*claim);
   if (const auto* verdict = std::get_if<Verdict>(&body); verdict && !context_of(verdict->context).verdict) {
     Context& state = context_of(verdict->context);
     state.verdict = *verdict;

@@ -2,9 +2,11 @@
 
 #include <atomic>
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "comm/faults/blame.hpp"
@@ -22,6 +24,10 @@ class Monitor final : public ControlChannel::Listener {
   /// From here until close(), inquiries about `context` are answered from `history`.
   void open(std::uint64_t context, const History& history);
   void close(std::uint64_t context);
+  /// Gives a subgroup a name, under which the claims of other ranks are compared with this one.
+  void declare(const Claim& claim);
+  /// Spreads the claim for a declared subgroup, unless a member has.
+  void spread_claim(std::uint64_t context);
   /// Tells everyone that this rank is leaving all contexts.
   void leave();
   bool failed_recently();
@@ -32,12 +38,21 @@ class Monitor final : public ControlChannel::Listener {
   bool is_gone(int rank);
 
   /// Spreads a verdict, unless the group already has one. Returns the one that stands.
-  Fault pronounce(Verdict verdict);
+  Fault pronounce(const Verdict& verdict);
   /// Reports a connection that ended. Unless the rank's farewell comes soon, it is declared dead.
   void suspect(int rank);
 
-  /// Says, again and again while it lasts, that a thread of this rank is waiting for `rank`.
-  void note_blocked_on(int rank);
+  /// Notes that the program knows of the loss of these ranks, given by name.
+  void learn(const std::vector<int>& lost);
+  /// Tells everyone that this rank may make no further call, until it resumes in a group.
+  void halt(const Fault& cause, bool relayed);
+  /// Changes with each halt.
+  std::uint64_t halts() const { return halt_count_.load(); }
+  void resume(std::uint64_t context);
+
+  /// Says, again and again while it lasts, that a thread of this rank is waiting for `rank`. A wait that it
+  /// `gave_up` shows for some seconds more, to those who were waiting for this rank and time out next.
+  void note_blocked_on(int rank, bool gave_up = false);
 
   struct Canvass {
     Answers answers;
@@ -72,9 +87,21 @@ class Monitor final : public ControlChannel::Listener {
     std::map<int, Absence> closed;
     Hearing hearing;
     std::optional<std::uint64_t> finished_at_last_fault;
+    std::map<int, Lesson> lessons;
+    std::set<int> resumed;  // Halted ranks that have made a call here since.
     Instant created = Clock::now();
   };
 
+  struct HaltedRank {
+    Halted news;
+    Instant when;
+    bool resumed_somewhere = false;
+  };
+
+  std::optional<Halt> halt_of(int rank, std::uint64_t context, const Context& state) const;
+  void hear_claim(const Claim& theirs);
+  void uphold(Verdict verdict);
+  void remember(const Fault& fault);
   bool answer(int origin, std::uint64_t context);
   Status status_in(std::uint64_t context);
   Context& context_of(std::uint64_t context);
@@ -90,9 +117,15 @@ class Monitor final : public ControlChannel::Listener {
   std::map<std::uint64_t, Context> contexts_;
   std::map<int, Absence> gone_;
   std::map<int, std::pair<Instant, Departure::How>> suspects_;
+  std::map<int, HaltedRank> halted_;
+  std::atomic<std::uint64_t> halt_count_{0};
+  std::optional<Halted> own_halt_;  // As last told, until this rank resumes anywhere.
+  std::set<int> learnt_;
+  std::deque<Claim> own_claims_;
+  std::deque<Claim> claims_;
   std::uint64_t ticks_ = 0;
   int blocked_on_ = -1;
-  Instant blocked_time_;
+  Instant blocked_until_;
   std::optional<Fault> last_fault_;
   Instant last_fault_time_;
 };

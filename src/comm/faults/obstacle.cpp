@@ -14,6 +14,10 @@ using How = Departure::How;
 constexpr Milliseconds kGraceAfterFault{300};
 // A sender's farewell can overtake its last message, by a retransmission or two.
 constexpr Milliseconds kGraceAfterFarewell{700};
+// A halted rank gets this long to catch its error and make its next call. Further down a chain of ranks that wait for
+// each other the grace is short, or the last of them would hear late.
+constexpr Milliseconds kGraceAfterHalt{300};
+constexpr Milliseconds kGraceAfterRelayedHalt{25};
 // Deaths further apart than this are taken as cause and effect.
 constexpr Milliseconds kTogether{50};
 
@@ -22,7 +26,29 @@ const Absence* first_loss(const News& news) {
   return found == news.absences.end() ? nullptr : &*found;
 }
 
+Fault halt_fault(const Halt& halt, const std::vector<int>& names) {
+  Fault fault = halt.cause;
+  fault.message += "\nThat stopped " + rank_text(names[halt.member]) + ", which others were waiting for.";
+  return fault;
+}
+
+/// A call that a program makes when it already knows of the loss is part of its recovery, in which ranks may be slow.
+bool is_held_up_by(const Halt& halt, const News& news, const Situation& situation, std::size_t members) {
+  const auto made_knowingly = [&](int culprit) {
+    const auto lesson = news.lessons.find(culprit);
+    if (lesson == news.lessons.end()) return false;
+    return situation.call > 0 ? situation.call > lesson->second.issued : situation.issued > lesson->second.when;
+  };
+  if (std::ranges::all_of(halt.cause.culprits, made_knowingly)) return false;
+  if (situation.call > 0) return situation.call > halt.issued;
+  const bool nobody_else = situation.peer == Situation::kAnyone && news.halts.size() + 1 == members;
+  return situation.issued && (halt.member == situation.peer || nobody_else);
+}
+
 Fault loss_fault(const News& news, const Absence& first, const std::vector<int>& names) {
+  // A rank that ends after another's loss has halted it is no new fault.
+  const auto halt = std::ranges::find(news.halts, first.member, &Halt::member);
+  if (halt != news.halts.end() && news.lessons.empty()) return halt_fault(*halt, names);
   std::vector<int> culprits;
   for (const Absence& absence : news.absences) {
     const bool together = first.how == How::Unreachable || absence.when - first.when <= kTogether;
@@ -98,6 +124,11 @@ std::optional<Fault> find_obstacle(const News& news, const Situation& situation,
       owed = "the send or receive that another was waiting for";
     }
     if (!owed.empty()) return known_fault(news, names).value_or(early_leave_fault(absence, owed, names));
+  }
+  for (const Halt& halt : news.halts) {
+    if (is_held_up_by(halt, news, situation, names.size()) &&
+        stalled_after(halt.when, halt.relayed ? kGraceAfterRelayedHalt : kGraceAfterHalt))
+      return halt_fault(halt, names);
   }
   return std::nullopt;
 }

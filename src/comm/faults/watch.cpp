@@ -28,6 +28,7 @@ void Watch::check(int awaited, Instant stalled_since) {
   if (now - last_look_ >= kNap) {
     last_look_ = now;
     if (on_callers_thread_) health_.while_blocked();
+    health_.note_wait_since(*start_);
   }
   health_.check({signature_.number, awaited, stalled_since, now});
 

@@ -30,7 +30,7 @@ std::shared_ptr<Mapping> CallQueue::run(CallPlan& plan, Milliseconds timeout) {
     throw std::logic_error("a completion cannot make a blocking call on its own group; start the call instead");
   }
   plan.signature.number = issued() + 1;
-  issued_.store(plan.signature.number, std::memory_order_relaxed);
+  health_.note_issued(plan.signature.number);
   // The calls ahead have deadlines of their own, and all end at once if an interrupt fails the group.
   while (turn_ != plan.signature.number) {
     if (turn_changed_.wait_for(lock, kNap) == std::cv_status::no_timeout) continue;
@@ -44,7 +44,12 @@ std::shared_ptr<Mapping> CallQueue::run(CallPlan& plan, Milliseconds timeout) {
     CallQueue& queue;
     ~Turn() { queue.end_turn(); }
   } const turn{*this};
-  return executor_.execute(plan, timeout, true);
+  try {
+    return executor_.execute(plan, timeout, true);
+  } catch (const Error& error) {
+    health_.note_raised(error);
+    throw;
+  }
 }
 
 void CallQueue::start(CallPlan plan, Milliseconds timeout, std::shared_ptr<Request::State> request) {
@@ -53,7 +58,7 @@ void CallQueue::start(CallPlan plan, Milliseconds timeout, std::shared_ptr<Reque
   if (!closing_) thread_.ensure_running("shoal-progress", request->health, [this] { serve(); });
   plan.signature.number = issued() + 1;
   queue_.push_back({std::move(plan), timeout, std::move(request)});
-  ++issued_;
+  health_.note_issued(queue_.back().plan.signature.number);
   lock.unlock();
   work_changed_.notify_one();
 }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
@@ -24,7 +23,7 @@ class CallQueue {
   /// Waits for the queued calls.
   void close();
 
-  std::uint64_t issued() const { return issued_.load(std::memory_order_relaxed); }
+  std::uint64_t issued() const { return health_.history().issued(); }
 
  private:
   struct Queued {
@@ -41,7 +40,6 @@ class CallQueue {
   std::mutex mutex_;
   std::condition_variable turn_changed_;
   std::condition_variable work_changed_;
-  std::atomic<std::uint64_t> issued_{0};
   std::uint64_t turn_ = 1;
   std::deque<Queued> queue_;
   bool closing_ = false;

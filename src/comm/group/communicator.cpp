@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "comm/group/call_queue.hpp"
+#include "comm/group/forming.hpp"
 #include "comm/group/point_to_point.hpp"
 #include "comm/hash.hpp"
 #include "comm/net/wording.hpp"
@@ -22,14 +23,23 @@ class Communicator::Impl : public std::enable_shared_from_this<Impl> {
         eager(options.eager),
         made_by_split(made_by_split),
         timeout(checked_timeout(options.timeout)),
-        health(fabric->settings, fabric->monitor, members),
+        health(fabric->settings, fabric->monitor, *fabric->all_monitors, members),
         executor(*fabric, health),
         queue(executor, health),
         point_to_point(fabric->messenger, health) {
+    if (members.subgroup != 0)
+      fabric->monitor.declare({members.subgroup, members.context, members.my_name(), members.names});
     if (!eager) return;
     CallPlan plan;
     make_plan(plan, CallKind::Connect, {});
     queue.run(plan, timeout);
+  }
+
+  static std::shared_ptr<Impl> of_everyone(std::shared_ptr<Fabric> fabric, const GroupOptions& options) {
+    const Settings& settings = fabric->settings;
+    Members everyone{kFirstContext, settings.rank, std::vector<int>(settings.size), settings.names};
+    std::iota(everyone.ranks.begin(), everyone.ranks.end(), 0);
+    return std::make_shared<Impl>(std::move(fabric), std::move(everyone), options, false);
   }
 
   ~Impl() {
@@ -58,15 +68,17 @@ class Communicator::Impl : public std::enable_shared_from_this<Impl> {
     if (call.tag < 0) throw std::invalid_argument("a tag must not be negative");
     call.label = options.label;
     call.timeout = timeout_of(options);
+    call.timed_from_start = options.timeout.has_value();
     const auto request = make_request(std::move(completion));
     // The completion may run here, and may destroy the communicator.
     const auto alive = shared_from_this();
+    request->messages = std::shared_ptr<PointToPoint>(alive, &point_to_point);
     point_to_point.start(std::move(call), request);
     return Request(request);
   }
 
   /// Members find the same context without talking, since each counts the splits with these members that it has made.
-  Members subgroup(const std::vector<int>& chosen) {
+  Members subgroup(const std::vector<int>& chosen, const std::string& name) {
     Members sub{.me = static_cast<int>(std::ranges::find(chosen, members.me) - chosen.begin())};
     if (sub.me == std::ssize(chosen)) throw std::invalid_argument("only a subgroup's members may call split");
     if (std::set(chosen.begin(), chosen.end()).size() != chosen.size())
@@ -78,6 +90,7 @@ class Communicator::Impl : public std::enable_shared_from_this<Impl> {
       sub.names.push_back(members.names[member]);
       hash.add(member);
     }
+    if (!name.empty()) sub.subgroup = Hash().add(members.context).add(name).value();
     const std::lock_guard lock(splits_mutex_);
     const std::uint64_t earlier = splits_[hash.value()]++;
     sub.context = hash.add(members.context).add(earlier).value();
@@ -100,10 +113,9 @@ class Communicator::Impl : public std::enable_shared_from_this<Impl> {
 };
 
 Communicator::Communicator(Store& store, int rank, int size, const Options& options) {
-  auto fabric = Fabric::create(store, Settings(rank, size, options), checked_timeout(options.group.timeout));
-  Members everyone{.context = 1, .me = rank, .ranks = std::vector<int>(size), .names = fabric->settings.names};
-  std::iota(everyone.ranks.begin(), everyone.ranks.end(), 0);
-  impl_ = std::make_shared<Impl>(std::move(fabric), std::move(everyone), options.group, false);
+  auto fabric = Fabric::create(store, Settings(rank, size, options), checked_timeout(options.group.timeout),
+                               std::make_shared<MonitorSet>(), [](int /*awaited*/) {});
+  impl_ = Impl::of_everyone(std::move(fabric), options.group);
 }
 
 Communicator::Communicator(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
@@ -173,15 +185,26 @@ std::shared_ptr<std::byte> Communicator::allocate_shared(std::size_t bytes, cons
 
 std::unique_ptr<Communicator> Communicator::split(const std::vector<int>& members, const GroupOptions& options) {
   checked_timeout(options.timeout);
-  auto impl = std::make_shared<Impl>(impl_->fabric, impl_->checked().subgroup(members), options, true);
+  auto impl = std::make_shared<Impl>(impl_->fabric, impl_->checked().subgroup(members, options.name), options, true);
   return std::unique_ptr<Communicator>(new Communicator(std::move(impl)));
+}
+
+std::unique_ptr<Communicator> Communicator::split(const std::vector<int>& members, Store& store, Options options) {
+  const Milliseconds timeout = checked_timeout(options.group.timeout);
+  if (!options.names.empty()) throw std::invalid_argument("a subgroup's ranks keep their names, so pass none");
+  Members chosen = impl_->checked().subgroup(members, options.group.name);
+  options.names = chosen.names;
+  Settings settings(chosen.me, chosen.size(), options);
+  Impl stand_in(impl_->fabric, std::move(chosen), {}, true);
+  auto fabric = form_subgroup(stand_in.health, impl_->fabric->all_monitors, store, std::move(settings), timeout);
+  return std::unique_ptr<Communicator>(new Communicator(Impl::of_everyone(std::move(fabric), options.group)));
 }
 
 void Communicator::abort(const std::string& reason) {
   if (!impl_->is_usable()) return;
   // A death that is already known is the likelier cause, and keeps the blame.
   if (const auto known = impl_->health.error()) {
-    impl_->health.fail({known->kind(), known->what(), known->culprits()});
+    impl_->health.note_raised(impl_->health.fail({known->kind(), known->what(), known->culprits()}));
     return;
   }
   const int name = impl_->members.my_name();
@@ -193,9 +216,13 @@ std::optional<Error> Communicator::error() const { return impl_->checked().healt
 
 std::vector<int> Communicator::lost() const {
   std::vector<int> lost;
+  std::vector<int> names;
   for (int member = 0; member < size(); ++member) {
-    if (impl_->checked().fabric->monitor.is_gone(impl_->members.ranks[member])) lost.push_back(member);
+    if (!impl_->checked().fabric->monitor.is_gone(impl_->members.ranks[member])) continue;
+    lost.push_back(member);
+    names.push_back(impl_->members.names[member]);
   }
+  impl_->fabric->all_monitors->learn(names);
   return lost;
 }
 

@@ -62,7 +62,7 @@ std::shared_ptr<Mapping> Executor::dispatch(const CallPlan& plan, Watch& watch) 
     }
     case CallKind::Broadcast:
       if (cluster_) {
-        broadcast(*cluster_, watch, plan.inputs[0], plan.outputs);
+        broadcast(*cluster_, watch, plan.root, plan.outputs);
         break;
       }
       [[fallthrough]];
@@ -76,7 +76,9 @@ std::shared_ptr<Mapping> Executor::dispatch(const CallPlan& plan, Watch& watch) 
       const Extent input = only_extent(plan.inputs.all());
       const Extent output = only_extent(plan.outputs.all());
       if (cluster_ && scatters) {
-        reduce_scatter(*cluster_, watch, plan.inputs, plan.outputs[0], plan.recipe);
+        reduce_scatter(*cluster_, watch, plan.inputs, plan.outputs, plan.recipe);
+      } else if (cluster_ && plan.signature.kind == CallKind::Reduce) {
+        reduce(*cluster_, watch, plan.inputs, plan.outputs, plan.recipe);
       } else if (cluster_) {
         all_reduce(*cluster_, watch, input, output, plan.recipe);
       } else if (plan.signature.kind == CallKind::AllReduce) {

@@ -46,21 +46,26 @@ void register_for_exit(const std::shared_ptr<Fabric>& fabric) {
   open_fabrics().push_back(fabric);
 }
 
-void await_neighbours(const Fabric& fabric, Milliseconds timeout) {
+void await_neighbours(Fabric& fabric, Milliseconds timeout, const WaitCheck& check) {
   const Settings& settings = fabric.settings;
   const Instant deadline = Clock::now() + timeout;
   for (std::chrono::microseconds pause{100};; pause = std::min(2 * pause, std::chrono::microseconds(20'000))) {
     std::vector<int> unmet = fabric.channel.unmet_neighbours();
     if (unmet.empty()) return;
+    // Ranks with other neighbours are in their first call already, and must not blame this one for it.
+    fabric.monitor.note_blocked_on(unmet.front());
     if (settings.interrupted()) throw interruption(settings.names[settings.rank]).to_error();
+    check(unmet.front());
     if (Clock::now() > deadline) {
       const std::string address = fabric.roster.cards[unmet.front()].address.to_string();
       for (int& rank : unmet) rank = settings.names[rank];
-      throw Error(ErrorKind::Timeout,
-                  ranks_text(unmet) + " joined the group but could not be reached within " + seconds_text(timeout) +
-                      "\nNothing answered at " + address +
-                      ". Check the firewall, or choose another network interface with SHOAL_SOCKET_IFNAME.",
-                  unmet);
+      const Fault fault{ErrorKind::Timeout,
+                        ranks_text(unmet) + " joined the group but could not be reached within " +
+                            seconds_text(timeout) + "\nNothing answered at " + address +
+                            ". Check whether the process is stopped and whether a firewall is in the way, or choose "
+                            "another network interface with SHOAL_SOCKET_IFNAME.",
+                        unmet};
+      throw fabric.monitor.pronounce({kFirstContext, 1, fault}).to_error();
     }
     std::this_thread::sleep_for(pause);
   }
@@ -68,31 +73,36 @@ void await_neighbours(const Fabric& fabric, Milliseconds timeout) {
 
 }  // namespace
 
-std::shared_ptr<Fabric> Fabric::create(Store& store, Settings settings, Milliseconds timeout) {
-  Membership membership = meet(store, settings, timeout);
-  auto fabric = std::make_shared<Fabric>(std::move(settings), std::move(membership));
-  await_neighbours(*fabric, timeout);
+std::shared_ptr<Fabric> Fabric::create(Store& store, Settings settings, Milliseconds timeout,
+                                       std::shared_ptr<MonitorSet> all_monitors, const WaitCheck& check) {
+  Membership membership = meet(store, settings, timeout, check);
+  auto fabric = std::make_shared<Fabric>(std::move(settings), std::move(membership), std::move(all_monitors));
+  await_neighbours(*fabric, timeout, check);
   register_for_exit(fabric);
   return fabric;
 }
 
-Fabric::Fabric(Settings chosen, Membership membership)
+Fabric::Fabric(Settings chosen, Membership membership, std::shared_ptr<MonitorSet> joined)
     : settings(std::move(chosen)),
       roster(std::move(membership.roster)),
       arena(std::make_shared<Arena>(has_local_peer(roster))),
       messenger(roster, *settings.kernels),
       attachments(roster),
       channel(roster, std::move(membership.doorman), silence_limit(settings.peer_timeout)),
-      monitor(roster, channel) {
+      monitor(roster, channel),
+      all_monitors(std::move(joined)) {
   channel.start(monitor, [this](Arrival arrival) {
     const Hello& hello = arrival.hello;
-    if (hello.purpose == Purpose::Data) messenger.adopt(hello.from, std::move(arrival.socket));
+    if (hello.purpose == Purpose::Data || hello.purpose == Purpose::Replies)
+      messenger.adopt(hello.from, hello.purpose, std::move(arrival.socket));
     if (hello.purpose == Purpose::Attachment)
       attachments.arrive({hello.from, hello.context, hello.key}, std::move(arrival.attachment));
   });
+  all_monitors->add(monitor);
 }
 
 Fabric::~Fabric() {
+  all_monitors->remove(monitor);
   monitor.leave();
   channel.stop();
 }

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 
 #include "comm/faults/monitor.hpp"
+#include "comm/faults/monitor_set.hpp"
 #include "comm/net/attachments.hpp"
 #include "comm/net/control_channel.hpp"
 #include "comm/net/messenger.hpp"
@@ -12,12 +14,16 @@
 
 namespace shoal::comm {
 
+/// The context of the group that was made from the store.
+inline constexpr std::uint64_t kFirstContext = 1;
+
 /// The connections and memory that a group made from a store shares with all groups split from it.
 struct Fabric {
   /// Returns once the control channel is open. If the process exits normally first, the other ranks hear that it left.
-  static std::shared_ptr<Fabric> create(Store& store, Settings settings, Milliseconds timeout);
+  static std::shared_ptr<Fabric> create(Store& store, Settings settings, Milliseconds timeout,
+                                        std::shared_ptr<MonitorSet> all_monitors, const WaitCheck& check);
 
-  Fabric(Settings chosen, Membership membership);
+  Fabric(Settings chosen, Membership membership, std::shared_ptr<MonitorSet> joined);
   ~Fabric();
   Fabric(const Fabric&) = delete;
   Fabric& operator=(const Fabric&) = delete;
@@ -30,6 +36,7 @@ struct Fabric {
   Attachments attachments;
   ControlChannel channel;
   Monitor monitor;
+  const std::shared_ptr<MonitorSet> all_monitors;
 };
 
 }  // namespace shoal::comm

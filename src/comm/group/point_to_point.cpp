@@ -1,7 +1,6 @@
 #include "comm/group/point_to_point.hpp"
 
 #include <algorithm>
-#include <array>
 #include <exception>
 #include <utility>
 #include <vector>
@@ -20,103 +19,189 @@ std::string contents_text(const Envelope& envelope) {
 
 }  // namespace
 
-void PointToPoint::start(MessageCall call, std::shared_ptr<Request::State> request) {
+void PointToPoint::start(MessageCall call, const std::shared_ptr<Request::State>& request) {
   const Members& members = health_.members();
+  health_.note_activity();
   std::unique_lock lock(mutex_);
-  if (!sleeper_) sleeper_.emplace();
+  if (!queue_) queue_.emplace().candidates = members.ranks;
   if (!closing_) thread_.ensure_running("shoal-p2p", request->health, [this] { serve(); });
-  lock.unlock();
 
-  std::list<Pending> one(1);
-  Pending& pending = one.front();
+  const std::uint64_t number = request->number = ++issued_;
+  request->peer = call.member;
+  Pending& pending = messages_[number];
   pending.call = std::move(call);
-  pending.request = std::move(request);
-  pending.request->peer = pending.call.member;
-  Transfer& transfer = pending.transfer;
-  transfer.is_send = pending.call.is_send;
-  if (pending.call.member != Situation::kAnyone) transfer.peer = members.ranks[pending.call.member];
-  transfer.candidates = members.ranks;
-  transfer.envelope = {members.context, pending.call.tag, static_cast<std::uint64_t>(pending.call.type),
-                       pending.call.data.bytes};
-  transfer.cursor = Cursor({&pending.call.data, 1});
-  transfer.sleeper = &*sleeper_;
-  const bool ended = settle(pending, [&] {
+  pending.request = request;
+  pending.is_send = pending.call.is_send;
+  if (pending.call.member != Situation::kAnyone) pending.peer = members.ranks[pending.call.member];
+  pending.envelope = {members.context, pending.call.tag, static_cast<std::uint64_t>(pending.call.type),
+                      pending.call.data.bytes};
+  pending.cursor = Cursor({&pending.call.data, 1});
+
+  std::optional<Error> error;
+  bool ended = false;
+  try {
     health_.check({.peer = pending.call.member});
-    messenger_.post(transfer);
-    messenger_.drive(std::array{&transfer});
-  });
-  if (ended) return;
-  lock.lock();
-  handed_over_.splice(handed_over_.end(), one);
-  sleeper_->bell.ring();
+    ended = messenger_.post(pending, *queue_);
+  } catch (const std::exception&) {
+    error = current_failure();
+    ended = messenger_.cancel(pending);
+  }
+  if (!ended) {
+    if (pending.call.timed_from_start) start_clock(number, pending);
+    queue_->bell.ring();
+    return;
+  }
+  const auto removed = remove(number);
+  lock.unlock();
+  request->finish(error ? Outcome{error} : outcome_of(pending));
 }
 
-/// Runs `action`, then finishes the request if the transfer has ended or the action threw. Returns whether it did.
-bool PointToPoint::settle(Pending& pending, const std::function<void()>& action) {
-  Outcome outcome;
-  try {
-    if (pending.transfer.pending()) action();
-    if (pending.transfer.pending()) return false;
-    outcome = outcome_of(pending);
-  } catch (const Error& error) {
-    outcome.error = error;
-  } catch (const std::exception& error) {
-    const int name = health_.members().my_name();
-    outcome.error =
-        health_.fail({ErrorKind::System, rank_text(name) + " failed in a send or receive: " + error.what(), {name}});
-  }
-  messenger_.cancel(pending.transfer);
-  pending.request->finish(std::move(outcome));
-  return true;
+void PointToPoint::note_wait(const Request::State& request, bool timed) {
+  const std::lock_guard lock(mutex_);
+  const auto found = messages_.find(request.number);
+  if (found == messages_.end()) return;
+  waited_for_.insert(request.number);
+  if (timed) start_clock(request.number, found->second);
+}
+
+void PointToPoint::start_clock(std::uint64_t number, Pending& pending) {
+  if (pending.timed_since) return;
+  pending.timed_since = Clock::now();
+  pending.alarm = *pending.timed_since + warning_delay(pending.call.timeout);
+  alarms_.emplace(pending.alarm, number);
+  waited_for_.insert(number);
+}
+
+PointToPoint::Messages::node_type PointToPoint::remove(std::uint64_t number) {
+  Messages::node_type removed = messages_.extract(number);
+  alarms_.erase({removed.mapped().alarm, number});
+  waited_for_.erase(number);
+  return removed;
 }
 
 void PointToPoint::serve() {
-  std::list<Pending> active;
-  std::vector<Transfer*> transfers;
-  while (true) {
+  for (Instant last_look;;) {
+    try {
+      messenger_.drive(*queue_, ended_);
+      finish_ended();
+      if (Clock::now() - last_look >= kNap) {
+        last_look = Clock::now();
+        watch_peers();
+        watch_clocks();
+      }
+    } catch (const std::exception&) {
+      cancel(current_failure(), true);
+    }
     std::unique_lock lock(mutex_);
-    active.splice(active.end(), handed_over_);
-    const bool closing = closing_;
+    if (closing_) {
+      lock.unlock();
+      cancel({ErrorKind::Aborted, "the group was destroyed while a receive was pending"}, false);
+      lock.lock();
+      if (messages_.empty()) return;
+    }
+    const Milliseconds limit = messages_.empty() ? Milliseconds(60'000) : kNap;
     lock.unlock();
-    if (closing && active.empty()) return;
-
-    const std::size_t ended = active.remove_if([&](Pending& pending) {
-      return settle(pending, [&] {
-        const std::uint64_t moved = messenger_.drive(std::array{&pending.transfer});
-        if (std::exchange(pending.moved, moved) != moved) pending.stalled_since = Clock::now();
-        if (pending.transfer.pending()) watch_over(pending, closing);
-      });
-    });
-    if (ended > 0) continue;
-    transfers.clear();
-    for (Pending& pending : active) transfers.push_back(&pending.transfer);
-    messenger_.sleep(transfers, *sleeper_, active.empty() ? Milliseconds(60'000) : kNap);
+    messenger_.sleep(*queue_, limit);
   }
 }
 
-void PointToPoint::watch_over(Pending& pending, bool closing) {
-  const Members& members = health_.members();
-  const MessageCall& call = pending.call;
-  if (closing && !call.is_send) throw Error(ErrorKind::Aborted, "the group was destroyed while a receive was pending");
-  const Instant now = Clock::now();
-  if (const auto peer = messenger_.broken_peer(pending.transfer)) health_.monitor().suspect(*peer);
-  health_.check({0, call.member, pending.stalled_since, now});
+void PointToPoint::finish_ended() {
+  for (Transfer* transfer : ended_) {
+    const auto& pending = static_cast<const Pending&>(*transfer);
+    std::unique_lock lock(mutex_);
+    const auto removed = remove(pending.request->number);
+    lock.unlock();
+    pending.request->finish(outcome_of(pending));
+  }
+}
 
-  if (now - pending.started > warning_delay(call.timeout) && !std::exchange(pending.warned, true)) {
+/// Sends that are spared have their time counted from now on.
+void PointToPoint::cancel(const Error& error, bool sends_too) {
+  std::vector<Messages::node_type> cancelled;
+  std::unique_lock lock(mutex_);
+  for (auto next = messages_.begin(); next != messages_.end();) {
+    auto& [number, pending] = *next++;
+    if (pending.is_send && !sends_too) {
+      start_clock(number, pending);
+    } else if (messenger_.cancel(pending)) {
+      cancelled.push_back(remove(number));
+    }
+  }
+  lock.unlock();
+  for (const Messages::node_type& removed : cancelled) removed.mapped().request->finish({copy_of(error)});
+}
+
+void PointToPoint::watch_peers() {
+  messenger_.survey(*queue_, survey_);
+  const Instant now = Clock::now();
+  std::map<int, Stall> stalls;
+  for (const auto& [peer, last_event, broken] : survey_) {
+    const int member = member_of(peer);
+    const auto before = stalls_.find(member);
+    const bool stalled = before != stalls_.end() && before->second.last_event == last_event;
+    stalls[member] = {last_event, stalled ? before->second.since : now};
+    if (broken) health_.monitor().suspect(peer);
+  }
+  stalls_.swap(stalls);
+  for (const auto& [member, stall] : stalls_) health_.check({0, member, stall.since, now});
+
+  if (!health_.has_halted_members()) return;
+  const std::lock_guard lock(mutex_);
+  for (const std::uint64_t number : waited_for_) {
+    const Pending& pending = messages_.at(number);
+    if (const auto stall = stalls_.find(pending.call.member); stall != stalls_.end())
+      health_.check({0, stall->first, std::max(stall->second.since, pending.issued), now, pending.issued});
+  }
+}
+
+void PointToPoint::watch_clocks() {
+  std::unique_lock lock(mutex_);
+  if (!waited_for_.empty()) health_.note_wait_since(messages_.at(*waited_for_.begin()).issued);
+  while (!alarms_.empty() && alarms_.begin()->first < Clock::now()) {
+    const std::uint64_t number = alarms_.begin()->second;
+    Pending& pending = messages_.at(number);
+    const MessageCall& call = pending.call;
+    if (std::exchange(pending.warned, true)) {
+      auto inquest = health_.inquest();
+      if (!inquest) return;
+      const Members& members = health_.members();
+      std::optional<int> peer;
+      // This rank's own wait does not show if it is on a future, and would then seem to be the end of a chain.
+      if (call.member != Situation::kAnyone) peer = inquest->waits[members.my_name()] = members.names[call.member];
+      throw health_.fail(blame_message(call.timeout, peer, call.is_send, describe(call), inquest->waits));
+    }
+    alarms_.erase(alarms_.begin());
+    pending.alarm = pending.timed_since.value_or(pending.issued) + call.timeout;
+    alarms_.emplace(pending.alarm, number);
+    lock.unlock();
     health_.settings().warn(describe(call) + " is still waiting, and gives up after " + seconds_text(call.timeout));
+    lock.lock();
   }
-  if (now - pending.started <= call.timeout) return;
-  if (const auto inquest = health_.inquest()) {
-    const auto peer = call.member == Situation::kAnyone ? std::nullopt : std::optional(members.names[call.member]);
-    throw health_.fail(blame_message(call.timeout, peer, call.is_send, describe(call), inquest->waits));
+}
+
+/// In a catch block. Anything but the group's own error is this rank's fault, and fails the group.
+Error PointToPoint::current_failure() {
+  try {
+    throw;
+  } catch (const Error& error) {
+    return error;
+  } catch (const std::exception& error) {
+    const int name = health_.members().my_name();
+    return health_.fail({ErrorKind::System, rank_text(name) + " failed in a send or receive: " + error.what(), {name}});
   }
+}
+
+int PointToPoint::member_of(int peer) const {
+  const std::vector<int>& ranks = health_.members().ranks;
+  if (peer == Transfer::kAnyPeer) return Situation::kAnyone;
+  return static_cast<int>(std::ranges::find(ranks, peer) - ranks.begin());
 }
 
 Outcome PointToPoint::outcome_of(const Pending& pending) {
   const Members& members = health_.members();
-  const Transfer& transfer = pending.transfer;
+  const Transfer& transfer = pending;
   if (transfer.is_send) return {};
-  const auto sender = static_cast<int>(std::ranges::find(members.ranks, transfer.peer) - members.ranks.begin());
+  const int sender = member_of(transfer.peer);
   if (transfer.state == Transfer::State::Done) return {.source = sender};
   std::vector<int> culprits = {members.names[std::min(sender, members.me)]};
   if (sender != members.me) culprits.push_back(members.names[std::max(sender, members.me)]);
@@ -141,7 +226,7 @@ void PointToPoint::close() {
   {
     const std::lock_guard lock(mutex_);
     closing_ = true;
-    if (sleeper_) sleeper_->bell.ring();
+    if (queue_) queue_->bell.ring();
   }
   thread_.finish();
 }

@@ -1,12 +1,14 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
-#include <list>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "comm/faults/health.hpp"
 #include "comm/group/progress_thread.hpp"
@@ -24,41 +26,68 @@ struct MessageCall {
   Extent data;
   std::string label;
   Milliseconds timeout{};
+  bool timed_from_start = false;
 };
 
 /// One group's sends and receives. Those that cannot end at once are seen through by a progress thread of their own,
-/// so they neither wait for collectives nor hold them up.
+/// so they neither wait for collectives nor hold them up. Its work grows with the peers, not with the idle messages.
 class PointToPoint {
  public:
   PointToPoint(Messenger& messenger, Health& health) : messenger_(messenger), health_(health) {}
 
-  void start(MessageCall call, std::shared_ptr<Request::State> request);
+  void start(MessageCall call, const std::shared_ptr<Request::State>& request);
+  /// Says that someone waits for a message. With `timed`, its timeout begins to count, unless it has already.
+  void note_wait(const Request::State& request, bool timed);
   /// Waits for the sends, and cancels the receives.
   void close();
 
  private:
-  struct Pending {
+  struct Pending : Transfer {
     MessageCall call;
     std::shared_ptr<Request::State> request;
-    Transfer transfer;
-    Instant started = Clock::now();
-    Instant stalled_since = started;
-    std::uint64_t moved = 0;
+    Instant issued = Clock::now();
+    std::optional<Instant> timed_since;
+    Instant alarm;  // When to warn, and after that when to give up.
     bool warned = false;
   };
+  using Messages = std::map<std::uint64_t, Pending>;
+
+  struct Stall {
+    std::uint64_t last_event = 0;
+    Instant since;
+  };
+
+  // These two need the mutex.
+  void start_clock(std::uint64_t number, Pending& pending);
+  Messages::node_type remove(std::uint64_t number);
 
   void serve();
-  bool settle(Pending& pending, const std::function<void()>& action);
-  void watch_over(Pending& pending, bool closing);
+  void finish_ended();
+  void cancel(const Error& error, bool sends_too);
+  void watch_peers();
+  void watch_clocks();
+  Error current_failure();
   Outcome outcome_of(const Pending& pending);
+  int member_of(int peer) const;
   std::string describe(const MessageCall& call) const;
 
   Messenger& messenger_;
   Health& health_;
+
+  // Once start() has returned, only the thread removes a message, so it may use one without the mutex.
   std::mutex mutex_;
-  std::optional<Sleeper> sleeper_;
-  std::list<Pending> handed_over_;
+  std::optional<CompletionQueue> queue_;
+  Messages messages_;
+  std::uint64_t issued_ = 0;
+  std::set<std::uint64_t> waited_for_;
+  std::set<std::pair<Instant, std::uint64_t>> alarms_;
   bool closing_ = false;
+
+  // Only the thread uses these.
+  std::vector<Transfer*> ended_;
+  std::vector<Messenger::Progress> survey_;
+  std::map<int, Stall> stalls_;
+
   ProgressThread thread_;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "comm/faults/watch.hpp"
+#include "comm/group/point_to_point.hpp"
 #include "comm/group/request_state.hpp"
 
 namespace shoal::comm {
@@ -15,28 +16,39 @@ void Request::State::finish(Outcome result) {
   changed.notify_all();
 }
 
-bool Request::done() const { return state_->done.load(std::memory_order_acquire); }
+void Request::State::note_wait(bool timed) const {
+  const std::shared_ptr<PointToPoint> owner = messages.lock();
+  if (owner && !done.load(std::memory_order_acquire)) owner->note_wait(*this, timed);
+}
 
-// The call has its own deadline.
-void Request::wait() const { wait_for(Milliseconds::max()); }
-
-bool Request::wait_for(Milliseconds backoff) const {
-  const Instant start = Clock::now();
-  const Instant deadline = start + bounded(backoff);
+bool Request::State::wait_until(Instant deadline, bool timed) {
+  const auto is_done = [this] { return done.load(std::memory_order_acquire); };
   // A short call is over sooner than this thread could sleep and be woken.
-  while (!done() && Clock::now() < std::min(deadline, start + std::chrono::microseconds(100))) sched_yield();
-  while (!done()) {
-    std::unique_lock lock(state_->mutex);
-    if (state_->changed.wait_until(lock, std::min(deadline, Clock::now() + kNap), [this] { return done(); })) break;
+  const Instant spin_until = std::min(deadline, Clock::now() + std::chrono::microseconds(100));
+  while (!is_done() && Clock::now() < spin_until) sched_yield();
+  while (!is_done()) {
+    std::unique_lock lock(mutex);
+    if (changed.wait_until(lock, std::min(deadline, Clock::now() + kNap), is_done)) break;
     lock.unlock();
+    note_wait(timed);
     if (Clock::now() >= deadline) return false;
     // The call still owns its buffers, so an interrupt fails the group and the wait goes on until the call notices.
-    if (const std::shared_ptr<Health> health = state_->health.lock()) health->while_blocked(state_->peer);
+    if (const std::shared_ptr<Health> group = health.lock()) group->while_blocked(peer);
   }
-  // A plain copy would share its text by a count that ThreadSanitizer cannot see, and draw a false report.
-  if (const auto& error = state_->outcome.error) throw Error(error->kind(), error->what(), error->culprits());
-  return true;
+  if (!outcome.error) return true;
+  if (const std::shared_ptr<Health> group = health.lock()) group->note_raised(*outcome.error);
+  throw copy_of(*outcome.error);
 }
+
+bool Request::done() const { return state_->done.load(std::memory_order_acquire); }
+
+void Request::wait() const { state_->wait_until(Instant::max(), true); }
+
+bool Request::wait_for(Milliseconds patience) const {
+  return state_->wait_until(Clock::now() + bounded(patience), false);
+}
+
+void Request::start_clock() const { state_->note_wait(true); }
 
 int Request::source() const { return done() ? state_->outcome.source : -1; }
 

@@ -13,26 +13,27 @@ void sum_between_hosts(Cluster& cluster, Watch& watch, const Extent& totals, con
   const ByteStream theirs(&incoming, 1);
   // Every hop is two-way, if need be with an empty message, so each rank's entry is seen by another at once.
   const auto hop = [&](int member, ByteStream out, ByteStream in) {
-    cluster.exchanger.exchange(watch, {send_to(member, out), receive_from(member, in)});
+    cluster.exchanger.swap(watch, member, &out, &in);
     watch.health().history().note_message_from(member);
   };
 
   if (topology.is_guest(cluster.my_host)) {
     const int member = cluster.counterpart_on(cluster.my_host - 1);
     hop(member, mine, {});
-    cluster.exchanger.exchange(watch, {receive_from(member, mine)});
+    cluster.exchanger.swap(watch, member, nullptr, &mine);
     return;
   }
   const bool has_guest = topology.has_guest(cluster.my_host);
   if (has_guest) {
     hop(cluster.counterpart_on(cluster.my_host + 1), {}, theirs);
-    cluster.combine(formula, mine, theirs, true, mine);
+    cluster.combine(formula, {mine, theirs}, mine);
   }
   for (int distance = 1; distance < topology.nodes(); distance *= 2) {
     hop(cluster.counterpart_in(cluster.my_node ^ distance), mine, theirs);
-    cluster.combine(formula, mine, theirs, (cluster.my_node & distance) == 0, mine);
+    const bool lower = (cluster.my_node & distance) == 0;
+    cluster.combine(formula, {lower ? mine : theirs, lower ? theirs : mine}, mine);
   }
-  if (has_guest) cluster.exchanger.exchange(watch, {send_to(cluster.counterpart_on(cluster.my_host + 1), mine)});
+  if (has_guest) cluster.exchanger.swap(watch, cluster.counterpart_on(cluster.my_host + 1), &mine, nullptr);
 }
 
 /// Fills `streams` with one for each rank of the host, of which only the first is not empty.
@@ -46,17 +47,30 @@ const ByteStreams& only_first(ByteStreams& streams, int ranks, ByteStream first)
 
 }  // namespace
 
-Extent agree(Cluster& cluster, Watch& watch, ByteStream input, const Stages& stages) {
+Extent agree(Cluster& cluster, Watch& watch, ByteStream input, const Formulas& formulas) {
   const int ranks = cluster.host.channel.size();
-  const Extent totals = cluster.partial.take(stages.widen(bytes_in(input)));
+  const Extent totals = cluster.partial.take(formulas.widen(bytes_in(input)));
   const ByteStream all(&totals, 1);
   const ByteStream mine = cluster.position() == 0 ? all : ByteStream();
-  reduce_scatter(cluster.host, watch, only_first(cluster.local, ranks, input), mine, stages.inside);
-  if (cluster.position() == 0) sum_between_hosts(cluster, watch, totals, stages.between);
+  reduce_scatter(cluster.host, watch, only_first(cluster.local, ranks, input), mine, formulas.inside);
+  if (cluster.position() == 0) sum_between_hosts(cluster, watch, totals, formulas.between);
   if (ranks > 1) all_gather(cluster.host, watch, mine, only_first(cluster.local, ranks, all));
   return totals;
 }
 
-void agree(Cluster& cluster, Watch& watch) { agree(cluster, watch, {}, Stages(Recipe{})); }
+void agree(Cluster& cluster, Watch& watch) { agree(cluster, watch, {}, Formulas(Recipe{})); }
+
+// Where every host has one rank, a host's sum is that rank's input, and can be widened after it has travelled. Not so
+// once it has been multiplied, which each rank decides for itself.
+DataType agree_to_reduce(Cluster& cluster, Watch& watch, const Formulas& formulas) {
+  if (formulas.accumulator == formulas.input() || cluster.topology.hosts() < watch.health().members().size()) {
+    agree(cluster, watch);
+    return formulas.accumulator;
+  }
+  auto multiplies = static_cast<std::byte>(formulas.inside.premultiply != 1.0);
+  const Extent vote{&multiplies, 1};
+  const Extent any = agree(cluster, watch, {&vote, 1}, Formulas(kOverlay));
+  return *any.data == std::byte{0} ? formulas.input() : formulas.accumulator;
+}
 
 }  // namespace shoal::comm

@@ -5,17 +5,17 @@
 namespace shoal::comm {
 
 void exchange_with_all(Cluster& cluster, Watch& watch, const ByteStreams& inputs, const ByteStreams& outputs) {
-  std::vector<Leg> legs;
-  // Each rank starts with the next one, so that they do not all send to rank 0 first.
-  for (int distance = 1; distance < inputs.size(); ++distance) {
-    const int member = (cluster.me + distance) % inputs.size();
-    if (inputs.bytes(member) > 0) legs.push_back(send_to(member, inputs[member]));
-    if (outputs.bytes(member) > 0) legs.push_back(receive_from(member, outputs[member]));
-  }
   Cursor source(inputs[cluster.me]);
   Cursor target(outputs[cluster.me]);
   cluster.host.kernels.copy(target, source, inputs.bytes(cluster.me));
-  cluster.exchanger.exchange(watch, legs);
+  cluster.exchanger.pipeline(watch, 1, 2, [&](std::size_t /*window*/, int stage, Batch& batch) {
+    // Each rank starts with the next one, so that they do not all send to rank 0 first.
+    for (int distance = 1; distance < inputs.size() && stage == 0; ++distance) {
+      const int member = (cluster.me + distance) % inputs.size();
+      batch.send_to(member).add(inputs[member]);
+      batch.receive_from(member).add(outputs[member]);
+    }
+  });
 }
 
 }  // namespace shoal::comm

@@ -1,10 +1,14 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
-#include <vector>
+#include <initializer_list>
 
 #include "comm/hosts/exchange.hpp"
+#include "comm/hosts/formulas.hpp"
+#include "comm/hosts/routes.hpp"
 #include "comm/hosts/topology.hpp"
+#include "comm/hosts/workspace.hpp"
 #include "comm/shm/host.hpp"
 
 /// The collectives of a group that spans hosts, one to a file. Streams are indexed by member.
@@ -25,25 +29,18 @@ struct Cluster {
   int counterpart_on(int other_host) const { return topology.members_on(other_host)[position()]; }
   int counterpart_in(int node) const { return counterpart_on(topology.first_host(node)); }
 
-  /// Combines this rank's partial results with those of another, the lower one's first.
-  void combine(const Formula& formula, ByteStream mine, ByteStream theirs, bool mine_is_lower, ByteStream output) {
-    pair.clear();
-    for (const ByteStream operand : {mine_is_lower ? mine : theirs, mine_is_lower ? theirs : mine}) {
-      pair.open();
-      pair.add(operand);
-    }
-    Cursor target(output);
-    host.kernels.reduce(formula, pair, nullptr, target);
+  /// Adds to the last of `streams` those of a lane's members on the hosts from `first` up to `last`.
+  void add_lane(ByteStreams& streams, const ByteStreams& members, int lane, int first, int last) const {
+    topology.for_each_in_lane(lane, first, last, [&](int member) { streams.add(members[member]); });
   }
 
-  /// Turns complete sums into the output.
-  void finish(const Formula& formula, Extent totals, ByteStream output) {
-    pair.clear();
-    pair.open();
-    pair.add(totals);
-    Cursor target(output);
-    host.kernels.reduce(formula, pair, nullptr, target);
-  }
+  /// The routes for a call of `bytes` in all. It is `even` if the hosts own about equal parts of them.
+  const Routes& routes_for(std::size_t bytes, bool even);
+  const Routes& routes_for(const ByteStreams& members);
+  std::size_t windows_for(std::size_t bytes) const;
+
+  /// Reduces one or two streams, in the order given.
+  void combine(const Formula& formula, std::initializer_list<ByteStream> operands, ByteStream output);
 
   const Topology& topology;
   Host& host;
@@ -53,53 +50,37 @@ struct Cluster {
   int my_node;
 
   // Working space, kept so that a steady call allocates nothing.
+  Workspace workspace;
   Scratch partial;
   Scratch incoming;
-  Scratch unwanted;
-  ByteStreams window;
-  ByteStreams results;
   ByteStreams local;
-  ByteStreams legs;
-  ByteStreams pair;
+  ByteStreams other;
+
+ private:
+  std::array<Routes, 2> routes_;  // By Fan, planned on first need.
+  ByteStreams operands_;
 };
-
-/// The three parts of a reduction that spans hosts. Together they round exactly as the whole would.
-struct Stages {
-  explicit Stages(const Recipe& whole)
-      : accumulator(accumulator_of(whole.formula.input, whole.formula.op)),
-        inside{{whole.formula.input, accumulator, whole.formula.op}, whole.premultiply},
-        between{accumulator, accumulator, whole.formula.op},
-        last{accumulator, whole.formula.output, whole.formula.op, whole.formula.divisor, whole.formula.scale} {}
-
-  /// The size of the partial results for `bytes` of input.
-  std::size_t widen(std::size_t bytes) const { return bytes / size_of(inside.formula.input) * size_of(accumulator); }
-
-  DataType accumulator;
-  Recipe inside;
-  Formula between;
-  Formula last;
-};
-
-/// Combines buffers of which all but one hold zeros at each place.
-inline constexpr Recipe kOverlay{{DataType::UInt8, DataType::UInt8, ReduceOp::BitOr}};
 
 /// Opens every call, along one pattern whatever the call is, so that ranks which disagree still meet. It returns only
 /// once all members have entered with the same signature. On the way it sums `input`, which may be empty, and gives
 /// the totals, which last until the next call.
-Extent agree(Cluster& cluster, Watch& watch, ByteStream input, const Stages& stages);
+Extent agree(Cluster& cluster, Watch& watch, ByteStream input, const Formulas& formulas);
 void agree(Cluster& cluster, Watch& watch);
+/// Opens a large reduction. Returns the type in which the hosts' own sums travel.
+DataType agree_to_reduce(Cluster& cluster, Watch& watch, const Formulas& formulas);
 
 /// These are whole calls, which begin with the agreement.
 void all_gather(Cluster& cluster, Watch& watch, ByteStream input, const ByteStreams& outputs);
-void broadcast(Cluster& cluster, Watch& watch, ByteStream input, const ByteStreams& outputs);
-void reduce_scatter(Cluster& cluster, Watch& watch, const ByteStreams& inputs, ByteStream output, const Recipe& recipe);
-/// A rank that does not want the result, as in a reduce, gives an output with null data.
+void broadcast(Cluster& cluster, Watch& watch, int root, const ByteStreams& outputs);
+void reduce_scatter(Cluster& cluster, Watch& watch, const ByteStreams& inputs, const ByteStreams& output,
+                    const Recipe& recipe);
+void reduce(Cluster& cluster, Watch& watch, const ByteStreams& inputs, const ByteStreams& output, const Recipe& recipe);
+/// A rank that does not want the result gives an output with null data.
 void all_reduce(Cluster& cluster, Watch& watch, Extent input, Extent output, const Recipe& recipe);
 
 /// These are parts of calls, for after the agreement.
-void gather_by_doubling(Cluster& cluster, Watch& watch, ByteStream input, const ByteStreams& outputs);
-void scatter_by_halving(Cluster& cluster, Watch& watch, const ByteStreams& inputs, ByteStream output,
-                        const Stages& stages);
+void gather_inside_host(Cluster& cluster, Watch& watch, ByteStream input, const ByteStreams& outputs);
+void gather_between_hosts(Cluster& cluster, Watch& watch, const ByteStreams& outputs, const Routes& routes);
 void exchange_with_all(Cluster& cluster, Watch& watch, const ByteStreams& inputs, const ByteStreams& outputs);
 
 }  // namespace shoal::comm

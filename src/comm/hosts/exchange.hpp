@@ -1,7 +1,7 @@
 #pragma once
 
-#include <initializer_list>
-#include <span>
+#include <array>
+#include <cstddef>
 #include <vector>
 
 #include "comm/faults/watch.hpp"
@@ -10,32 +10,89 @@
 
 namespace shoal::comm {
 
-/// One message of a collective, to or from a member.
-struct Leg {
-  bool is_send;
-  int member;
-  ByteStream stream;
-};
-
-inline Leg send_to(int member, ByteStream stream) { return {true, member, stream}; }
-inline Leg receive_from(int member, ByteStream stream) { return {false, member, stream}; }
-
-/// All that the algorithms between hosts see of the network.
-class Exchanger {
+/// Messages of a collective that start together. Each is a *leg*, to or from one member. Both ends must list the legs
+/// between them in the same order.
+class Batch {
  public:
-  explicit Exchanger(Messenger& messenger) : messenger_(messenger) {}
-
-  /// Moves the messages at the same time, and returns when all are done. Each carries the call's signature.
-  void exchange(Watch& watch, std::span<const Leg> legs);
-  void exchange(Watch& watch, std::initializer_list<Leg> legs) { exchange(watch, std::span(legs)); }
+  /// Each begins a leg. The caller adds its bytes to what it returns.
+  ByteStreams& send_to(int member) { return open(true, member); }
+  ByteStreams& receive_from(int member) { return open(false, member); }
 
  private:
-  void complete(Watch& watch, std::span<const Leg> legs);
+  friend class Exchanger;
+  struct Address {
+    bool is_send;
+    int member;
+  };
+  struct Leg : Transfer {
+    int member = 0;
+    bool reported = false;
+  };
+
+  ByteStreams& open(bool is_send, int member) {
+    addresses_.push_back({is_send, member});
+    streams_.open();
+    return streams_;
+  }
+
+  std::vector<Address> addresses_;
+  ByteStreams streams_;
+  std::vector<Leg> legs_;
+  std::size_t started_ = 0;
+};
+
+/// All that the algorithms between hosts see of the network. Each message carries the call's signature.
+class Exchanger {
+ public:
+  /// How many ticks of a pipeline a batch has to arrive.
+  static constexpr std::size_t kDepth = 2;
+
+  explicit Exchanger(Messenger& messenger) : messenger_(messenger) {}
+
+  /// Sends and receives at the same time. Either stream may be null, for no message; an empty one is a message.
+  void swap(Watch& watch, int member, const ByteStream* out, const ByteStream* in);
+
+  /// Takes each of `windows` through each of `stages` by calling `step(window, stage, batch)`. The legs that a step
+  /// adds have ended before the window's next step, and those with no bytes are left out. The last stage adds none.
+  ///
+  /// Window w has stage s at tick w + kDepth s, and a tick waits only for the batch of kDepth ticks before. So the
+  /// links stay busy while a step computes. A step may also wait for the ranks of its host: they are at the same
+  /// step, and what they need from other hosts to reach it was sent in a batch that has ended.
+  template <class Step>
+  void pipeline(Watch& watch, std::size_t windows, int stages, Step step) {
+    const Flight flight(*this);
+    for (std::size_t tick = 0; tick < windows + kDepth * (stages - 1); ++tick) {
+      Batch& batch = batches_[tick % kDepth];
+      finish(watch, batch);
+      for (int stage = stages - 1; stage >= 0; --stage) {
+        if (tick >= kDepth * stage && tick - kDepth * stage < windows) step(tick - kDepth * stage, stage, batch);
+      }
+      start(watch, batch, false);
+    }
+  }
+
+ private:
+  /// Cancels what an exception leaves in flight, since the buffers go back to the caller.
+  class Flight {
+   public:
+    explicit Flight(Exchanger& exchanger) : exchanger_(exchanger) {}
+    ~Flight();
+    Flight(const Flight&) = delete;
+    Flight& operator=(const Flight&) = delete;
+
+   private:
+    Exchanger& exchanger_;
+  };
+
+  void start(Watch& watch, Batch& batch, bool empty_legs_too);
+  void finish(Watch& watch, Batch& batch);
+  static void clear(Batch& batch);
 
   Messenger& messenger_;
-  Sleeper sleeper_;
-  std::vector<Transfer> transfers_;
-  std::vector<Transfer*> pending_;
+  CompletionQueue queue_;
+  std::array<Batch, kDepth> batches_;
+  std::vector<Transfer*> ended_;
+  std::vector<Messenger::Progress> survey_;
 };
 
 }  // namespace shoal::comm

@@ -43,41 +43,61 @@ int DataLink::open_sockets() const {
 }
 
 void DataLink::withdraw(Transfer& send) {
-  if (in_frame_ && sends_.front() == &send) {
-    send.cursor.walk(frame_left_, [&](const Extent& e) { prefix_.append(reinterpret_cast<char*>(e.data), e.bytes); });
-    in_frame_ = false;
+  if (!current_ || current_->send != &send) {
+    sends_.withdraw(send);
+    return;
   }
-  std::erase(sends_, &send);
+  send.cursor.walk(frame_left_, [&](const Extent& e) { prefix_.append(reinterpret_cast<char*>(e.data), e.bytes); });
+  in_frame_ = false;
+  current_.reset();
 }
 
 void DataLink::write() {
-  if (sends_.empty() && !prefix_.empty() && !write_failed_) {
-    const auto sent = send_some(sockets_.front(), prefix_.data(), prefix_.size());
-    write_failed_ = !sent;
-    prefix_.erase(0, sent.value_or(0));
-  }
-  while (!sends_.empty() && !sockets_.empty() && !write_failed_) {
-    Transfer& send = *sends_.front();
-    if (!std::exchange(in_frame_, true)) {
-      frame_left_ = std::min(send.envelope.bytes - send.moved, FrameHeader::kMaxBytes);
-      const FrameHeader header{send.envelope, send.moved, frame_left_};
-      prefix_.append(reinterpret_cast<const char*>(&header), sizeof header);
+  write_frames();
+  if (sends_.awaits_replies() && replies_.read([this](const Reply& reply) { sends_.hear(reply); })) write_frames();
+}
+
+/// Puts the next headers in the prefix. Returns whether a payload follows them.
+bool DataLink::begin_frame() {
+  const auto add = [this](const FrameHeader& header) {
+    prefix_.append(reinterpret_cast<const char*>(&header), sizeof header);
+  };
+  while (!current_) {
+    const auto next = prefix_.size() < kReadBufferBytes ? sends_.take() : std::nullopt;
+    if (!next) return false;
+    if (next->kind == FrameHeader::Kind::Offer) {
+      add({.envelope = next->send->envelope, .kind = next->kind, .ticket = next->send->ticket});
+    } else {
+      current_ = next;
     }
+  }
+  const Transfer& send = *current_->send;
+  frame_left_ = std::min<std::uint64_t>(send.envelope.bytes - send.moved, FrameHeader::kMaxBytes);
+  add({send.envelope, send.moved, static_cast<std::uint32_t>(frame_left_), current_->kind, send.ticket});
+  return true;
+}
+
+void DataLink::write_frames() {
+  while (!sockets_.empty() && !write_failed_) {
+    in_frame_ = in_frame_ || begin_frame();
     Pieces pieces;
     pieces.add(prefix_.data(), prefix_.size());
-    pieces.add(send.cursor, frame_left_);
+    if (current_) pieces.add(current_->send->cursor, frame_left_);
+    if (pieces.count == 0) return;
     const auto sent = send_some(sockets_.front(), pieces.all());
     write_failed_ = !sent;
     if (!sent) return;
 
     const std::size_t payload = *sent - std::min(*sent, prefix_.size());
     prefix_.erase(0, *sent - payload);
+    if (!current_) return;
+    Transfer& send = *current_->send;
     send.cursor.skip(payload);
-    send.moved += payload;
+    send.advance(payload);
     frame_left_ -= payload;
     in_frame_ = !prefix_.empty() || frame_left_ > 0;
     if (in_frame_ || send.moved < send.envelope.bytes) return;
-    sends_.pop_front();
+    current_.reset();
     send.end(Transfer::State::Done);
   }
 }
@@ -118,18 +138,19 @@ bool DataLink::read_socket(std::size_t index, int peer, Mailroom& mailroom) {
 }
 
 void DataLink::append_to(std::vector<pollfd>& descriptors, bool reading) const {
+  if (sends_.awaits_replies()) descriptors.push_back(replies_.to_poll());
   for (int index = 0; index < std::ssize(sockets_); ++index) {
-    const bool writes = index == 0 && (!sends_.empty() || !prefix_.empty()) && !write_failed_;
+    const bool writes = index == 0 && (current_ || sends_.has_next() || !prefix_.empty()) && !write_failed_;
     const bool reads = reading && (speaking_ < 0 || speaking_ == index);
     const auto events = static_cast<short>((writes ? POLLOUT : 0) | (reads ? POLLIN : 0));
     if (events != 0) descriptors.push_back({sockets_[index].get(), events, 0});
   }
 }
 
-bool DataLink::is_broken(bool sending) const {
-  if (sending) return write_failed_;
+bool DataLink::is_broken() const {
+  if (write_failed_) return true;
   if (speaking_ >= 0) return !sockets_[speaking_];
-  return sockets_.empty() ? refused_ : open_sockets() == 0;
+  return !sockets_.empty() && open_sockets() == 0;
 }
 
 void DataLink::drain() {

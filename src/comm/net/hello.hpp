@@ -16,13 +16,14 @@ enum class Purpose : std::uint64_t {
   Join,        ///< Start-up, to rank 0.
   Control,     ///< Heartbeats and verdicts.
   Data,        ///< Messages.
+  Replies,     ///< What a receiver says about them.
   Attachment,  ///< Carries one memory file, known by `context` and `key`, and ends.
 };
 
 /// The first bytes of every connection.
 struct Hello {
   /// "shoal" and the protocol's version, which changes with any format in this folder or in shared memory.
-  static constexpr std::uint64_t kMagic = 0x0001'006c'616f'6873;
+  static constexpr std::uint64_t kMagic = 0x0002'006c'616f'6873;
 
   std::uint64_t magic = kMagic;
   std::int32_t from = 0;

@@ -1,13 +1,15 @@
 #pragma once
 
 #include <cstdint>
-#include <list>
+#include <map>
+#include <optional>
 #include <span>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
+#include "comm/net/frames.hpp"
 #include "comm/net/tombstones.hpp"
-#include "comm/net/transfer.hpp"
 
 namespace shoal::comm {
 
@@ -39,33 +41,62 @@ class Mailroom {
   Window window(int peer);
   void filled(int peer, std::size_t bytes);
 
+  /// The replies that have fallen due, each with its peer.
+  std::vector<std::pair<int, Reply>> take_replies() { return std::exchange(replies_, {}); }
+
  private:
-  struct Kept {
-    Envelope envelope;
-    std::uint64_t serial;
-    std::vector<std::byte> bytes;
+  /// Sorts messages and receives so that those which can pair are side by side, oldest first.
+  struct Place {
+    std::uint64_t context;
+    std::int64_t tag;
+    int peer;
+    std::uint64_t serial = 0;
+    auto operator<=>(const Place&) const = default;
   };
 
+  struct Kept {
+    Envelope envelope;
+    std::uint64_t ticket = 0;  // Set while only the offer has come.
+    std::uint64_t charge = 0;
+    std::vector<std::byte> bytes;
+  };
+  using Shelf = std::map<Place, Kept>;
+
   struct Box {
-    std::list<Transfer*> receives;
-    std::list<Kept> kept;
+    std::size_t receives = 0;
+    // Offers by their tickets, before and after a receive has taken them.
+    std::map<std::uint64_t, Shelf::iterator> offered;
+    std::map<std::uint64_t, Transfer*> accepted;
+    std::uint64_t owed = 0;
+
     FrameHeader frame;
     std::size_t header_filled = 0;
     std::size_t frame_left = 0;
     std::uint64_t message_left = 0;
     // The current message goes to one of these, or with neither is dropped.
     Transfer* target = nullptr;
-    Kept* keeping = nullptr;
+    std::optional<Shelf::iterator> keeping;
   };
 
+  Shelf::iterator oldest_message_for(const Transfer& receive);
+  Transfer* take_oldest_receive(int peer, const Envelope& envelope);
+  void unlist(const Transfer& receive);
+  void claim(Shelf::iterator kept, Transfer& receive);
+  void accept(int peer, std::uint64_t ticket, Transfer& receive);
+  Shelf::iterator discard(Shelf::iterator kept);
+  void refund(int peer, std::uint64_t charge);
+
   bool begin_frame(int peer, Box& box);
-  void begin_message(int peer, Box& box);
+  void begin_message(int peer, Box& box, std::uint64_t charge);
+  bool begin_offered_payload(int peer, Box& box, std::uint64_t charge);
   static void advance(Box& box, std::size_t bytes);
-  void claim(int peer, std::list<Kept>::iterator kept, Transfer& receive);
 
   StreamKernels kernels_;
   std::unordered_map<int, Box> boxes_;
-  std::list<Transfer*> receives_from_any_;
+  std::map<Place, Transfer*> receives_;
+  std::size_t receives_from_any_ = 0;
+  Shelf kept_;
+  std::vector<std::pair<int, Reply>> replies_;
   Tombstones forgotten_;
   std::uint64_t serial_ = 0;
 };

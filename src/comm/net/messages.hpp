@@ -16,22 +16,6 @@
 /// store. A *context* is the number that tells that group and its subgroups apart. Calls count from 1.
 namespace shoal::comm {
 
-/// The one value in the store.
-struct Invitation {
-  std::uint64_t magic = Hello::kMagic;
-  Secret secret{};
-  std::uint64_t job = 0;  ///< Random, and public: it names the local sockets.
-  Address root;
-  auto fields() { return std::tie(magic, secret, job, root); }
-};
-
-struct Card {
-  Address address;
-  std::int32_t anchor = 0;  ///< Ranks with the same anchor have mapped that rank's memory, and so share a host.
-  std::string machine;
-  auto fields() { return std::tie(address, anchor, machine); }
-};
-
 /// An Error, as it travels.
 struct Fault {
   ErrorKind kind = ErrorKind::System;
@@ -40,6 +24,23 @@ struct Fault {
   auto fields() { return std::tie(kind, message, culprits); }
 
   Error to_error() const { return {kind, message, culprits}; }
+};
+
+/// The one value in the store.
+struct Invitation {
+  std::uint64_t magic = Hello::kMagic;
+  Secret secret{};
+  std::uint64_t job = 0;  ///< Random, and public: it names the local sockets.
+  Address root;
+  std::optional<Fault> failure;  ///< Why rank 0 gave up.
+  auto fields() { return std::tie(magic, secret, job, root, failure); }
+};
+
+struct Card {
+  Address address;
+  std::int32_t anchor = 0;  ///< Ranks with the same anchor have mapped that rank's memory, and so share a host.
+  std::string machine;
+  auto fields() { return std::tie(address, anchor, machine); }
 };
 
 struct PastCall {
@@ -113,7 +114,38 @@ struct Answer {
   auto fields() { return std::tie(context, status); }
 };
 
-using Body = std::variant<Heartbeat, Join, Table, Departure, Closed, Verdict, Inquiry, Answer>;
+struct Standing {
+  std::uint64_t context = 0;
+  std::uint64_t issued = 0;
+  auto fields() { return std::tie(context, issued); }
+};
+
+/// The loss of a rank has raised an error in the sender's program, which may therefore never make its next calls.
+struct Halted {
+  static constexpr std::uint64_t kSpared = UINT64_MAX;  ///< In place of a count, for a group made after the error.
+
+  Fault cause;
+  std::uint8_t relayed = 0;  ///< The error itself came from another rank's halt.
+  std::vector<Standing> groups;
+  auto fields() { return std::tie(cause, relayed, groups); }
+};
+
+/// The sender has made a call in this group since it halted.
+struct Resumed {
+  std::uint64_t context = 0;
+  auto fields() { return std::tie(context); }
+};
+
+/// Whom the sender takes for the members of the subgroup with some name. Ranks here are names, as in Options::names.
+struct Claim {
+  std::uint64_t subgroup = 0;  ///< A digest of the name and of the parent's context.
+  std::uint64_t context = 0;
+  std::int32_t claimant = 0;
+  std::vector<std::int32_t> members;
+  auto fields() { return std::tie(subgroup, context, claimant, members); }
+};
+
+using Body = std::variant<Heartbeat, Join, Table, Departure, Closed, Verdict, Inquiry, Answer, Halted, Resumed, Claim>;
 
 struct Message {
   static constexpr std::int32_t kEveryone = -1;

@@ -10,21 +10,44 @@ Messenger::~Messenger() {
   for (auto& [peer, link] : links_) link.drain();
 }
 
-void Messenger::adopt(int peer, Descriptor socket) {
+void Messenger::adopt(int peer, Purpose purpose, Descriptor socket) {
   const std::lock_guard lock(mutex_);
-  links_[peer].add_socket(std::move(socket));
-  for (const Sleeper* sleeper : sleepers_) sleeper->bell.ring();
+  if (purpose == Purpose::Replies) {
+    links_[peer].add_reply_socket(std::move(socket));
+  } else {
+    links_[peer].add_socket(std::move(socket));
+  }
+  for (const CompletionQueue* sleeper : sleepers_) sleeper->bell.ring();
 }
 
-void Messenger::post(Transfer& transfer) {
+template <class Visit>
+void Messenger::for_each_link(const CompletionQueue& queue, int peer, Visit visit) {
+  for (const int each : peer == Transfer::kAnyPeer ? queue.candidates : std::span<const int>(&peer, 1)) {
+    if (each != roster_.rank) visit(each, links_[each]);
+  }
+}
+
+bool Messenger::post(Transfer& transfer, CompletionQueue& queue) {
   const std::lock_guard lock(mutex_);
+  const int peer = transfer.peer;
+  transfer.join(queue);
   if (!transfer.is_send) {
     mailroom_.post(transfer);
-  } else if (transfer.peer == roster_.rank) {
+  } else if (peer == roster_.rank) {
     send_to_self(transfer);
   } else {
-    links_[transfer.peer].queue(transfer);
+    links_[peer].queue(transfer);
   }
+  // Both ends of a collective's message know of it, so the lower rank alone dials and they share one socket.
+  const bool dials = transfer.envelope.tag == kCollectiveTag ? peer > roster_.rank : transfer.is_send;
+  for_each_link(queue, peer, [&](int each, DataLink& link) {
+    if (dials) link.want_socket();
+    if (transfer.pending()) serve(each, link);
+  });
+  send_replies();
+  if (transfer.pending()) return false;
+  queue.ended.erase(std::find(queue.ended.rbegin(), queue.ended.rend(), &transfer).base() - 1);
+  return true;
 }
 
 void Messenger::send_to_self(Transfer& send) {
@@ -33,23 +56,26 @@ void Messenger::send_to_self(Transfer& send) {
       mailroom_.feed(roster_.rank, bytes);
   };
   do {
-    const FrameHeader header{send.envelope, send.moved,
-                             std::min(send.envelope.bytes - send.moved, FrameHeader::kMaxBytes)};
+    const auto bytes = std::min<std::uint64_t>(send.envelope.bytes - send.moved, FrameHeader::kMaxBytes);
+    const FrameHeader header{send.envelope, send.moved, static_cast<std::uint32_t>(bytes)};
     deliver(&header, sizeof header);
-    send.cursor.walk(header.bytes, [&](const Extent& extent) { deliver(extent.data, extent.bytes); });
-    send.moved += header.bytes;
+    send.cursor.walk(bytes, [&](const Extent& extent) { deliver(extent.data, extent.bytes); });
+    send.advance(bytes);
   } while (send.moved < send.envelope.bytes);
   send.end(Transfer::State::Done);
 }
 
-void Messenger::cancel(Transfer& transfer) {
+bool Messenger::cancel(Transfer& transfer) {
   const std::lock_guard lock(mutex_);
-  if (!transfer.pending()) return;
+  if (!transfer.pending()) return false;
+  if (!transfer.traffic) return true;
   if (transfer.is_send) {
     links_[transfer.peer].withdraw(transfer);
   } else {
     mailroom_.withdraw(transfer);
   }
+  --std::exchange(transfer.traffic, nullptr)->pending;
+  return true;
 }
 
 void Messenger::forget(std::uint64_t context) {
@@ -57,62 +83,77 @@ void Messenger::forget(std::uint64_t context) {
   mailroom_.forget(context);
 }
 
-template <class Visit>
-void Messenger::for_each_peer(Transfers transfers, Visit visit) {
-  int previous = -1;
-  for (const Transfer* transfer : transfers) {
-    const int named = transfer->peer;
-    for (const int peer : named == Transfer::kAnyPeer ? transfer->candidates : std::span(&named, 1)) {
-      if (peer != roster_.rank && std::exchange(previous, peer) != peer) visit(peer, links_[peer]);
+void Messenger::serve(int peer, DataLink& link) {
+  if (link.needs_socket()) {
+    if (Descriptor socket = roster_.dial(peer)) {
+      link.add_socket(std::move(socket), roster_.hello(peer, Purpose::Data));
+    } else if (errno != EAGAIN) {
+      link.mark_refused();
     }
   }
+  link.write();
+  link.read(peer, mailroom_);
 }
 
-void Messenger::dial(int peer, DataLink& link) {
-  if (!link.needs_socket()) return;
-  if (Descriptor socket = roster_.dial(peer)) {
-    link.add_socket(std::move(socket), roster_.hello(peer, Purpose::Data));
-  } else if (errno != EAGAIN) {
-    link.mark_refused();
+// Any thread that passes by sends them, since the receive that caused a reply may have ended.
+void Messenger::send_replies() {
+  for (const auto& [peer, reply] : mailroom_.take_replies()) {
+    reply_writers_[peer].add(reply);
+    unsent_replies_.insert(peer);
   }
-}
-
-std::uint64_t Messenger::drive(Transfers transfers) {
-  const std::lock_guard lock(mutex_);
-  for (const Transfer* transfer : transfers) {
-    if (transfer->peer == Transfer::kAnyPeer || transfer->peer == roster_.rank) continue;
-    // Both ends of a collective's message know of it, so the lower rank alone dials and they share one socket.
-    const bool dials = transfer->envelope.tag == kCollectiveTag ? transfer->peer > roster_.rank : transfer->is_send;
-    if (dials) dial(transfer->peer, links_[transfer->peer]);
-  }
-  for_each_peer(transfers, [&](int peer, DataLink& link) {
-    link.write();
-    link.read(peer, mailroom_);
+  std::erase_if(unsent_replies_, [this](int peer) {
+    ReplyWriter& writer = reply_writers_[peer];
+    if (!writer.needs_socket()) return writer.flush();
+    if (Descriptor socket = roster_.dial(peer)) {
+      writer.attach(std::move(socket), roster_.hello(peer, Purpose::Replies));
+    } else if (errno != EAGAIN) {
+      writer.give_up();
+    }
+    return writer.flush();
   });
-  std::uint64_t moved = 0;
-  for (const Transfer* transfer : transfers) moved += transfer->moved;
-  return moved;
 }
 
-void Messenger::sleep(Transfers transfers, Sleeper& sleeper, Milliseconds limit) {
-  std::vector descriptors = {sleeper.bell.to_poll()};
+std::uint64_t Messenger::drive(CompletionQueue& queue, std::vector<Transfer*>& ended) {
+  const std::lock_guard lock(mutex_);
+  // What has ended is reported first, so that it still is if the system keeps refusing what follows.
+  if (queue.ended.empty()) {
+    for (const auto& [peer, traffic] : queue.peers) {
+      if (traffic.pending > 0) for_each_link(queue, peer, [this](int each, DataLink& link) { serve(each, link); });
+    }
+    send_replies();
+  }
+  std::erase_if(queue.peers, [](const auto& entry) { return entry.second.pending == 0; });
+  ended.clear();
+  ended.swap(queue.ended);
+  return queue.events;
+}
+
+void Messenger::sleep(CompletionQueue& queue, Milliseconds limit) {
+  std::vector descriptors = {queue.bell.to_poll()};
   std::unique_lock lock(mutex_);
-  if (!std::ranges::all_of(transfers, &Transfer::pending)) return;
-  for_each_peer(transfers, [&](int peer, const DataLink& link) { link.append_to(descriptors, mailroom_.wants(peer)); });
-  sleeper.asleep = true;
-  sleepers_.push_back(&sleeper);
+  if (!queue.ended.empty()) return;
+  for (const auto& entry : queue.peers) {
+    for_each_link(queue, entry.first,
+                  [&](int peer, const DataLink& link) { link.append_to(descriptors, mailroom_.wants(peer)); });
+  }
+  for (const int peer : unsent_replies_) descriptors.push_back(reply_writers_[peer].to_poll());
+  queue.asleep = true;
+  sleepers_.push_back(&queue);
   lock.unlock();
   wait_for_any(descriptors, limit);
   lock.lock();
-  sleeper.asleep = false;
-  std::erase(sleepers_, &sleeper);
-  if (descriptors.front().revents != 0) sleeper.bell.silence();
+  queue.asleep = false;
+  std::erase(sleepers_, &queue);
+  if (descriptors.front().revents != 0) queue.bell.silence();
 }
 
-std::optional<int> Messenger::broken_peer(const Transfer& transfer) {
+void Messenger::survey(const CompletionQueue& queue, std::vector<Progress>& peers) {
   const std::lock_guard lock(mutex_);
-  if (!transfer.pending() || transfer.peer == Transfer::kAnyPeer || transfer.peer == roster_.rank) return std::nullopt;
-  return links_[transfer.peer].is_broken(transfer.is_send) ? std::optional(transfer.peer) : std::nullopt;
+  peers.clear();
+  for (const auto& [peer, traffic] : queue.peers) {
+    const bool remote = peer != Transfer::kAnyPeer && peer != roster_.rank;
+    if (traffic.pending > 0) peers.push_back({peer, traffic.last_event, remote && links_[peer].is_broken()});
+  }
 }
 
 int Messenger::connections() {

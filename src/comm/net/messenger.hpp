@@ -2,8 +2,7 @@
 
 #include <cstdint>
 #include <mutex>
-#include <optional>
-#include <span>
+#include <set>
 #include <unordered_map>
 #include <vector>
 
@@ -16,43 +15,53 @@ namespace shoal::comm {
 
 /// Carries messages between the ranks of a group and of all its subgroups, connecting to a peer on first need.
 /// It has no thread: whoever waits for a transfer drives it, and with it all others on the same connection.
+///
+/// Its callers see only transfers and completion queues. Sockets, frames and offers stay behind it.
 class Messenger {
  public:
-  using Transfers = std::span<Transfer* const>;
-
   Messenger(const Roster& roster, const Kernels& kernels) : roster_(roster), mailroom_(kernels) {}
   ~Messenger();
 
   /// Takes a connection that a peer made.
-  void adopt(int peer, Descriptor socket);
+  void adopt(int peer, Purpose purpose, Descriptor socket);
 
-  /// A posted transfer must stay in place until it is no longer pending or has been cancelled.
-  void post(Transfer& transfer);
-  void cancel(Transfer& transfer);
+  /// Starts a transfer. Returns true if it has ended already. Otherwise drive() reports its end, and it must stay in
+  /// place until then or until it has been cancelled. It must be cancelled if this throws.
+  bool post(Transfer& transfer, CompletionQueue& queue);
+  /// Returns false if the transfer has ended, which drive() then still reports.
+  bool cancel(Transfer& transfer);
   void forget(std::uint64_t context);
 
-  /// Does what can be done without blocking. Returns the bytes that these transfers have moved so far. Other
-  /// groups' traffic is left out, or it would hide that they have stalled.
-  std::uint64_t drive(Transfers transfers);
-  /// Sleeps until driving may help, the sleeper's bell rings, or `limit` has passed.
-  void sleep(Transfers transfers, Sleeper& sleeper, Milliseconds limit);
+  /// Does what can be done without blocking, and fills `ended`. Returns a number that changes when this queue's
+  /// transfers move. Other groups' traffic is left out, or it would hide that they have stalled.
+  std::uint64_t drive(CompletionQueue& queue, std::vector<Transfer*>& ended);
+  /// Sleeps until driving may help, the queue's bell rings, or `limit` has passed.
+  void sleep(CompletionQueue& queue, Milliseconds limit);
 
-  /// The peer of a transfer that cannot end because its connection has.
-  std::optional<int> broken_peer(const Transfer& transfer);
+  /// How things stand with one peer, or with kAnyPeer, that a queue has pending transfers for.
+  struct Progress {
+    int peer;
+    std::uint64_t last_event;  ///< Changes when they move.
+    bool broken;               ///< They cannot end, because the connection has.
+  };
+  void survey(const CompletionQueue& queue, std::vector<Progress>& peers);
 
   int connections();
 
  private:
   template <class Visit>
-  void for_each_peer(Transfers transfers, Visit visit);
-  void dial(int peer, DataLink& link);
+  void for_each_link(const CompletionQueue& queue, int peer, Visit visit);
+  void serve(int peer, DataLink& link);
+  void send_replies();
   void send_to_self(Transfer& send);
 
   const Roster& roster_;
   std::mutex mutex_;
   Mailroom mailroom_;
   std::unordered_map<int, DataLink> links_;
-  std::vector<Sleeper*> sleepers_;
+  std::unordered_map<int, ReplyWriter> reply_writers_;
+  std::set<int> unsent_replies_;
+  std::vector<CompletionQueue*> sleepers_;
 };
 
 }  // namespace shoal::comm

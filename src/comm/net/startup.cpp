@@ -1,10 +1,13 @@
 #include "comm/net/startup.hpp"
 
+#include <algorithm>
 #include <map>
 #include <optional>
+#include <set>
 #include <thread>
 #include <utility>
 
+#include "comm/hash.hpp"
 #include "comm/net/anchor.hpp"
 #include "comm/net/control_link.hpp"
 #include "comm/net/wording.hpp"
@@ -13,16 +16,29 @@
 namespace shoal::comm {
 namespace {
 
-constexpr const char* kInvitationKey = "shoal/invitation";
 constexpr Milliseconds kStartupTick{20};
 constexpr Milliseconds kRootReplyLimit{2000};
+constexpr Milliseconds kGuestReplyLimit{1000};
+
+/// Ranks that list different members look under different keys, so an outsider can never take a member's place.
+std::string invitation_key(const Settings& settings) {
+  Hash hash;
+  bool renamed = false;
+  for (int rank = 0; rank < settings.size; ++rank) {
+    hash.add(settings.names[rank]);
+    renamed = renamed || settings.names[rank] != rank;
+  }
+  return "shoal/invitation" + (renamed ? "-" + std::to_string(hash.value()) : "");
+}
 
 /// What rank 0 and the others do alike.
 class Attendee {
  protected:
-  Attendee(const Settings& settings, Milliseconds timeout)
+  Attendee(const Settings& settings, Milliseconds timeout, const WaitCheck& check)
       : settings_(settings),
         timeout_(timeout),
+        check_(check),
+        key_(invitation_key(settings)),
         address_(local_address(settings.interface, settings.store_host)),
         listener_(listen_tcp(address_)) {}
 
@@ -42,11 +58,12 @@ class Attendee {
                    "), so it uses TCP, which is slower. Set SHOAL_TRANSPORT=tcp to choose that outright.");
   }
 
-  /// Returns true once past the deadline. Throws if the user interrupts.
-  bool keep_time(const std::function<std::vector<int>()>& awaited) {
+  /// Returns true once past the deadline. Throws if the user interrupts, or the caller's check does.
+  bool keep_time(int first_awaited, const std::function<std::vector<int>()>& awaited) {
     const Instant now = Clock::now();
     const int name = settings_.names[settings_.rank];
     if (settings_.interrupted()) throw interruption(name).to_error();
+    check_(first_awaited);
     if (!warned_ && now - start_ > warning_delay(timeout_)) {
       warned_ = true;
       settings_.warn(rank_text(name) + " is still waiting for " + ranks_text(awaited()) +
@@ -62,6 +79,8 @@ class Attendee {
 
   const Settings& settings_;
   Milliseconds timeout_;
+  const WaitCheck& check_;
+  std::string key_;
   Instant start_ = Clock::now();
   bool warned_ = false;
   Address address_;
@@ -70,10 +89,10 @@ class Attendee {
 
 class Root : Attendee {
  public:
-  Root(const Settings& settings, Milliseconds timeout) : Attendee(settings, timeout), cards_(settings.size) {}
+  Root(const Settings& settings, Milliseconds timeout, const WaitCheck& check)
+      : Attendee(settings, timeout, check), cards_(settings.size) {}
 
   Membership run(Store& store) {
-    make_room_for_descriptors(settings_.size);
     Roster roster{.invitation = {.root = address_}};
     fill_random(&roster.invitation.secret, sizeof(Secret));
     fill_random(&roster.invitation.job, sizeof roster.invitation.job);
@@ -81,11 +100,14 @@ class Root : Attendee {
     doorman.add_listener(std::move(listener_));
     AnchorSearch search(settings_, roster.invitation.job);
     cards_[0] = card(search);
-    store.set(kInvitationKey, encode(roster.invitation));
+    store.set(key_, encode(roster.invitation));
     try {
       collect_cards(doorman, search);
     } catch (const Error& error) {
-      tell_all(Verdict{.fault = {error.kind(), error.what(), error.culprits()}});
+      const Fault fault{error.kind(), error.what(), error.culprits()};
+      tell_all(Verdict{.fault = fault});
+      roster.invitation.failure = fault;
+      leave_word(store, roster.invitation);
       throw;
     }
     for (std::optional<Card>& card : cards_) roster.cards.push_back(std::move(card.value()));
@@ -105,14 +127,43 @@ class Root : Attendee {
 
   int name_of(int rank) const { return rank < settings_.size ? settings_.names[rank] : rank; }
 
+  /// For the ranks that come later, which would otherwise blame this one.
+  void leave_word(Store& store, const Invitation& invitation) const {
+    try {
+      store.set(key_, encode(invitation));
+    } catch (const std::exception& error) {
+      settings_.warn(std::string("the reason why the group did not form cannot be stored: ") + error.what());
+    }
+  }
+
+  /// A guest may lack its card only because the anchor of its host has stopped, so at the deadline all are asked
+  /// whether they still run. Throws once that shows who is to blame.
+  void call_the_roll() {
+    if (!roll_called_) roll_called_ = Clock::now();
+    for (auto& [rank, link] : guests_) {
+      if (asked_.insert(rank).second) link.send(encode(Message{Inquiry{}}));
+    }
+    if (answered_.size() < asked_.size() && Clock::now() - *roll_called_ < kGuestReplyLimit) return;
+    std::vector<int> names;
+    bool any_stopped = false;
+    for (int rank = 1; rank < settings_.size; ++rank) {
+      if (answered_.contains(rank)) continue;
+      names.push_back(settings_.names[rank]);
+      any_stopped = any_stopped || asked_.contains(rank);
+    }
+    throw absence(names.empty() ? missing() : names,
+                  any_stopped
+                      ? "A process began to join and no longer answers. Check whether it is stopped or swapping."
+                      : "Check that every rank was started, that all use the same store and list the same members, "
+                        "and that they can reach " +
+                            address_.to_string() + ". SHOAL_SOCKET_IFNAME chooses the network interface.")
+        .to_error();
+  }
+
   void collect_cards(Doorman& doorman, AnchorSearch& search) {
     while (!missing().empty()) {
-      if (keep_time([this] { return missing(); }) || a_guest_is_out_of_time_) {
-        throw absence(missing(),
-                      "Check that every rank was started, that all use the same store, and that they can reach " +
-                          address_.to_string() + ". SHOAL_SOCKET_IFNAME chooses the network interface.")
-            .to_error();
-      }
+      const auto first = static_cast<int>(std::ranges::find_if(cards_, std::logical_not()) - cards_.begin());
+      if (keep_time(first, [this] { return missing(); }) || a_guest_is_out_of_time_) call_the_roll();
       std::vector<pollfd> descriptors;
       for (const auto& [rank, link] : guests_) descriptors.push_back(link.to_poll());
       doorman.append_to(descriptors);
@@ -137,6 +188,7 @@ class Root : Attendee {
     for (Message& message : messages) {
       if (auto* join = std::get_if<Join>(&message.body)) enrol(rank, *join);
       if (std::holds_alternative<Inquiry>(message.body)) a_guest_is_out_of_time_ = true;
+      if (std::holds_alternative<Answer>(message.body)) answered_.insert(rank);
     }
     const int name = name_of(rank);
     if (!open)
@@ -184,29 +236,42 @@ class Root : Attendee {
   std::vector<std::optional<Card>> cards_;
   std::multimap<int, ControlLink> guests_;
   bool a_guest_is_out_of_time_ = false;
+  std::optional<Instant> roll_called_;
+  std::set<int> asked_;
+  std::set<int> answered_;
 };
 
 class Guest : Attendee {
  public:
-  Guest(const Settings& settings, Milliseconds timeout, Store& store) : Attendee(settings, timeout), store_(store) {}
+  Guest(const Settings& settings, Milliseconds timeout, const WaitCheck& check, Store& store)
+      : Attendee(settings, timeout, check), store_(store) {}
 
   Membership run() {
     for (Milliseconds pause{1};; pause = std::min(2 * pause, 5 * kStartupTick)) {
-      if (const auto invitation = read_invitation()) {
+      const auto invitation = read_invitation();
+      std::optional<Fault> failure = invitation ? invitation->failure : std::nullopt;
+      if (invitation && !failure) {
+        followed_ = invitation->job;
         if (auto membership = follow(*invitation)) return std::move(*membership);
       }
-      if (out_of_time()) throw absence({settings_.names[0]}, hint_).to_error();
+      if (failure && followed_ == invitation->job) throw failure->to_error();
+      // A failure that this rank did not see happen may be an earlier group's, with rank 0 yet to come.
+      if (out_of_time()) {
+        if (!failure) throw absence({settings_.names[0]}, hint_).to_error();
+        failure->message += "\nThat made " + rank_text(settings_.names[0]) + " give up, and it has not tried again.";
+        throw failure->to_error();
+      }
       std::this_thread::sleep_for(pause);
     }
   }
 
  private:
   bool out_of_time() {
-    return keep_time([this] { return std::vector{settings_.names[0]}; });
+    return keep_time(0, [this] { return std::vector{settings_.names[0]}; });
   }
 
   std::optional<Invitation> read_invitation() {
-    const std::optional<std::string> value = store_.try_get(kInvitationKey);
+    const std::optional<std::string> value = store_.try_get(key_);
     if (!value) return std::nullopt;
     const std::optional<Invitation> invitation = decode_invitation(*value);
     if (!invitation) {
@@ -261,6 +326,7 @@ class Guest : Attendee {
       for (Message& message : std::exchange(messages, {})) {
         if (auto* table = std::get_if<Table>(&message.body)) return std::move(table->cards);
         if (auto* verdict = std::get_if<Verdict>(&message.body)) throw verdict->fault.to_error();
+        if (std::holds_alternative<Inquiry>(message.body)) link.send(encode(Message{Answer{}}));
       }
       if (!open) throw Error(ErrorKind::PeerLost, rank_text(root) + " died while the group was forming", {root});
       search.advance();
@@ -282,14 +348,19 @@ class Guest : Attendee {
   }
 
   Store& store_;
-  std::string hint_ = "It put nothing in the store. Check that it was started, and that all ranks use the same store.";
+  std::optional<std::uint64_t> followed_;
+  std::string hint_ =
+      "It put nothing in the store. Check that it was started, and that all ranks use the same store and list the same "
+      "members.";
 };
 
 }  // namespace
 
-Membership meet(Store& store, const Settings& settings, Milliseconds timeout) {
+Membership meet(Store& store, const Settings& settings, Milliseconds timeout, const WaitCheck& check) {
   if (settings.size == 1) return {{.cards = {{.machine = machine_name()}}}, Doorman({}, 0, 1)};
-  return settings.rank == 0 ? Root(settings, timeout).run(store) : Guest(settings, timeout, store).run();
+  // With each peer a rank may come to have two connections for data, two for replies and one for control.
+  make_room_for_descriptors(5 * static_cast<std::size_t>(settings.size));
+  return settings.rank == 0 ? Root(settings, timeout, check).run(store) : Guest(settings, timeout, check, store).run();
 }
 
 }  // namespace shoal::comm

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "comm/net/doorman.hpp"
 #include "comm/net/roster.hpp"
 #include "comm/settings.hpp"
@@ -12,9 +14,12 @@ struct Membership {
   Doorman doorman;
 };
 
+/// Called on every turn of a wait, with the rank that is awaited. It may throw the Error that ends the wait.
+using WaitCheck = std::function<void(int awaited)>;
+
 /// Rank 0 puts an invitation in the store. Every other rank reads it and sends rank 0 its card, and all get the table
 /// of cards back. An invitation left by an earlier group leads nowhere, so its readers go back for the next one.
 /// Throws an Error that names the ranks that did not come.
-Membership meet(Store& store, const Settings& settings, Milliseconds timeout);
+Membership meet(Store& store, const Settings& settings, Milliseconds timeout, const WaitCheck& check);
 
 }  // namespace shoal::comm

@@ -2,7 +2,9 @@
 
 #include <atomic>
 #include <cstdint>
+#include <map>
 #include <span>
+#include <vector>
 
 #include "comm/kernels/stream.hpp"
 #include "comm/os/sleep.hpp"
@@ -19,20 +21,22 @@ struct Envelope {
   std::uint64_t bytes = 0;  ///< Both ends must give the same value.
 };
 
-/// A message travels as one or more frames, back to back. Their bounded size lets a sender give up a message
-/// without breaking a connection that other groups share.
-struct FrameHeader {
-  static constexpr std::uint64_t kMaxBytes = std::uint64_t{1} << 20;
+struct Transfer;
 
-  Envelope envelope;
-  std::uint64_t offset = 0;  ///< 0 begins a message, and abandons one that was not complete.
-  std::uint64_t bytes = 0;
-};
+/// The transfers that one thread waits for. It is kept by peer, so that the cost of waiting does not depend on how
+/// many transfers are idle. The messenger's mutex guards everything but the bell.
+struct CompletionQueue {
+  struct Traffic {
+    std::size_t pending = 0;
+    std::uint64_t last_event = 0;
+  };
 
-/// A thread that waits for transfers. Whichever thread completes one of them wakes it.
-struct Sleeper {
   Bell bell;
   bool asleep = false;
+  std::span<const int> candidates;  ///< Who may send to a receive from any peer.
+  std::map<int, Traffic> peers;     ///< By the peer that a transfer was posted with.
+  std::uint64_t events = 0;         ///< Counts the moments at which a transfer moved, or a peer had none before.
+  std::vector<Transfer*> ended;
 };
 
 /// One message being sent or received. From when it is posted until it ends or is cancelled, the messenger's mutex
@@ -42,22 +46,41 @@ struct Transfer {
   static constexpr int kAnyPeer = -1;
 
   bool is_send = false;
-  int peer = kAnyPeer;              ///< Set to the sender when a message is matched.
-  std::span<const int> candidates;  ///< Who may send, for kAnyPeer.
+  int peer = kAnyPeer;  ///< Set to the sender when a message is matched.
   Envelope envelope;
   Cursor cursor;
-  Sleeper* sleeper = nullptr;
 
   std::atomic<State> state{State::Pending};
   Envelope theirs;  ///< What arrived, if Mismatched. None of its payload was stored.
   std::uint64_t moved = 0;
-  std::uint64_t serial = 0;
+  std::uint64_t serial = 0;  ///< Its place in line.
+  std::uint64_t ticket = 0;  ///< Of the offer that was made for it, if any.
+  CompletionQueue* queue = nullptr;
+  CompletionQueue::Traffic* traffic = nullptr;
 
   bool pending() const { return state.load(std::memory_order_acquire) == State::Pending; }
 
+  void join(CompletionQueue& joined) {
+    queue = &joined;
+    traffic = &joined.peers[peer];
+    if (traffic->pending++ == 0) traffic->last_event = ++queue->events;
+  }
+
+  void advance(std::uint64_t bytes) {
+    moved += bytes;
+    if (bytes > 0) traffic->last_event = ++queue->events;
+  }
+
+  /// For when another thread has changed what the transfer waits for.
+  void wake() const {
+    if (queue->asleep) queue->bell.ring();
+  }
+
   /// The owner may destroy the transfer as soon as this has set its state.
   void end(State outcome) {
-    if (sleeper->asleep) sleeper->bell.ring();
+    --traffic->pending;
+    queue->ended.push_back(this);
+    wake();
     state.store(outcome, std::memory_order_release);
   }
 };

@@ -108,9 +108,12 @@ std::string machine_name() {
 
 void make_room_for_descriptors(std::size_t count) {
   constexpr rlim_t kForTheProgram = 960;
+  const std::lock_guard lock(process_mutex());
+  const std::vector<bool>& owned = process_state().owned;
+  const rlim_t wanted = count + kForTheProgram + std::count(owned.begin(), owned.end(), true);
   rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur >= count + kForTheProgram) return;
-  limit.rlim_cur = std::min<rlim_t>(limit.rlim_max, count + kForTheProgram);
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur >= wanted) return;
+  limit.rlim_cur = std::min(limit.rlim_max, wanted);
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 

@@ -36,7 +36,7 @@ def hangs_up_on(address, opening):
 
 
 def test_strangers_are_dropped_and_the_job_goes_on(env):
-    right_magic_wrong_proof = b"shoal\0\1\0" + struct.pack("<iiQQQQ", 1, 0, 2, 0, 0, 12345)
+    right_magic_wrong_proof = b"shoal\0\2\0" + struct.pack("<iiQQQQ", 1, 0, 2, 0, 0, 12345)
     openings = (random.Random(0).randbytes(5000), b"\xff" * 64, right_magic_wrong_proof + b"\xff" * 48)
 
     def body(rank):

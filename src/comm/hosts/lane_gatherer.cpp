@@ -1,0 +1,55 @@
+#include "comm/hosts/lane_gatherer.hpp"
+
+namespace shoal::comm {
+
+void LaneGatherer::step(std::size_t index, int stage, Batch& batch) {
+  Window& window = cluster_.workspace.window(index);
+  const int levels = static_cast<int>(routes_.size());
+  if (stage > levels) return share_lanes(window);
+  if (!cluster_.speaks_for_lane()) return;
+  if (stage == 0) return lend(window, batch);
+  trade(window, routes_[levels - stage], batch);
+}
+
+void LaneGatherer::lend(Window& window, Batch& batch) const {
+  window.owned.clear();
+  window.counts.clear();
+  for (int host = 0; host < cluster_.topology.hosts(); ++host) {
+    window.owned.open();
+    cluster_.add_lane(window.owned, window.outputs, cluster_.position(), host, host + 1);
+    window.counts.push_back(window.owned.bytes(host));
+  }
+  window.shares.plan(window.counts, start_ == Start::Host && routes_.size() == 1);
+  for (const Shares::Loan& loan : window.shares.loans()) {
+    if (loan.owner == cluster_.my_host)
+      Shares::add_loan(batch.send_to(cluster_.counterpart_on(loan.helper)), loan, window.owned, 1);
+    if (loan.helper == cluster_.my_host)
+      Shares::add_loan(batch.receive_from(cluster_.counterpart_on(loan.owner)), loan, window.owned, 1);
+  }
+}
+
+void LaneGatherer::trade(const Window& window, const Level& level, Batch& batch) const {
+  for (const Level::Trade& trade : level.trades) {
+    ByteStreams& out = batch.send_to(cluster_.counterpart_on(trade.host));
+    for (const int at : trade.taken) window.shares.add_block(out, level.kept[at], window.owned, 1, trade.host);
+  }
+  for (const Level::Trade& trade : level.trades) {
+    ByteStreams& in = batch.receive_from(cluster_.counterpart_on(trade.host));
+    for (const int block : trade.given) window.shares.add_block(in, block, window.owned, 1, cluster_.my_host);
+  }
+}
+
+void LaneGatherer::share_lanes(const Window& window) const {
+  if (cluster_.host.channel.size() == 1) return;
+  const int host = cluster_.my_host;
+  ByteStreams& lanes = cluster_.local;
+  lanes.clear();
+  for (int lane = 0; lane < cluster_.host.channel.size(); ++lane) {
+    lanes.open();
+    cluster_.add_lane(lanes, window.outputs, lane, 0, host);
+    cluster_.add_lane(lanes, window.outputs, lane, start_ == Start::Host ? host + 1 : host, cluster_.topology.hosts());
+  }
+  if (!lanes.all().empty()) all_gather(cluster_.host, watch_, lanes[cluster_.position()], lanes);
+}
+
+}  // namespace shoal::comm

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstddef>
+
+#include "comm/hosts/cluster.hpp"
+
+namespace shoal::comm {
+
+/// The stages of a pipeline that fill a window's outputs on all ranks. Every byte is received straight into them.
+///
+///   0             send loans to the helpers
+///   1 to levels   trade along the levels, from the top down
+///   levels + 1    share the lanes inside the host
+class LaneGatherer {
+ public:
+  /// Who has a host's own streams at the start.
+  enum class Start : std::uint8_t {
+    Host,      ///< All its ranks.
+    Speakers,  ///< The speaker of each lane. Then no host lends, and the first stage sends nothing.
+  };
+
+  LaneGatherer(Cluster& cluster, Watch& watch, const Routes& routes, Start start)
+      : cluster_(cluster), watch_(watch), routes_(routes), start_(start) {}
+
+  static int stages(const Routes& routes) { return static_cast<int>(routes.size()) + 2; }
+  void step(std::size_t index, int stage, Batch& batch);
+
+ private:
+  void lend(Window& window, Batch& batch) const;
+  void trade(const Window& window, const Level& level, Batch& batch) const;
+  void share_lanes(const Window& window) const;
+
+  Cluster& cluster_;
+  Watch& watch_;
+  const Routes& routes_;
+  Start start_;
+};
+
+}  // namespace shoal::comm

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "comm/hosts/cluster.hpp"
+
+namespace shoal::comm {
+
+/// The stages of a pipeline that leave each member with the total of its stream of a window's inputs. They write the
+/// member's stream of the window's outputs.
+///
+///   0                 sum inside the host, into lanes; trade along the lowest level
+///   1 to levels - 1   sum what came; trade along the next level
+///   levels            sum what came; hand loans back
+///   levels + 1        hand totals to the ranks that speak for no lane
+class LaneReducer {
+ public:
+  /// The hosts' own sums travel as `leaf`. If no host may lend and only speakers have inputs, the last stage has
+  /// nothing to do.
+  LaneReducer(Cluster& cluster, Watch& watch, const Routes& routes, const Formulas& formulas, DataType leaf,
+              bool may_lend)
+      : cluster_(cluster), watch_(watch), routes_(routes), formulas_(formulas), leaf_(leaf), may_lend_(may_lend) {}
+
+  static int stages(const Routes& routes) { return static_cast<int>(routes.size()) + 2; }
+  void step(std::size_t index, int stage, Batch& batch);
+
+ private:
+  using Buffers = Workspace::Buffers;
+
+  void sum_inside_host(Window& window, Buffers& buffers);
+  void trade(Window& window, const Level& level, Buffers& buffers, Batch& batch);
+  void sum_level(const Window& window, const Level& level, const Formula& last, ByteStream output);
+  void keep_sums(Window& window, const Level& level, Buffers& buffers);
+  void finish_block(Window& window, Buffers& buffers, Batch& batch);
+  void deliver(const Window& window);
+  bool only_speakers_have_inputs(const Window& window) const;
+  DataType type_at(const Level& level) const { return &level == &routes_.front() ? leaf_ : formulas_.accumulator; }
+
+  Cluster& cluster_;
+  Watch& watch_;
+  const Routes& routes_;
+  const Formulas& formulas_;
+  DataType leaf_;
+  bool may_lend_;
+
+  std::vector<std::size_t> sizes_;
+  std::vector<Extent> places_;
+  std::vector<ByteStream> sums_;
+  std::vector<int> rooms_;
+};
+
+}  // namespace shoal::comm
