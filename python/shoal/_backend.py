@@ -139,7 +139,9 @@ def _create(request: Any, options: object) -> _C.Backend:
         raise TypeError(f"pg_options for Shoal must be a shoal.Options, but is a {type(options).__qualname__}.")
     await_reconfigure = getattr(request, "enable_reconfigure", False)
     rank, size = request.group_rank, request.group_size
-    return _C.Backend.create(request.store, rank, size, options, request.timeout, parent, members, await_reconfigure)
+    return _C.Backend.create(
+        request.store, rank, size, options, request.timeout, parent, members, await_reconfigure, request.group_id
+    )
 
 
 def _find_backend(group: dist.ProcessGroup, device: torch.device | None = None) -> _C.Backend | None:

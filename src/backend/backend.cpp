@@ -24,6 +24,7 @@ Backend::Backend(std::shared_ptr<comm::Communicator> communicator, StorePtr stor
                  backend::Options options)
     : c10d::Backend(rank, size),
       store_(std::move(store)),
+      tracker_(std::make_shared<Tracker>(options.group_name)),
       timeout_(options.timeout),
       options_(std::move(options)),
       communicator_(std::move(communicator)),
@@ -55,6 +56,7 @@ void Backend::replace_communicator(std::shared_ptr<comm::Communicator> next) {
   staging_.drain();
   std::unique_lock lock(mutex_);
   const auto old = std::exchange(communicator_, std::move(next));
+  if (communicator_) communicator_->set_timeout(timeout_);
   options_.await_reconfigure = false;
   if (old && !tracker_->in_forked_child()) final_error_ = old->error();
   lock.unlock();
@@ -76,7 +78,14 @@ Backend::OptionsPtr Backend::getBackendOptions() {
 
 void Backend::setTimeout(std::chrono::milliseconds timeout) {
   TORCH_CHECK_VALUE(timeout.count() > 0, "A timeout must be positive, but this one is ", timeout.count(), " ms.");
+  const std::lock_guard lock(mutex_);
   timeout_ = timeout;
+  if (communicator_) communicator_->set_timeout(timeout);
+}
+
+int Backend::name_of(int member) const {
+  const std::lock_guard lock(mutex_);
+  return options_.comm.names.empty() ? member : options_.comm.names[member];
 }
 
 void Backend::eagerConnectSingleDevice(at::Device /*device*/) {
@@ -93,20 +102,29 @@ Backend::CallPtr Backend::begin(const Operation& operation, at::TensorList input
 
 Backend::WorkPtr Backend::submit(CallPtr work, comm::Collective&& collective) {
   auto current = communicator();
-  work->number(++sequence_);
   const bool on_device = work->buffers().device_copies() != nullptr;
-  if (work->settings().async || on_device) {
+  const bool in_callback = CallbackScope::is_open();
+  std::unique_lock ordering(ordering_);
+  work->number(++sequence_);
+  const std::string origin = order_.admit();
+  // A callback's call must be queued before another is admitted, or that one could overtake it unnoticed.
+  if (!in_callback) ordering.unlock();
+  if (work->settings().async || on_device || in_callback) {
+    if (in_callback) CallbackThreads::extend_turn();
+    std::string label(Label::current());
+    label += (label.empty() || origin.empty() ? "" : ", ") + origin;
     std::unique_lock issuing(issuing_, std::defer_lock);
     if (!on_device) {
       issuing.lock();
       copy_in_turn(work, /*becomes_last=*/true);
     }
-    launch(work, std::move(current),
+    launch(work, std::move(current), std::move(label),
            [collective = std::move(collective)](comm::Communicator& communicator, const comm::CallOptions& options,
                                                 comm::Completion completion) {
              return communicator.start(collective, options, std::move(completion));
            });
     if (issuing) issuing.unlock();
+    if (ordering) ordering.unlock();
     if (!work->settings().async) work->wait(kNoTimeout);
     return hand_out(std::move(work));
   }
@@ -132,13 +150,14 @@ Backend::WorkPtr Backend::submit(CallPtr work, comm::Collective&& collective) {
 
 Backend::WorkPtr Backend::submit_message(CallPtr work, const Start& start) {
   auto current = communicator();
-  work->number(sequence_);
+  work->number(sequence_, ++messages_);
   if (!work->buffers().device_copies() && work->buffers().needs_copy_in()) work->buffers().copy_in();
-  launch(work, std::move(current), start);
+  launch(work, std::move(current), std::string(Label::current()), start);
   return hand_out(std::move(work));
 }
 
-void Backend::launch(const CallPtr& work, std::shared_ptr<comm::Communicator> communicator, Start start) {
+void Backend::launch(const CallPtr& work, std::shared_ptr<comm::Communicator> communicator, std::string label,
+                     Start start) {
   work->attach(communicator);
   // A receive that nobody answers must not hold up the group's end.
   const auto tracker = is_receive(*work) ? nullptr : tracker_;
@@ -153,7 +172,7 @@ void Backend::launch(const CallPtr& work, std::shared_ptr<comm::Communicator> co
   };
   // Returns what kept the call from starting, if anything.
   auto go = [work, end, communicator = std::move(communicator), start = std::move(start),
-             label = std::string(Label::current())]() -> std::exception_ptr {
+             label = std::move(label)]() -> std::exception_ptr {
     try {
       if (work->buffers().device_copies()) work->buffers().copy_in();
       work->started(start(

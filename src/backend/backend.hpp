@@ -156,22 +156,25 @@ class Backend final : public c10d::Backend, public FastPaths {
   }
   WorkPtr submit(CallPtr work, comm::Collective&& collective);
   WorkPtr submit_message(CallPtr work, const Start& start);
-  void launch(const CallPtr& work, std::shared_ptr<comm::Communicator> communicator, Start start);
+  void launch(const CallPtr& work, std::shared_ptr<comm::Communicator> communicator, std::string label, Start start);
   /// Fills the call's stand-ins, after the collective before it has written its outputs.
   void copy_in_turn(const CallPtr& work, bool becomes_last);
   WorkPtr hand_out(CallPtr work);
   /// Installs another communicator, or none, and ends the old one.
   void replace_communicator(std::shared_ptr<comm::Communicator> next);
 
+  /// The rank in the job of a member.
+  int name_of(int member) const;
   WorkPtr receive(const Operation& operation, Tensors& tensors, int source, int tag);
   WorkPtr allreduce_packed(const Operation& operation, at::TensorList tensors, const c10d::AllreduceOptions& options);
   c10::intrusive_ptr<Backend> split_communicator(const std::vector<int>& members, backend::Options options,
-                                                 StorePtr store);
+                                                 StorePtr store, const std::string& name);
 
   StorePtr store_;
-  std::shared_ptr<Tracker> tracker_ = std::make_shared<Tracker>();
+  std::shared_ptr<Tracker> tracker_;
   std::atomic<std::chrono::milliseconds> timeout_;
   std::atomic<std::uint64_t> sequence_ = 0;
+  std::atomic<std::uint64_t> messages_ = 0;
   std::atomic<bool> anyone_coalesces_ = false;
 
   mutable std::mutex mutex_;
@@ -181,6 +184,9 @@ class Backend final : public c10d::Backend, public FastPaths {
   /// Held from when a call becomes `last_async_` until it is queued, or another thread's call could wait for its
   /// inputs behind it and yet run ahead of it.
   std::mutex issuing_;
+  /// Held from when `order_` admits a call of a callback until it is queued. It is taken before `issuing_`.
+  std::mutex ordering_;
+  CallOrder order_;
   c10::weak_intrusive_ptr<Work> last_async_{CallPtr()};
   std::map<std::thread::id, std::vector<WorkPtr>> coalesced_;
   std::map<std::vector<int>, int> subgroups_made_;

@@ -76,6 +76,7 @@ Group Group::split(const std::vector<int>& members, const std::optional<comm::Gr
   backend::Options settings;
   settings.timeout = options ? options->timeout : parent.options().timeout;
   settings.comm.group.eager = options && options->eager;
+  if (options) settings.group_name = options->name;
   return Group(parent.subgroup(members, settings));
 }
 

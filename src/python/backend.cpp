@@ -81,7 +81,8 @@ void bind_options(py::module_& module) {
 
 c10::intrusive_ptr<Backend> create(const Backend::StorePtr& store, int rank, int size, Options options,
                                    std::chrono::milliseconds timeout, Backend* parent, const std::vector<int>& members,
-                                   bool await_reconfigure) {
+                                   bool await_reconfigure, const std::string& name) {
+  options.group_name = name;
   options.timeout = timeout;
   options.await_reconfigure = await_reconfigure;
   if (parent) return parent->subgroup(members, options, store);

@@ -60,6 +60,28 @@ TEST(Init, ReadsTheEnvironmentAndCanBeRepeated) {
   });
 }
 
+// The nodes' restart counts differ, and the store still has what earlier processes wrote.
+TEST(Init, MeetsAgainInALaunchersStoreWithNoOldKeys) {
+  run_processes(1, [](int) {
+    const c10d::TCPStore server("127.0.0.1", {.port = 0, .isServer = true, .waitWorkers = false});
+    const auto launch_of = [&](int rank, int run) {
+      return Launch{"torchrun", rank, 3, 0, "127.0.0.1", server.getPort(), true, rank == 1 ? run : 0};
+    };
+    run_processes(2, [&](int rank) {
+      const std::string error = failure_of([&] { open_store(launch_of(2 * rank, 0), std::chrono::seconds(2)); });
+      EXPECT_TRUE(error.starts_with("rank 1 did not join")) << error;
+    });
+    for (int run = 0; run < 2; ++run) {
+      run_processes(3, [&](int rank) {
+        if (rank == run) usleep(200'000);
+        const auto store = open_store(launch_of(rank, run), std::chrono::seconds(60));
+        EXPECT_EQ(store->add("starts of " + std::to_string(rank), 1), 1);
+        EXPECT_EQ(count_ranks(init({.launch = launch_of(rank, run)})), 3);
+      });
+    }
+  });
+}
+
 TEST(Group, HasBlockingCollectives) {
   run_ranks(3, [](const Group& world) {
     const auto own = [&] { return torch::full({2, 1}, world.rank() + 1.0); };

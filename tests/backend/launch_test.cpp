@@ -1,6 +1,7 @@
 #include "shoal/backend/launch.hpp"
 
 #include <gtest/gtest.h>
+#include <unistd.h>
 
 #include <map>
 #include <stdexcept>
@@ -63,6 +64,38 @@ TEST(Launch, SlurmMeetsOnTheFirstNodeAtAPortOfItsStep) {
 
 TEST(Launch, ASlurmBatchScriptIsAlone) {
   EXPECT_EQ(launch_from({{"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "64"}, {"SLURM_TASK_PID", "9"}}).size, 1);
+}
+
+TEST(Launch, WorldSizeAloneLeavesTheRankToTheLauncher) {
+  Settings step{{"WORLD_SIZE", "4"}, {"SLURM_PROCID", "3"}, {"SLURM_STEP_NUM_TASKS", "4"}, {"MASTER_ADDR", "head"}};
+  const Launch launch = launch_from(step);
+  EXPECT_EQ(std::tie(launch.launcher, launch.rank, launch.size), std::tuple("slurm", 3, 4));
+  step["WORLD_SIZE"] = "8";
+  EXPECT_TRUE(complaint_about(step).starts_with("WORLD_SIZE is 8, but SLURM_STEP_NUM_TASKS is 4"));
+  EXPECT_TRUE(
+      complaint_about({{"WORLD_SIZE", "4"}, {"SLURM_PROCID", "0"}, {"SLURM_TASK_PID", "9"}}).starts_with("RANK"));
+}
+
+TEST(Launch, ASlurmShellIsAloneButNotTheStepsThatItStarts) {
+  Settings shell{{"SLURM_PROCID", "0"},
+                 {"SLURM_STEP_NUM_TASKS", "4"},
+                 {"SLURM_STEP_ID", "0"},
+                 {"SLURM_PTY_PORT", "44"},
+                 {"MASTER_ADDR", "head"}};
+  EXPECT_EQ(launch_from(shell).size, 1);
+  shell["SLURM_STEP_ID"] = "1";
+  EXPECT_EQ(launch_from(shell).size, 4);
+  shell["SLURM_STEP_ID"] = "0";
+  shell["SLURM_TASK_PID"] = std::to_string(getpid());
+  EXPECT_EQ(launch_from(shell).size, 4) << "the task itself was not typed into a shell";
+}
+
+TEST(Launch, MpichsPortModeIsNeverAWorldOfOneByMistake) {
+  Settings job{{"PMI_PORT", "no port"}, {"PMI_ID", "1"}, {"MPI_LOCALRANKID", "1"}, {"MPI_LOCALNRANKS", "2"}};
+  EXPECT_TRUE(complaint_about(job).starts_with("PMI_PORT"));
+  job["WORLD_SIZE"] = "2";
+  const Launch launch = launch_from(job);
+  EXPECT_EQ(std::tie(launch.rank, launch.size, launch.store_host), std::tuple(1, 2, "127.0.0.1"));
 }
 
 TEST(Launch, MpirunNeedsAnAddressOnlyAcrossMachines) {

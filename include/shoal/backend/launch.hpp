@@ -23,7 +23,7 @@ struct Launch {
   std::uint16_t store_port = 0;
   /// The launcher serves the store. Otherwise rank 0 does.
   bool launcher_serves_store = false;
-  /// How often the launcher has restarted the job.
+  /// How often this node's launcher has restarted the job. Other nodes may count differently.
   int attempt = 0;
 };
 

@@ -42,6 +42,7 @@ class Backend(c10d.Backend):
         parent: Backend | None,
         members: Sequence[int],
         await_reconfigure: bool,
+        name: str,
         /,
     ) -> Backend: ...
     @property

@@ -220,14 +220,15 @@ Backend::WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input, s
   return submit(std::move(work), std::move(call));
 }
 
+// A message gets no timeout of its own, which would count from its start. The group's counts while someone waits.
 Backend::WorkPtr Backend::send(Tensors& tensors, int destination, int tag) {
   const at::Tensor& tensor = only("send", tensors);
   check_rank("send", destination, size_);
-  CallPtr work = begin(kSend, tensors, {.results = tensors});
+  CallPtr work = begin(kSend, tensors, {.results = tensors, .peer = name_of(destination)});
   const comm::ConstBlock block = work->buffers().read(tensor);
   return submit_message(std::move(work),
                         [=, type = type_of(tensor)](auto& communicator, const auto& options, auto done) {
-                          return communicator.send(block, type, destination, tag, options, std::move(done));
+                          return communicator.send(block, type, destination, tag, {options.label}, std::move(done));
                         });
 }
 
@@ -241,12 +242,13 @@ Backend::WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
 
 Backend::WorkPtr Backend::receive(const Operation& operation, Tensors& tensors, int source, int tag) {
   const at::Tensor& tensor = only("recv", tensors);
-  CallPtr work = begin(operation, tensors, {.results = tensors});
+  const auto peer = source == comm::kAnySource ? std::nullopt : std::optional(name_of(source));
+  CallPtr work = begin(operation, tensors, {.results = tensors, .peer = peer});
   const comm::Block block = work->buffers().write(tensor);
   if (const auto& copies = work->buffers().device_copies()) copies->let_later_calls_pass();
   return submit_message(std::move(work),
                         [=, type = type_of(tensor)](auto& communicator, const auto& options, auto done) {
-                          return communicator.receive(block, type, source, tag, options, std::move(done));
+                          return communicator.receive(block, type, source, tag, {options.label}, std::move(done));
                         });
 }
 

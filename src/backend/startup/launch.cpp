@@ -7,6 +7,8 @@
 #include <stdexcept>
 #include <string_view>
 
+#include "backend/startup/surroundings.hpp"
+
 namespace shoal {
 namespace {
 
@@ -53,16 +55,24 @@ class Variables {
 struct Dialect {
   const char* launcher;
   const char* rank;
-  const char* size;
+  const char* size;  ///< Null if the launcher has to be asked.
   const char* local_rank;
   const char* local_size;
 };
 
-// Inner launchers come first: torchrun and mpirun are often started under Slurm, whose variables they pass on.
-std::optional<Dialect> find_dialect(const Variables& variables) {
-  if (variables.first({"RANK", "WORLD_SIZE"})) {
-    return Dialect{"torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"};
+/// `srun --pty bash` gives the shell the variables of task 0, and the other tasks end at once. Steps and jobs that are
+/// started from that shell inherit SLURM_PTY_PORT, so it proves nothing by itself.
+bool is_in_slurm_shell(const Variables& variables) {
+  if (!variables.first({"SLURM_PTY_PORT"}) || variables.text("SLURM_PROCID") != "0") return false;
+  if (const char* task = variables.first({"SLURM_TASK_PID"})) {
+    if (const std::optional<bool> typed = backend::was_typed_under(variables.number(task, 0))) return *typed;
   }
+  // The task is out of sight, as under tmux. A shell is usually its job's first step, or salloc's interactive one.
+  const std::string step = variables.text("SLURM_STEP_ID");
+  return step.empty() || step == "0" || step == "4294967290";
+}
+
+std::optional<Dialect> find_mpirun_or_srun(const Variables& variables) {
   if (variables.first({"OMPI_COMM_WORLD_RANK"})) {
     return Dialect{"mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK",
                    "OMPI_COMM_WORLD_LOCAL_SIZE"};
@@ -71,11 +81,34 @@ std::optional<Dialect> find_dialect(const Variables& variables) {
   if (variables.first({"PMI_RANK"}) && (variables.first({"MPI_LOCALRANKID"}) || !variables.first({"SLURM_PROCID"}))) {
     return Dialect{"mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"};
   }
-  if (!variables.first({"SLURM_PROCID"})) return std::nullopt;
-  const char* step_size = variables.first({"SLURM_STEP_NUM_TASKS"});
+  if (variables.first({"PMI_PORT"}) && variables.first({"PMI_ID"})) {
+    return Dialect{"mpirun", "PMI_ID", variables.first({"WORLD_SIZE", "PMI_SIZE"}), "MPI_LOCALRANKID",
+                   "MPI_LOCALNRANKS"};
+  }
+  if (!variables.first({"SLURM_PROCID"}) || is_in_slurm_shell(variables)) return std::nullopt;
   // A batch script is one process, although it sees SLURM_PROCID and the whole job's SLURM_NTASKS.
-  if (!step_size && variables.first({"SLURM_TASK_PID"})) return std::nullopt;
-  return Dialect{"slurm", "SLURM_PROCID", step_size ? step_size : "SLURM_NTASKS", "SLURM_LOCALID", nullptr};
+  if (!variables.first({"SLURM_STEP_NUM_TASKS"}) && variables.first({"SLURM_TASK_PID"})) return std::nullopt;
+  const char* size = variables.first({"SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "WORLD_SIZE"});
+  return Dialect{"slurm", "SLURM_PROCID", size ? size : "SLURM_NTASKS", "SLURM_LOCALID", nullptr};
+}
+
+// Inner launchers come first: torchrun and mpirun are often started under Slurm, whose variables they pass on.
+// WORLD_SIZE alone is no sign of torchrun, since many job scripts export it and leave the rank to their launcher.
+std::optional<Dialect> find_dialect(const Variables& variables) {
+  std::optional<Dialect> dialect;
+  if (!variables.first({"RANK"})) dialect = find_mpirun_or_srun(variables);
+  if (dialect || !variables.first({"RANK", "WORLD_SIZE"})) return dialect;
+  return Dialect{"torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"};
+}
+
+int find_size(const Variables& variables, const Dialect& dialect) {
+  if (!dialect.size) return backend::ask_pmi_for_size(variables.text("PMI_PORT"), variables.number(dialect.rank, 0));
+  const int size = variables.number(dialect.size, 1);
+  if (variables.first({"WORLD_SIZE"}) && variables.number("WORLD_SIZE", 1) != size) {
+    throw std::invalid_argument("WORLD_SIZE is " + variables.text("WORLD_SIZE") + ", but " + dialect.size + " is " +
+                                std::to_string(size) + ". Unset WORLD_SIZE, or set RANK as well.");
+  }
+  return size;
 }
 
 /// The first host of a list such as "rack[2-3]-n[07-09,12],spare".
@@ -115,10 +148,11 @@ std::string find_store_host(const Variables& variables, const Dialect& dialect, 
 /// Without MASTER_PORT the port follows from the job's identity, so that jobs on one machine seldom collide.
 std::uint16_t find_store_port(const Variables& variables) {
   if (variables.first({"MASTER_PORT"})) return static_cast<std::uint16_t>(variables.number("MASTER_PORT", 1, 65535));
-  const char* mpi_job = variables.first({"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"});
-  std::string job = variables.text(mpi_job ? mpi_job : "SLURM_JOB_ID");
+  std::string job = variables.text(variables.first({"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"}));
+  if (job.empty() && variables.first({"MPI_LOCALRANKID"})) job = backend::hydra_control_port();
+  if (job.empty() && variables.first({"SLURM_JOB_ID"}))
+    job = variables.text("SLURM_JOB_ID") + "." + variables.text("SLURM_STEP_ID");
   if (job.empty()) return 29500;
-  if (!mpi_job) job += "." + variables.text("SLURM_STEP_ID");
   std::uint32_t hash = 0;
   for (const char letter : job) hash = hash * 31 + static_cast<unsigned char>(letter);
   return static_cast<std::uint16_t>(20000 + hash % 9000);  // Below the ports that Linux hands to clients.
@@ -132,7 +166,7 @@ Launch read_launch(const Environment& environment) {
   Launch launch;
   if (!dialect) return launch;
   launch.launcher = dialect->launcher;
-  launch.size = variables.number(dialect->size, 1);
+  launch.size = find_size(variables, *dialect);
   launch.rank = variables.number(dialect->rank, 0, launch.size - 1);
   if (variables.first({dialect->local_rank})) launch.local_rank = variables.number(dialect->local_rank, 0);
   if (launch.size == 1) return launch;

@@ -12,6 +12,7 @@
 
 #include "backend/runtime/convert.hpp"
 #include "backend/runtime/interpreter.hpp"
+#include "backend/startup/run_number.hpp"
 #include "shoal/backend/group.hpp"
 #include "shoal/backend/launch.hpp"
 
@@ -62,6 +63,18 @@ std::shared_ptr<comm::Communicator> backend::meet(const c10::intrusive_ptr<c10d:
   return translating_errors([&] { return communicator_in(store, rank, size, std::move(options)); });
 }
 
+std::shared_ptr<comm::Communicator> backend::meet(comm::Communicator& parent, const std::vector<int>& members,
+                                                  const c10::intrusive_ptr<c10d::Store>& store, comm::Options options,
+                                                  std::chrono::milliseconds timeout, const std::string& name) {
+  options.group.timeout = timeout;
+  options.group.name = name;
+  options.names.clear();
+  if (!options.interrupted) options.interrupted = interrupted;
+  if (options.store_host.empty()) options.store_host = host_of(store);
+  StoreAdapter adapter(*store);
+  return translating_errors([&] { return parent.split(members, adapter, std::move(options)); });
+}
+
 c10::intrusive_ptr<c10d::Store> open_store(const Launch& launch, std::chrono::milliseconds timeout) {
   if (launch.size == 1) return c10::make_intrusive<c10d::HashStore>();
 
@@ -78,9 +91,12 @@ c10::intrusive_ptr<c10d::Store> open_store(const Launch& launch, std::chrono::mi
     options.waitWorkers = false;
     options.multiTenant = true;
     options.timeout = timeout;
-    job.store = c10::make_intrusive<c10d::TCPStore>(launch.store_host, options);
+    auto whole = c10::make_intrusive<c10d::TCPStore>(launch.store_host, options);
+    // A launcher's store outlives the processes that it restarts, and still has their keys.
+    const std::int64_t run = launch.launcher_serves_store ? backend::number_this_run(*whole, launch, timeout) : 0;
+    job.store = c10::make_intrusive<c10d::PrefixStore>(c10::str("shoal/", run), whole);
   }
-  return c10::make_intrusive<c10d::PrefixStore>(c10::str("shoal/", launch.attempt, "/", job.parts++), job.store);
+  return c10::make_intrusive<c10d::PrefixStore>(std::to_string(job.parts++), job.store);
 }
 
 std::unique_ptr<comm::Communicator> connect(const Launch& launch, comm::Options options) {

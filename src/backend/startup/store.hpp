@@ -4,6 +4,8 @@
 
 #include <chrono>
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "shoal/comm/communicator.hpp"
 #include "shoal/comm/options.hpp"
@@ -13,5 +15,10 @@ namespace shoal::backend {
 /// Makes a communicator whose ranks meet in a c10d store. Its waits can be interrupted, and it throws torch's errors.
 std::shared_ptr<comm::Communicator> meet(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
                                          comm::Options options, std::chrono::milliseconds timeout);
+
+/// The same for a subgroup of `parent`, whose ranks keep their names. `name` is as in comm::GroupOptions.
+std::shared_ptr<comm::Communicator> meet(comm::Communicator& parent, const std::vector<int>& members,
+                                         const c10::intrusive_ptr<c10d::Store>& store, comm::Options options,
+                                         std::chrono::milliseconds timeout, const std::string& name);
 
 }  // namespace shoal::backend

@@ -75,14 +75,22 @@ c10::intrusive_ptr<Backend> Backend::subgroup(const std::vector<int>& members, c
   const bool splits = parent.connected && !wanted.await_reconfigure;
   backend::Options child = inherit(options(), wanted, splits);
   name_members(child, parent, members);
-  if (!store) store = part_of(store_, name_subgroup(members));
-  if (splits) return split_communicator(members, std::move(child), std::move(store));
-  return c10::make_intrusive<Backend>(store, rank, static_cast<int>(members.size()), child);
+  if (!store) {
+    const std::string key = name_subgroup(members);
+    store = part_of(store_, key);
+    if (child.group_name.empty()) child.group_name = tracker_->group_name() + "/" + key;
+  }
+  // c10d may have copied the parent's name with its options, and that does not tell subgroups apart.
+  const std::string name = child.group_name == tracker_->group_name() ? "" : child.group_name;
+  if (splits) return split_communicator(members, std::move(child), std::move(store), name);
+  std::shared_ptr<comm::Communicator> part;
+  if (!child.await_reconfigure) part = meet(*communicator(), members, store, child.comm, child.timeout, name);
+  return c10::make_intrusive<Backend>(part, store, rank, static_cast<int>(members.size()), std::move(child));
 }
 
 c10::intrusive_ptr<Backend> Backend::split_communicator(const std::vector<int>& members, backend::Options child,
-                                                        StorePtr store) {
-  const comm::GroupOptions group{.eager = child.comm.group.eager, .timeout = child.timeout};
+                                                        StorePtr store, const std::string& name) {
+  const comm::GroupOptions group{.eager = child.comm.group.eager, .timeout = child.timeout, .name = name};
   std::shared_ptr<comm::Communicator> part = translating_errors([&] { return communicator()->split(members, group); });
   return c10::make_intrusive<Backend>(part, std::move(store), part->rank(), part->size(), std::move(child));
 }
@@ -106,8 +114,10 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<std::int64_t
   name_members(child, communicator()->describe(), members);
   // Survivors meet here. Otherwise a fast one would leave the old group, and a slow one would count it among the lost.
   child.comm.group.eager = true;
+  // Asking shows that this rank knows of the losses, so survivors that are slow to come are not taken for stopped.
+  communicator()->lost();
   if (flags == kShrinkAbort) abort();
-  return split_communicator(members, std::move(child), part_of(store_, name_subgroup(members)));
+  return split_communicator(members, std::move(child), part_of(store_, name_subgroup(members)), {});
 }
 
 c10::intrusive_ptr<c10d::Backend> Backend::merge(const StorePtr& store, const OptionsPtr& wanted, const int& rank,

@@ -4,7 +4,6 @@
 
 #include <chrono>
 #include <exception>
-#include <thread>
 #include <utility>
 #include <vector>
 
@@ -48,15 +47,28 @@ bool Tracker::idle() {
   return open_ == 0;
 }
 
+void Tracker::add_send(comm::Request send) {
+  if (send.done()) return;
+  const std::lock_guard lock(mutex_);
+  if (sends_.size() == sends_.capacity()) {
+    std::erase_if(sends_, [](const comm::Request& earlier) { return earlier.done(); });
+    sends_.reserve(2 * sends_.size());
+  }
+  sends_.push_back(std::move(send));
+}
+
 void Tracker::wait_until_idle() {
   if (on_callback_thread() || in_forked_child()) return;
   do {
     std::unique_lock lock(mutex_);
     if (became_idle_.wait_for(lock, kInterruptPoll, [this] { return open_ == 0; })) return;
+    const std::vector<comm::Request> sends = std::exchange(sends_, {});
+    lock.unlock();
+    for (const comm::Request& send : sends) send.start_clock();
   } while (!interrupted());
 }
 
-void Tracker::post(std::function<void()> job) {
+void Tracker::post(Job kind, std::function<void()> job) {
   // Unanswered receives fail as the exiting interpreter drops their group.
   if (interpreter_has_ended()) return abandon(std::move(job));
   std::unique_lock lock(mutex_);
@@ -66,14 +78,13 @@ void Tracker::post(std::function<void()> job) {
     return;
   }
   ++open_;
-  if (!callbacks_) callbacks_ = JobThread::start();
-  callbacks_->push(as_callback(std::move(job)));
-}
-
-void Tracker::run_aside(std::function<void()> job) {
-  if (interpreter_has_ended()) return abandon(std::move(job));
-  open();
-  std::thread(as_callback(std::move(job))).detach();
+  if (kind == Job::InOrder) {
+    if (!in_order_) in_order_ = JobThread::start();
+    in_order_->push(as_callback(std::move(job)));
+  } else {
+    if (!callbacks_) callbacks_ = std::make_shared<CallbackThreads>();
+    callbacks_->push(as_callback(std::move(job)), kind == Job::UrgentFutures);
+  }
 }
 
 std::function<void()> Tracker::as_callback(std::function<void()> job) {
@@ -92,8 +103,10 @@ void Tracker::stop() {
   std::unique_lock lock(mutex_);
   stopped_ = true;
   const auto callbacks = std::exchange(callbacks_, nullptr);
+  const auto in_order = std::exchange(in_order_, nullptr);
   lock.unlock();
   if (callbacks) callbacks->stop();
+  if (in_order) in_order->stop();
 
   lock.lock();
   const auto abort_hooks = std::exchange(abort_hooks_, {});

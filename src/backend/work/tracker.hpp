@@ -10,12 +10,17 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <string>
+#include <utility>
+#include <vector>
 
+#include "backend/runtime/callback_threads.hpp"
 #include "backend/runtime/job_thread.hpp"
+#include "shoal/comm/request.hpp"
 
 namespace shoal::backend {
 
-/// What a group shares with its calls in flight: their count, the user's hooks, and the thread for the user's code.
+/// What a group shares with its calls in flight: their count, the user's hooks, and the threads for the user's code.
 ///
 /// Callbacks do not run on comm's progress thread. They may wait for Python's lock, as may dropping a tensor, and
 /// some issue a further collective and wait for it.
@@ -23,20 +28,29 @@ class Tracker : public std::enable_shared_from_this<Tracker> {
  public:
   using CompletionHook = std::function<void(std::shared_ptr<c10d::WorkInfo>)>;
 
+  explicit Tracker(std::string group_name) : group_name_(std::move(group_name)) {}
+  /// The same on all ranks. It may be empty.
+  const std::string& group_name() const { return group_name_; }
+
   /// Brackets something that wait_until_idle() waits for.
   void open();
   void close();
   bool idle();
+  /// A send's timeout counts only while someone waits, as wait_until_idle() does.
+  void add_send(comm::Request send);
   /// Every call has a deadline, which bounds this wait. Returns early if the thread is interrupted.
   void wait_until_idle();
 
-  /// Runs `job` on the callback thread, which starts on first need.
-  void post(std::function<void()> job);
-  /// The same on a thread of its own, for a job that a posted one may be waiting for.
-  void run_aside(std::function<void()> job);
-  /// Whether this is the callback thread of any group.
+  enum class Job : std::uint8_t {
+    InOrder,       ///< After all earlier such jobs have ended.
+    Futures,       ///< As CallbackThreads runs it.
+    UrgentFutures  ///< At once, for futures that a running job may be waiting for.
+  };
+  /// Runs `job` on a callback thread. They start on first need.
+  void post(Job kind, std::function<void()> job);
+  /// Whether this is a callback thread of any group.
   static bool on_callback_thread();
-  /// Ends the callback thread after its jobs, and drops the hooks. Later jobs run where they are posted.
+  /// Ends the callback threads after their jobs, and drops the hooks. Later jobs run where they are posted.
   void stop();
 
   void set_abort_hook(std::int64_t id, std::function<void()> hook);
@@ -54,11 +68,15 @@ class Tracker : public std::enable_shared_from_this<Tracker> {
  private:
   /// Wraps a job that has been counted as open.
   std::function<void()> as_callback(std::function<void()> job);
+
+  const std::string group_name_;
   const pid_t process_ = getpid();
   std::mutex mutex_;
   std::condition_variable became_idle_;
   std::int64_t open_ = 0;
-  std::shared_ptr<JobThread> callbacks_;
+  std::vector<comm::Request> sends_;
+  std::shared_ptr<JobThread> in_order_;
+  std::shared_ptr<CallbackThreads> callbacks_;
   bool stopped_ = false;
   // Hooks are held by pointer because copying or dropping one takes Python's lock, which must not happen under ours.
   std::map<std::int64_t, std::shared_ptr<std::function<void()>>> abort_hooks_;

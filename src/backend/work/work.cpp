@@ -22,7 +22,9 @@ Work::Work(const Operation& operation, int rank, at::TensorList inputs, Settings
       tracker_(std::move(tracker)) {}
 
 void Work::started(comm::Request request) {
+  if (opType_ == c10d::OpType::SEND) tracker_->add_send(request);
   const std::lock_guard lock(mutex_);
+  if (value_future_ || status_future_) request.start_clock();
   request_ = std::move(request);
   cv_.notify_all();
 }
@@ -72,7 +74,8 @@ void Work::complete(std::exception_ptr error) {
   if (failed) return;  // The call before it may still be about to copy its inputs.
   buffers_.release();
   if (tracker_->has_completion_hook()) {
-    tracker_->post([work = c10::intrusive_ptr<Work>::reclaim_copy(this)] { work->report_completion(); });
+    tracker_->post(Tracker::Job::InOrder,
+                   [work = c10::intrusive_ptr<Work>::reclaim_copy(this)] { work->report_completion(); });
   }
 }
 
@@ -83,25 +86,26 @@ void Work::complete_async(c10::intrusive_ptr<Work> work, std::exception_ptr erro
   const bool futures_are_owed = work->value_is_owed_ || work->status_is_owed_;
   lock.unlock();
   const std::shared_ptr<Tracker> tracker = work->tracker_;
-  // A callback may be waiting for this future, and would keep the callback thread from ever completing it.
-  // Its own callbacks may wait for a further call, so they cannot run on this thread either.
-  if (work->issued_by_callback_ && futures_are_owed) {
-    tracker->run_aside([work = std::move(work)] {
-      work->mark_futures();
-      work->report_completion();
-    });
-    return;
-  }
-  if (futures_are_owed || tracker->has_completion_hook() || work.use_count() == 1) {
-    tracker->post([work = std::move(work)] {
-      work->mark_futures();
-      work->report_completion();
-    });
-  }
+  // Dropping the last reference may take Python's lock, so this thread must not be left with it.
+  const bool reports = tracker->has_completion_hook() || (!futures_are_owed && work.use_count() == 1);
+  if (reports)
+    tracker->post(Tracker::Job::InOrder,
+                  [work = futures_are_owed ? work : std::move(work)] { work->report_completion(); });
+  if (!futures_are_owed) return;
+  const auto kind = work->issued_by_callback_ ? Tracker::Job::UrgentFutures : Tracker::Job::Futures;
+  tracker->post(kind, [work = std::move(work)] { work->mark_futures(); });
+}
+
+std::string Work::name() const {
+  const std::string& group = tracker_->group_name();
+  return c10::str(message_ > 0 ? "message " : "call ", message_ > 0 ? message_ : sequence_,
+                  group.empty() ? "" : " of group ", group);
 }
 
 void Work::report_completion() {
-  if (isSuccess()) tracker_->run_completion_hook({opType_, sequence_, began_, ended_, ended_ - began_});
+  if (!isSuccess() || !tracker_->has_completion_hook()) return;
+  const CallbackScope scope({}, "the completion hook of " + name());
+  tracker_->run_completion_hook({opType_, sequence_, began_, ended_, ended_ - began_});
 }
 
 bool Work::wait_until_completed(std::chrono::milliseconds timeout) {
@@ -128,15 +132,23 @@ bool Work::wait_until_completed(std::chrono::milliseconds timeout) {
 }
 
 bool Work::wait(std::chrono::milliseconds timeout) {
-  TORCH_CHECK_WITH(DistBackendError, wait_until_completed(timeout), "wait() timed out after ", timeout.count(),
-                   " ms, but its ", c10d::opTypeToString(opType_), " is still running. If that has not ended ",
-                   settings_.timeout.count(), " ms after it began, its error will name the ranks at fault.");
+  if (!wait_until_completed(timeout)) {
+    const char* direction = opType_ == c10d::OpType::SEND ? " to rank " : " from rank ";
+    TORCH_CHECK_WITH(DistBackendError, false, "wait() timed out after ", timeout.count(), " ms, but its ",
+                     c10d::opTypeToString(opType_), settings_.peer ? c10::str(direction, *settings_.peer) : "",
+                     " is still running. If that has not ended ", settings_.timeout.count(), " ms after ",
+                     message_ > 0 ? "a wait() with no timeout" : "it",
+                     " began, its error will name the ranks at fault.");
+  }
   mark_futures();
   std::unique_lock lock(mutex_);
   const FuturePtr future = value_future_;
   const std::exception_ptr error = exception_;
   lock.unlock();
-  if (error) std::rethrow_exception(error);
+  if (error) {
+    note_raised();
+    std::rethrow_exception(error);
+  }
   if (future) future->wait();  // The callback thread may be in the middle of completing it.
   synchronize();
   return true;
@@ -160,6 +172,12 @@ void Work::abort_group(const std::string& reason) {
   if (const auto communicator = communicator_.lock()) communicator->abort(reason);
 }
 
+// Aborting a group that has failed keeps its error, and tells the ranks that wait for this one in other groups.
+void Work::note_raised() {
+  const auto communicator = communicator_.lock();
+  if (communicator && !tracker_->in_forked_child() && communicator->error()) communicator->abort();
+}
+
 int Work::sourceRank() const {
   TORCH_CHECK(opType_ == c10d::OpType::RECV || opType_ == c10d::OpType::RECVANYSOURCE, "Only a receive has a source.");
   const std::lock_guard lock(mutex_);
@@ -179,10 +197,17 @@ float Work::getDuration() const {
   return std::chrono::duration<float, std::milli>(ended_ - began_).count();
 }
 
+void Work::hand_out_future() {
+  if (value_future_ || status_future_) return;
+  place_.push_back(next_moment());
+  if (request_) request_->start_clock();
+}
+
 // Futures are made on request, so that a call that nobody asks pays nothing for them.
 c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
   const std::lock_guard lock(mutex_);
   if (value_future_) return value_future_;
+  hand_out_future();
   std::vector<c10::Device> devices;
   if (buffers_.device_copies()) devices.push_back(buffers_.device_copies()->device());
   value_future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::move(devices));
@@ -194,6 +219,7 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
 c10::intrusive_ptr<c10::ivalue::Future> Work::getFutureResult() {
   const std::lock_guard lock(mutex_);
   if (status_future_) return status_future_;
+  hand_out_future();
   status_future_ = c10::make_intrusive<c10::ivalue::Future>(c10::AnyEnumType::get());
   status_is_owed_ = !completed_;
   if (completed_) mark_status(status_future_);
@@ -204,6 +230,8 @@ void Work::mark_futures() {
   std::unique_lock lock(mutex_);
   const bool value = std::exchange(value_is_owed_, false);
   const bool status = std::exchange(status_is_owed_, false);
+  if (!value && !status) return;
+  const CallbackScope scope(place_, "a callback of " + name());
   lock.unlock();
   if (value) mark_value(value_future_);
   if (status) mark_status(status_future_);
@@ -211,6 +239,7 @@ void Work::mark_futures() {
 
 void Work::mark_value(const FuturePtr& future) {
   if (exception_) {
+    note_raised();
     future->setError(exception_);
   } else {
     const c10::OptionalStreamGuard stream(result_stream_);

@@ -15,6 +15,7 @@
 
 #include "backend/runtime/torch_versions.hpp"
 #include "backend/work/buffers.hpp"
+#include "backend/work/call_order.hpp"
 #include "backend/work/tracker.hpp"
 #include "shoal/comm/communicator.hpp"
 
@@ -37,6 +38,8 @@ class Work final : public c10d::Work {
     std::chrono::milliseconds timeout{};
     /// What result() and the future give.
     std::vector<at::Tensor> results;
+    /// For a message, the other end's rank in the job.
+    std::optional<int> peer;
   };
 
   /// `inputs` is only shown to the profiler.
@@ -45,7 +48,11 @@ class Work final : public c10d::Work {
 
   Buffers& buffers() { return buffers_; }
   const Settings& settings() const { return settings_; }
-  void number(std::uint64_t sequence) { sequence_ = sequence; }
+  /// `message` counts this rank's messages from 1, and is 0 for a collective.
+  void number(std::uint64_t sequence, std::uint64_t message = 0) {
+    sequence_ = sequence;
+    message_ = message;
+  }
 
   /// Says where the call will run, before it is started.
   void attach(const std::shared_ptr<comm::Communicator>& communicator) { communicator_ = communicator; }
@@ -77,6 +84,11 @@ class Work final : public c10d::Work {
   bool wait_until_completed(std::chrono::milliseconds timeout);
   /// Completes the futures that were handed out before the call ended, unless another thread has begun to.
   void mark_futures();
+  /// Needs the mutex. Nobody can tell when a future is waited for, so a message's timeout counts from here.
+  void hand_out_future();
+  /// For when the program gets this call's error.
+  void note_raised();
+  std::string name() const;
   void mark_value(const FuturePtr& future);
   void mark_status(const FuturePtr& future);
   void report_completion();
@@ -87,6 +99,7 @@ class Work final : public c10d::Work {
   std::shared_ptr<Tracker> tracker_;
   std::weak_ptr<comm::Communicator> communicator_;
   std::uint64_t sequence_ = 0;
+  std::uint64_t message_ = 0;
   const bool issued_by_callback_ = Tracker::on_callback_thread();
   Clock::time_point began_ = Clock::now();
   Clock::time_point ended_;
@@ -97,6 +110,7 @@ class Work final : public c10d::Work {
 
   // Guarded by mutex_.
   std::optional<comm::Request> request_;
+  Place place_ = CallbackScope::current_place();  // Of its callbacks, once it has a future.
   bool outputs_are_out_ = false;
   bool released_ = false;
   c10::intrusive_ptr<Work> next_;

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from layouts import on_each_transport
 from torch._C._distributed_c10d import ErrorType
+from torch.distributed.device_mesh import init_device_mesh
 
 import shoal
 from harness import run, store_path
@@ -147,6 +148,32 @@ def test_survivors_carry_on_when_the_store_has_died_with_rank_0(env):
         assert count_ranks(shoal.split_group(None, [[1, 2]])) == 2
 
     run(body, 3, env=env, doomed=[0], backend=None)
+
+
+@pytest.mark.parametrize("connected", [False, True])
+@pytest.mark.parametrize("wait", ["blocking", "work", "future"])
+def test_a_death_is_named_across_a_mesh_whose_survivors_stay_alive(env, connected, wait):
+    def step(mesh):
+        for group in mesh.get_all_groups():
+            work = dist.all_reduce(torch.ones(1), group=group, async_op=wait != "blocking")
+            if work:
+                (work if wait == "work" else work.get_future()).wait()
+
+    def body(rank):
+        if connected:
+            dist.barrier()
+        mesh = init_device_mesh("cpu", (2, 2))
+        step(mesh)
+        announce(f"ready{rank}")
+        if rank == 3:
+            wait_for("ready0", "ready1", "ready2")
+            die()
+        message = failure(lambda: [step(mesh) for _ in range(2)])
+        announce(f"done{rank}")
+        wait_for("done0", "done1", "done2")
+        return blamed(message)
+
+    assert run(body, 4, env=env, doomed=[3], deadline=30) == [{3}, {3}, {3}, None]
 
 
 def test_a_death_ends_a_receive(env):

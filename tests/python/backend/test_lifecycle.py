@@ -1,4 +1,4 @@
-"""Groups among threads, forks and callbacks, and their beginning and end."""
+"""Groups among threads and forks, and their beginning and end."""
 
 import gc
 import os
@@ -113,34 +113,6 @@ def test_forked_data_loaders_do_not_disturb_the_group(env):
         assert total() == 2
 
     run(body, 2, env=env)
-
-
-def test_a_callback_may_issue_a_collective_and_wait_for_it():
-    def again(future):
-        return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()
-
-    def body(rank):
-        time.sleep(0.1 * rank)
-        first = dist.all_reduce(torch.ones(1), async_op=True).get_future()
-        assert first.then(again).then(again).wait()[0].item() == 8
-
-    run(body, 2)
-
-
-def test_a_callback_of_a_callback_may_wait_too():
-    def inner(future):
-        dist.all_reduce(future.value()[0], async_op=True).wait()
-        return future.value()
-
-    def body(rank):
-        def outer(future):
-            time.sleep(0.2 * rank)
-            return dist.all_reduce(future.value()[0], async_op=True).get_future().then(inner).wait()
-
-        time.sleep(0.2 * rank)
-        assert dist.all_reduce(torch.ones(1), async_op=True).get_future().then(outer).wait()[0].item() == 8
-
-    run(body, 2)
 
 
 def test_a_call_holds_its_tensors_until_it_ends_and_no_longer():

@@ -1,4 +1,5 @@
 import copy
+import time
 from datetime import timedelta
 
 import pytest
@@ -151,6 +152,22 @@ def test_a_subgroup_of_another_backend_meets_in_the_store():
             shoal.describe()
 
     run(body, 2, backend="gloo")
+
+
+@pytest.mark.parametrize("parent_is_connected", [False, True])
+def test_a_rank_that_lists_other_members_is_told_and_joins_nobody(parent_is_connected):
+    def body(rank):
+        if parent_is_connected:
+            dist.barrier()
+        time.sleep(0.2 * (rank == 1))
+        if rank == 2:
+            with pytest.raises(dist.DistBackendError, match="rank 0 and rank 2 listed different members"):
+                sum_of_ranks(dist.new_group([0, 2]))
+        else:
+            assert sum_of_ranks(dist.new_group([0, 1])) == 1
+        assert sum_of_ranks(None) == 3
+
+    run(body, 3, deadline=30)
 
 
 def test_bad_arguments():

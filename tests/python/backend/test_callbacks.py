@@ -1,0 +1,103 @@
+"""Callbacks that wait, and that issue collectives of their own."""
+
+import random
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from harness import run
+
+
+def reduced(value, group=None):
+    return dist.all_reduce(torch.tensor([float(value)]), group=group, async_op=True).get_future()
+
+
+def test_a_callback_may_issue_a_collective_and_wait_for_it():
+    def again(future):
+        return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()
+
+    def body(rank):
+        time.sleep(0.1 * rank)
+        first = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+        assert first.then(again).then(again).wait()[0].item() == 8
+
+    run(body, 2)
+
+
+def test_a_callback_of_a_callback_may_wait_too():
+    def inner(future):
+        dist.all_reduce(future.value()[0], async_op=True).wait()
+        return future.value()
+
+    def body(rank):
+        def outer(future):
+            time.sleep(0.2 * rank)
+            return dist.all_reduce(future.value()[0], async_op=True).get_future().then(inner).wait()
+
+        time.sleep(0.2 * rank)
+        assert dist.all_reduce(torch.ones(1), async_op=True).get_future().then(outer).wait()[0].item() == 8
+
+    run(body, 2)
+
+
+def test_a_callback_may_wait_for_the_futures_of_later_calls():
+    def body(rank):
+        time.sleep(0.2 * rank)
+        futures = [reduced(index) for index in range(4)]
+        chained = futures[-1]
+        for earlier in reversed(futures[:-1]):
+            chained = earlier.then(lambda own, later=chained: [own.value()[0] + later.wait()[0]])
+        assert chained.wait()[0].item() == 12
+
+    run(body, 2, deadline=30)
+
+
+def test_a_call_that_overtakes_a_callbacks_on_one_rank_is_a_mismatch():
+    def body(rank):
+        if rank == 1:
+            time.sleep(0.3)
+        first = reduced(1)
+        if rank == 1:
+            first.wait()
+        with pytest.raises(RuntimeError, match=r"mismatch(.|\n)*collective 1 from a callback of call 1"):
+            follower = first.then(lambda _: reduced(10).wait())
+            torch.futures.wait_all([reduced(100), follower])
+
+    run(body, 2)
+
+
+def test_callbacks_that_keep_their_order_pair_up_wherever_they_run():
+    def body(rank):
+        own = dist.new_group()
+        time.sleep(0.3 * rank)
+        results = []
+        for index in range(3):
+            future = reduced(index)
+            if rank == 1:
+                future.wait()  # So this rank's callbacks run at once, and the other's on a callback thread.
+                time.sleep(0.2)
+            results.append(future.then(lambda done: reduced(done.value()[0].item(), own)))
+        assert [result.wait().wait()[0].item() for result in results] == [0, 4, 8]
+
+    run(body, 2)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_racing_callbacks_give_right_sums_or_a_mismatch(seed):
+    def body(rank):
+        pauses = random.Random(2 * seed + rank)
+        for _ in range(10):
+            futures = []
+            try:
+                for index in range(4):
+                    time.sleep(pauses.random() ** 4 / 100)
+                    futures.append(reduced(index).then(lambda own, i=index: own.value() + reduced(10 + i).wait()))
+                sums = [[tensor.item() for tensor in future.wait()] for future in futures]
+            except RuntimeError as error:
+                assert "mismatch" in str(error)
+                return
+            assert sums == [[2 * index, 20 + 2 * index] for index in range(4)]
+
+    run(body, 2)
