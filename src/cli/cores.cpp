@@ -34,14 +34,6 @@ std::vector<Core> usable_cores() {
   return cores;
 }
 
-std::optional<int> core_quota() {
-  std::ifstream file("/sys/fs/cgroup/cpu.max");
-  long quota = 0;
-  long period = 0;
-  if (!(file >> quota >> period) || period <= 0) return std::nullopt;
-  return static_cast<int>((quota + period - 1) / period);
-}
-
 CoreShare share_of_cores(const std::vector<Core>& cores, std::optional<int> quota, int rank, int ranks) {
   std::vector<Core> units = cores;
   if (std::ssize(units) < ranks) {

@@ -13,9 +13,6 @@ using Core = std::vector<int>;
 /// The cores that this process may run on, with those of one socket side by side.
 std::vector<Core> usable_cores();
 
-/// How many cores' worth of time this process's control group grants, if it sets a limit.
-std::optional<int> core_quota();
-
 struct CoreShare {
   std::optional<cpu_set_t> cpus;  ///< Empty where ranks outnumber cores, since the scheduler then does better.
   int threads = 1;

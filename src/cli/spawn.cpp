@@ -12,6 +12,7 @@
 #include <string>
 
 #include "cli/cores.hpp"
+#include "cli/quota.hpp"
 
 namespace shoal::cli {
 namespace {
@@ -67,11 +68,12 @@ ReservedPort::ReservedPort()
 std::vector<pid_t> spawn_ranks(const RunOptions& options, int port, Relay& relay) {
   set_job_environment(options.ranks, port);
   const std::vector<Core> cores = usable_cores();
+  const std::optional<int> quota = core_quota();
   const Descriptor nothing(checked(open("/dev/null", O_RDONLY | O_CLOEXEC), "cannot open /dev/null"));
   const pid_t supervisor = getpid();
   std::vector<pid_t> processes;
   for (int rank = 0; rank < options.ranks; ++rank) {
-    const CoreShare share = share_of_cores(cores, core_quota(), rank, options.ranks);
+    const CoreShare share = share_of_cores(cores, quota, rank, options.ranks);
     const std::string label = "[rank " + std::to_string(rank) + "] ";
     // Rank 0's standard output is the job's: it has no label, so that it can be piped, and keeps its terminal.
     const bool direct = rank == 0 && isatty(STDOUT_FILENO) != 0;
