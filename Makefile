@@ -9,7 +9,7 @@ PRESET ?= release
 WITH_DEV := . build/env.sh && export PYTHONPATH="$(CURDIR)/build/dev/python" PATH="$(CURDIR)/build/dev/bin:$$PATH" &&
 CTEST := . build/env.sh && ctest --output-on-failure --no-tests=error --test-dir
 
-.PHONY: help demo build test test-streams test-gpu test-sanitizers test-install stress lint format bench sources clean
+.PHONY: help demo build test test-streams test-gpu test-sanitizers test-install test-launchers stress lint format bench sources clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -42,6 +42,11 @@ test-sanitizers: ## Run the tests of comm under ThreadSanitizer and AddressSanit
 test-install: ## Install in every supported way, outside the checkout, and train
 	@scripts/setup.sh test
 	@. build/env.sh && scripts/check_install.sh
+
+test-launchers: ## As root, run jobs under real Slurm, MPICH and torchrun, between network namespaces
+	@scripts/setup.sh launchers
+	@scripts/build.sh dev shoal_cli shoal_python
+	@$(WITH_DEV) "$$PYTHON" -m pytest tests/launchers
 
 stress: build ## Run the chaos and soak tests at full length
 	@$(WITH_DEV) "$$PYTHON" -m pytest -s tests/python/system/test_chaos.py tests/python/system/test_soak.py --full-length

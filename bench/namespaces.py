@@ -86,10 +86,17 @@ def network(hosts: int, *, ipv6: bool = False, megabits: int | None = None) -> I
         yield made
 
 
+def _counter(column: int) -> int:
+    return int(Path("/proc/thread-self/net/dev").read_text().partition(f"{INTERFACE}:")[2].split()[column])
+
+
 def bytes_sent() -> int:
     """By the caller's host, so far."""
-    counters = Path("/proc/thread-self/net/dev").read_text().partition(f"{INTERFACE}:")[2].split()
-    return int(counters[8])
+    return _counter(8)
+
+
+def bytes_received() -> int:
+    return _counter(0)
 
 
 def main() -> None:

@@ -29,14 +29,18 @@ def run_ranks(
     backend: str,
     *,
     network: Network | None = None,
+    places: list[int] | None = None,
     watch: Callable[[list[int]], None] | None = None,
 ) -> Result:
-    """Returns what `body` gives on rank 0. `watch` is called every 10 ms with the ranks' process ids."""
+    """Returns what `body` gives on rank 0. `watch` is called every 10 ms with the ranks' process ids.
+
+    `places` has each rank's host in `network`. By default the hosts take turns.
+    """
     receiver, sender = FORK.Pipe(duplex=False)
 
     def be_rank(rank: int, meeting_point: str) -> None:
         if network is not None:
-            network.enter(rank % network.hosts)
+            network.enter(places[rank] if places else rank % network.hosts)
             meeting_point = "env://"
         dist.init_process_group(backend, meeting_point, rank=rank, world_size=size)
         result = body()

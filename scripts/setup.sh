@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# usage: setup.sh build|test|lint|bench
+# usage: setup.sh build|test|lint|bench|launchers
 #
 # Installs, or names, what the goal needs, and writes build/env.sh, which sets PYTHON and PATH for it.
 # The active Python ($PYTHON, or python3) is never changed: what it lacks goes into a virtual environment ($VENV).
@@ -38,6 +38,10 @@ install_system_packages() {
     has_header gmock/gmock.h || optional+=(libgmock-dev)
     has_program ip || optional+=(iproute2)
   fi
+  if [ "$goal" = launchers ]; then
+    has_program slurmctld || required+=(slurmctld slurmd slurm-client)
+    has_program mpiexec.hydra || required+=(mpich)
+  fi
   if [ "$goal" = lint ]; then
     has_program clang-format-14 || required+=(clang-format-14)
     has_program clang-tidy-22 || required+=(clang-tidy-22)
@@ -59,6 +63,7 @@ missing_python_packages() {
     build) modules=(torch) ;;
     test) modules+=(pytest safetensors transformers) ;;
     lint) modules+=(pytest safetensors transformers matplotlib ruff mypy) ;;
+    launchers) modules+=(pytest) ;;
     bench) modules+=(safetensors matplotlib) ;;
     *) fail "unknown goal $goal" ;;
   esac

@@ -9,7 +9,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from workloads import advance, blamed, collectives, training
+from workloads import advance, blamed, collectives, training, with_a_straggler
 
 from harness import run
 
@@ -49,14 +49,14 @@ def odd_call(kind, astray):
 def test_chaos(seed):
     draw = random.Random(seed)
     fault, workload = FAULTS[seed % 3], WORKLOADS[seed // 3 % 2]
-    size = draw.randint(2, 5)
+    size = draw.randint(2, 7)
     victim, calm_steps, delay = draw.randrange(size), draw.randrange(6), draw.random() ** 2 * 0.02
-    hosts = draw.choice([[0] * size, [0] * size, list(range(size)), [draw.randrange(2) for _ in range(size)]])
+    hosts = draw.choice([[0] * size, list(range(size)), *([draw.randrange(n) for _ in range(size)] for n in (3, 5))])
     slip = draw.choice(["count", "dtype", "reduction", "collective", "root", "extra call"])
     print(f"{fault} ({slip=}) of rank {victim} in {workload.__name__}, on {hosts=}, after {calm_steps} steps")
 
     def body(rank):
-        steps = workload(seed)
+        steps = with_a_straggler(workload(seed), seed)
         dist.barrier()
         if fault == "freeze":
             dist.group.WORLD.set_timeout(FREEZE_TIMEOUT)

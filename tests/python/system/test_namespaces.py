@@ -9,7 +9,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from workloads import advance, blamed, collectives, training
+from workloads import advance, blamed, collectives, training, with_a_straggler
 
 import namespaces
 import shoal
@@ -41,13 +41,48 @@ def test_collectives_and_training_across_unequal_hosts(ipv6, make_network):
 
     def body(rank):
         join(network, hosts, rank)
-        advance(collectives(1), 40)
-        advance(training(1), 3)
+        advance(with_a_straggler(collectives(1), 1), 40)
+        advance(with_a_straggler(training(1), 1), 3)
         return shoal.describe(dist.group.WORLD)["transports"], namespaces.bytes_sent()
 
     for transports, sent in run(body, len(hosts), backend=None):
         assert sorted(transports) == ["shm", "tcp"]
         assert sent > 1 << 20
+
+
+@pytest.mark.parametrize("hosts", [[0, 1, 2], [0, 1, 2, 3, 4], [0, 0, 0, 0, 1, 2], [0, 0, 1, 1, 2, 2, 2]], ids=str)
+def test_no_link_carries_more_than_it_must(hosts, make_network):
+    count, size = max(hosts) + 1, len(hosts)
+    network = make_network(count)
+    # The host with the fewest ranks must send, or receive, the blocks of all the others.
+    others = 1 - min(map(hosts.count, hosts)) / size
+
+    def body(rank):
+        join(network, hosts, rank)
+        whole = torch.zeros(size, (1 << 20) // size)
+        calls = {
+            "all_reduce": (lambda: dist.all_reduce(whole), 2 * (1 - 1 / count)),
+            "all_gather": (lambda: dist.all_gather(list(whole), whole[rank]), others),
+            "reduce_scatter": (lambda: dist.reduce_scatter(whole[rank], list(whole)), others),
+            "broadcast": (lambda: dist.broadcast(whole, size - 1), 1),
+            "reduce": (lambda: dist.reduce(whole, 0), 1),
+        }
+        if count == size:
+            calls["bfloat16"] = (lambda: dist.all_reduce(whole.view(torch.bfloat16)), 2 * (1 - 1 / count))
+        loads = {}
+        for name, (call, least) in calls.items():
+            before = namespaces.bytes_sent(), namespaces.bytes_received()
+            dist.barrier()
+            call()
+            dist.barrier()
+            moved = max(namespaces.bytes_sent() - before[0], namespaces.bytes_received() - before[1])
+            loads[name] = moved / (least * whole.nbytes)
+            dist.barrier()
+        return loads
+
+    results = run(body, size, backend=None)
+    busiest = {name: max(loads[name] for loads in results) for name in results[0]}
+    assert all(0.99 < load < 1.1 for load in busiest.values()), busiest
 
 
 @pytest.mark.parametrize("lost_host", [0, 2], ids=["the first host", "another host"])

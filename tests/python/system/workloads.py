@@ -4,6 +4,7 @@ import copy
 import itertools
 import random
 import re
+import time
 
 import torch
 import torch.distributed as dist
@@ -83,6 +84,16 @@ def training(seed, stock_optimizer=False):
                     shard.to_local().sub_(RATE * shard.grad.to_local())
                 whole.grad = shard.grad = None
         yield
+
+
+def with_a_straggler(workload, seed):
+    """Before each step one rank, drawn at random, pauses for up to 10 ms."""
+    choices = random.Random(seed)
+    while True:
+        late, pause = choices.randrange(dist.get_world_size()), choices.random() ** 2 / 100
+        if late == dist.get_rank():
+            time.sleep(pause)
+        yield next(workload)
 
 
 def advance(workload, steps):
