@@ -9,7 +9,8 @@ PRESET ?= release
 WITH_DEV := . build/env.sh && export PYTHONPATH="$(CURDIR)/build/dev/python" PATH="$(CURDIR)/build/dev/bin:$$PATH" &&
 CTEST := . build/env.sh && ctest --output-on-failure --no-tests=error --test-dir
 
-.PHONY: help demo build test test-streams test-gpu test-sanitizers test-install test-launchers stress lint format bench sources clean
+.PHONY: help demo build test test-streams test-gpu test-sanitizers test-install test-launchers
+.PHONY: test-families test-published stress lint format bench sources clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -47,6 +48,16 @@ test-launchers: ## As root, run jobs under real Slurm, MPICH and torchrun, betwe
 	@scripts/setup.sh launchers
 	@scripts/build.sh dev shoal_cli shoal_python
 	@$(WITH_DEV) "$$PYTHON" -m pytest tests/launchers
+
+test-families: ## Load and export a tiny model of every family in transformers
+	@scripts/setup.sh test
+	@scripts/build.sh dev shoal_python
+	@$(WITH_DEV) PYTHONPATH+=:tests/python OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 "$$PYTHON" tests/python/checkpoint/sweep.py $(ARGS)
+
+test-published: ## Load and export four published models, which takes 1.2 GB of downloads
+	@scripts/setup.sh test
+	@scripts/build.sh dev shoal_python
+	@$(WITH_DEV) TEST_PUBLISHED=1 "$$PYTHON" -m pytest tests/python/checkpoint/test_published.py
 
 stress: build ## Run the chaos and soak tests at full length
 	@$(WITH_DEV) "$$PYTHON" -m pytest -s tests/python/system/test_chaos.py tests/python/system/test_soak.py --full-length

@@ -61,8 +61,8 @@ missing_python_packages() {
   local modules=(torch numpy)
   case $goal in
     build) modules=(torch) ;;
-    test) modules+=(pytest safetensors transformers) ;;
-    lint) modules+=(pytest safetensors transformers matplotlib ruff mypy) ;;
+    test) modules+=(pytest safetensors transformers accelerate peft) ;;
+    lint) modules+=(pytest safetensors transformers accelerate peft matplotlib ruff mypy) ;;
     launchers) modules+=(pytest) ;;
     bench) modules+=(safetensors matplotlib) ;;
     *) fail "unknown goal $goal" ;;

@@ -82,8 +82,8 @@ void Incoming::queue(const StoredTensor& stored, const at::Tensor& tensor, const
   add_reads(extents_, stored, part.range, filler_.sink(tensor, part.offset, torch_dtype(stored.type.dtype)));
 }
 
-void Incoming::read_queued() {
-  run_reads(checkpoint_, std::exchange(extents_, {}));
+void Incoming::read_queued(const std::string& what) {
+  run_reads(checkpoint_, std::exchange(extents_, {}), rank_ == 0 ? "loading " + what : "");
   filler_.finish();
 }
 

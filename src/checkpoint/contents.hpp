@@ -65,7 +65,8 @@ class Incoming {
 
   /// Has the next read_queued() copy the part's range of `stored` into `tensor`.
   void queue(const StoredTensor& stored, const at::Tensor& tensor, const Part& part);
-  void read_queued();
+  /// `what` is for the leader's line of progress.
+  void read_queued(const std::string& what);
 
  private:
   Checkpoint checkpoint_;

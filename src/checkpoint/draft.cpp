@@ -1,18 +1,25 @@
 #include "checkpoint/draft.hpp"
 
+#include <algorithm>
 #include <mutex>
 #include <stdexcept>
 #include <utility>
 
 #include "checkpoint/format/fail.hpp"
 #include "checkpoint/format/folder.hpp"
+#include "checkpoint/format/progress.hpp"
+#include "checkpoint/frozen.hpp"
 #include "checkpoint/optimizer_state.hpp"
 
 namespace shoal::checkpoint {
 namespace {
 
+constexpr std::size_t kReportedBytes = std::size_t{4} << 20;
+
 void add_state(Outgoing& outgoing, const JobState& state) {
-  for (const LocalTensor& local : state.model) outgoing.add(kModelPrefix, local);
+  for (const LocalTensor& local : state.model) {
+    local.left_out ? add_samples(outgoing, local) : outgoing.add(kModelPrefix, local);
+  }
   add_optimizers(outgoing, state);
   for (const auto& [name, document] : state.documents) outgoing.add(name, document);
   for (auto& [name, generator] : generators_of(state)) {
@@ -30,6 +37,7 @@ Draft::Draft(const Ranks& ranks, const fs::path& root, const Describe& describe,
   ranks.together([&] {
     if (keep_last < 1) throw std::invalid_argument(concat("keep_last must be at least 1, not ", keep_last));
     if (root.empty()) throw std::invalid_argument("the path to save to is empty");
+    refuse_url(root);
     // The working directory may change while a background save runs.
     root_ = fs::absolute(root);
     add_state(outgoing, describe());
@@ -65,7 +73,7 @@ Draft::Draft(const Ranks& ranks, const fs::path& root, const Describe& describe,
   ranks.together(take_sources, [&] { discard(); });
 }
 
-std::string Draft::write() {
+std::string Draft::write(bool shows_progress) {
   auto sources = std::exchange(sources_, {});
   if (!is_present(root_ / name_)) {
     fail(Kind::System, "the folder ", (root_ / name_).string(),
@@ -73,7 +81,18 @@ std::string Draft::write() {
   }
   BlockWriter writer(root_ / name_ / rank_file_name(rank_), manifest_.block_bytes);
   writer.append(header_);
-  for (auto& [tensor, range] : sources) writer.append(bytes_of(host_elements(std::exchange(tensor, {}), range)));
+  std::int64_t total = 0;
+  for (const auto& [tensor, range] : sources) total += range.count * tensor.element_size();
+  Progress progress(shows_progress && leads() ? "saving a checkpoint" : "", total);
+  for (auto& [tensor, range] : sources) {
+    const at::Tensor elements = host_elements(std::exchange(tensor, {}), range);
+    for (std::string_view rest = bytes_of(elements); !rest.empty();) {
+      const std::string_view portion = rest.substr(0, kReportedBytes);
+      writer.append(portion);
+      progress.advance(std::ssize(portion));
+      rest.remove_prefix(portion.size());
+    }
+  }
   std::string receipt;
   for (const auto value : writer.finish()) receipt += to_hex(value);
   return receipt;
@@ -84,11 +103,14 @@ void Draft::post_receipt(const std::string& receipt) const {
 }
 
 bool Draft::collect_receipts(std::vector<std::string>& receipts) const {
+  // Asking for a receipt by name before it is there would hide it from this host for as long as NFS remembers.
+  const std::vector<std::string> posted = list_folder(root_ / name_);
   while (receipts.size() < manifest_.files.size()) {
     const auto rank = static_cast<int>(receipts.size());
     const auto length = manifest_.blocks_in(manifest_.files[rank]) * static_cast<std::int64_t>(kChecksumDigits);
-    const fs::path path = root_ / name_ / rank_file_name(rank, kReceiptExtension);
-    std::string receipt = is_present(path) ? read_file(path, length) : "";
+    const std::string file = rank_file_name(rank, kReceiptExtension);
+    if (!std::ranges::binary_search(posted, file)) return false;
+    std::string receipt = read_file(root_ / name_ / file, length);
     // A network file system may show a file's size before its contents.
     if (std::ssize(receipt) != length || receipt.find('\0') != receipt.npos) return false;
     receipts.push_back(std::move(receipt));

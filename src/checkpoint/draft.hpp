@@ -20,7 +20,7 @@ class Draft {
   bool leads() const { return rank_ == 0; }
 
   /// Writes this rank's file, lets go of the state, and returns the receipt.
-  std::string write();
+  std::string write(bool shows_progress);
 
   /// Receipts can travel through the draft's folder, where no collective can be used.
   void post_receipt(const std::string& receipt) const;

@@ -8,6 +8,7 @@
 #include "checkpoint/contents.hpp"
 #include "checkpoint/format/fail.hpp"
 #include "checkpoint/format/folder.hpp"
+#include "checkpoint/frozen.hpp"
 #include "checkpoint/optimizer_state.hpp"
 #include "shoal/backend/label.hpp"
 
@@ -28,18 +29,27 @@ class Load {
     std::string used(tensors.size(), '0');
     std::vector<std::string> problems;
     matches_.clear();
+    untied_.clear();
     for (const LocalTensor& local : state_.model) {
       check_parts(local);
       auto& found = matches_.emplace_back();
       for (const Part& part : local.parts) {
-        found.push_back(match_part(local, part, problems));
+        const StoredTensor* stored = match_part(local, part, problems);
+        const StoredTensor* sample = match_frozen(local, part, problems);
+        if (stored == nullptr && sample == nullptr) problems.push_back(part.names[0] + " is not there");
+        if (stored != nullptr && sample != nullptr) {
+          problems.push_back(describe_tie(name_in_model(*sample), name_in_model(*stored)));
+        }
+        found.push_back(stored != nullptr ? stored : sample);
         for (const std::string& name : part.names) {
-          if (const auto* common = incoming_.find_common(concat(kModelPrefix, name)))
-            used[common - tensors.data()] = '1';
+          for (const auto prefix : {kModelPrefix, kFrozenPrefix}) {
+            if (const auto* common = incoming_.find_common(concat(prefix, name))) used[common - tensors.data()] = '1';
+          }
         }
       }
     }
-    refuse_misfits(checkpoint().folder, problems);
+    refuse_misfits(checkpoint().folder, problems,
+                   lacks_frozen_ ? "Load the weights that the training started from first" : "");
     return used;
   }
 
@@ -49,13 +59,15 @@ class Load {
     const auto& tensors = checkpoint().manifest.tensors;
     for (std::size_t i = 0; leads_ && i < tensors.size(); ++i) {
       const std::string& name = tensors[i].names[0];
-      if (name.starts_with(kModelPrefix) &&
+      if ((name.starts_with(kModelPrefix) || name.starts_with(kFrozenPrefix)) &&
           std::none_of(used_by_rank.begin(), used_by_rank.end(), [&](const auto& used) { return used.at(i) == '1'; })) {
-        problems.push_back(name.substr(kModelPrefix.size()) + " is there but not in the model");
+        problems.push_back(name_in_model(tensors[i]) + " is there but not in the model");
       }
     }
     refuse_misfits(checkpoint().folder, problems);
   }
+
+  void untie(const LoadSteps& steps) { state_ = with_ties_undone(std::move(state_), untied_, steps); }
 
   Loaded read_all_but_model(const LoadSteps& steps) {
     state_ = allocated(std::move(state_), steps);
@@ -64,6 +76,14 @@ class Load {
     for (const auto& [name, ignored] : state_.documents) {
       if (auto document = incoming_.read_document(name)) loaded.documents[name] = std::move(*document);
     }
+    for (std::size_t index = 0; index < state_.model.size(); ++index) {
+      const LocalTensor& local = state_.model[index];
+      if (!is_resized(local, matches_[index])) continue;
+      for (const std::string& name : local.parts[0].names)
+        loaded.resized[name] = incoming_.read_whole(*matches_[index][0]);
+    }
+    // Only a job that resumes wants to draw the numbers that the saved one would have.
+    if (state_.optimizers.empty()) return loaded;
     for (const auto& [name, generator] : generators_of(state_)) {
       const StoredTensor* stored = incoming_.find(name);
       if (stored == nullptr) continue;
@@ -76,12 +96,14 @@ class Load {
   void install() {
     for (std::size_t index = 0; index < state_.model.size(); ++index) {
       const LocalTensor& local = state_.model[index];
+      if (is_resized(local, matches_[index])) continue;
       for (std::size_t part = 0; part < local.parts.size(); ++part) {
-        incoming_.queue(*matches_[index][part], local.tensor, local.parts[part]);
+        const StoredTensor& stored = *matches_[index][part];
+        if (!is_sample(stored)) incoming_.queue(stored, local.tensor, local.parts[part]);
       }
     }
     try {
-      incoming_.read_queued();
+      incoming_.read_queued("the model");
     } catch (const CheckpointError& error) {
       fail(error.kind(), error.what(), ". It was sound a moment ago, so the model is now partly loaded");
     }
@@ -96,34 +118,74 @@ class Load {
   }
 
  private:
+  static bool is_sample(const StoredTensor& stored) {
+    return common_name(stored.names[0]).value_or(stored.names[0]).starts_with(kFrozenPrefix);
+  }
+
+  static bool is_resized(const LocalTensor& local, const std::vector<const StoredTensor*>& found) {
+    return local.resizable && !is_sample(*found.at(0)) && found[0]->type.shape != local.parts[0].shape;
+  }
+
   const StoredTensor* match_part(const LocalTensor& local, const Part& part, std::vector<std::string>& problems) {
     const StoredTensor* found = nullptr;
-    for (const std::string& name : part.names) {
+    std::string keeper;
+    for (const std::string& name : inseparable_first(state_, part)) {
       const std::string stored_name = concat(kModelPrefix, name);
       const StoredTensor* stored = incoming_.find(stored_name, local.synchronized);
       if (stored == nullptr) continue;
-      if (found != nullptr && found != stored) {
-        problems.push_back(concat(part.names[0], " and ", name, " are tied in the model but separate there"));
+      if (found == nullptr) {
+        found = stored;
+        keeper = name;
       }
-      found = stored;
+      if (stored != found) note_untied(keeper, name, problems);
+      if (stored != found || name == keeper) {
+        std::string misfit = is_resized(local, {stored}) ? "" : find_misfit(stored->type, local, {{name}, part.shape});
+        if (!misfit.empty()) problems.push_back(std::move(misfit));
+      }
       if (local.is_parameter && (incoming_.resized() || local.synchronized) && incoming_.varies(stored_name)) {
         unequal_parameter_ = name;
       }
     }
-    std::string problem = found != nullptr ? find_misfit(found->type, local, part) : part.names[0] + " is not there";
-    if (!problem.empty()) problems.push_back(std::move(problem));
     return found;
+  }
+
+  /// The sample that the checkpoint has in the part's place, if any.
+  const StoredTensor* match_frozen(const LocalTensor& local, const Part& part, std::vector<std::string>& problems) {
+    const StoredTensor* sample = find_sample(incoming_, local, part);
+    if (sample == nullptr) return nullptr;
+    if (std::string problem = compare_with_sample(incoming_, *sample, local, part); !problem.empty()) {
+      problems.push_back(std::move(problem));
+      lacks_frozen_ = true;
+    }
+    return sample;
+  }
+
+  void note_untied(const std::string& keeper, const std::string& name, std::vector<std::string>& problems) {
+    if (state_.separable.contains(name)) {
+      untied_.insert(name);
+    } else {
+      problems.push_back(describe_tie(keeper, name));
+    }
   }
 
   Incoming incoming_;
   JobState state_;
   bool leads_;
   Matches matches_;
+  std::set<std::string> untied_;
+  bool lacks_frozen_ = false;
   std::string unequal_parameter_;
   std::vector<std::pair<at::Generator, at::Tensor>> random_states_;
 };
 
 }  // namespace
+
+JobState with_ties_undone(JobState state, const std::set<std::string>& names, const LoadSteps& steps) {
+  if (names.empty()) return state;
+  state = {};
+  steps.untie(names);
+  return steps.describe();
+}
 
 JobState allocated(JobState state, const LoadSteps& steps) {
   const auto find_meta = [&] {
@@ -168,8 +230,9 @@ void load_state(const Ranks& ranks, const fs::path& path, const LoadSteps& steps
   const std::vector<std::string> used_by_rank = ranks.gather(used);
   ranks.together([&] {
     load->refuse_unused(used_by_rank);
-    verify_share(load->checkpoint(), ranks.rank(), ranks.size());
+    verify_share(load->checkpoint(), ranks.rank(), ranks.size(), ranks.leads() ? "verifying a checkpoint" : "");
   });
+  ranks.together([&] { load->untie(steps); });
   ranks.together([&] { steps.accept(load->read_all_but_model(steps)); });
   ranks.together([&] {
     load->install();

@@ -2,8 +2,8 @@
 
 #include <filesystem>
 #include <functional>
+#include <set>
 #include <string>
-#include <vector>
 
 #include "checkpoint/ranks.hpp"
 #include "checkpoint/save.hpp"
@@ -15,6 +15,8 @@ namespace shoal::checkpoint {
 struct LoadSteps {
   /// The documents that it names are the ones that are read, and its optimizers need no settings or state.
   Describe describe;
+  /// Gives some of the separable names tensors of their own. All ranks call it, so it may be a collective.
+  std::function<void(const std::set<std::string>&)> untie;
   /// If the model has tensors on the meta device, this is called once it is known to fit, and `describe` again after.
   std::function<void()> allocate;
   /// Decodes and checks what was read, and changes nothing yet.
@@ -25,11 +27,8 @@ struct LoadSteps {
 
 void load_state(const Ranks& ranks, const std::filesystem::path& path, const LoadSteps& steps);
 
-/// Loads safetensors files into the model, using only the first two steps. A name matches with or without `prefix`.
-/// Returns the names of the files' tensors that this rank's model has no place for.
-std::vector<std::string> load_weights(const Ranks& ranks, const std::filesystem::path& path, const std::string& prefix,
-                                      const LoadSteps& steps);
-
+/// Has the front give these tied names tensors of their own, and returns the model's new description.
+JobState with_ties_undone(JobState state, const std::set<std::string>& names, const LoadSteps& steps);
 /// Gives a model on the meta device memory, and returns its new description.
 JobState allocated(JobState state, const LoadSteps& steps);
 

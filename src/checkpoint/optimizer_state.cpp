@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty_like.h>
 
+#include <algorithm>
 #include <map>
 #include <optional>
 #include <set>
@@ -43,7 +44,11 @@ void add_optimizer(Outgoing& outgoing, const std::string& name, const OptimizerS
       states[parameter_name] = {{"elementwise", keys}, {"values", parse_json(state.values)}};
     }
   }
-  const std::string text = Json{{"kind", optimizer.kind}, {"groups", groups}, {"state", states}}.dump();
+  Json document{{"kind", optimizer.kind}, {"groups", groups}, {"state", states}};
+  if (Json rest = parse_json(optimizer.rest); !rest.empty()) document["rest"] = std::move(rest);
+  // Ranks number their tensors alike, so shares that refer to any cannot be put together.
+  if (optimizer.share) document["share"] = optimizer.tensors.empty() ? "portable" : "fixed";
+  const std::string text = document.dump();
   check_json_limits(text);
   outgoing.add(name, Document{text, optimizer.tensors});
 }
@@ -56,22 +61,32 @@ class OptimizerReader {
 
   OptimizerState read(const OptimizerState& live) {
     Document document = *incoming_.read_document(name_);
-    check_resizable(document);
     saved_ = parse_json(document.text);
-    if (const auto& kind = as_string(member(saved_, "kind"), "kind"); kind != live.kind) {
+    if (saved_.contains("share")) {
+      unite_shares(live);
+    } else {
+      check_resizable(document);
+    }
+    if (const auto& kind = as_string(member(saved_, "kind"), "kind"); kind != live.kind && kind != live.wrapper) {
       fail(Kind::Unfit, "it was saved from ", kind, " and cannot be loaded into ", live.kind,
            "; load without an optimizer to get only the weights");
+    }
+    if (live.share && saved_["kind"] == live.wrapper) {
+      TORCH_WARN("this checkpoint is from a release that did not save the state of a ", live.wrapper,
+                 ", so the optimizer starts afresh.");
     }
     const auto& groups = as_array(member(saved_, "groups"), "groups");
     if (groups.size() != live.groups.size()) {
       fail(Kind::Unfit, "it was saved with ", groups.size(), " parameter groups but now has ", live.groups.size());
     }
     OptimizerState result{.kind = live.kind, .groups = live.groups, .tensors = std::move(document.tensors)};
+    if (saved_.contains("rest")) result.rest = Json(as_object(saved_["rest"], "rest")).dump();
     for (std::size_t number = 0; number < groups.size(); ++number) {
       ParameterGroup& group = result.groups[number];
       check_members(number, groups[number], group);
       group.settings = Json(as_object(member(groups[number], "settings"), "settings")).dump();
       for (const auto index : group.parameters) {
+        if (live.share && !live.share->contains(index)) continue;
         if (auto state = read_state(index)) result.states[index] = std::move(*state);
       }
     }
@@ -80,9 +95,29 @@ class OptimizerReader {
 
  private:
   /// The name under which a part's parameter was saved, which for tied weights may be another of its names.
-  std::string saved_name(std::size_t index, std::size_t part) const {
-    const std::string& name = matches_[index][part]->names[0];
-    return std::string(common_name(name).value_or(name).substr(kModelPrefix.size()));
+  std::string saved_name(std::size_t index, std::size_t part) const { return name_in_model(*matches_[index][part]); }
+
+  /// Each rank saved the state of some whole parameters. This job may divide them in another way, or not at all.
+  void unite_shares(const OptimizerState& live) {
+    const Checkpoint& checkpoint = incoming_.checkpoint();
+    const Json own = member(saved_, "state");
+    for (int rank = 0; rank < std::ssize(checkpoint.manifest.files); ++rank) {
+      const StoredTensor* stored = incoming_.find_common(rank == 0 ? name_ : own_name(rank, name_));
+      if (stored == nullptr) continue;
+      const Json share = parse_json(read_bytes(checkpoint, *stored));
+      for (const auto& [name, state] : as_object(member(share, "state"), "state")) {
+        if (own.contains(name)) continue;
+        if (member(share, "share") != "portable" && keeps_state_of(live, name)) {
+          fail(Kind::Unfit, "its ranks divided the parameters among them, and the state of ", name, " cannot move to ",
+               "another rank; load it in a job like the one that saved, or without an optimizer");
+        }
+        saved_["state"][name] = state;
+      }
+    }
+  }
+
+  bool keeps_state_of(const OptimizerState& live, const std::string& name) const {
+    return !live.share || std::ranges::any_of(*live.share, [&](auto index) { return saved_name(index, 0) == name; });
   }
 
   void check_resizable(const Document& document) const {
@@ -189,7 +224,7 @@ std::vector<OptimizerState> read_optimizers(Incoming& incoming, const JobState& 
     OptimizerReader reader(incoming, optimizer_name(optimizers.size()), state.model, matches);
     optimizers.push_back(reading("the optimizer in " + folder, [&] { return reader.read(live); }));
   }
-  incoming.read_queued();
+  incoming.read_queued("the optimizer");
   return optimizers;
 }
 

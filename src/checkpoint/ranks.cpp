@@ -66,6 +66,17 @@ std::string Ranks::broadcast(const std::string& text, int root) const {
   return unpack_text(tensors[0]);
 }
 
+std::set<std::string> Ranks::unite(const std::set<std::string>& names) const {
+  std::string own;
+  for (const std::string& name : names) own += name + '\n';
+  std::string all;
+  for (const std::string& text : gather(own)) all += text;
+  std::set<std::string> united;
+  std::istringstream lines(broadcast(all));
+  for (std::string name; std::getline(lines, name);) united.insert(name);
+  return united;
+}
+
 void Ranks::together(const std::function<void()>& step, const std::function<void()>& undo) const {
   std::string report;
   std::exception_ptr foreign;

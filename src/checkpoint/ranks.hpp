@@ -3,6 +3,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include <functional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -24,6 +25,8 @@ class Ranks {
   /// Returns every rank's text to the leader, and nothing to the others.
   std::vector<std::string> gather(const std::string& text) const;
   std::string broadcast(const std::string& text, int root = 0) const;
+  /// Returns the names that any rank has to all. A name holds no line end.
+  std::set<std::string> unite(const std::set<std::string>& names) const;
 
   /// Runs `step`. If it throws on any rank, all run `undo` and then throw a CheckpointError with the message of the
   /// lowest such rank. A rank whose own exception is of another type gets that back instead.

@@ -81,7 +81,7 @@ class BackgroundSave {
     const auto start = Clock::now();
     std::string receipt;
     try {
-      receipt = draft_.write();
+      receipt = draft_.write(/*shows_progress=*/false);
     } catch (const std::exception& error) {
       problem_ = error.what();
       written_.set_exception(std::current_exception());
@@ -200,8 +200,8 @@ void save_state(const Ranks& ranks, const fs::path& root, const Describe& descri
   const Label label("saving a checkpoint");
   Draft draft(ranks, root, describe, keep_last, /*copy=*/false);
   conclude(
-      ranks, [&] { return draft.write(); }, [&](const auto& receipts) { draft.commit(receipts); },
-      [&] { draft.discard(); });
+      ranks, [&] { return draft.write(/*shows_progress=*/true); },
+      [&](const auto& receipts) { draft.commit(receipts); }, [&] { draft.discard(); });
 }
 
 std::function<void()> start_saving_state(const Ranks& ranks, const fs::path& root, const Describe& describe,

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -32,6 +33,10 @@ struct LocalTensor {
   bool is_parameter = false;
   /// Whether ranks that hold the same range are known to hold the same values. If not, the parts are whole tensors.
   bool synchronized = false;
+  /// In a save: the tensor is frozen, and only a sample of it is kept.
+  bool left_out = false;
+  /// In a load: its module takes other shapes, so a stored tensor that has one is handed to the front.
+  bool resizable = false;
 };
 
 /// JSON text, and the tensors that it refers to by number.
@@ -64,6 +69,12 @@ struct OptimizerState {
   std::map<std::size_t, ParameterState> states;
   /// What settings and values refer to.
   std::vector<at::Tensor> tensors;
+  /// A JSON object with the state that belongs to no parameter.
+  std::string rest = "{}";
+  /// The class around the optimizer of that kind, if there is one. A load accepts it as a kind too.
+  std::string wrapper;
+  /// If the ranks divide whole parameters among them, the ones whose state this rank keeps.
+  std::optional<std::set<std::size_t>> share;
 };
 
 struct JobState {
@@ -72,12 +83,16 @@ struct JobState {
   Documents documents;
   /// The device whose random numbers are saved beside the CPU's.
   std::optional<at::Device> accelerator;
+  /// In a load: the tied names that the front can give a tensor of their own.
+  std::set<std::string> separable;
 };
 
 /// What a load hands to the front to install. The optimizers have the groups of the ones that were described.
 struct Loaded {
   std::vector<OptimizerState> optimizers;
   Documents documents;
+  /// The resizable tensors that were saved with another shape, by name.
+  std::map<std::string, at::Tensor> resized;
 };
 
 }  // namespace shoal::checkpoint

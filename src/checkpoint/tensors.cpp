@@ -77,13 +77,24 @@ std::string find_misfit(const TensorType& stored, const LocalTensor& local, cons
   return concat(part.names[0], " has the dtype ", from, " there but ", to, " in the model");
 }
 
-void refuse_misfits(const fs::path& source, const std::vector<std::string>& problems) {
+void refuse_misfits(const fs::path& source, const std::vector<std::string>& problems, std::string_view advice) {
   if (problems.empty()) return;
   const std::size_t shown = std::min<std::size_t>(problems.size(), 5);
   std::string list;
   for (std::size_t i = 0; i < shown; ++i) list += (i == 0 ? "" : "; ") + problems[i];
   if (shown < problems.size()) list += concat("; and ", problems.size() - shown, " more");
-  fail(Kind::Unfit, source.string(), " does not fit the model: ", list);
+  fail(Kind::Unfit, source.string(), " does not fit the model: ", list, advice.empty() ? "" : ". ", advice);
+}
+
+std::string describe_tie(const std::string& name, const std::string& other) {
+  return concat(name, " and ", other, " are tied in the model but separate there, so give ", other,
+                " a parameter of its own before the model is sharded or wrapped");
+}
+
+std::vector<std::string> inseparable_first(const JobState& state, const Part& part) {
+  std::vector<std::string> names = part.names;
+  std::ranges::stable_partition(names, [&](const std::string& name) { return !state.separable.contains(name); });
+  return names;
 }
 
 at::Tensor host_elements(const at::Tensor& tensor, Range range, bool copy) {

@@ -23,7 +23,11 @@ void check_parts(const LocalTensor& local);
 /// Why a stored tensor cannot be loaded into a part, or an empty string if it can.
 std::string find_misfit(const TensorType& stored, const LocalTensor& local, const Part& part);
 /// Throws with the first few of the problems, if there are any.
-void refuse_misfits(const fs::path& source, const std::vector<std::string>& problems);
+void refuse_misfits(const fs::path& source, const std::vector<std::string>& problems, std::string_view advice = "");
+/// The problem of a tie that the files do not have, and that the front cannot undo.
+std::string describe_tie(const std::string& name, const std::string& other);
+/// The part's names, with those that can be untied last.
+std::vector<std::string> inseparable_first(const JobState& state, const Part& part);
 
 /// A range of a tensor's elements, contiguous and on the CPU. Unless `copy`, it is a view where that is possible.
 at::Tensor host_elements(const at::Tensor& tensor, Range range, bool copy = false);

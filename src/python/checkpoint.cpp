@@ -8,8 +8,12 @@
 #include <utility>
 #include <vector>
 
+#include "checkpoint/format/file.hpp"
+#include "checkpoint/frozen.hpp"
 #include "checkpoint/load.hpp"
+#include "checkpoint/pretrained.hpp"
 #include "checkpoint/save.hpp"
+#include "checkpoint/tensors.hpp"
 #include "python/bindings.hpp"
 #include "shoal/checkpoint/offline.hpp"
 
@@ -38,7 +42,9 @@ void bind_job_state(py::module_& module) {
           [](std::vector<std::string> names, Shape shape, std::int64_t first, std::int64_t count, std::int64_t offset) {
             return Part{std::move(names), std::move(shape), {first, count}, offset};
           }));
-  py::class_<LocalTensor>(module, "LocalTensor").def(py::init<at::Tensor, std::vector<Part>, bool, bool>());
+  py::class_<LocalTensor>(module, "LocalTensor")
+      .def(py::init<at::Tensor, std::vector<Part>, bool, bool>())
+      .def_readwrite("resizable", &LocalTensor::resizable);
   py::class_<Document>(module, "Document")
       .def(py::init<std::string, std::vector<at::Tensor>>())
       .def_readonly("text", &Document::text)
@@ -55,12 +61,21 @@ void bind_job_state(py::module_& module) {
                     std::vector<at::Tensor>>())
       .def_readonly("groups", &OptimizerState::groups)
       .def_readonly("states", &OptimizerState::states)
-      .def_readonly("tensors", &OptimizerState::tensors);
+      .def_readonly("tensors", &OptimizerState::tensors)
+      .def_readwrite("rest", &OptimizerState::rest)
+      .def_readwrite("wrapper", &OptimizerState::wrapper)
+      .def_readwrite("share", &OptimizerState::share);
   py::class_<JobState>(module, "JobState")
-      .def(py::init<std::vector<LocalTensor>, std::vector<OptimizerState>, Documents, std::optional<at::Device>>());
+      .def(py::init<std::vector<LocalTensor>, std::vector<OptimizerState>, Documents, std::optional<at::Device>>())
+      .def_readwrite("separable", &JobState::separable)
+      .def("leave_out_frozen", leave_out_frozen);
   py::class_<Loaded>(module, "Loaded")
       .def_readonly("optimizers", &Loaded::optimizers)
-      .def_readonly("documents", &Loaded::documents);
+      .def_readonly("documents", &Loaded::documents)
+      .def_readonly("resized", &Loaded::resized);
+  using Step = std::function<void()>;
+  py::class_<LoadSteps>(module, "LoadSteps")
+      .def(py::init<Describe, decltype(LoadSteps::untie), Step, decltype(LoadSteps::accept), Step>());
 }
 
 /// pybind11 would turn a bare std::function into a Python function that keeps the GIL while it waits.
@@ -79,7 +94,18 @@ void bind_checkpoint(py::module_& parent) {
   const py::call_guard<py::gil_scoped_release> without_gil;
   py::class_<Ranks>(module, "Ranks")
       .def(py::init([] { return Ranks(nullptr, at::kCPU); }))
-      .def(py::init<c10::intrusive_ptr<c10d::Backend>, at::Device>());
+      .def(py::init<c10::intrusive_ptr<c10d::Backend>, at::Device>())
+      .def_property_readonly("leads", &Ranks::leads)
+      .def(
+          "together", [](const Ranks& ranks, const std::function<void()>& step) { ranks.together(step); }, without_gil)
+      .def("broadcast", [](const Ranks& ranks, const std::string& bytes) {
+        std::string received;
+        {
+          const py::gil_scoped_release released;
+          received = ranks.broadcast(bytes);
+        }
+        return py::bytes(received);
+      });
   py::class_<Waiter>(module, "Waiter")
       .def(
           "wait", [](const Waiter& waiter) { waiter.wait(); }, without_gil);
@@ -97,22 +123,28 @@ void bind_checkpoint(py::module_& parent) {
       without_gil);
   module.def(
       "load",
-      [](const Ranks& ranks, const std::string& path, const Describe& describe, const std::function<void()>& allocate,
-         const std::function<void(Loaded)>& accept, const std::function<void()>& install) {
-        load_state(ranks, path, {describe, allocate, accept, install});
-      },
+      [](const Ranks& ranks, const std::string& path, const LoadSteps& steps) { load_state(ranks, path, steps); },
       without_gil);
   module.def(
       "load_weights",
-      [](const Ranks& ranks, const std::string& path, const std::string& prefix, const Describe& describe,
-         const std::function<void()>& allocate) {
-        return load_weights(ranks, path, prefix, {describe, allocate});
+      [](const Ranks& ranks, const std::vector<std::string>& paths, const std::string& prefix,
+         const decltype(WeightSource::translate)& translate, const std::string& advice, const LoadSteps& steps) {
+        return load_weights(ranks, {{paths.begin(), paths.end()}, prefix, translate, advice}, steps);
+      },
+      without_gil);
+  module.def("dtype_name", [](at::ScalarType dtype) { return stored_dtype(dtype, "a tensor"); });
+  module.def(
+      "is_present",
+      [](const std::string& path) {
+        refuse_url(path);
+        return is_present(path);
       },
       without_gil);
   module.def(
       "export",
-      [](const std::string& path, const std::string& folder, bool overwrite) {
-        export_checkpoint(path, folder, {.overwrite = overwrite});
+      [](const std::string& path, const std::string& folder, bool overwrite,
+         std::optional<std::int64_t> max_shard_size) {
+        export_checkpoint(path, folder, {overwrite, max_shard_size.value_or(ExportOptions().max_shard_size)});
       },
       without_gil);
 }

@@ -1,6 +1,9 @@
 #include <gtest/gtest.h>
+#include <sys/wait.h>
 #include <torch/torch.h>
+#include <unistd.h>
 
+#include <csignal>
 #include <cstdio>
 #include <fstream>
 #include <regex>
@@ -10,9 +13,10 @@
 
 #include "checkpoint/file_faults.hpp"
 #include "checkpoint/format/folder.hpp"
-#include "checkpoint/load.hpp"
-#include "checkpoint/save.hpp"
+#include "checkpoint/pretrained.hpp"
 #include "checkpoint/scratch.hpp"
+#include "checkpoint/small_job.hpp"
+#include "shoal/checkpoint/offline.hpp"
 #include "support/ranks.hpp"
 
 namespace shoal::checkpoint {
@@ -23,35 +27,6 @@ using test::Fault;
 constexpr int kOld = 1;
 constexpr int kNew = 2;
 constexpr int kMostOperations = 100;
-
-/// Every element and the document tell the version, so that no mixture can pass for either.
-JobState versioned_state(const Ranks& ranks, int version) {
-  const std::int64_t count = 6 / ranks.size();
-  JobState state{.documents = {{"extra", {std::to_string(version)}}}};
-  for (const char* name : {"a", "b"}) {
-    state.model.push_back(
-        {torch::full({count}, version, torch::kFloat), {{{name}, {6}, {ranks.rank() * count, count}}}, true, true});
-  }
-  return state;
-}
-
-void save_version(const Ranks& ranks, const fs::path& root, int version, bool async = false) {
-  const Describe describe = [&] { return versioned_state(ranks, version); };
-  async ? start_saving_state(ranks, root, describe, 1)() : save_state(ranks, root, describe, 1);
-}
-
-const Ranks alone(nullptr, at::kCPU);
-
-int load_version(const fs::path& root) {
-  const JobState state = versioned_state(alone, 0);
-  int version = 0;
-  load_state(alone, root,
-             {.describe = [&] { return state; },
-              .accept = [&](const Loaded& loaded) { version = std::stoi(loaded.documents.at("extra").text); },
-              .install = [] {}});
-  for (const LocalTensor& local : state.model) EXPECT_TRUE(local.tensor.eq(version).all().item<bool>());
-  return version;
-}
 
 /// An old checkpoint, what a killed save left, and files of the user's that look like Shoal's.
 void prepare_root(const fs::path& root) {
@@ -133,6 +108,45 @@ TEST_P(EachFileOperation, AFullDiskFailsAllRanksAndKeepsTheOldCheckpoint) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Checkpoint, EachFileOperation, testing::Combine(testing::Values(0, 1), testing::Bool()));
+
+TEST(Export, AKillOrAFullDiskNeverLeavesAMixtureOfTwoExports) {
+  const test::Scratch scratch;
+  save_version(alone, scratch / "old", kOld);
+  save_version(alone, scratch / "new", kNew);
+  // 0 if there is no export.
+  const auto exported_version = [&](const fs::path& folder) {
+    const JobState state = versioned_state(alone, 0);
+    const auto load = [&] { load_weights(alone, {{folder}}, {.describe = [&] { return state; }, .install = [] {}}); };
+    std::ignore = test::refuses(load, CheckpointError::Kind::NotFound, "");
+    EXPECT_TRUE(state.model[0].tensor.equal(state.model[1].tensor));
+    return state.model[0].tensor[0].item<int>();
+  };
+  for (const Fault fault : {Fault::Kill, Fault::DiskFull}) {
+    for (const auto& [old_size, new_size] : {std::pair{24, 24}, {24, 48}, {48, 24}}) {
+      std::set<int> outcomes;
+      for (int number = 0; number < kMostOperations && (number == 0 || test::file_fault_struck()); ++number) {
+        export_checkpoint(scratch / "old", scratch / "out", {true, old_size});
+        ASSERT_EQ(list_folder(scratch / "out").size(), old_size == 24 ? 3 : 1);
+        const auto body = [&, size = new_size] {
+          test::arm_file_fault(fault, number);
+          const auto action = [&] { export_checkpoint(scratch / "new", scratch / "out", {true, size}); };
+          const bool refused = test::refuses(action, CheckpointError::Kind::System, "No space left");
+          return refused == test::file_fault_struck();
+        };
+        const pid_t child = ::fork();
+        if (child == 0) ::_exit(body() ? 0 : 1);
+        int status = 0;
+        ASSERT_EQ(::waitpid(child, &status, 0), child);
+        EXPECT_EQ(status, fault == Fault::Kill && test::file_fault_struck() ? SIGKILL : 0);
+        const int version = exported_version(scratch / "out");
+        outcomes.insert(version);
+        // The old export stays until the new one is written in full.
+        EXPECT_TRUE(version == kOld || !test::file_operations().ends_with("write "));
+      }
+      EXPECT_EQ(outcomes, (std::set{0, kOld, kNew}));
+    }
+  }
+}
 
 TEST(Durability, AllIsFlushedBeforeTheRenameAndTheRenameBeforeAnyDeletion) {
   const test::Scratch scratch;

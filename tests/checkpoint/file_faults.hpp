@@ -13,5 +13,7 @@ void disarm_file_fault();
 /// The names of the operations since the latest arming, with spaces between. The parent of the process can ask too.
 std::string file_operations();
 bool file_fault_struck();
+/// Makes the next read or write of 256 KiB or more take over a second.
+void stall_next_transfer();
 
 }  // namespace shoal::test

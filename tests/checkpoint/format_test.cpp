@@ -175,7 +175,8 @@ TEST(Format, UnsoundSafetensorsFilesAreRefused) {
   EXPECT_TRUE(refuses(with(sound, 9), Damaged, "unused"));
   EXPECT_TRUE(refuses(with(R"("dtype":"F32","shape":[3],"data_offsets":[0,8])", 8), Damaged, "do not fit its shape"));
   EXPECT_TRUE(refuses(with(R"("dtype":"F32","shape":[-2],"data_offsets":[0,8])", 8), Damaged, "whole number"));
-  EXPECT_TRUE(refuses(with(R"("dtype":"F4","shape":[2],"data_offsets":[0,1])", 1), Unfit, "F4"));
+  EXPECT_NO_THROW(with(R"("dtype":"F4","shape":[2],"data_offsets":[0,1])", 1)());
+  EXPECT_TRUE(refuses(with(R"("dtype":"F4","shape":[2],"data_offsets":[1,0])", 1), Damaged, "do not fit its shape"));
   EXPECT_TRUE(refuses(file_of(""), Damaged, "truncated"));
   EXPECT_TRUE(refuses(file_of("version https"), Damaged, "Git LFS"));
   EXPECT_TRUE(refuses([] { parse_index(R"({"weight_map":{"a":"../b"}})"); }, Damaged, "own folder"));

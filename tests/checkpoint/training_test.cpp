@@ -193,6 +193,46 @@ TEST(Training, WhatDoesNotFitIsRefusedAndChangesNothing) {
   });
 }
 
+TEST(Training, ALoadDropsGradientsAndWithoutAnOptimizerLeavesTheGenerator) {
+  const Scratch scratch;
+  run_ranks(2, [&](const Group& world) {
+    const auto clean = sharded_net(world, 0);
+    save(scratch / "run", clean);
+    const auto used = sharded_net(world, 1);
+    used.set_requires_gradient_sync(false);
+    used.forward(torch::ones({1, 5})).sum().backward();
+    used.set_requires_gradient_sync(true);
+
+    torch::manual_seed(7);
+    const auto drawn = torch::rand({3});
+    torch::manual_seed(7);
+    load(scratch / "run", used);
+    EXPECT_TRUE(torch::rand({3}).equal(drawn));
+    for (const auto& model : {clean, used}) model.forward(torch::full({1, 5}, 0.5)).sum().backward();
+    for (std::size_t i = 0; i < clean.parameters().size(); ++i) {
+      EXPECT_TRUE(used.parameters()[i].grad().equal(clean.parameters()[i].grad()));
+    }
+  });
+}
+
+TEST(Training, FrozenWeightsCanBeLeftOut) {
+  const Scratch scratch;
+  run_ranks(2, [&](const Group& world) {
+    const auto partly_frozen = [&](int frozen_seed, int seed) {
+      const auto frozen = seeded_net(frozen_seed)->first->weight;
+      const auto net = seeded_net(seed);
+      net->first->weight.requires_grad_(false).copy_(frozen.detach());
+      return fully_shard(net, world);
+    };
+    const auto model = partly_frozen(0, 0);
+    save(scratch / "run", model, {}, {}, {.trainable_only = true});
+    const auto resumed = partly_frozen(0, 1);
+    load(scratch / "run", resumed);
+    EXPECT_TRUE(all_weights(resumed).equal(all_weights(model)));
+    EXPECT_TRUE(refuses([&] { load(scratch / "run", partly_frozen(1, 1)); }, Kind::Unfit, "first.weight was frozen"));
+  });
+}
+
 TEST(Training, ExportedWeightsLoadAsPretrainedOnes) {
   const Scratch scratch;
   run_ranks(2, [&](const Group& world) { save(scratch / "run", sharded_net(world, 0)); });

@@ -5,6 +5,7 @@ import os
 # A forked child hangs in its first parallel region if its parent ever started OpenMP's threads.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import torch
 

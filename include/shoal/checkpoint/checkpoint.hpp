@@ -38,6 +38,8 @@ class Optimizers {
 struct SaveOptions {
   /// How many checkpoints remain in the folder, the new one included.
   int keep_last = 1;
+  /// Leave out frozen parameters. A load then needs a model that already has their values, and checks a sample of each.
+  bool trainable_only = false;
 };
 
 /// Adds a checkpoint to the folder `path`, durably. If it throws or is killed, the earlier checkpoint remains.
@@ -64,7 +66,7 @@ PendingSave async_save(const std::filesystem::path& path, const ShardedModel& mo
                        const Extra& extra = {}, const SaveOptions& options = {});
 
 /// Loads the newest checkpoint in `path`, however it was sharded, and returns its extra values. Everything is verified
-/// before the model, the optimizers or the random-number generators are changed.
+/// before anything is changed. Gradients are dropped. The random-number generators are restored only with an optimizer.
 Extra load(const std::filesystem::path& path, const ShardedModel& model, const Optimizers& optimizers = {});
 
 /// Loads Hugging Face weights: a safetensors file, an index, or a folder with either. Each rank reads only its shards.

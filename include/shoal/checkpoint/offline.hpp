@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 
 #include "shoal/checkpoint/error.hpp"
@@ -13,11 +14,15 @@ namespace shoal {
 std::filesystem::path verify_checkpoint(const std::filesystem::path& path);
 
 struct ExportOptions {
-  /// Replace model.safetensors and config.json. Otherwise the former is an error and the latter is kept.
+  /// Replace an earlier export, and delete its parts. Otherwise weights in the folder are an error, and files such as
+  /// config.json are kept.
   bool overwrite = false;
+  /// Weights of more bytes than this go into several files, with an index.
+  std::int64_t max_shard_size = 50'000'000'000;
 };
 
-/// Writes the model's whole tensors to `folder`/model.safetensors, and for a Hugging Face model also its config.json.
+/// Writes the model's whole tensors to `folder`/model.safetensors. For a Hugging Face model or a PEFT adapter it writes
+/// what save_pretrained would.
 void export_checkpoint(const std::filesystem::path& path, const std::filesystem::path& folder,
                        const ExportOptions& options = {});
 

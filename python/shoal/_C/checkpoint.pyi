@@ -8,6 +8,7 @@ class Part:
     def __init__(self, names: Sequence[str], shape: Sequence[int], first: int, count: int, offset: int, /) -> None: ...
 
 class LocalTensor:
+    resizable: bool
     def __init__(
         self, tensor: torch.Tensor, parts: Sequence[Part], is_parameter: bool, synchronized: bool, /
     ) -> None: ...
@@ -30,6 +31,9 @@ class OptimizerState:
     groups: list[ParameterGroup]
     states: dict[int, ParameterState]
     tensors: list[torch.Tensor]
+    rest: str
+    wrapper: str
+    share: set[int] | None
     def __init__(
         self,
         kind: str,
@@ -40,6 +44,8 @@ class OptimizerState:
     ) -> None: ...
 
 class JobState:
+    separable: set[str]
+    def leave_out_frozen(self, keep: set[str], /) -> None: ...
     def __init__(
         self,
         model: Sequence[LocalTensor],
@@ -52,12 +58,28 @@ class JobState:
 class Loaded:
     optimizers: list[OptimizerState]
     documents: dict[str, Document]
+    resized: dict[str, torch.Tensor]
+
+class LoadSteps:
+    def __init__(
+        self,
+        describe: _Describe,
+        untie: Callable[[set[str]], None],
+        allocate: _Step,
+        accept: Callable[[Loaded], None],
+        install: _Step,
+        /,
+    ) -> None: ...
 
 class Ranks:
     @overload
     def __init__(self) -> None: ...
     @overload
     def __init__(self, backend: Backend, device: torch.device, /) -> None: ...
+    @property
+    def leads(self) -> bool: ...
+    def together(self, step: _Step, /) -> None: ...
+    def broadcast(self, data: bytes, /) -> bytes: ...
 
 class Waiter:
     def wait(self) -> None: ...
@@ -67,8 +89,16 @@ _Step = Callable[[], None]
 
 def save(ranks: Ranks, path: bytes, describe: _Describe, keep_last: int, /) -> None: ...
 def start_save(ranks: Ranks, path: bytes, describe: _Describe, keep_last: int, /) -> Waiter: ...
-def load(
-    ranks: Ranks, path: bytes, describe: _Describe, allocate: _Step, accept: Callable[[Loaded], None], install: _Step, /
-) -> None: ...
-def load_weights(ranks: Ranks, path: bytes, prefix: str, describe: _Describe, allocate: _Step, /) -> list[str]: ...
-def export(path: bytes, folder: bytes, overwrite: bool, /) -> None: ...
+def load(ranks: Ranks, path: bytes, steps: LoadSteps, /) -> None: ...
+def load_weights(
+    ranks: Ranks,
+    paths: Sequence[bytes],
+    prefix: str,
+    translate: Callable[[dict[str, list[int]], bool], str] | None,
+    advice: str,
+    steps: LoadSteps,
+    /,
+) -> list[str]: ...
+def dtype_name(dtype: torch.dtype, /) -> str: ...
+def is_present(path: bytes, /) -> bool: ...
+def export(path: bytes, folder: bytes, overwrite: bool, max_shard_size: int | None, /) -> None: ...

@@ -1,19 +1,30 @@
 """A module's tensors, and the ranges of them that this rank holds."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shoal._C import checkpoint as native
+from shoal.fsdp import FSDPModule as ShoalModule
 from shoal.fsdp._checkpointing import allocate_shards, shards
 
 # What torch.compile and activation checkpointing put into names. A checkpoint does not depend on either.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+class Part(NamedTuple):
+    """This rank's `length` elements of a whole tensor, from element `first`, which lie at `offset` in the local one."""
+
+    names: list[str]
+    shape: tuple[int, ...]
+    first: int
+    length: int
+    offset: int
 
 
 @dataclass
@@ -22,13 +33,17 @@ class Held:
 
     tensor: torch.Tensor
     name: str
-    parts: list[native.Part]
+    parts: list[Part]
     is_parameter: bool
     is_flat: bool = False
+    is_shoals: bool = False
 
-    def describe(self) -> native.LocalTensor:
+    def describe(self, *, resizable: bool = False) -> native.LocalTensor:
         synchronized = self.is_flat or isinstance(self.tensor, DTensor)
-        return native.LocalTensor(local(self.tensor, self.name), self.parts, self.is_parameter, synchronized)
+        parts = [native.Part(*part) for part in self.parts]
+        described = native.LocalTensor(local(self.tensor, self.name), parts, self.is_parameter, synchronized)
+        described.resizable = resizable
+        return described
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -48,22 +63,25 @@ def local(tensor: torch.Tensor, name: str) -> torch.Tensor:
 
 
 def held_tensors(model: nn.Module) -> list[Held]:
+    # FSDP2 leaves whole copies in its modules after a forward pass. Only the shards are the parameters.
+    for module in _fsdp2_modules(model):
+        module.reshard()
     held = []
     for shard in shards(model):
         pieces = shard.pieces
-        parts = [native.Part([_clean(name) for name in p.names], p.shape, p.start, p.count, p.offset) for p in pieces]
+        parts = [Part([clean(name) for name in p.names], tuple(p.shape), p.start, p.count, p.offset) for p in pieces]
         is_flat = len(pieces) > 1 or tuple(pieces[0].shape) != shard.parameter.shape
-        held.append(Held(shard.parameter, _clean(pieces[0].names[0]), parts, True, is_flat))
+        held.append(Held(shard.parameter, parts[0].names[0], parts, True, is_flat, is_shoals=True))
 
     managed = {id(item.tensor) for item in held}
     others: dict[int, tuple[torch.Tensor, list[str]]] = {}
-    for prefix, module in _modules(model):
+    for prefix, module in named_modules(model):
         for key, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None and id(tensor) not in managed and key not in module._non_persistent_buffers_set:
                 others.setdefault(id(tensor), (tensor, []))[1].append(prefix + key)
     for tensor, names in others.values():
         count = local(tensor, names[0]).numel()
-        part = native.Part(names, tensor.shape, _first_element(tensor, names[0]), count, 0)
+        part = Part(names, tuple(tensor.shape), _first_element(tensor, names[0]), count, 0)
         held.append(Held(tensor, names[0], [part], isinstance(tensor, nn.Parameter)))
     return held
 
@@ -83,29 +101,49 @@ def stateful_modules(model: nn.Module) -> dict[str, nn.Module]:
     """The modules that have get_extra_state."""
     return {
         prefix.removesuffix("."): module
-        for prefix, module in _modules(model)
+        for prefix, module in named_modules(model)
         if type(module).get_extra_state is not nn.Module.get_extra_state
     }
 
 
-def pretrained_config(model: nn.Module, held: list[Held]) -> str | None:
-    """For a Hugging Face model, the config.json that describes it as it is now."""
-    config: Any = getattr(model, "config", None)
-    if not hasattr(model, "save_pretrained") or not hasattr(config, "to_json_string"):
-        return None
-    fields = json.loads(config.to_json_string())
-    fields["architectures"] = [next(kind.__name__ for kind in type(model).__mro__ if "FSDP" not in kind.__name__)]
-    dtypes = [item.tensor.dtype for item in held if item.tensor.is_floating_point()]
-    if dtypes:
-        fields["torch_dtype" if "torch_dtype" in fields else "dtype"] = str(dtypes[0]).removeprefix("torch.")
-    return json.dumps(fields, indent=2) + "\n"
+def forget_gradients(model: nn.Module) -> None:
+    """Drops the gradients of the weights that a load replaces, also those that a rank has not reduced yet."""
+    for module in model.modules():
+        if isinstance(module, ShoalModule):
+            module.reset_iter_state()
+    for module in _fsdp2_modules(model):
+        state = module._get_fsdp_state()
+        if hasattr(module, "reset_iter_state"):
+            if state._is_root:
+                module.reset_iter_state()
+        elif group := getattr(state, "_fsdp_param_group", None):
+            # Older releases of torch have no call for this.
+            group._partial_reduce_output = None
+            for parameter in group.fsdp_params:
+                parameter.unsharded_accumulated_grad = None
+                if hasattr(parameter, "_unsharded_param"):
+                    parameter._unsharded_param.grad = None
+    for parameter in model.parameters():
+        parameter.grad = None
+
+
+def original_class(module: nn.Module) -> type[nn.Module]:
+    """The module's class before it was sharded."""
+    return next(
+        kind for kind in type(module).__mro__ if issubclass(kind, nn.Module) and not issubclass(kind, FSDPModule)
+    )
+
+
+def without_wrappers(module: nn.Module) -> nn.Module:
+    inner = next((child for name, child in module._modules.items() if name in _WRAPPERS), None)
+    return module if inner is None else without_wrappers(inner)
 
 
 def allocate(model: nn.Module) -> None:
     """Gives memory to whatever is on the meta device, and values to the buffers that no file will fill."""
     held = held_tensors(model)
     device = accelerator_of(held) or torch.device("cpu")
-    for prefix, module in _modules(model):
+    for prefix, module in named_modules(model):
         _compute_buffers(model, prefix, module, device)
     allocate_shards(model)
     for item in held_tensors(model):
@@ -130,7 +168,7 @@ def _compute_buffers(model: nn.Module, prefix: str, module: nn.Module, device: t
     originals = dict(module._buffers)
     versions = {key: blank._version for key, blank in blanks.items()}
     module._buffers.update(blanks)
-    ancestors = [owner for path, owner in _modules(model) if prefix.startswith(path)]
+    ancestors = [owner for path, owner in named_modules(model) if prefix.startswith(path)]
     pretrained: list[Any] = [owner for owner in ancestors if hasattr(owner, "_init_weights")]
     with torch.no_grad():
         if pretrained:
@@ -147,13 +185,18 @@ def _compute_buffers(model: nn.Module, prefix: str, module: nn.Module, device: t
             )
 
 
-def _clean(name: str) -> str:
+def clean(name: str) -> str:
     return ".".join(step for step in name.split(".") if step not in _WRAPPERS)
 
 
-def _modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Each module with the prefix of its tensors' names in a checkpoint."""
     for name, module in model.named_modules(remove_duplicate=False):
-        yield (f"{cleaned}." if (cleaned := _clean(name)) else ""), module
+        yield (f"{cleaned}." if (cleaned := clean(name)) else ""), module
+
+
+def _fsdp2_modules(model: nn.Module) -> list[Any]:
+    return [each for each in model.modules() if isinstance(each, FSDPModule) and not isinstance(each, ShoalModule)]
 
 
 def _first_element(tensor: torch.Tensor, name: str) -> int:

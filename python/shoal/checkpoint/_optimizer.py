@@ -1,7 +1,8 @@
-"""A torch.optim optimizer's settings and state."""
+"""An optimizer's settings and state: all that its state_dict() holds, under the names of the parameters."""
 
-from collections import defaultdict
-from collections.abc import Callable
+import contextlib
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,30 +13,56 @@ from shoal._C import checkpoint as native
 from shoal.checkpoint._model import Held, local
 from shoal.checkpoint._values import decode, encode
 
+Optimizers = Optimizer | Sequence[Optimizer] | None
+
 _NOT_SETTINGS = ("params", "param_names")
 # For a parameter with no dimensions, only the name tells these from state that goes with its one element.
 _SCALAR_STATE = ("step", "mu_product", "eta", "mu")
+_HOOKS = [f"_optimizer_{call}_{time}_hooks" for call in ("state_dict", "load_state_dict") for time in ("pre", "post")]
+
+
+def listed(optimizer: Optimizers) -> list[Optimizer]:
+    optimizers = [] if optimizer is None else list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+    for one in optimizers:
+        if not isinstance(one, Optimizer):
+            raise TypeError(f"the optimizer must be a torch.optim.Optimizer, not a {type(one).__name__}")
+    return optimizers
 
 
 def describe(optimizer: Optimizer, held: list[Held], *, with_values: bool) -> native.OptimizerState:
+    positions = {id(item.tensor): index for index, item in enumerate(held)}
+    members = [[_position(parameter, positions) for parameter in group["params"]] for group in optimizer.param_groups]
+    settings: list[Any] = [{} for _ in members]
+    by_parameter: dict[torch.Tensor, Any] = {}
+    rest: dict[str, Any] = {}
+    if with_values:
+        settings, by_parameter, rest = _contents(optimizer)
+
     tensors: list[torch.Tensor] = []
     groups, states = [], {}
-    positions = {id(item.tensor): index for index, item in enumerate(held)}
-    for number, group in enumerate(optimizer.param_groups):
-        indices = [_position(parameter, positions) for parameter in group["params"]]
-        settings = {key: value for key, value in group.items() if with_values and key not in _NOT_SETTINGS}
-        groups.append(native.ParameterGroup(indices, encode(settings, tensors, f"param_groups[{number}]")))
+    for number, (indices, group) in enumerate(zip(members, settings, strict=True)):
+        chosen = {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
+        groups.append(native.ParameterGroup(indices, encode(chosen, tensors, f"param_groups[{number}]")))
         for index in indices:
-            if with_values and held[index].tensor in optimizer.state:
-                states[index] = _describe_state(optimizer.state[held[index].tensor], held[index], tensors)
-    stock = [kind for kind in type(optimizer).__mro__ if kind.__module__.startswith("torch.optim.")]
-    name = (stock[0] if stock[0] is not Optimizer else type(optimizer)).__name__
-    return native.OptimizerState(name, groups, states, tensors)
+            if held[index].tensor in by_parameter:
+                states[index] = _describe_state(by_parameter[held[index].tensor], held[index], tensors)
+    name = type(optimizer).__name__
+    rest_text = encode(rest, tensors, f"the state_dict() of {name}")
+
+    described = native.OptimizerState(name if "whole" in rest else _kind(optimizer), groups, states, tensors)
+    described.rest, described.wrapper = rest_text, name
+    if _divides_parameters(optimizer):
+        described.share = {positions[id(parameter)] for parameter in _parameters(_keeper(optimizer))}
+    return described
 
 
 def prepare(optimizer: Optimizer, loaded: native.OptimizerState, held: list[Held]) -> Callable[[], None]:
     """Decodes what was loaded. The optimizer changes only when the result is called."""
     tensors = loaded.tensors
+    rest = decode(loaded.rest, tensors)
+    if "whole" in rest:
+        return lambda: _load_state_dict(optimizer, rest["whole"])
+
     all_settings = [decode(group.settings, tensors) for group in loaded.groups]
     step_on_device: set[int] = set()
     for group, settings in zip(optimizer.param_groups, all_settings, strict=True):
@@ -45,22 +72,128 @@ def prepare(optimizer: Optimizer, loaded: native.OptimizerState, held: list[Held
         if any({**group, **settings}.get(key) for key in ("fused", "capturable")):
             step_on_device.update(map(id, group["params"]))
 
-    states: dict[torch.Tensor, Any] = defaultdict(dict)
+    states: dict[torch.Tensor, Any] = {}
     for index, saved in loaded.states.items():
         item = held[index]
-        state = states[item.tensor]
+        state = states[item.tensor] = {}
         for key, value in decode(saved.values, tensors).items():
             stays = not isinstance(value, torch.Tensor) or (key == "step" and id(item.tensor) not in step_on_device)
             state[key] = value if stays else _place_whole(value, key, item)
         state.update((key, _like_parameter(shard, item.tensor)) for key, shard in saved.elementwise.items())
 
-    def install() -> None:
-        for group, settings in zip(optimizer.param_groups, all_settings, strict=True):
-            group.update(settings)
+    def install_directly() -> None:
+        keeper = _keeper(optimizer)
+        for groups in (optimizer.param_groups, keeper.param_groups):
+            for group, settings in zip(groups, all_settings, strict=True):
+                group.update(settings)
+        # In place, since a wrapper may hold the same dict.
+        keeper.state.clear()
+        keeper.state.update(states | rest.get("state", {}))
         # As in load_state_dict, this lets the optimizer turn a step that C++ saved as an integer into a tensor.
-        optimizer.__setstate__({"state": states, "param_groups": optimizer.param_groups})
+        keeper.__setstate__({"state": keeper.state, "param_groups": keeper.param_groups})
 
-    return install
+    def install_by_its_own_rules() -> None:
+        numbers = {parameter: number for number, parameter in enumerate(_parameters(optimizer))}
+        groups = [
+            {**group, **settings, "params": [numbers[parameter] for parameter in group["params"]]}
+            for group, settings in zip(optimizer.param_groups, all_settings, strict=True)
+        ]
+        state = {numbers[parameter]: state for parameter, state in states.items()} | rest.get("state", {})
+        _load_state_dict(optimizer, {"state": state, "param_groups": groups, **rest.get("beside", {})})
+
+    return install_by_its_own_rules if _has_own_rules(optimizer) else install_directly
+
+
+def _contents(optimizer: Optimizer) -> tuple[list[Any], dict[torch.Tensor, Any], dict[str, Any]]:
+    """Each group's settings, each parameter's state, and the rest."""
+    beside = {}
+    if _has_own_rules(optimizer):
+        whole = optimizer.state_dict()
+        numbered = _numbered_parameters(whole, optimizer)
+        if numbered is None:
+            return [{} for _ in optimizer.param_groups], {}, {"whole": whole}
+        settings = whole["param_groups"]
+        state = {numbered.get(key, key): value for key, value in whole["state"].items()}
+        beside = {key: value for key, value in whole.items() if key not in ("state", "param_groups")}
+    else:
+        settings, state = optimizer.param_groups, _keeper(optimizer).state
+    by_parameter = {key: value for key, value in state.items() if isinstance(key, torch.Tensor)}
+    rest = {
+        "state": {key: value for key, value in state.items() if not isinstance(key, torch.Tensor)},
+        "beside": beside,
+    }
+    return settings, by_parameter, {key: value for key, value in rest.items() if value}
+
+
+def _numbered_parameters(whole: Any, optimizer: Optimizer) -> dict[int, torch.Tensor] | None:
+    """What the numbers in a state dict stand for, or None if it is not laid out like torch's."""
+    if not isinstance(whole, Mapping) or not isinstance(whole.get("state"), Mapping):
+        return None
+    groups = whole.get("param_groups")
+    if not isinstance(groups, list) or not all(isinstance(group, Mapping) and "params" in group for group in groups):
+        return None
+    numbered = dict(enumerate(_parameters(optimizer)))
+    numbers = [number if isinstance(number, int) else None for group in groups for number in group["params"]]
+    fits = [len(group["params"]) for group in groups] == [len(group["params"]) for group in optimizer.param_groups]
+    if not fits or numbers != list(numbered):
+        return None
+    return numbered if all(isinstance(whole["state"].get(number, {}), dict) for number in numbered) else None
+
+
+def _load_state_dict(optimizer: Optimizer, whole: dict[str, Any]) -> None:
+    with getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)():
+        optimizer.load_state_dict(whole)
+
+
+def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _has_own_rules(optimizer: Optimizer) -> bool:
+    stock = _zero_class() if _divides_parameters(optimizer) else Optimizer
+    overrides = any(
+        name in vars(optimizer) or getattr(type(optimizer), name) is not getattr(stock, name)
+        for name in ("state_dict", "load_state_dict")
+    )
+    has_own = overrides or any(vars(optimizer).get(hooks) for hooks in _HOOKS)
+    if has_own and stock is not Optimizer:
+        raise ValueError("a checkpoint cannot hold what hooks or overrides add to a ZeroRedundancyOptimizer's state")
+    return has_own
+
+
+def _zero_class() -> Any:
+    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    return () if module is None else module.ZeroRedundancyOptimizer
+
+
+def _divides_parameters(optimizer: Optimizer) -> bool:
+    """ZeroRedundancyOptimizer's state_dict() needs all state on one rank, so a checkpoint reads each rank's share."""
+    return isinstance(optimizer, _zero_class())
+
+
+def _keeper(optimizer: Any) -> Any:
+    """The optimizer that holds this rank's state."""
+    if not _divides_parameters(optimizer):
+        return optimizer
+    if not isinstance(inner := getattr(optimizer, "optim", None), Optimizer):
+        raise ValueError(
+            "a ZeroRedundancyOptimizer with overlap_with_ddp keeps its state where a checkpoint cannot reach"
+        )
+    return inner
+
+
+def _kind(optimizer: Optimizer) -> str:
+    """The class whose arithmetic the state is for, so that a checkpoint does not depend on wrappers."""
+    optimizer = _keeper(optimizer)
+    for kind in type(optimizer).__mro__:
+        if kind.__module__.startswith("torch.optim.") and kind is not Optimizer:
+            return kind.__name__
+    for inner in vars(optimizer).values():
+        if isinstance(inner, Optimizer) and _divides_parameters(inner):
+            raise ValueError(f"pass the ZeroRedundancyOptimizer itself, not the {type(optimizer).__name__} around it")
+        if isinstance(inner, Optimizer) and getattr(optimizer, "state", None) is inner.state:
+            return _kind(inner)
+    return type(optimizer).__name__
 
 
 def _position(parameter: torch.Tensor, positions: dict[int, int]) -> int:
@@ -72,12 +205,16 @@ def _position(parameter: torch.Tensor, positions: dict[int, int]) -> int:
     return positions[id(parameter)]
 
 
-def _describe_state(state: dict[str, Any], item: Held, tensors: list[torch.Tensor]) -> native.ParameterState:
+def _describe_state(state: dict[Any, Any], item: Held, tensors: list[torch.Tensor]) -> native.ParameterState:
     placements = getattr(item.tensor, "placements", None)
     elementwise, values = {}, {}
     for key, value in state.items():
         name = f"the optimizer's {key} for {item.name}"
-        if not isinstance(value, torch.Tensor) or (value.dim() == 0 and key in _SCALAR_STATE):
+        if (
+            not isinstance(value, torch.Tensor)
+            or not isinstance(key, str)
+            or (value.dim() == 0 and key in _SCALAR_STATE)
+        ):
             values[key] = value
         elif value.shape == item.tensor.shape and getattr(value, "placements", None) == placements:
             elementwise[key] = local(value, name)

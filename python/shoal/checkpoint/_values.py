@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from shoal._C import checkpoint as native
+
 _MAX_DEPTH = 20
 _INLINE_DTYPES = {torch.float32: "float32", torch.float64: "float64", torch.int64: "int64"}
 
@@ -16,6 +18,12 @@ _INLINE_DTYPES = {torch.float32: "float32", torch.float64: "float64", torch.int6
 def encode(value: Any, tensors: list[torch.Tensor], where: str) -> str:
     """Appends the tensors that the text refers to. `where` names the value in errors."""
     return json.dumps(_encode(value, tensors, where, 0), allow_nan=False)
+
+
+def document(value: Any, where: str) -> native.Document:
+    tensors: list[torch.Tensor] = []
+    text = encode(value, tensors, where)
+    return native.Document(text, tensors)
 
 
 def decode(text: str, tensors: Sequence[torch.Tensor]) -> Any:
@@ -27,7 +35,10 @@ def decode(text: str, tensors: Sequence[torch.Tensor]) -> Any:
         "$bytes": bytes.fromhex,
         "$float": float,
         "$int": int,
-        "$scalar": lambda pair: torch.tensor(pair[1], dtype=getattr(torch, pair[0]), device="cpu"),
+        "$scalar": lambda pair: torch.tensor(pair[1], dtype=_dtype_called(pair[0]), device="cpu"),
+        "$dtype": _dtype_called,
+        "$device": torch.device,
+        "$quantized": _quantized,
         "$tensor": lambda number: tensors[number],
         "$array": lambda number: tensors[number].numpy(),
     }
@@ -41,6 +52,27 @@ def decode(text: str, tensors: Sequence[torch.Tensor]) -> Any:
         return decoders[tag](items[tag])
 
     return json.loads(text, object_hook=untag)
+
+
+def _dtype_called(name: str) -> torch.dtype:
+    if not isinstance(dtype := getattr(torch, name, None), torch.dtype):
+        raise ValueError(f"a saved value has the dtype {name}, which this torch does not know")
+    return dtype
+
+
+def _quantized_fields(tensor: torch.Tensor, where: str) -> list[Any]:
+    if tensor.dtype not in (torch.qint8, torch.quint8, torch.qint32):
+        raise TypeError(f"{where} has the dtype {tensor.dtype}, which a checkpoint cannot hold")
+    if tensor.qscheme() == torch.per_tensor_affine:
+        return [tensor.int_repr(), tensor.q_scale(), tensor.q_zero_point()]
+    scales, zero_points = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
+    return [tensor.int_repr(), scales, zero_points, tensor.q_per_channel_axis()]
+
+
+def _quantized(fields: list[Any]) -> torch.Tensor:
+    if len(fields) == 3:
+        return torch._make_per_tensor_quantized_tensor(*fields)
+    return torch._make_per_channel_quantized_tensor(*fields)
 
 
 def _encode(value: Any, tensors: list[torch.Tensor], where: str, depth: int) -> Any:
@@ -64,6 +96,10 @@ def _encode(value: Any, tensors: list[torch.Tensor], where: str, depth: int) -> 
         return value if math.isfinite(value) else {"$float": str(value)}
     if isinstance(value, bytes):
         return {"$bytes": value.hex()}
+    if isinstance(value, torch.dtype):
+        return {"$dtype": str(value).removeprefix("torch.")}
+    if isinstance(value, torch.device):
+        return {"$device": str(value)}
     if isinstance(value, list | tuple | set):
         items = [inner(index, item) for index, item in enumerate(value)]
         return items if isinstance(value, list) else {"$set" if isinstance(value, set) else "$tuple": items}
@@ -73,6 +109,8 @@ def _encode(value: Any, tensors: list[torch.Tensor], where: str, depth: int) -> 
         pairs = [[inner(key, key), inner(key, item)] for key, item in value.items()]
         return {"$counter" if isinstance(value, Counter) else "$dict": pairs}
     if type(value) in (torch.Tensor, torch.nn.Parameter):
+        if value.is_quantized:
+            return {"$quantized": inner("", _quantized_fields(value, where))}
         if value.dim() == 0 and value.dtype in _INLINE_DTYPES:
             return {"$scalar": [_INLINE_DTYPES[value.dtype], inner(0, value.item())]}
         return {"$tensor": attach(value)}

@@ -5,54 +5,12 @@
 #include <utility>
 
 #include "checkpoint/format/fail.hpp"
+#include "checkpoint/format/progress.hpp"
 
 namespace shoal::checkpoint {
 namespace {
 
 constexpr std::int64_t kFlushBytes = std::int64_t{8} << 20;
-
-/// One file of a checkpoint, with the block that was read last.
-class BlockReader {
- public:
-  BlockReader(const Checkpoint& checkpoint, int file)
-      : file_(File::open(checkpoint.folder / rank_file_name(file))),
-        stored_(checkpoint.manifest.files[file]),
-        block_bytes_(checkpoint.manifest.block_bytes) {
-    if (const auto bytes = file_.size(); bytes != stored_.bytes) {
-      fail(Kind::Damaged, file_.path().string(), bytes < stored_.bytes ? " is truncated" : " is too long", ": it has ",
-           bytes, " bytes, and was written with ", stored_.bytes);
-    }
-  }
-
-  void read(Range bytes, const Sink& sink) {
-    for (auto next = bytes.first; next < bytes.end();) {
-      const auto portion = block(next / block_bytes_).substr(next % block_bytes_, bytes.end() - next);
-      if (sink) sink(next - bytes.first, portion);
-      next += std::ssize(portion);
-    }
-  }
-
- private:
-  std::string_view block(std::int64_t index) {
-    if (index != held_) {
-      const Range range = intersect({index * block_bytes_, block_bytes_}, {0, stored_.bytes});
-      buffer_.resize(range.count);
-      file_.read(range.first, buffer_.data(), range.count);
-      if (checksum(buffer_) != stored_.checksums[index]) {
-        fail(Kind::Damaged, file_.path().string(), " is damaged: bytes ", range.first, " to ", range.end() - 1,
-             " do not match their checksum");
-      }
-      held_ = index;
-    }
-    return buffer_;
-  }
-
-  File file_;
-  const StoredFile& stored_;
-  std::int64_t block_bytes_;
-  std::int64_t held_ = -1;
-  std::string buffer_;
-};
 
 }  // namespace
 
@@ -93,26 +51,75 @@ void add_reads(std::vector<FileRead>& reads, const StoredTensor& tensor, Range r
   }
 }
 
-void run_reads(const Checkpoint& checkpoint, std::vector<FileRead> reads) {
+const File& CheckpointReader::open(int file) {
+  if (file_ && file == open_file_) return *file_;
+  File opened = File::open(checkpoint_.folder / rank_file_name(file));
+  const auto written = checkpoint_.manifest.files[file].bytes;
+  if (const auto bytes = opened.size(); bytes != written) {
+    fail(Kind::Damaged, opened.path().string(), bytes < written ? " is truncated" : " is too long", ": it has ", bytes,
+         " bytes, and was written with ", written);
+  }
+  open_file_ = file;
+  held_block_ = -1;
+  return file_.emplace(std::move(opened));
+}
+
+std::string_view CheckpointReader::block(int file, std::int64_t index) {
+  const File& opened = open(file);
+  if (index == held_block_) return buffer_;
+  const StoredFile& stored = checkpoint_.manifest.files[file];
+  const auto block_bytes = checkpoint_.manifest.block_bytes;
+  const Range range = intersect({index * block_bytes, block_bytes}, {0, stored.bytes});
+  held_block_ = -1;
+  buffer_.resize(range.count);
+  opened.read(range.first, buffer_.data(), range.count);
+  if (checksum(buffer_) != stored.checksums[index]) {
+    fail(Kind::Damaged, opened.path().string(), " is damaged: bytes ", range.first, " to ", range.end() - 1,
+         " do not match their checksum");
+  }
+  held_block_ = index;
+  return buffer_;
+}
+
+void CheckpointReader::read(const FileRead& wanted) {
+  open(wanted.file);
+  const auto block_bytes = checkpoint_.manifest.block_bytes;
+  for (auto next = wanted.bytes.first; next < wanted.bytes.end();) {
+    const auto portion = block(wanted.file, next / block_bytes).substr(next % block_bytes, wanted.bytes.end() - next);
+    wanted.sink(next - wanted.bytes.first, portion);
+    next += std::ssize(portion);
+  }
+}
+
+void CheckpointReader::read(const StoredTensor& tensor, Range range, char* destination) {
+  std::vector<FileRead> reads;
+  add_reads(reads, tensor, range,
+            [&](std::int64_t done, std::string_view bytes) { bytes.copy(destination + done, bytes.size()); });
+  for (const FileRead& wanted : reads) read(wanted);
+}
+
+void run_reads(const Checkpoint& checkpoint, std::vector<FileRead> reads, const std::string& title) {
   std::sort(reads.begin(), reads.end(),
             [](const FileRead& a, const FileRead& b) { return std::tie(a.file, a.bytes) < std::tie(b.file, b.bytes); });
-  for (auto wanted = reads.begin(); wanted != reads.end();) {
-    const int file = wanted->file;
-    BlockReader reader(checkpoint, file);
-    for (; wanted != reads.end() && wanted->file == file; ++wanted) reader.read(wanted->bytes, wanted->sink);
+  std::int64_t total = 0;
+  for (const FileRead& wanted : reads) total += wanted.bytes.count;
+  Progress progress(title, total);
+  CheckpointReader reader(checkpoint);
+  for (const FileRead& wanted : reads) {
+    reader.read({wanted.file, wanted.bytes, [&](std::int64_t done, std::string_view bytes) {
+                   if (wanted.sink) wanted.sink(done, bytes);
+                   progress.advance(std::ssize(bytes));
+                 }});
   }
 }
 
 std::string read_bytes(const Checkpoint& checkpoint, const StoredTensor& tensor) {
   std::string contents(tensor.type.bytes(), '\0');
-  std::vector<FileRead> reads;
-  add_reads(reads, tensor, {0, tensor.type.elements()},
-            [&](std::int64_t done, std::string_view bytes) { bytes.copy(contents.data() + done, bytes.size()); });
-  run_reads(checkpoint, std::move(reads));
+  CheckpointReader(checkpoint).read(tensor, {0, tensor.type.elements()}, contents.data());
   return contents;
 }
 
-void verify_share(const Checkpoint& checkpoint, int share, int shares) {
+void verify_share(const Checkpoint& checkpoint, int share, int shares, const std::string& title) {
   const Manifest& manifest = checkpoint.manifest;
   const std::int64_t files = std::ssize(manifest.files);
   // Every file is cut into `shares` slices, and a share is `files` consecutive slices.
@@ -128,7 +135,7 @@ void verify_share(const Checkpoint& checkpoint, int share, int shares) {
     };
     reads.push_back({file, {edge(slices.first), edge(slices.end()) - edge(slices.first)}});
   }
-  run_reads(checkpoint, std::move(reads));
+  run_reads(checkpoint, std::move(reads), title);
 }
 
 }  // namespace shoal::checkpoint

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -36,9 +36,6 @@ struct Checkpoint {
   Manifest manifest;
 };
 
-/// Receives the bytes that start `done` bytes into what was asked for. They are whole elements.
-using Sink = std::function<void(std::int64_t done, std::string_view bytes)>;
-
 /// A range of bytes to read from one of the files.
 struct FileRead {
   int file = 0;
@@ -49,13 +46,33 @@ struct FileRead {
 /// The reads that hold `range` of a tensor. The sink's `done` counts from the start of the range.
 void add_reads(std::vector<FileRead>& reads, const StoredTensor& tensor, Range range, const Sink& sink);
 
-/// Reads in file order, each block once, and gives the sinks only bytes that matched their checksum.
-void run_reads(const Checkpoint& checkpoint, std::vector<FileRead> reads);
+/// Reads in any order, and keeps the file and the block that it read last.
+class CheckpointReader {
+ public:
+  explicit CheckpointReader(const Checkpoint& checkpoint) : checkpoint_(checkpoint) {}
+
+  void read(const FileRead& wanted);
+  void read(const StoredTensor& tensor, Range range, char* destination);
+
+ private:
+  const File& open(int file);
+  std::string_view block(int file, std::int64_t index);
+
+  const Checkpoint& checkpoint_;
+  std::optional<File> file_;
+  int open_file_ = -1;
+  std::int64_t held_block_ = -1;
+  std::string buffer_;
+};
+
+/// Reads in file order, each block once, and gives the sinks only bytes that matched their checksum. With a
+/// title, it shows its progress.
+void run_reads(const Checkpoint& checkpoint, std::vector<FileRead> reads, const std::string& title = "");
 
 /// The whole of a small tensor.
 std::string read_bytes(const Checkpoint& checkpoint, const StoredTensor& tensor);
 
 /// Verifies one of `shares` shares of the checkpoint. With one share for each file, share N is file N.
-void verify_share(const Checkpoint& checkpoint, int share, int shares);
+void verify_share(const Checkpoint& checkpoint, int share, int shares, const std::string& title = "");
 
 }  // namespace shoal::checkpoint

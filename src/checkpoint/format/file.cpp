@@ -5,9 +5,12 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cctype>
 #include <cerrno>
+#include <chrono>
 #include <cstdio>
 #include <system_error>
+#include <thread>
 #include <utility>
 
 #include "checkpoint/format/fail.hpp"
@@ -20,6 +23,33 @@ namespace {
 }
 
 bool means_absent(int code) { return code == ENOENT || code == ENOTDIR; }
+
+/// Half as long again as NFS remembers by default.
+constexpr auto kLongestStaleness = std::chrono::seconds(90);
+constexpr auto kStaleInterval = std::chrono::milliseconds(50);
+
+bool can_look_up(const fs::path& path) {
+  struct stat status {};
+  return ::lstat(path.c_str(), &status) == 0;
+}
+
+/// Whether the path fails at a name that its folder lists. Opening a folder asks the server for its present state,
+/// which on Linux also makes the host forget its stale answers.
+bool is_hidden(const fs::path& path) {
+  fs::path folder = ".";
+  for (const fs::path& name : path) {
+    if (can_look_up(folder / name)) {
+      folder /= name;
+      continue;
+    }
+    std::error_code error;
+    for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
+      if (entry->path().filename() == name) return true;
+    }
+    return false;
+  }
+  return false;
+}
 
 }  // namespace
 
@@ -94,14 +124,42 @@ void write_file(const fs::path& path, std::string_view contents) {
   file.finish();
 }
 
+void refuse_url(const fs::path& path) {
+  // Python's paths squeeze the two slashes into one.
+  const std::string& text = path.native();
+  const auto slash = text.find('/');
+  if (slash == text.npos || slash < 2 || text[slash - 1] != ':') return;
+  if (std::isalpha(static_cast<unsigned char>(text[0])) == 0) return;
+  fail(Kind::Unfit, text, " is a URL, and Shoal uses only file systems; give the path where that store is mounted, or ",
+       "put ./ before a local name");
+}
+
+bool is_plain_name(std::string_view name) {
+  return !name.empty() && name != "." && name != ".." && name.find_first_of(std::string_view("/\0", 2)) == name.npos;
+}
+
 bool is_present(const fs::path& path) {
-  if (::access(path.c_str(), F_OK) == 0) return true;
-  if (!means_absent(errno)) refused("reach", path);
-  return false;
+  const auto reaches = [&] {
+    if (::access(path.c_str(), F_OK) == 0) return true;
+    if (!means_absent(errno)) refused("reach", path);
+    return false;
+  };
+  const auto deadline = std::chrono::steady_clock::now() + kLongestStaleness;
+  for (bool first = true; !reaches(); first = false) {
+    // The stale answer may have been forgotten between the two looks.
+    if (!is_hidden(path)) return reaches();
+    if (std::chrono::steady_clock::now() > deadline) {
+      fail(Kind::System, "the file system lists ", path.string(), " but has not found it for ",
+           kLongestStaleness.count(), " s; on NFS, mount it with lookupcache=positive");
+    }
+    if (!first) std::this_thread::sleep_for(kStaleInterval);
+  }
+  return true;
 }
 
 std::vector<std::string> list_folder(const fs::path& folder) {
   std::vector<std::string> names;
+  if (!is_present(folder)) return names;
   std::error_code error;
   for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
     names.push_back(entry->path().filename());

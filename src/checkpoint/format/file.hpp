@@ -42,7 +42,14 @@ std::string read_file(const fs::path& path, std::int64_t max_bytes);
 /// Makes a new file with durable contents.
 void write_file(const fs::path& path, std::string_view contents);
 
-/// Whether a path leads anywhere. Not being allowed to look is an error, not a no.
+/// Throws for a path such as s3://bucket/run, which would otherwise name a local folder called "s3:".
+void refuse_url(const fs::path& path);
+/// Whether the name can only mean an entry of the folder that it is joined to.
+bool is_plain_name(std::string_view name);
+
+/// Whether a path leads anywhere. Not being allowed to look is an error, not a no. NFS remembers for up to a minute
+/// that a name was not found, so a no is checked against the folder's listing, and one that is out of date is waited
+/// out. To watch for a file that another host will make, list the folder instead: that leaves nothing to remember.
 bool is_present(const fs::path& path);
 /// The names in a folder, sorted; none if it does not exist.
 std::vector<std::string> list_folder(const fs::path& folder);

@@ -104,6 +104,7 @@ void prune(const fs::path& root, int keep_last) {
 }  // namespace
 
 std::string find_checkpoint(const fs::path& path) {
+  refuse_url(path);
   if (const auto numbered = list_numbered(path); !numbered.empty()) return numbered.rbegin()->second;
   if (is_one_checkpoint(path)) return "";
   std::error_code ignored;
@@ -124,6 +125,11 @@ std::string read_manifest_text(const fs::path& folder) { return read_file(folder
 
 Checkpoint open_checkpoint(const fs::path& folder, std::string_view manifest_text) {
   return {folder, reading(folder / kManifestName, [&] { return parse_manifest(manifest_text); })};
+}
+
+Checkpoint open_newest(const fs::path& path) {
+  const fs::path folder = checkpoint_folder(path, find_checkpoint(path));
+  return open_checkpoint(folder, read_manifest_text(folder));
 }
 
 std::string begin_draft(const fs::path& root) {

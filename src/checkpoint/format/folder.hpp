@@ -20,6 +20,7 @@ fs::path checkpoint_folder(const fs::path& path, const std::string& name);
 
 std::string read_manifest_text(const fs::path& folder);
 Checkpoint open_checkpoint(const fs::path& folder, std::string_view manifest_text);
+Checkpoint open_newest(const fs::path& path);
 
 /// Deletes what earlier saves left unfinished, makes a draft and returns its name.
 std::string begin_draft(const fs::path& root);

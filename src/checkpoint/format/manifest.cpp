@@ -63,6 +63,7 @@ StoredTensor parse_stored_tensor(const Json& entry, const Manifest& manifest) {
   StoredTensor tensor{.type = read_type(entry)};
   for (const Json& name : as_array(member(entry, "names"), "names")) tensor.names.push_back(as_string(name, "a name"));
   if (tensor.names.empty()) fail(Kind::Damaged, "a tensor has no name");
+  tensor.type.element_bytes();
   std::vector<Range> ranges;
   for (const Json& piece : as_array(member(entry, "pieces"), "pieces")) {
     ranges.push_back(tensor.pieces.emplace_back(parse_piece(piece, tensor, manifest)).range);
@@ -89,6 +90,11 @@ void check_disjoint(const Manifest& manifest) {
 
 }  // namespace
 
+const StoredTensor* Manifest::find(std::string_view name) const {
+  const auto found = std::ranges::find_if(tensors, [&](const StoredTensor& tensor) { return tensor.names[0] == name; });
+  return found == tensors.end() ? nullptr : &*found;
+}
+
 std::string rank_file_name(int rank, std::string_view extension) {
   const std::string digits = std::to_string(rank);
   return concat("rank-", std::string(5 - std::min<std::size_t>(digits.size(), 5), '0'), digits, extension);
@@ -102,6 +108,11 @@ std::optional<std::string_view> common_name(std::string_view name) {
   const auto slash = name.find('/', kOwnPrefix.size());
   if (!name.starts_with(kOwnPrefix) || slash == name.npos) return std::nullopt;
   return name.substr(slash + 1);
+}
+
+std::string name_in_model(const StoredTensor& stored) {
+  const std::string_view name = common_name(stored.names[0]).value_or(stored.names[0]);
+  return std::string(name.substr(name.find('/') + 1));
 }
 
 void seal_manifest(std::string& text) {

@@ -18,6 +18,8 @@ inline constexpr const char* kManifestName = "manifest.json";
 
 /// The names under which a job's state is stored.
 inline constexpr std::string_view kModelPrefix = "model/";
+inline constexpr std::string_view kFrozenPrefix = "frozen/";
+inline constexpr const char* kExportName = "export";
 inline constexpr const char* kExtraName = "extra";
 inline constexpr const char* kConfigName = "config";
 
@@ -51,6 +53,8 @@ struct Manifest {
   std::vector<StoredTensor> tensors;
 
   std::int64_t blocks_in(const StoredFile& file) const { return (file.bytes + block_bytes - 1) / block_bytes; }
+  /// By its first name. Null if there is none.
+  const StoredTensor* find(std::string_view name) const;
 };
 
 /// Such as rank-00003.safetensors.
@@ -59,6 +63,8 @@ std::string rank_file_name(int rank, std::string_view extension = ".safetensors"
 std::string own_name(int rank, const std::string& name);
 /// The reverse of own_name(), or nothing for any other name.
 std::optional<std::string_view> common_name(std::string_view name);
+/// What the model calls a stored tensor or sample of its own.
+std::string name_in_model(const StoredTensor& stored);
 
 std::string print_manifest(const Manifest& manifest);
 /// Checks the version, the manifest's own checksum, and that all pieces lie inside their files and tile their tensors.

@@ -25,16 +25,25 @@ std::string_view guess_other_format(std::string_view start) {
 }
 
 fs::path find_weights(const fs::path& path) {
+  refuse_url(path);
   if (!is_present(path)) fail(Kind::NotFound, path.string(), " does not exist");
   std::error_code ignored;
   if (!fs::is_directory(path, ignored)) return path;
-  for (const char* name : {"model.safetensors", "model.safetensors.index.json"}) {
+  for (const char* name : {kWeightsName, kIndexName}) {
     if (is_present(path / name)) return path / name;
   }
-  fail(Kind::NotFound, path.string(), " holds neither model.safetensors nor model.safetensors.index.json");
+  const bool pickled = is_present(path / "pytorch_model.bin") || is_present(path / "pytorch_model.bin.index.json");
+  const char* advice = pickled ? "; Shoal reads no pickled weights, so convert them with save_pretrained"
+                               : "; for weights under another name, give the path of their file or index";
+  fail(Kind::NotFound, path.string(), " holds neither ", kWeightsName, " nor ", kIndexName, advice);
 }
 
 }  // namespace
+
+std::string with_zeros_for_digits(std::string name) {
+  for (char& character : name) character = character > '0' && character <= '9' ? '0' : character;
+  return name;
+}
 
 std::string make_header(std::vector<HeaderEntry>& entries) {
   Json header{{"__metadata__", {{"format", "pt"}}}};
@@ -68,8 +77,9 @@ std::vector<HeaderEntry> parse_header(std::string_view json, std::int64_t file_b
     const TensorType type = read_type(value);
     const auto& offsets = as_array(member(value, "data_offsets"), "data_offsets");
     if (offsets.size() != 2) fail(Kind::Damaged, name, " does not have two offsets");
-    const Range range{as_size(offsets[0], "an offset"), type.bytes()};
-    if (as_size(offsets[1], "an offset") != range.end()) {
+    const auto first = as_size(offsets[0], "an offset");
+    const Range range{first, as_size(offsets[1], "an offset") - first};
+    if (range.count < 0 || (type.is_known() && range.count != type.bytes())) {
       fail(Kind::Damaged, "the offsets of ", name, " do not fit its shape");
     }
     if (data_start + range.end() > file_bytes) fail(Kind::Damaged, "it is truncated before the end of ", name);
@@ -80,7 +90,7 @@ std::vector<HeaderEntry> parse_header(std::string_view json, std::int64_t file_b
   return entries;
 }
 
-std::vector<HeaderEntry> read_header(const File& file) {
+std::string read_header_text(const File& file) {
   char start[kLengthBytes];
   file.read(0, start, kLengthBytes);
   const auto length = std::bit_cast<std::uint64_t>(start);
@@ -94,7 +104,12 @@ std::vector<HeaderEntry> read_header(const File& file) {
   }
   std::string json(length, '\0');
   file.read(kLengthBytes, json.data(), std::ssize(json));
-  return reading(file.path(), [&] { return parse_header(json, file_bytes); });
+  return json;
+}
+
+std::vector<HeaderEntry> read_header(const File& file) {
+  const std::string json = read_header_text(file);
+  return reading(file.path(), [&] { return parse_header(json, file.size()); });
 }
 
 std::map<std::string, std::string> parse_index(std::string_view json) {
@@ -102,7 +117,7 @@ std::map<std::string, std::string> parse_index(std::string_view json) {
   std::map<std::string, std::string> files;
   for (const auto& [name, value] : as_object(member(index, "weight_map"), "weight_map")) {
     const std::string& file = as_string(value, "a file name");
-    if (file.empty() || file == "." || file == ".." || file.find_first_of(std::string_view("/\0", 2)) != file.npos) {
+    if (!is_plain_name(file)) {
       fail(Kind::Damaged, "the file of ", name, " is not in the index's own folder");
     }
     files.emplace(name, file);

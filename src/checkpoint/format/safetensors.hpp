@@ -15,6 +15,15 @@ namespace shoal::checkpoint {
 /// The limit of the safetensors library. It also bounds an index.
 inline constexpr std::int64_t kMaxHeaderBytes = 100'000'000;
 
+inline constexpr const char* kWeightsName = "model.safetensors";
+inline constexpr const char* kIndexName = "model.safetensors.index.json";
+inline constexpr const char* kAdapterName = "adapter_model.safetensors";
+/// The files of a distributed save_pretrained.
+inline constexpr const char* kScatteredPattern = "shard-00000-model-00000-of-00000.safetensors";
+
+/// For comparing the name of a numbered part with a pattern.
+std::string with_zeros_for_digits(std::string name);
+
 struct HeaderEntry {
   std::string name;
   TensorType type;
@@ -25,8 +34,9 @@ struct HeaderEntry {
 /// Sets each entry's offset, so that its elements are aligned, and returns the bytes that begin the file.
 std::string make_header(std::vector<HeaderEntry>& entries);
 
-/// Parses and checks the JSON header of a file of `file_bytes`.
+/// Parses and checks the JSON header of a file of `file_bytes`. An entry's dtype need not be known.
 std::vector<HeaderEntry> parse_header(std::string_view json, std::int64_t file_bytes);
+std::string read_header_text(const File& file);
 std::vector<HeaderEntry> read_header(const File& file);
 
 /// Parses a Hugging Face index: for each tensor, the name of its file in the index's own folder.

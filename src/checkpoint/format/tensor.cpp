@@ -5,8 +5,10 @@
 #include "checkpoint/format/fail.hpp"
 
 namespace shoal::checkpoint {
+namespace {
 
-std::int64_t TensorType::element_bytes() const {
+/// Zero for a dtype that is not known.
+int width_of(std::string_view dtype) {
   // C32 and C128 are Shoal's own: safetensors has no name for them.
   static constexpr std::pair<std::string_view, int> kSizes[] = {
       {"F32", 4},     {"BF16", 2},    {"F16", 2},         {"F64", 8},         {"BOOL", 1}, {"U8", 1},  {"I8", 1},
@@ -15,12 +17,21 @@ std::int64_t TensorType::element_bytes() const {
   for (const auto& [name, bytes] : kSizes) {
     if (name == dtype) return bytes;
   }
+  return 0;
+}
+
+}  // namespace
+
+bool TensorType::is_known() const { return width_of(dtype) > 0; }
+
+std::int64_t TensorType::element_bytes() const {
+  if (const int width = width_of(dtype); width > 0) return width;
   fail(Kind::Unfit, "the dtype ", dtype.substr(0, 32), " is not supported");
 }
 
 std::int64_t TensorType::elements() const {
   if (shape.size() > kMaxDimensions) fail(Kind::Damaged, "a shape has over ", kMaxDimensions, " dimensions");
-  const auto limit = kMaxBytes / element_bytes();
+  const auto limit = kMaxBytes / std::max(width_of(dtype), 1);
   std::int64_t product = 1;
   bool empty = false;
   for (const auto size : shape) {

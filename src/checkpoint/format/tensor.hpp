@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -19,7 +20,8 @@ struct TensorType {
   std::string dtype;
   Shape shape;
 
-  /// These throw for a dtype that is not known, or a shape beyond the limits.
+  bool is_known() const;
+  /// These throw for a shape beyond the limits, and sizes in bytes also for a dtype that is not known.
   std::int64_t element_bytes() const;
   std::int64_t elements() const;
   std::int64_t bytes() const { return elements() * element_bytes(); }
@@ -42,6 +44,9 @@ inline Range intersect(Range a, Range b) {
   const auto first = std::max(a.first, b.first);
   return {first, std::max<std::int64_t>(std::min(a.end(), b.end()) - first, 0)};
 }
+
+/// Receives the bytes that start `done` bytes into what was asked for. They are whole elements.
+using Sink = std::function<void(std::int64_t done, std::string_view bytes)>;
 
 /// Whether every index below `total` lies in exactly one of the ranges, and no other index in any.
 bool tiles(std::vector<Range> ranges, std::int64_t total);

@@ -6,9 +6,11 @@
 #include <unordered_map>
 
 #include "checkpoint/format/manifest.hpp"
+#include "checkpoint/frozen.hpp"
 #include "checkpoint/load.hpp"
 #include "checkpoint/nn/optimizers.hpp"
 #include "checkpoint/nn/values.hpp"
+#include "checkpoint/pretrained.hpp"
 #include "checkpoint/save.hpp"
 
 namespace shoal::checkpoint {
@@ -44,9 +46,11 @@ JobState describe_job(const ShardedModel& model, const Optimizers& optimizers) {
   return state;
 }
 
-Describe describe_for_save(const ShardedModel& model, const Optimizers& optimizers, const Extra& extra) {
+Describe describe_for_save(const ShardedModel& model, const Optimizers& optimizers, const Extra& extra,
+                           const SaveOptions& options) {
   return [&] {
     JobState state = describe_job(model, optimizers);
+    if (options.trainable_only) leave_out_frozen(state, {});
     if (extra.empty()) return state;
     c10::impl::GenericDict dict(c10::StringType::get(), c10::AnyType::get());
     for (const auto& [key, value] : extra) dict.insert(key, value);
@@ -73,14 +77,14 @@ namespace shoal {
 void save(const std::filesystem::path& path, const ShardedModel& model, const Optimizers& optimizers,
           const Extra& extra, const SaveOptions& options) {
   using namespace checkpoint;
-  save_state(ranks_of(model), path, describe_for_save(model, optimizers, extra), options.keep_last);
+  save_state(ranks_of(model), path, describe_for_save(model, optimizers, extra, options), options.keep_last);
 }
 
 PendingSave async_save(const std::filesystem::path& path, const ShardedModel& model, const Optimizers& optimizers,
                        const Extra& extra, const SaveOptions& options) {
   using namespace checkpoint;
-  return PendingSave(
-      start_saving_state(ranks_of(model), path, describe_for_save(model, optimizers, extra), options.keep_last));
+  return PendingSave(start_saving_state(ranks_of(model), path, describe_for_save(model, optimizers, extra, options),
+                                        options.keep_last));
 }
 
 Extra load(const std::filesystem::path& path, const ShardedModel& model, const Optimizers& optimizers) {
@@ -102,6 +106,7 @@ Extra load(const std::filesystem::path& path, const ShardedModel& model, const O
     }
   };
   steps.install = [&] {
+    model.zero_grad();
     for (const auto& install : installers) install();
   };
   load_state(ranks_of(model), path, steps);
@@ -112,7 +117,8 @@ std::vector<std::string> load_pretrained(const std::filesystem::path& path, cons
                                          const std::string& prefix) {
   using namespace checkpoint;
   model.reshard();
-  return load_weights(ranks_of(model), path, prefix, {.describe = [&] { return describe_job(model, {}); }});
+  return load_weights(ranks_of(model), {.paths = {path}, .prefix = prefix},
+                      {.describe = [&] { return describe_job(model, {}); }, .install = [&] { model.zero_grad(); }});
 }
 
 }  // namespace shoal

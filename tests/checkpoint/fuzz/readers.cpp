@@ -1,12 +1,14 @@
-// A libFuzzer target for the readers of manifests, safetensors headers and Hugging Face indexes. Each must throw a
-// CheckpointError, or return something that is safe to read by.
+// A libFuzzer target for the readers of manifests, safetensors headers, Hugging Face indexes and recipes. Each must
+// throw a CheckpointError, or return something that is safe to read by.
 
+#include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 #include <string>
 #include <string_view>
 
 #include "checkpoint/format/manifest.hpp"
+#include "checkpoint/format/recipe_json.hpp"
 #include "checkpoint/format/safetensors.hpp"
 #include "shoal/checkpoint/error.hpp"
 
@@ -48,7 +50,8 @@ void fuzz_header(std::string_view input) {
   const std::int64_t data_start = 8 + std::ssize(input) - 1;
   const std::int64_t file_bytes = data_start + static_cast<unsigned char>(input[0]);
   for (const HeaderEntry& entry : parse_header(input.substr(1), file_bytes)) {
-    require(entry.offset >= data_start && entry.offset + entry.type.bytes() <= file_bytes);
+    require(entry.offset >= data_start &&
+            entry.offset + (entry.type.is_known() ? entry.type.bytes() : 0) <= file_bytes);
   }
 }
 
@@ -56,11 +59,28 @@ void fuzz_index(std::string_view input) {
   for (const auto& [name, file] : parse_index(input)) require((fs::path("folder") / file).parent_path() == "folder");
 }
 
+void fuzz_recipe(std::string_view input) {
+  const Recipe recipe = parse_recipe(parse_json(input));
+  const ReadSource read = [&](const std::string& name, Range range, char* destination) {
+    const auto holds = [&](const Recipe* source) {
+      return source->source == name && range.end() <= source->elements();
+    };
+    const auto sources = recipe.sources();
+    require(range.first >= 0 && std::any_of(sources.begin(), sources.end(), holds));
+    std::fill_n(destination, range.count * 2, 'x');
+  };
+  const auto first = recipe.elements() / 3;
+  assemble(recipe, intersect({first, 500}, {0, recipe.elements()}), 2, read, [](auto, auto) {});
+}
+
 }  // namespace
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   if (size == 0) return 0;
-  const auto reader = data[0] == 'M' ? fuzz_manifest : data[0] == 'I' ? fuzz_index : fuzz_header;
+  const auto reader = data[0] == 'M'   ? fuzz_manifest
+                      : data[0] == 'I' ? fuzz_index
+                      : data[0] == 'R' ? fuzz_recipe
+                                       : fuzz_header;
   try {
     reader({reinterpret_cast<const char*>(data) + 1, size - 1});
   } catch (const shoal::CheckpointError&) {

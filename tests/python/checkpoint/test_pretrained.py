@@ -1,10 +1,16 @@
+import math
+import os
+
 import pytest
 import safetensors.torch
 import torch
 import transformers
 from checkpoint_jobs import Net, make_job, spread, weights
+from families import assert_same_tensors, randomised, sharded_on_meta, tensors_of
+from tiny_models import tiny_config
 from torch import nn
 from torch.testing import assert_close
+from transformers.distributed import DistributedConfig
 
 import shoal
 from harness import run
@@ -16,14 +22,6 @@ MODELS = {
     "rotary": (transformers.LlamaForCausalLM, transformers.LlamaConfig(**SIZES, intermediate_size=5)),
     "encoder": (transformers.BertForMaskedLM, transformers.BertConfig(**SIZES, intermediate_size=5)),
 }
-
-
-def sharded_on_meta(kind, config, **options):
-    with torch.device("meta"):
-        model = kind(config)
-    for block in [module for module in model.modules() if type(module).__name__ in model._no_split_modules]:
-        shoal.fully_shard(block, **options)
-    return shoal.fully_shard(model, **options).eval()
 
 
 @pytest.mark.parametrize(
@@ -112,3 +110,28 @@ def test_a_plain_meta_model_keeps_its_ties_and_a_buffer_without_values_is_named(
     assert isinstance(held_by_optimizer, nn.Parameter) and torch.equal(weights(model), weights(reference))
     with pytest.raises(ValueError, match="first.mask is on the meta device and is not persistent"):
         shoal.load(tmp_path, masked)
+
+
+@pytest.mark.parametrize("layout", [{"fsdp_size": 3}, {"tp_size": 2, "fsdp_size": 2}])
+def test_the_files_of_a_distributed_save_pretrained_load_in_any_job(tmp_path, layout):
+    kind = transformers.MixtralForCausalLM
+    config = tiny_config(kind)
+    config.vocab_size, config.num_local_experts = 100, 6
+    (reference := randomised(kind(config))).save_pretrained(tmp_path / "whole")
+    size = math.prod(layout.values())
+
+    def first(rank):
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+        model = kind.from_pretrained(tmp_path / "whole", distributed_config=DistributedConfig(**layout))
+        model.save_pretrained(tmp_path / "in", distributed_checkpoint=True)
+
+    def second(rank):
+        model = sharded_on_meta(kind, config)
+        assert shoal.load_pretrained(tmp_path / "in", model) == []
+        assert_same_tensors(tensors_of(model), tensors_of(reference))
+
+    run(first, size, backend="gloo")
+    run(second, 2)
+    min((tmp_path / "in").glob("shard-*")).unlink()
+    with pytest.raises(shoal.CheckpointError, match="its blocks overlap or leave a gap"):
+        shoal.load_pretrained(tmp_path / "in", kind(config))

@@ -1,0 +1,120 @@
+"""Values for the tensors that no file gives, from the model's own initialiser, run on a skeleton."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from shoal.checkpoint._hugging_face._skeleton import Skeleton, is_pretrained
+from shoal.checkpoint._model import Held, accelerator_of, local, named_modules
+
+# An attribute of a module: the keys of its tensors that Shoal initialised.
+_MARK = "_shoal_initialised"
+
+
+@contextlib.contextmanager
+def drawing_from(random_state: torch.Tensor) -> Iterator[None]:
+    """The job's own generator stays where it is."""
+    with torch.random.fork_rng(devices=[]):
+        torch.set_rng_state(random_state)
+        yield
+
+
+def compute(
+    skeleton: Skeleton, wanted: list[str], initialise: Callable[[], None] | None = None
+) -> dict[str, torch.Tensor]:
+    """The whole values of some of the skeleton's tensors, by their names in the model."""
+    values = _try_to_compute(skeleton, wanted, initialise)
+    if unfilled := [name for name in wanted if name not in values]:
+        raise ValueError(
+            f"the files do not give {unfilled[0]}, and neither does the model's initialiser. Give it values in "
+            "_init_weights, or load a model without it"
+        )
+    return {name: value for key, value in values.items() for name in skeleton.names[key]}
+
+
+def put(model: nn.Module, held: list[Held], values: dict[str, torch.Tensor]) -> None:
+    """Copies this rank's part of each whole value into the model."""
+    for item in held:
+        for names, _, first, length, offset in item.parts:
+            if (whole := next((values[name] for name in names if name in values), None)) is None:
+                continue
+            target = local(item.tensor, item.name).detach()
+            if target.is_contiguous():
+                target.view(-1)[offset : offset + length].copy_(whole.detach().reshape(-1)[first : first + length])
+            else:
+                target.copy_(whole.detach().reshape(-1)[first : first + length].view(target.shape))
+    for prefix, module in named_modules(model):
+        if keys := {key for key in module._parameters if prefix + key in values}:
+            vars(module)[_MARK] = keys
+
+
+def initialised_names(model: nn.Module) -> set[str]:
+    return {prefix + key for prefix, module in named_modules(model) for key in vars(module).get(_MARK, ())}
+
+
+def fill_buffers(model: nn.Module, held: list[Held]) -> None:
+    """Gives values to the Hugging Face buffers on the meta device that are not persistent, such as rotary tables."""
+    blanks = {
+        prefix + key: (module, key)
+        for prefix, module in named_modules(model)
+        for key in module._non_persistent_buffers_set
+        if (buffer := module._buffers.get(key)) is not None and buffer.is_meta
+    }
+    if not blanks or not any(map(is_pretrained, model.modules())):
+        return
+    device = accelerator_of(held) or torch.device("cpu")
+    with torch.random.fork_rng(devices=[]):
+        values = _try_to_compute(Skeleton(model, held), list(blanks), None)
+    for name, value in values.items():
+        module, key = blanks[name]
+        module._buffers[key] = value.to(device)
+
+
+def _try_to_compute(
+    skeleton: Skeleton, wanted: list[str], initialise: Callable[[], None] | None
+) -> dict[str, torch.Tensor]:
+    """Only the wanted tensors get memory. Those that the initialiser leaves blank are not in the result."""
+    if not wanted:
+        return {}
+    for tensor in skeleton.tensors.values():
+        vars(tensor)["_is_hf_initialized"] = True
+    blanks: dict[torch.Tensor, torch.Tensor] = {}
+    for name in wanted:
+        module, key = skeleton.places[name]
+        if (old := getattr(module, key)).is_meta:
+            setattr(module, key, blanks.setdefault(old, _blank_like(old)))
+    versions = {blank: blank._version for blank in blanks.values()}
+    with torch.no_grad(), torch.device("cpu"):
+        if initialise is None:
+            _initialise(skeleton.root, None, {skeleton.places[name][0] for name in wanted})
+        else:
+            initialise()
+    values = {name: getattr(*skeleton.places[name]) for name in wanted}
+    return {name: value.detach() for name, value in values.items() if _is_filled(value, versions.get(value))}
+
+
+def _initialise(module: nn.Module, model: Any, owners: set[nn.Module]) -> bool:
+    """Children first, as transformers does, since a module may set the tensors of those inside it."""
+    model = module if is_pretrained(module) else model
+    below = [_initialise(child, model, owners) for child in module.children()]
+    matters = module in owners or any(below)
+    if matters and model is not None:
+        model._init_weights(module)
+    return matters
+
+
+def _blank_like(tensor: torch.Tensor) -> torch.Tensor:
+    is_inexact = tensor.is_floating_point() or tensor.is_complex()
+    blank = torch.full(tensor.shape, torch.nan if is_inexact else 0, dtype=tensor.dtype, device="cpu")
+    return nn.Parameter(blank, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else blank
+
+
+def _is_filled(value: torch.Tensor, blank_version: int | None) -> bool:
+    if value.is_meta:
+        return False
+    if value.is_floating_point() or value.is_complex():
+        return not value.isnan().any()
+    return value._version != blank_version or value.numel() == 0 or bool(value.any())

@@ -1,0 +1,97 @@
+"""The steps of a load that the C++ side calls back."""
+
+import random
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from shoal._C import checkpoint as native
+from shoal.checkpoint import _model, _optimizer, _overrides, _ties, _values
+from shoal.checkpoint._errors import CheckpointError
+from shoal.checkpoint._hugging_face import _initial_values, _origin
+
+_DOCUMENTS = ("extra", "modules", "state_dict", "origin", "random/python")
+
+
+class Loading:
+    """What every load does to the model. The steps come in this order, and only the last changes what it computes."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._given = self._model = model
+        self._held: list[_model.Held] = []
+        self._ties: dict[str, _ties.Tie] = {}
+
+    def steps(self) -> native.LoadSteps:
+        return native.LoadSteps(self.describe, self.untie, self.allocate, self.accept, self.install)
+
+    def describe(self) -> native.JobState:
+        self._model = _model.unwrap(self._given)
+        self._held = _model.held_tensors(self._model)
+        # DDP would not reduce the gradient of a parameter that came after it.
+        in_ddp = any(isinstance(module, nn.parallel.DistributedDataParallel) for module in self._given.modules())
+        self._ties = {} if in_ddp else _ties.separable_ties(self._model, self._held)
+        state = self._describe_held()
+        state.separable = set(self._ties)
+        return state
+
+    def untie(self, names: set[str]) -> None:
+        _ties.untie(self._model, {name: self._ties[name] for name in names & set(self._ties)})
+
+    def allocate(self) -> None:
+        _initial_values.fill_buffers(self._model, self._held)
+        _model.allocate(self._model)
+
+    def accept(self, loaded: native.Loaded) -> None:
+        """Decodes and checks what a checkpoint holds beside the model's tensors."""
+
+    def install(self) -> None:
+        _model.forget_gradients(self._model)
+
+    def _describe_held(self) -> native.JobState:
+        return native.JobState([item.describe() for item in self._held], [], {}, None)
+
+
+class CheckpointLoading(Loading):
+    def __init__(self, model: nn.Module, optimizer: _optimizer.Optimizers) -> None:
+        super().__init__(model)
+        self._optimizer = optimizer
+        self._installers: list[Callable[[], None]] = []
+        self._values: dict[str, Any] = {}
+        self._entries: dict[str, Any] = {}
+
+    @property
+    def extra(self) -> dict[str, Any]:
+        return dict(self._values.get("extra", {}))
+
+    def accept(self, loaded: native.Loaded) -> None:
+        self._values = {name: _values.decode(saved.text, saved.tensors) for name, saved in loaded.documents.items()}
+        if missing := _model.stateful_modules(self._model).keys() - self._values.get("modules", {}).keys():
+            raise CheckpointError(f"the checkpoint has no extra state for the module {min(missing)!r}")
+        self._entries = loaded.resized | self._values.get("state_dict", {})
+        _overrides.check_places(self._model, self._entries)
+        pairs = zip(_optimizer.listed(self._optimizer), loaded.optimizers, strict=True)
+        self._installers = [_optimizer.prepare(optimizer, state, self._held) for optimizer, state in pairs]
+
+    def install(self) -> None:
+        super().install()
+        for name, module in _model.stateful_modules(self._model).items():
+            module.set_extra_state(self._values["modules"][name])
+        _overrides.replay(self._model, self._held, self._entries)
+        _origin.restore(self._model, self._values.get("origin", {}))
+        for install in self._installers:
+            install()
+        generators = self._values.get("random/python", {}) if self._installers else {}
+        if "random" in generators:
+            random.setstate(generators["random"])
+        if "numpy" in generators:
+            import numpy
+
+            numpy.random.set_state(generators["numpy"])
+
+    def _describe_held(self) -> native.JobState:
+        held, resizable = self._held, _overrides.resizable_buffers(self._model)
+        tensors = [item.describe(resizable=item.name in resizable) for item in held]
+        optimizers = [_optimizer.describe(one, held, with_values=False) for one in _optimizer.listed(self._optimizer)]
+        wanted = dict.fromkeys(_DOCUMENTS, native.Document("", []))
+        return native.JobState(tensors, optimizers, wanted, _model.accelerator_of(held))

@@ -1,0 +1,166 @@
+"""Modules whose state dict is more than their parameters and buffers, through an override or a hook.
+
+A *foreign* entry of a state dict is one that is neither a parameter, a buffer, a copy of one, nor extra state. A
+checkpoint carries these beside the tensors, and a load hands them back to the module's own load_state_dict.
+"""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves
+
+from shoal.checkpoint._errors import CheckpointError
+from shoal.checkpoint._model import Held, clean, named_modules, stateful_modules
+
+_SAVING = ("state_dict", "_save_to_state_dict", "_state_dict_pre_hooks", "_state_dict_hooks")
+_LOADING = ("load_state_dict", "_load_from_state_dict", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+# Their overrides and hooks deal with sharding, wrappers' names and old files, none of which a checkpoint needs.
+_UNDERSTOOD = (
+    "shoal.",
+    "torch._dynamo.",
+    "torch.distributed.algorithms._checkpoint.",
+    "torch.distributed.fsdp._fully_shard.",
+    "torch.nn.modules.",
+)
+
+
+def foreign_entries(model: nn.Module, held: list[Held]) -> dict[str, Any]:
+    entries = {}
+    known = _Known(model, held)
+    for prefix, module in _outermost(model, _SAVING):
+        for key, value in _state_dict(module).items():
+            if not known.holds(name := clean(prefix + key), value):
+                entries[name] = value
+    return entries
+
+
+def resizable_buffers(model: nn.Module) -> set[str]:
+    """Observers and the like give their buffers the shape that they are loaded with."""
+    return {
+        prefix + key
+        for prefix, module in named_modules(model)
+        if module._buffers and _customises(module, ("_load_from_state_dict", "_load_state_dict_pre_hooks"))
+        for key, buffer in module._buffers.items()
+        if not isinstance(buffer, DTensor)
+    }
+
+
+def check_places(model: nn.Module, entries: Mapping[str, Any]) -> None:
+    prefixes = tuple(clean(prefix) for prefix, _ in _outermost(model, _SAVING + _LOADING))
+    if homeless := [name for name in entries if not name.startswith(prefixes)]:
+        raise CheckpointError(f"the checkpoint does not fit the model: {homeless[0]} is there but not in the model")
+
+
+def replay(model: nn.Module, held: list[Held], entries: Mapping[str, Any]) -> None:
+    """Loads each such module's state dict into it, with the saved `entries`, once its tensors are in place."""
+    known = _Known(model, held)
+    for prefix, module in _outermost(model, _SAVING + _LOADING):
+        state, start = _state_dict(module), clean(prefix)
+        before = dict(state)
+        saved = {name.removeprefix(start): value for name, value in entries.items() if name.startswith(start)}
+        for key, value in before.items():
+            name = start + clean(key)
+            if clean(key) in saved:
+                state[key] = saved.pop(clean(key))
+            elif (original := known.original_of(name, value)) is not None:
+                state[key] = original
+            elif not known.holds(name, value):
+                warnings.warn(f"the checkpoint does not hold {name}, so the model keeps its own", stacklevel=2)
+        state.update(saved)
+        # A state dict may leave out tensors on purpose, such as frozen ones.
+        lenient = {"strict", "kwargs"} & set(inspect.signature(module.load_state_dict).parameters)
+        outcome = module.load_state_dict(state, strict=False) if lenient else module.load_state_dict(state)
+        for key in getattr(outcome, "unexpected_keys", ()):
+            if key in state and not _has_same_tensors(state[key], before.get(key)):
+                raise CheckpointError(
+                    f"{type(module).__name__} saves {start}{key}, but its load_state_dict does not take it back, so "
+                    "the model is only partly loaded"
+                )
+
+
+class _Known:
+    """What a checkpoint holds of a model in any case."""
+
+    def __init__(self, model: nn.Module, held: list[Held]) -> None:
+        self._named = {name: item for item in held for part in item.parts for name in part.names}
+        self._addresses = {_address(item.tensor) for item in held}
+        self._flat = tuple(f".{name}" for name, item in self._named.items() if item.is_flat)
+        self._extra = {f"{name}._extra_state".removeprefix(".") for name in stateful_modules(model)}
+
+    def holds(self, name: str, value: Any) -> bool:
+        if name in self._extra:
+            return True
+        # The engine cuts these anew from a flat shard, so only the name tells them, perhaps under another prefix.
+        if isinstance(value, DTensor) and f".{name}".endswith(self._flat):
+            return True
+        return _is_dense(value) and (_address(value) in self._addresses or self.original_of(name, value) is not None)
+
+    def original_of(self, name: str, value: Any) -> torch.Tensor | None:
+        """The tensor of that name, if `value` is the same or a copy in some dtype."""
+        item = self._named.get(name)
+        if item is None or item.is_flat or not _is_dense(value):
+            return None
+        ours, theirs = _local(item.tensor), _local(value)
+        if _address(ours) == _address(theirs):
+            return item.tensor.detach()
+        if isinstance(value, DTensor) != isinstance(item.tensor, DTensor) or ours.is_meta or theirs.is_meta:
+            return None
+        return item.tensor.detach() if torch.equal(ours.to(theirs), theirs) else None
+
+
+def _state_dict(module: nn.Module) -> dict[str, Any]:
+    state = module.state_dict()
+    if not isinstance(state, dict) or not all(isinstance(key, str) for key in state):
+        raise TypeError(f"the state_dict() of {type(module).__name__} is not a dict with strings for keys")
+    return state
+
+
+def _outermost(module: nn.Module, places: tuple[str, ...], prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    if _customises(module, places):
+        yield prefix, module
+        return
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from _outermost(child, places, f"{prefix}{name}.")
+
+
+def _customises(module: nn.Module, places: tuple[str, ...]) -> bool:
+    for place in places:
+        found = getattr(module, place)
+        for function in found.values() if isinstance(found, dict) else [found]:
+            function = getattr(function, "hook", function)
+            while isinstance(function, functools.partial):
+                function = function.func
+            if not (getattr(function, "__module__", None) or "").startswith(_UNDERSTOOD):
+                return True
+    return False
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def _is_dense(value: Any) -> bool:
+    if not isinstance(value, torch.Tensor):
+        return False
+    plain = type(_local(value)).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return plain and value.layout == torch.strided and not value.is_quantized and not value.is_nested
+
+
+def _address(tensor: torch.Tensor) -> object:
+    if not _is_dense(tensor):
+        return id(tensor)
+    inner = _local(tensor)
+    return inner.untyped_storage()._cdata, inner.storage_offset(), inner.shape, inner.stride(), inner.dtype
+
+
+def _has_same_tensors(first: Any, second: Any) -> bool:
+    ours, theirs = ([leaf for leaf in tree_leaves(each) if torch.is_tensor(leaf)] for each in (first, second))
+    pairs = zip(map(_local, ours), map(_local, theirs), strict=False)
+    return len(ours) == len(theirs) and all(torch.equal(a.cpu(), b.cpu()) for a, b in pairs)

@@ -1,0 +1,48 @@
+"""Describes a job for a save."""
+
+import json
+import random
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from shoal._C import checkpoint as native
+from shoal.checkpoint import _model, _optimizer, _overrides
+from shoal.checkpoint._hugging_face import _export, _initial_values, _origin
+from shoal.checkpoint._values import document
+
+
+def describe(
+    model: nn.Module, optimizer: _optimizer.Optimizers, extra: Mapping[str, Any] | None, trainable_only: bool
+) -> native.JobState:
+    model = _model.unwrap(model)
+    held = _model.held_tensors(model)
+    generators = {"random": random.getstate()}
+    if numpy := sys.modules.get("numpy"):
+        generators["numpy"] = numpy.random.get_state(legacy=False)
+    documents = {"random/python": document(generators, "the random state")}
+    if extra is not None:
+        if not isinstance(extra, Mapping):
+            raise TypeError(f"extra must be a dict, not a {type(extra).__name__}")
+        documents["extra"] = document(dict(extra), "extra")
+    if modules := {name: module.get_extra_state() for name, module in _model.stateful_modules(model).items()}:
+        documents["modules"] = document(modules, "get_extra_state")
+    if foreign := _overrides.foreign_entries(model, held):
+        documents["state_dict"] = document(foreign, "the model's state_dict()")
+    if origin := _origin.describe(model):
+        documents["origin"] = document(origin, "the generation config")
+
+    export = _export.plan(model, held, list(foreign))
+    if export.plan is not None:
+        documents["export"] = native.Document(json.dumps(export.plan), [])
+    if export.config is not None and not trainable_only:
+        documents["config"] = native.Document(export.config, [])
+
+    optimizers = [_optimizer.describe(one, held, with_values=True) for one in _optimizer.listed(optimizer)]
+    state = native.JobState([item.describe() for item in held], optimizers, documents, _model.accelerator_of(held))
+    if trainable_only:
+        # No published file could give these back.
+        state.leave_out_frozen(export.adapter_names | _initial_values.initialised_names(model))
+    return state

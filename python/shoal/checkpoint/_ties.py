@@ -1,0 +1,116 @@
+"""Undoes a tie that a Hugging Face model makes by default, for files that hold two different tensors."""
+
+import copy
+import gc
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed.fsdp as fsdp2
+from torch import nn
+from torch.distributed.tensor import DTensor, Replicate
+
+from shoal import fsdp
+from shoal.checkpoint._hugging_face._skeleton import base_layer, is_pretrained
+from shoal.checkpoint._model import Held, local, named_modules, without_wrappers
+from shoal.fsdp._checkpointing import allocate_shards
+
+
+class Tie(NamedTuple):
+    """The parameter `key` of `owner`, which is the tensor of `item`."""
+
+    owner: nn.Module
+    key: str
+    item: Held
+    # The models' records of their ties that list it, each with its name there.
+    records: list[tuple[dict[str, str], str]]
+
+
+def separable_ties(model: nn.Module, held: list[Held]) -> dict[str, Tie]:
+    tied = {name: item for item in held for part in item.parts if len(part.names) > 1 for name in part.names}
+    if not tied:
+        return {}
+    prefixes: dict[nn.Module, set[str]] = {}
+    for prefix, module in named_modules(model):
+        prefixes.setdefault(module, set()).add(prefix)
+    is_sharded = any(isinstance(module, fsdp2.FSDPModule) for module in prefixes)
+
+    ties: dict[str, Tie] = {}
+    for module in filter(is_pretrained, prefixes):
+        record = vars(module).get("all_tied_weights_keys", {})
+        for target in record:
+            path, _, key = target.rpartition(".")
+            try:
+                owner = without_wrappers(base_layer(module.get_submodule(path)))
+            except AttributeError:
+                continue
+            name = min(prefixes[owner]) + key
+            item = tied.get(name)
+            if item is None or item.is_flat or len(prefixes[owner]) > 1 or key not in owner._parameters:
+                continue
+            if not isinstance(item.tensor, DTensor) or (is_sharded and _can_be_replaced(owner)):
+                ties.setdefault(name, Tie(owner, key, item, [])).records.append((record, target))
+    return ties
+
+
+def untie(model: nn.Module, ties: dict[str, Tie]) -> None:
+    """Each gets a parameter with the values that it has now, which optimizers that step the old one step too."""
+    for name, (owner, key, item, records) in sorted(ties.items()):
+        old = item.tensor
+        if isinstance(old, DTensor):
+            new = _shard_anew(model, owner, key, item)
+        else:
+            new = nn.Parameter(old.detach().clone(), old.requires_grad)
+            owner._parameters[key] = new
+        for record, target in records:
+            del record[target]
+        _add_to_optimizers(old, new, name)
+        if isinstance(old, DTensor):
+            warnings.warn(
+                f"{name} is tied in the model but not in the files, so it became a unit of its own, which computes in "
+                f"{old.dtype}. To choose its settings, give it a parameter of its own before sharding",
+                stacklevel=2,
+            )
+
+
+def _can_be_replaced(owner: nn.Module) -> bool:
+    """A unit's parameters are fixed, so its module gives way to a copy that is a unit itself."""
+    parameters = [parameter for parameter in owner._parameters.values() if parameter is not None]
+    is_bound = isinstance(owner, fsdp2.FSDPModule) or "forward" in vars(owner)
+    return len(parameters) == 1 and not owner._modules and not owner._buffers and not is_bound
+
+
+def _shard_anew(model: nn.Module, owner: nn.Module, key: str, item: Held) -> Any:
+    old: Any = item.tensor
+    fresh = object.__new__(type(owner))
+    vars(fresh).update({name: copy.copy(v) if isinstance(v, dict | set) else v for name, v in vars(owner).items()})
+    fresh._parameters[key] = nn.Parameter(torch.empty(old.shape, dtype=old.dtype, device="meta"), old.requires_grad)
+
+    # Naming the dtype has the unit cast its inputs, which the units before it may give in a narrower one.
+    options: dict[str, Any] = {"mesh": old.device_mesh, "mp_policy": fsdp2.MixedPrecisionPolicy(param_dtype=old.dtype)}
+    values = local(old, item.name)
+    if values.device.type not in ("meta", old.device_mesh.device_type):
+        options["offload_policy"] = fsdp2.CPUOffloadPolicy()
+    if not item.is_shoals:
+        fsdp2.fully_shard(fresh, **options)
+    elif all(isinstance(placement, Replicate) for placement in old.placements):
+        fsdp.replicate(fresh, **options)
+    else:
+        fsdp.fully_shard(fresh, **options)
+    if not values.is_meta:
+        allocate_shards(fresh) if item.is_shoals else fresh.to_empty(device=values.device)
+        local(getattr(fresh, key), item.name).detach().copy_(values.detach())
+
+    for parent in list(model.modules()):
+        parent._modules.update({name: fresh for name, child in parent._modules.items() if child is owner})
+    return getattr(fresh, key)
+
+
+def _add_to_optimizers(old: torch.Tensor, new: torch.Tensor, name: str) -> None:
+    """An optimizer made before the load would never train the new parameter, and nothing else leads to it."""
+    optimizers = [each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)]
+    groups = {id(group): group for each in optimizers for group in vars(each).get("param_groups", ())}
+    for group in groups.values():
+        if any(parameter is old for parameter in group["params"]):
+            group["params"].append(new)
+            group.get("param_names", []).append(name)
