@@ -2,7 +2,8 @@
 
     shoal run -n 2 python examples/finetune.py --text FILE
 
-The same command carries on after an interruption. The result is a folder that from_pretrained reads.
+The same command carries on after an interruption. The result is a folder that from_pretrained reads. With
+--lora-rank it trains only a LoRA adapter, which needs peft, and the result is that adapter.
 """
 
 import argparse
@@ -16,7 +17,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import shoal
@@ -62,17 +62,29 @@ def split_text(text: str, tokenizer: Any, context: int) -> tuple[torch.Tensor, t
     return tokens[:-held_out].unfold(0, context, 1), tokens[-held_out:].view(-1, context)
 
 
-def build_sharded(config: Any) -> Any:
+def with_adapter(model: Any, rank: int) -> Any:
+    try:
+        from peft import LoraConfig, get_peft_model
+    except ImportError:
+        raise InputError("--lora-rank needs the package peft; pip install peft") from None
+    # GPT-2 and its kin store their weights transposed.
+    transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())
+    config = LoraConfig(
+        task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=transposed
+    )
+    return get_peft_model(model, config)
+
+
+def build_sharded(config: Any, lora_rank: int) -> Any:
     """The model has no memory yet, so no rank ever holds all of it."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    for block in [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]:
+    blocks = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+    if lora_rank:
+        model = with_adapter(model, lora_rank)
+    for block in blocks:
         shoal.fully_shard(block)
     return shoal.fully_shard(model)
-
-
-def download_weights(model: str) -> str:
-    return model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["model*.safetensors*"])
 
 
 def next_token_loss(model: Any, batch: torch.Tensor) -> torch.Tensor:
@@ -107,18 +119,27 @@ def fine_tune(arguments: argparse.Namespace) -> float:
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     training, held_out = split_text(text, tokenizer, arguments.context)
 
-    model = build_sharded(config)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=arguments.lr)
-    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1 / WARM_UP_STEPS, total_iters=WARM_UP_STEPS)
     # Each rank draws its own batches. A checkpoint holds the state of that generator too.
     torch.manual_seed(dist.get_rank())
+    model = build_sharded(config, arguments.lora_rank)
+    if arguments.lora_rank:
+        # An adapter's checkpoints leave the frozen weights out, so those always come from the published files.
+        shoal.load_pretrained(arguments.model, model)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=arguments.lr)
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1 / WARM_UP_STEPS, total_iters=WARM_UP_STEPS)
     checkpoints = arguments.output / "checkpoints"
     job = {"--model": arguments.model, "--text": hashlib.sha256(text.encode()).hexdigest(), "--lr": arguments.lr}
     try:
         extra = shoal.load(checkpoints, model, optimizer)
     except FileNotFoundError:
-        shoal.load_pretrained(download_weights(arguments.model), model)
+        if not arguments.lora_rank:
+            shoal.load_pretrained(arguments.model, model)
         done = 0
+    except shoal.CheckpointError as error:
+        if "does not fit the model" not in str(error):
+            raise
+        raise InputError(f"{error}. If it is from another --model or --lora-rank, choose a new --output") from None
     else:
         if changed := [flag for flag in job if job[flag] != extra["job"][flag]]:
             raise InputError(f"{checkpoints} is from a run with another {changed[0]}; choose a new --output")
@@ -132,7 +153,7 @@ def fine_tune(arguments: argparse.Namespace) -> float:
         batch = training[torch.randint(len(training), (arguments.batch,))]
         loss = next_token_loss(model, batch)
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         scheduler.step()
@@ -142,14 +163,16 @@ def fine_tune(arguments: argparse.Namespace) -> float:
         report(f"step {step:4}/{arguments.steps}  loss {mean.item():.4f}  {rate:5.0f} tokens/s")
         if step % arguments.save_every == 0 or step == arguments.steps:
             extra = {"step": step, "scheduler": scheduler.state_dict(), "job": job}
-            (shoal.save if step == arguments.steps else shoal.async_save)(checkpoints, model, optimizer, extra)
+            save = shoal.save if step == arguments.steps else shoal.async_save
+            save(checkpoints, model, optimizer, extra, trainable_only=arguments.lora_rank > 0)
     final_loss = held_out_loss(model, held_out)
     report(f"held-out loss after: {final_loss:.4f}")
 
     if dist.get_rank() == 0:
-        shoal.export(checkpoints, arguments.output / "model", overwrite=True)
-        tokenizer.save_pretrained(arguments.output / "model")
-        report(f"exported to {arguments.output / 'model'}")
+        result = arguments.output / ("adapter" if arguments.lora_rank else "model")
+        shoal.export(checkpoints, result, overwrite=True)
+        tokenizer.save_pretrained(result)
+        report(f"exported to {result}")
     return final_loss
 
 
@@ -164,11 +187,14 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
         ("--batch", 2, "sequences per rank and step"),
         ("--context", 128, "tokens per sequence"),
         ("--lr", 1e-4, "the learning rate"),
+        ("--lora-rank", 0, "the rank of a LoRA adapter to train, or 0 to train all weights"),
     ):
         parser.add_argument(flag, type=type(default), default=default, help=f"{meaning} (default: {default})")
     arguments = parser.parse_args(words)
     if min(arguments.steps, arguments.save_every, arguments.batch, arguments.context - 1, arguments.lr) <= 0:
         parser.error("--steps, --save-every, --batch and --lr must be positive, and --context at least 2")
+    if arguments.lora_rank < 0:
+        parser.error("--lora-rank must not be negative")
     return arguments
 
 

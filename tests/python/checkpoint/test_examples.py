@@ -2,6 +2,7 @@ import importlib.util
 import re
 import subprocess
 
+import peft
 import pytest
 import safetensors.torch
 import tokenizers
@@ -126,27 +127,36 @@ def test_fine_tuning_reads_ordinary_text_files_alike_or_names_the_cause(tmp_path
             finetune.read_text(path)
 
 
-def test_fine_tuning_lowers_the_loss_resumes_and_exports(tmp_path):
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_fine_tuning_lowers_the_loss_resumes_and_exports(tmp_path, lora_rank):
     characters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(code): code for code in range(128)}, []))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=characters)
     config = transformers.GPT2Config(vocab_size=128, n_positions=16, n_embd=16, n_layer=2, n_head=2)
     for part in (tokenizer, transformers.GPT2LMHeadModel(config)):
         part.save_pretrained(tmp_path / "pretrained")
 
-    def fine_tune(output, steps, text=LICENSE):
+    def fine_tune(output, steps, text=LICENSE, lora_rank=lora_rank):
         words = f"--text {text} --model {tmp_path}/pretrained --output {tmp_path / output} --steps {steps}"
+        words += f" --lora-rank {lora_rank}"
         return finetune.fine_tune(finetune.parse_arguments(f"{words} --context 16 --lr 0.01 --save-every 4".split()))
 
     def body(rank):
         losses = fine_tune("whole", 12), fine_tune("parts", 5), fine_tune("parts", 12)
         with pytest.raises(finetune.InputError, match="another --text"):
             fine_tune("parts", 13, text=__file__)
+        with pytest.raises(finetune.InputError, match="another --model or --lora-rank"):
+            fine_tune("parts", 13, lora_rank=4)
         return losses
 
     (undisturbed, early, resumed), _ = run(body, 2)
     assert resumed == undisturbed < early
 
     result = tmp_path / "parts/model"
+    if lora_rank:
+        peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "parts/adapter").merge_and_unload().save_pretrained(
+            result
+        )
+        transformers.AutoTokenizer.from_pretrained(tmp_path / "parts/adapter").save_pretrained(result)
     _, held_out = finetune.split_text(LICENSE.read_text(), transformers.AutoTokenizer.from_pretrained(result), 16)
     model = transformers.AutoModelForCausalLM.from_pretrained(result)
     assert model(held_out, labels=held_out).loss.item() == pytest.approx(undisturbed, abs=1e-5)
