@@ -9,8 +9,12 @@
 #include <utility>
 #include <vector>
 
-#include "fsdp/schedule/root.hpp"
-#include "fsdp/unit/unit.hpp"
+#include "fsdp/gradients/loss_scale.hpp"
+#include "fsdp/interface/root.hpp"
+#include "fsdp/interface/unit.hpp"
+#include "fsdp/runtime/storages.hpp"
+#include "fsdp/unit/layout.hpp"
+#include "fsdp/unit/unfilled.hpp"
 #include "python/bindings.hpp"
 #include "python/fsdp_adapter.hpp"
 
@@ -37,7 +41,8 @@ void bind_settings(py::module_& module) {
           [](c10::Device device, c10d::ProcessGroup* shard, c10d::ProcessGroup* replicas, c10d::ProcessGroup* reshard) {
             return Mesh{group_for(shard, device), group_for(replicas, device), group_for(reshard, device)};
           }))
-      .def("broadcast_from_first", &fsdp::broadcast_from_first, Unlocked());
+      .def("broadcast_from_first", &fsdp::broadcast_from_first, Unlocked())
+      .def("maximum", &fsdp::maximum_over, Unlocked());
 
   py::enum_<BackwardPrefetch>(module, "BackwardPrefetch")
       .value("PRE", BackwardPrefetch::Pre)
@@ -82,6 +87,7 @@ void bind_controls(py::module_& module) {
       .def_readwrite("reshard_after_backward", &UnitControls::reshard_after_backward)
       .def_readwrite("unshard_in_backward", &UnitControls::unshard_in_backward)
       .def_readwrite("gradient_divide_factor", &UnitControls::gradient_divide_factor)
+      .def("allocates_from_group", &UnitControls::allocates_from_group)
       .def("set_all_reduce_hook", &set_all_reduce_hook)
       .def("set_custom_all_gather", &set_custom<&UnitControls::set_custom_all_gather>)
       .def("set_custom_reduce_scatter", &set_custom<&UnitControls::set_custom_reduce_scatter>)
@@ -90,17 +96,18 @@ void bind_controls(py::module_& module) {
            &UnitControls::set_allocate_memory_from_process_group_for_comm);
 }
 
-std::shared_ptr<Unit> make_unit(py::handle owner, std::string name,
-                                const std::vector<std::tuple<std::string, at::Tensor, bool>>& described,
-                                const Mesh& mesh, const UnitOptions& options) {
+std::shared_ptr<Unit> make_unit(
+    py::handle owner, std::string name,
+    const std::vector<std::tuple<std::string, at::Tensor, bool, std::optional<int>>>& described, const Mesh& mesh,
+    const UnitOptions& options) {
   std::vector<fsdp::Parameter> parameters;
   parameters.reserve(described.size());
-  for (const auto& [parameter_name, tensor, keep_dtype] : described) {
-    parameters.push_back({.names = {parameter_name}, .tensor = tensor, .keep_dtype = keep_dtype});
+  for (const auto& [parameter_name, tensor, keep_dtype, flat_shard] : described) {
+    parameters.push_back({{parameter_name}, tensor, keep_dtype, flat_shard});
   }
   auto adapter = std::make_shared<PythonAdapter>(owner);
   const py::gil_scoped_release unlocked;
-  auto unit = std::make_shared<Unit>(std::move(name), std::move(parameters), mesh, options);
+  auto unit = std::make_shared<Unit>(std::move(name), parameters, mesh, options);
   unit->set_adapter(std::move(adapter));
   return unit;
 }
@@ -118,6 +125,13 @@ py::list describe_shards(const Unit& unit) {
   return shards;
 }
 
+void dismiss(Unit& unit, const std::vector<std::optional<at::Tensor>>& values, bool write_back) {
+  std::vector<at::Tensor> whole;
+  whole.reserve(values.size());
+  for (const std::optional<at::Tensor>& value : values) whole.push_back(value.value_or(at::Tensor()));
+  unit.dismiss(whole, write_back);
+}
+
 void bind_unit(py::module_& module) {
   // The last unit may end a backend, whose threads take the GIL as they drop their tensors.
   py::class_<Unit, std::shared_ptr<Unit>>(module, "Unit", py::release_gil_before_calling_cpp_dtor())
@@ -132,7 +146,16 @@ void bind_unit(py::module_& module) {
       .def("set_forward_prefetch", &Unit::set_forward_prefetch, Unlocked())
       .def("set_backward_prefetch", &Unit::set_backward_prefetch, Unlocked())
       .def("gather_whole", &Unit::gather_whole, Unlocked())
-      .def("write_back", &Unit::write_back, Unlocked());
+      .def("summon", &Unit::summon, Unlocked())
+      .def("dismiss", &dismiss, Unlocked())
+      .def("agree_on_values", &Unit::agree_on_values, Unlocked())
+      .def("set_requires_gradient_sync", &Unit::set_requires_gradient_sync)
+      .def("discard_unsynced_gradients", &Unit::discard_unsynced_gradients, Unlocked())
+      .def("is_running", &Unit::is_running)
+      .def("is_unsharded", &Unit::is_unsharded)
+      .def("reshards_after_forward", &Unit::reshards_after_forward)
+      .def("unshard", &Unit::unshard, Unlocked())
+      .def("reshard", &Unit::reshard, Unlocked());
 }
 
 void set_post_optimizer_event(Root& root, py::handle event) {
@@ -171,12 +194,24 @@ void bind_root(py::module_& module) {
       .def("leave", &Root::leave, Unlocked())
       .def("is_weight", &Root::is_weight, Unlocked())
       .def("reset", &Root::reset, Unlocked())
-      .def("unshard", &Root::unshard, Unlocked())
-      .def("reshard", &Root::reshard, Unlocked())
+      .def("before_step", &Root::before_step, Unlocked())
+      .def("after_step", &Root::after_step, Unlocked())
       .def("finish_gradients", &Root::finish_gradients, Unlocked())
       .def("set_post_optimizer_event", &set_post_optimizer_event)
       .def("counters", &Root::counters, Unlocked())
       .def("time_summary", &Root::time_summary, Unlocked());
+}
+
+void bind_functions(py::module_& module) {
+  module.def("owned_rows", [](std::int64_t rows, int ranks, int rank) {
+    const fsdp::ElementRange range = fsdp::owned_rows(rows, ranks, rank);
+    return std::pair(range.first, range.count);
+  });
+  module.def("needs_reshard_group", &fsdp::needs_reshard_group);
+  module.def("repoint", &fsdp::repoint);
+  module.def("mark_unfilled", &fsdp::mark_unfilled, Unlocked());
+  module.def("is_unfilled", &fsdp::is_unfilled, Unlocked());
+  module.def("unscale_gradients", &fsdp::unscale_gradients, Unlocked());
 }
 
 }  // namespace
@@ -187,6 +222,7 @@ void bind_fsdp(py::module_& module) {
   bind_controls(fsdp);
   bind_unit(fsdp);
   bind_root(fsdp);
+  bind_functions(fsdp);
 }
 
 }  // namespace shoal::python

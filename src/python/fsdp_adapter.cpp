@@ -2,7 +2,9 @@
 
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <algorithm>
 #include <stdexcept>
+#include <utility>
 
 namespace py = pybind11;
 
@@ -16,6 +18,36 @@ PyObject* field(py::handle place, PlaceField index) { return PyTuple_GET_ITEM(pl
 py::object local_of(py::handle dtensor) {
   static const py::handle name = PyUnicode_InternFromString("_local_tensor");
   return dtensor.attr(name);
+}
+
+PyObject* value_at(py::handle place) { return PyDict_GetItem(field(place, Dictionary), field(place, Key)); }
+
+/// torch.utils.swap_tensors, which Module.to() uses, leaves a tensor's hooks listed but disconnected.
+void reconnect_hooks(py::handle dtensor, const at::Tensor& tensor) {
+  namespace impl = torch::autograd::impl;
+  const auto* variable = reinterpret_cast<const THPVariable*>(dtensor.ptr());
+  if (!tensor.requires_grad()) return;
+  if (variable->backward_hooks != nullptr && impl::hooks(tensor).empty()) {
+    dtensor.attr("_backward_hooks") = py::reinterpret_borrow<py::object>(variable->backward_hooks);
+  }
+  if (variable->post_accumulate_grad_hooks != nullptr && !impl::post_acc_grad_hooks(tensor)) {
+    dtensor.attr("_post_accumulate_grad_hooks") =
+        py::reinterpret_borrow<py::object>(variable->post_accumulate_grad_hooks);
+  }
+}
+
+/// `census` is a shoal.fsdp._census.Census.
+bool still_holds(py::handle census) {
+  const auto has_size = [](py::handle entry) {
+    return PyDict_Size(field(entry, Dictionary)) == PyLong_AsSsize_t(PyTuple_GET_ITEM(entry.ptr(), 1));
+  };
+  const auto has_value = [](py::handle entry) { return value_at(entry) == PyTuple_GET_ITEM(entry.ptr(), 2); };
+  const auto is_frozen = [](py::handle tensor) { return !THPVariable_Unpack(tensor.ptr()).requires_grad(); };
+  const auto all = [&](const char* name, const auto& test) {
+    const py::list entries = census.attr(name);
+    return std::all_of(entries.begin(), entries.end(), test);
+  };
+  return all("sizes", has_size) && all("values", has_value) && all("frozen", is_frozen);
 }
 
 }  // namespace
@@ -34,26 +66,25 @@ py::object WeakObject::require() const {
   return object;
 }
 
-void PythonAdapter::adopt_replacements(py::handle owner) const {
-  if (exposed_) return;
-  for (const py::handle place : py::list(owner.attr("places"))) {
-    if (PyDict_GetItem(field(place, Dictionary), field(place, Key)) != field(place, Outside)) {
-      owner.attr("adopt")();
-      return;
-    }
-  }
+bool PythonAdapter::holds_all_places(py::handle owner) const {
+  const py::list places = owner.attr("places");
+  const auto is_held = [&](py::handle place) { return value_at(place) == field(place, exposed_ ? Inside : Outside); };
+  return std::all_of(places.begin(), places.end(), is_held);
 }
 
 void PythonAdapter::refresh(std::span<Shard> shards) {
   const py::gil_scoped_acquire gil;
   const py::object owner = owner_.get();
   if (owner.is_none()) return;
-  adopt_replacements(owner);
+  if (!exposed_ && !holds_all_places(owner)) owner.attr("adopt")();
   const py::list dtensors = owner.attr("dtensors");
+  identities_.resize(shards.size());
   for (std::size_t i = 0; i < shards.size(); ++i) {
     const py::object dtensor = dtensors[i];
     shards[i].parameter = THPVariable_Unpack(dtensor.ptr());
     shards[i].local = THPVariable_Unpack(local_of(dtensor).ptr());
+    identities_[i] = dtensor.ptr();
+    reconnect_hooks(dtensor, shards[i].parameter);
   }
 }
 
@@ -62,18 +93,31 @@ void PythonAdapter::rest(std::span<Shard> shards) {
   for (Shard& shard : shards) shard.parameter = shard.local;
 }
 
-void PythonAdapter::expose(bool whole) {
-  if (whole == exposed_ || Py_IsInitialized() == 0) return;
+void PythonAdapter::check_for_strays() {
   const py::gil_scoped_acquire gil;
   const py::object owner = owner_.get();
   if (owner.is_none()) return;
-  adopt_replacements(owner);
-  exposed_ = whole;
+  const py::object census = owner.attr("census");
+  if (census.is_none() || !still_holds(census) || !holds_all_places(owner)) owner.attr("recount")();
+}
+
+void PythonAdapter::expose(bool whole) {
+  if (std::exchange(exposed_, whole) == whole || Py_IsInitialized() == 0) return;
+  const py::gil_scoped_acquire gil;
+  const py::object owner = owner_.get();
+  if (owner.is_none()) return;
   for (const py::handle place : py::list(owner.attr("places"))) {
+    // What the user has put in a parameter's place stays there.
+    if (value_at(place) != field(place, whole ? Outside : Inside)) continue;
     if (PyDict_SetItem(field(place, Dictionary), field(place, Key), field(place, whole ? Inside : Outside)) != 0) {
       throw py::error_already_set();
     }
   }
+}
+
+void PythonAdapter::backward_begins() {
+  const py::gil_scoped_acquire gil;
+  if (const py::object owner = owner_.get(); !owner.is_none()) owner.attr("tree").attr("end_loans")();
 }
 
 at::Tensor PythonAdapter::wrap_gradient(std::size_t index, const at::Tensor& local) {
@@ -82,13 +126,13 @@ at::Tensor PythonAdapter::wrap_gradient(std::size_t index, const at::Tensor& loc
   return owner.is_none() ? local : owner.attr("wrap_gradient")(index, local).cast<at::Tensor>();
 }
 
-at::Tensor PythonAdapter::unwrap_gradient(const at::Tensor& gradient) {
+at::Tensor PythonAdapter::unwrap_gradient(std::size_t index, const at::Tensor& gradient) {
   const py::gil_scoped_acquire gil;
   const py::object owner = owner_.get();
-  return owner.is_none() ? gradient : owner.attr("unwrap_gradient")(gradient).cast<at::Tensor>();
+  return owner.is_none() ? gradient : owner.attr("unwrap_gradient")(index, gradient).cast<at::Tensor>();
 }
 
-bool PythonAdapter::is_unreachable(const at::Tensor& wrapped, const at::Tensor& local) {
+bool PythonAdapter::is_reusable(const at::Tensor& wrapped, const at::Tensor& local) {
   // Each tensor is held by the engine and by its Python object.
   if (wrapped.use_count() != 2 || local.use_count() != 2 || local.storage().use_count() != 1) return false;
   const py::gil_scoped_acquire gil;

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "fsdp/unit/model_adapter.hpp"
 #include "shoal/fsdp/controls.hpp"
@@ -32,23 +33,29 @@ class WeakObject {
 /// Shows a unit's shards as DTensors, and swaps them with the whole parameters in the modules' dictionaries.
 ///
 /// `owner` is a shoal.fsdp._unit.Unit. Its `places` are tuples of a dictionary, a key, the value during a pass and the
-/// value outside one. Its `dtensors` has one for each shard. Its `adopt()` renews both when a user has changed a place.
+/// value outside one. Its `dtensors` has one for each shard. Its `adopt()` renews both when a user has changed a place,
+/// and its `recount()` renews its `census` when that no longer describes the modules.
 class PythonAdapter final : public fsdp::ModelAdapter {
  public:
   explicit PythonAdapter(pybind11::handle owner) : owner_(owner) {}
 
   void refresh(std::span<Shard> shards) override;
   void rest(std::span<Shard> shards) override;
+  const void* identity(std::size_t index) const override { return identities_.empty() ? nullptr : identities_[index]; }
+  void check_for_strays() override;
   void expose(bool whole) override;
+  void backward_begins() override;
   at::Tensor wrap_gradient(std::size_t index, const at::Tensor& local) override;
-  at::Tensor unwrap_gradient(const at::Tensor& gradient) override;
-  bool is_unreachable(const at::Tensor& wrapped, const at::Tensor& local) override;
+  at::Tensor unwrap_gradient(std::size_t index, const at::Tensor& gradient) override;
+  bool is_reusable(const at::Tensor& wrapped, const at::Tensor& local) override;
 
  private:
-  void adopt_replacements(pybind11::handle owner) const;
+  bool holds_all_places(pybind11::handle owner) const;
 
   WeakObject owner_;
   bool exposed_ = false;
+  /// The DTensors' Python objects, which stay when torch swaps their contents.
+  std::vector<const void*> identities_;
 };
 
 /// Calls a shoal.fsdp._collectives.Collective, which has finished when it returns.

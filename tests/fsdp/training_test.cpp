@@ -5,6 +5,7 @@
 #include <random>
 #include <thread>
 
+#include "fsdp/runtime/storages.hpp"
 #include "fsdp/trial.hpp"
 #include "shoal/fsdp/adamw.hpp"
 #include "shoal/fsdp/grad_scaler.hpp"
@@ -307,8 +308,8 @@ TEST(Training, DeferredInitGivesTheWeightsOfOneProcess) {
       std::int64_t blocks = 0;
       for (const auto& child : net->children()) {
         const auto* block = child->as<Block>();
-        // Neither a meta tensor nor one that has been sharded has an allocator on the CPU.
-        blocks += block != nullptr && block->up->weight.is_cpu() && block->up->weight.storage().allocator() != nullptr;
+        // Neither a meta tensor nor one that has been sharded has an address.
+        blocks += block != nullptr && fsdp::address_of(block->up->weight.storage()) != nullptr;
       }
       most_blocks = std::max(most_blocks, blocks);
       fill(module);

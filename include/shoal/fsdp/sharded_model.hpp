@@ -66,7 +66,7 @@ class ShardedModel {
   /// Scales gradients down to a norm, over all ranks' shards, of at most `max_norm`. Returns the norm before that.
   /// Ignored parameters play no part.
   at::Tensor clip_grad_norm(double max_norm, double norm_type = 2.0) const;
-  /// Sets UnitControls::requires_gradient_sync for every unit. Local.
+  /// Sets UnitControls::requires_gradient_sync for every unit, and with true requires_all_reduce too. Local.
   void set_requires_gradient_sync(bool sync) const;
 
   /// Makes every unit's weights present, until reshard() or the end of the next backward.

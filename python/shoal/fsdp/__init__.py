@@ -2,6 +2,9 @@
 
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 
+from shoal.fsdp import _torch_internals  # noqa: F401
+
+# isort: split
 from shoal.fsdp._api import fully_shard, replicate
 from shoal.fsdp._materialize import materialize
 from shoal.fsdp._module import FSDPModule, register_fsdp_forward_method

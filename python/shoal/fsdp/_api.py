@@ -10,10 +10,12 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 
-from shoal.fsdp import _optimizers
+from shoal.fsdp import _assignments, _autograd, _optimizers, _state_dict
+from shoal.fsdp._conversions import convert_inner_modules
 from shoal.fsdp._mesh import default_mesh
 from shoal.fsdp._module import attach
 from shoal.fsdp._settings import Settings
+from shoal.fsdp._tree import Tree
 from shoal.fsdp._unit import Unit
 from shoal.fsdp._wrap import can_be_called, choose_units
 
@@ -103,6 +105,7 @@ def replicate(
     buffer_dtype: torch.dtype | None = None,
     limit_all_gathers: bool = True,
     use_orig_params: bool = True,
+    writes_weights: bool = False,
 ) -> _Modules:
     """Like `fully_shard`, but every rank of the mesh keeps the whole unit, and gradients are all-reduced.
 
@@ -117,6 +120,7 @@ def replicate(
         buffer_dtype=buffer_dtype,
         limit_all_gathers=limit_all_gathers,
         use_orig_params=use_orig_params,
+        writes_weights=writes_weights,
     )
     _make_units(module, settings, auto_wrap_policy)
     return module
@@ -127,8 +131,19 @@ def _make_units(argument: nn.Module | Sequence[nn.Module], settings: Settings, p
     if policy is not None:
         for top in modules:
             for module, overrides in choose_units(top, policy, settings.ignored_params):
-                attach(Unit([module], dataclasses.replace(settings, **overrides)))
-    attach(Unit(modules, settings))
+                _make_unit([module], dataclasses.replace(settings, **overrides))
+    _make_unit(modules, settings)
+
+
+def _make_unit(modules: list[nn.Module], settings: Settings) -> None:
+    unit = Unit(modules, settings)
+    attach(unit)
+    Tree(unit)
+    convert_inner_modules(unit)
+    for module in modules:
+        _state_dict.register_hooks(module)
+    _assignments.install()
+    _autograd.install()
     _optimizers.check_at_next_step()
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from shoal.fsdp._parameters import Managed, managed_at, managed_of
+from shoal.fsdp._tree import tree_of
 from shoal.fsdp._unit import units_in
 
 
@@ -39,7 +40,9 @@ def shards(model: nn.Module) -> list[Shard]:
                 names.setdefault(managed, []).append(state_dict_name(f"{path}.{key}".removeprefix(".")))
 
     def pieces(managed: Managed) -> list[Piece]:
-        return [Piece(tuple(names[each]), tuple(each.shape), *extent) for each, *extent in managed.slices]
+        return [
+            Piece(tuple(names.get(each, each.names)), tuple(each.shape), *extent) for each, *extent in managed.slices
+        ]
 
     return [Shard(each, pieces(managed)) for each in model.parameters() if (managed := managed_of(each))]
 
@@ -48,6 +51,7 @@ def allocate_shards(model: nn.Module) -> None:
     """Gives memory to the shards that are on the meta device, for a load that will fill them."""
     for unit in units_in(model):
         unit.allocate_shards()
+        tree_of(unit).uninitialised.note_loaded(unit)
 
 
 def state_dict_name(name: str) -> str:

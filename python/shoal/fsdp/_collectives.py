@@ -15,20 +15,20 @@ class Collective:
         self.name = getattr(comm, "__name__", type(comm).__name__)
         if not callable(comm) or not (kind == "all_reduce" or hasattr(comm, "allocate")):
             raise TypeError(f"shoal: a custom {kind} must be callable and have `allocate`, unlike {self.name}")
-        self._kind, self._comm, self._groups, self._others = kind, comm, groups, others
+        self._kind, self.comm, self._groups, self._others = kind, comm, groups, others
 
     def allocate(self, numel: int, dtype: torch.dtype, device: torch.device) -> Any:
         # As in FSDP2, an all-reduce works on the reduce-scatter's output.
         source = self._others.get("reduce_scatter") if self._kind == "all_reduce" else self
-        return (source._comm.allocate if source else torch.empty)((numel,), dtype=dtype, device=device)
+        return (source.comm.allocate if source else torch.empty)((numel,), dtype=dtype, device=device)
 
     def run(self, output: torch.Tensor, source: torch.Tensor) -> None:
         groups, add = self._groups, dist.ReduceOp.SUM
         if self._kind == "all_gather":
-            work = self._comm(output_tensor=output, input_tensor=source, group=groups.shard, async_op=False)
+            work = self.comm(output_tensor=output, input_tensor=source, group=groups.shard, async_op=False)
         elif self._kind == "reduce_scatter":
-            work = self._comm(output_tensor=output, input_tensor=source, group=groups.shard, op=add)
+            work = self.comm(output_tensor=output, input_tensor=source, group=groups.shard, op=add)
         else:
-            work = self._comm(output, group=groups.replicas, op=add)
+            work = self.comm(output, group=groups.replicas, op=add)
         if hasattr(work, "wait"):
             work.wait()

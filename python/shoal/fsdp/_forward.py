@@ -7,6 +7,7 @@ import torch
 
 from shoal._C import fsdp as native
 from shoal.fsdp._casts import cast, map_tensors
+from shoal.fsdp._tree import Tree, tree_of
 from shoal.fsdp._unit import Unit
 
 
@@ -15,30 +16,42 @@ def run_forward(unit: Unit, function: Callable[..., Any], args: tuple[Any, ...],
     """Unlike module hooks, this encloses the user's hooks, and sees KeyboardInterrupt."""
     if unit.summoned:
         return function(*args, **kwargs)
-    root = unit.tree.ready or _start(unit)
+    tree: Tree = unit.tree  # type: ignore[assignment]
+    is_root = unit is tree.units[0]
+    root = tree.ready
+    if root is None or (is_root and tree.lent):
+        root = _start(tree)
     if unit.casts_inputs:
         args, kwargs = _cast_inputs(unit, args, kwargs)
     root.enter(unit.core)
     try:
         output = function(*args, **kwargs)
-        if unit is unit.tree.units[0]:
+        if is_root:
             output = _copy_weights(root, output)
     except BaseException:
         root.leave(unit.core, True)
         raise
     root.leave(unit.core, False)
+    if is_root:
+        _lend(tree)
     return output if unit.settings.mp_policy.output_dtype is None else _cast_output(unit, output)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _start(unit: Unit) -> native.Root:
-    return unit.tree.start()
+def _start(tree: Tree) -> native.Root:
+    tree.recall_loans()
+    return tree.start()
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _lend(tree: Tree) -> None:
+    tree.lend()
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _cast_inputs(unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     policy = unit.settings.mp_policy
-    device = unit.groups.device if unit is unit.tree.units[0] and unit.groups.device.type != "cpu" else None
+    device = unit.groups.device if unit is tree_of(unit).units[0] and unit.groups.device.type != "cpu" else None
     return cast((args, kwargs), policy.param_dtype if policy.cast_forward_inputs else None, device)
 
 

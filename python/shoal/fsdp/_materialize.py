@@ -39,7 +39,7 @@ def materialize(module: nn.Module, init_fn: _Initialiser | None = None, *, devic
         empty.unfinished.stop_watching()
 
     if units:
-        empty.unfinished.finish(module.named_modules(), units[0].groups.mesh)
+        empty.unfinished.finish(module.named_modules(), units)
     elif names := [name for name, tensor in _tensors(module) if id(tensor) in empty.made and is_marked(tensor)]:
         raise never_initialised(names)
 

@@ -11,9 +11,9 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 from shoal._C import fsdp as native
 
-# Keyed by the sharding group, so that all units use one smaller group and it ends with its parent.
-_reshard_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[int, dist.ProcessGroup]]
-_reshard_groups = weakref.WeakKeyDictionary()
+# By a mesh's last group, so that all units use the same ones and they end with it, and then by their ranks.
+_regroupings: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[object, dist.ProcessGroup]]
+_regroupings = weakref.WeakKeyDictionary()
 
 
 def default_mesh() -> DeviceMesh:
@@ -29,8 +29,17 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def make_dtensor(local: torch.Tensor, spec: DTensorSpec) -> DTensor:
-    """Unlike DTensor.from_local, holds `local` itself, which the engine moves by re-pointing it."""
+    """Unlike DTensor.from_local, holds `local` itself, whose storage the engine moves."""
     return DTensor(local, spec, requires_grad=False)
+
+
+def _regroup(mesh: DeviceMesh, size: int) -> dist.ProcessGroup:
+    """This rank's group, when the mesh's ranks are taken `size` at a time."""
+    ranks = mesh.mesh.reshape(-1, size)
+    made, key = _regroupings.setdefault(mesh.get_group(mesh.ndim - 1), {}), str(ranks.tolist())
+    if key not in made:
+        made[key] = DeviceMesh(mesh.device_type, ranks).get_group(1)
+    return made[key]
 
 
 class Groups:
@@ -38,21 +47,18 @@ class Groups:
 
     def __init__(self, mesh: DeviceMesh, *, replicated: bool, reshard_size: int) -> None:
         self.mesh = mesh
-        self.device = torch.device("cpu")
-        if mesh.device_type != "cpu":
-            self.device = torch.device(mesh.device_type, torch.get_device_module(mesh.device_type).current_device())
+        self.device = _device_of(mesh)
         self.shard = None if replicated else mesh.get_group(mesh.ndim - 1)
         self.replicas = None
-        if replicated:
-            self.replicas = (mesh if mesh.ndim == 1 else mesh._flatten()).get_group()
+        if replicated and mesh.ndim == 1:
+            self.replicas = mesh.get_group()
+        elif replicated:
+            self.replicas = mesh._flatten().get_group() if mesh.mesh_dim_names else _regroup(mesh, mesh.size())
         elif mesh.ndim == 2:
             self.replicas = mesh.get_group(0)
         self.reshard = None
-        if self.shard is not None and reshard_size:
-            smaller = _reshard_groups.setdefault(self.shard, {})
-            if reshard_size not in smaller:
-                smaller[reshard_size] = DeviceMesh(mesh.device_type, mesh.mesh.reshape(-1, reshard_size)).get_group(1)
-            self.reshard = smaller[reshard_size]
+        if self.shard is not None and native.needs_reshard_group(reshard_size, mesh.shape[-1]):
+            self.reshard = _regroup(mesh, reshard_size)
 
     def core(self) -> native.Mesh:
         return native.Mesh(self.device, self.shard, self.replicas, self.reshard)
@@ -71,12 +77,17 @@ class Groups:
 def own_rows(whole: torch.Tensor, spec: DTensorSpec) -> torch.Tensor:
     if not spec.placements[-1].is_shard():
         return whole
-    each = -(-len(whole) // spec.mesh.shape[-1])
-    return whole[each * spec.mesh.get_local_rank(spec.mesh.ndim - 1) :][:each]
+    first, count = native.owned_rows(len(whole), spec.mesh.shape[-1], spec.mesh.get_local_rank(spec.mesh.ndim - 1))
+    return whole[first : first + count]
 
 
-def all_reduce_max(tensor: torch.Tensor, mesh: DeviceMesh) -> None:
-    on_device = tensor.to(mesh.device_type)
+def all_reduce_max(tensor: torch.Tensor, mesh: DeviceMesh, label: str) -> None:
+    device = _device_of(mesh)
     for group in mesh.get_all_groups():
-        dist.all_reduce(on_device, dist.ReduceOp.MAX, group)
-    tensor.copy_(on_device)
+        native.Mesh(device, group, None, None).maximum(device, label, tensor)
+
+
+def _device_of(mesh: DeviceMesh) -> torch.device:
+    if mesh.device_type == "cpu":
+        return torch.device("cpu")
+    return torch.device(mesh.device_type, torch.get_device_module(mesh.device_type).current_device())

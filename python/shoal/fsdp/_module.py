@@ -12,9 +12,10 @@ import torch
 import torch.distributed.fsdp as fsdp2
 from torch import nn
 
-from shoal.fsdp import _optimizers, _state_dict
-from shoal.fsdp._collectives import Collective
+from shoal.fsdp._conversions import apply_to_shards, empty_out
+from shoal.fsdp._copies import copy_sharded
 from shoal.fsdp._forward import run_forward
+from shoal.fsdp._tree import tree_of
 from shoal.fsdp._unit import Unit, units_in
 
 
@@ -53,26 +54,32 @@ class FSDPModule(fsdp2.FSDPModule):
         unit = self._shoal_unit
         if unit.summoned:
             raise RuntimeError(f"shoal: {unit.name} cannot be unsharded inside summon_full_params")
-        root = unit.tree.start()
-        root.unshard(unit.core, async_op)
-        unit.unsharded = True
-        _optimizers.reshard_before_step(unit)
-        return _Handle(lambda: root.unshard(unit.core, False) if unit.unsharded else None) if async_op else None
+        tree_of(unit).start()
+        unit.loan.end()
+        core = unit.core
+        core.unshard(async_op)
+        return _Handle(lambda: core.unshard(False) if core.is_unsharded() else None) if async_op else None
 
     def reshard(self) -> None:
         """Puts this unit's shards back in its modules, and releases gathered weights."""
-        self._shoal_unit.reshard()
+        self._shoal_unit.loan.recall()
+        self._shoal_unit.core.reshard()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As for any module, and also drops the gradients that were accumulating without sync."""
+        for unit in self._shoal_units(recurse=True):
+            unit.core.discard_unsynced_gradients()
+        super().zero_grad(set_to_none)  # type: ignore[misc]
 
     def reset_iter_state(self) -> None:
         """Drops gradients that were not reduced yet. Not needed after an exception."""
-        if (root := self._shoal_unit.tree.core) is not None:
+        if (root := tree_of(self._shoal_unit).core) is not None:
             root.reset()
 
     def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
         """False adds gradients up on each rank, without communication, until a backward with True."""
         for unit in self._shoal_units(recurse):
-            unit.core.controls.requires_gradient_sync = requires_gradient_sync
-            unit.core.controls.requires_all_reduce = requires_gradient_sync
+            unit.core.set_requires_gradient_sync(requires_gradient_sync)
 
     def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
         """False puts off the all-reduce between replicas until a backward with True."""
@@ -87,12 +94,12 @@ class FSDPModule(fsdp2.FSDPModule):
 
     def finalize_backward(self, *, async_op: bool = False) -> Any:
         """Reduces the gradients that earlier backwards left unsynced, in the units that now require a sync."""
-        tree = self._shoal_unit.tree
+        tree = tree_of(self._shoal_unit)
         if tree.core is not None:
             tree.core.finish_gradients()
             for unit in tree.units:
                 if unit.core.controls.reshard_after_backward:
-                    unit.reshard()
+                    unit.core.reshard()
         return _Handle() if async_op else None
 
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
@@ -113,11 +120,11 @@ class FSDPModule(fsdp2.FSDPModule):
 
     def set_modules_to_forward_prefetch(self, modules: list[fsdp2.FSDPModule]) -> None:
         """Gathers `modules` as this unit's forward starts. An empty list restores the implicit prefetch."""
-        self._shoal_unit.core.set_forward_prefetch(_cores_of(modules))
+        self._shoal_unit.set_prefetch("forward", _units_of(modules))
 
     def set_modules_to_backward_prefetch(self, modules: list[fsdp2.FSDPModule]) -> None:
         """Gathers `modules` as this unit's backward starts. An empty list restores the implicit prefetch."""
-        self._shoal_unit.core.set_backward_prefetch(_cores_of(modules))
+        self._shoal_unit.set_prefetch("backward", _units_of(modules))
 
     def set_gradient_divide_factor(self, factor: float) -> None:
         """Divides the sum of the ranks' gradients by `factor` instead of by the number of ranks."""
@@ -137,15 +144,15 @@ class FSDPModule(fsdp2.FSDPModule):
 
     def set_custom_all_gather(self, comm: Any) -> None:
         """Gathers this unit through `comm`, even where its weights could be shared."""
-        self._shoal_set_custom("all_gather", comm)
+        self._shoal_unit.set_custom("all_gather", comm)
 
     def set_custom_reduce_scatter(self, comm: Any) -> None:
         """Reduces this unit's gradients through `comm`."""
-        self._shoal_set_custom("reduce_scatter", comm)
+        self._shoal_unit.set_custom("reduce_scatter", comm)
 
     def set_custom_all_reduce(self, comm: Any) -> None:
         """Sums this unit's gradients between replicas through `comm`."""
-        self._shoal_set_custom("all_reduce", comm)
+        self._shoal_unit.set_custom("all_reduce", comm)
 
     def set_allocate_memory_from_process_group_for_comm(self, enable: bool) -> None:
         """Takes buffers from the group's allocator. An error once a custom all-gather or reduce-scatter is set."""
@@ -157,9 +164,7 @@ class FSDPModule(fsdp2.FSDPModule):
             _refuse("set_all_reduce_hook(stream=...)", "the hook runs on the stream of the reduction")
         if not callable(hook):
             raise TypeError(f"shoal: the all-reduce hook must be callable, and {hook!r} is not")
-        unit = self._shoal_unit
-        unit.all_reduce_hook = hook
-        unit.core.controls.set_all_reduce_hook(unit)
+        self._shoal_unit.set_all_reduce_hook(hook)
 
     def set_post_optim_event(self, event: torch.Event) -> None:
         """Makes the next forward's gathers wait for `event`."""
@@ -167,7 +172,7 @@ class FSDPModule(fsdp2.FSDPModule):
         if unit.groups.device.type == "cpu":
             return  # The step was over when it returned.
         if type(event) is torch.Event:
-            unit.tree.start().set_post_optimizer_event(event)
+            tree_of(unit).start().set_post_optimizer_event(event)
         else:
             event.wait()  # The gathers wait for the current stream.
 
@@ -206,87 +211,56 @@ class FSDPModule(fsdp2.FSDPModule):
 
     def to_empty(self, *, device: Any, recurse: bool = True) -> Any:
         """As for any module, but buffers that have values keep them."""
-        module = cast(nn.Module, self)
-        kept = [
-            (inner, key, buffer)
-            for inner in module.modules()
-            for key, buffer in inner._buffers.items()
-            if buffer is not None and not buffer.is_meta and (recurse or inner is module)
-        ]
-        super().to_empty(device=device, recurse=recurse)  # type: ignore[misc]
-        for inner, key, buffer in kept:
-            inner._buffers[key] = buffer.to(device)
-        self._shoal_mark_empty(
-            (inner, key) for inner in (module.modules() if recurse else [module]) for key in inner._parameters
-        )
+        empty = functools.partial(super().to_empty, device=device, recurse=recurse)  # type: ignore[misc]
+        empty_out(self._shoal_unit, cast(nn.Module, self), empty, device, recurse)
         return self
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        self._shoal_unit.settle()
-        for dtensor in self._shoal_unit.dtensors:
-            if dtensor.grad is not None:
-                dtensor.grad = dtensor.grad.detach()  # Torch cannot swap the one that the engine keeps for reuse.
-        on_meta = [
-            (inner, key)
-            for inner in cast(nn.Module, self).modules()
-            for key, tensor in (inner._parameters | inner._buffers).items()
-            if tensor is not None and tensor.is_meta
-        ]
-        result = super(fsdp2.FSDPModule, self)._apply(fn, recurse)  # type: ignore[misc]
-        self._shoal_unit.settle()
-        self._shoal_mark_empty(on_meta)
-        return result
-
-    def _shoal_mark_empty(self, places: Iterable[tuple[nn.Module, str]]) -> None:
-        tree = self._shoal_unit.tree
-        for module, key in places:
-            if (tensor := getattr(module, key)) is not None and not tensor.is_meta:
-                tree.uninitialised.add(module, key)
-                tree.ready = None
-        tree.uninitialised.watch_random_fills()
+        with apply_to_shards(self._shoal_unit, cast(nn.Module, self), fn, recurse):
+            return super(fsdp2.FSDPModule, self)._apply(fn, recurse)  # type: ignore[misc]
 
     def _shoal_units(self, recurse: bool) -> list[Unit]:
         return units_in(cast(nn.Module, self)) if recurse else [self._shoal_unit]
 
-    def _shoal_set_custom(self, kind: str, comm: Any) -> None:
-        unit = self._shoal_unit
-        if (unit.groups.replicas if kind == "all_reduce" else unit.groups.shard) is None:
-            raise ValueError(f"shoal: set_custom_{kind} has nothing to replace, because {unit.name} runs no {kind}")
-        collective = None if comm is None else Collective(kind, comm, unit.groups, unit.collectives)
-        getattr(unit.core.controls, f"set_custom_{kind}")(collective)
-        unit.collectives[kind] = collective
-
     def __setattr__(self, name: str, value: Any) -> None:
         # PyTorch's register_fsdp_forward_method sets a wrapper that drives FSDP2's state. Ours takes its place.
         if isinstance(value, types.MethodType) and "_get_fsdp_state" in getattr(value, "__code__", _NO_CODE).co_names:
-            value = _as_forward(self._shoal_unit, value.__wrapped__)  # type: ignore[attr-defined]
+            value = _as_forward(self, value.__wrapped__)  # type: ignore[attr-defined]
         super().__setattr__(name, value)
 
     def _get_fsdp_state(self) -> NoReturn:
         raise NotImplementedError("shoal: this needs FSDP2's private state, which a module sharded by Shoal lacks")
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """The copy is sharded in the same way. All ranks must make it."""
+        return copy_sharded(cast(nn.Module, self), memo, attach)
+
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise TypeError("shoal: a sharded module cannot be copied or pickled. Use its state_dict(), or shoal.save.")
+        raise TypeError(
+            "shoal: a sharded module cannot be pickled or copied shallowly. "
+            "Use copy.deepcopy, its state_dict(), or shoal.save."
+        )
 
 
 _NO_CODE = (lambda: None).__code__
 
 
-def _cores_of(modules: Iterable[object]) -> list[Any]:
-    cores = []
+def _units_of(modules: Iterable[object]) -> list[Unit]:
+    units = []
     for module in modules:
         if not isinstance(module, FSDPModule):
             raise ValueError(f"shoal: only a sharded module can be prefetched, and this {type(module).__name__} is not")
-        cores.append(module._shoal_unit.core)
-    return cores
+        units.append(module._shoal_unit)
+    return units
 
 
-def _as_forward(unit: Unit, method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        return run_forward(unit, method, args, kwargs)
+def _as_forward(module: FSDPModule, method: Callable[..., Any]) -> Callable[..., Any]:
+    """Unlike a closure, a partial follows the module into a deep copy."""
+    return functools.update_wrapper(functools.partial(_call_as_forward, module, method), method)
 
-    return forward
+
+def _call_as_forward(module: FSDPModule, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return run_forward(module._shoal_unit, method, args, kwargs)
 
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
@@ -296,7 +270,7 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
     elif not callable(getattr(module, method_name, None)):
         raise ValueError(f"shoal: {type(module).__name__} has no method {method_name}")
     else:
-        setattr(module, method_name, _as_forward(module._shoal_unit, getattr(module, method_name)))
+        setattr(module, method_name, _as_forward(module, getattr(module, method_name)))
 
 
 @functools.cache
@@ -310,4 +284,3 @@ def attach(unit: Unit) -> None:
     for module in unit.modules:
         module.__dict__["_shoal_unit"] = unit
         module.__class__ = _sharded_class(cast(type, type(module)))
-        _state_dict.register_hooks(module)

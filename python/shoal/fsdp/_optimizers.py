@@ -3,59 +3,86 @@
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from shoal._C import fsdp as native
 from shoal.fsdp._mesh import all_reduce_max, local_of
 from shoal.fsdp._parameters import managed_of
-from shoal.fsdp._unit import Unit
+from shoal.fsdp._torch_internals import lists_its_tensors
+from shoal.fsdp._tree import tree_of
+from shoal.fsdp._unit import Unit, owner_of
 
 # Their steps treat each element alone, and get all their tensors, state included, from `_init_group`.
 _ELEMENTWISE = (torch.optim.Adam, torch.optim.AdamW)
 
-_checked: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
-_unsharded: weakref.WeakSet[Unit] = weakref.WeakSet()
+
+class _Checked(NamedTuple):
+    parameter_count: int
+    units: list[weakref.ref[Unit]]
+
+
+_checked: weakref.WeakKeyDictionary[torch.optim.Optimizer, _Checked] = weakref.WeakKeyDictionary()
 
 
 def check_at_next_step() -> None:
-    _register_hook()
+    _register_hooks()
     _checked.clear()
 
 
-def reshard_before_step(unit: Unit) -> None:
-    _unsharded.add(unit)
-
-
 @functools.cache
-def _register_hook() -> None:
+def _register_hooks() -> None:
     register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
 
 
 def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    if optimizer not in _checked:
-        for parameter in _parameters_of(optimizer):
-            if (managed := managed_of(parameter)) and parameter is managed.whole:
+def _units_of(optimizer: torch.optim.Optimizer) -> list[Unit]:
+    count = sum(len(group["params"]) for group in optimizer.param_groups)
+    if optimizer not in _checked or _checked[optimizer].parameter_count != count:
+        _checked[optimizer] = _Checked(count, [weakref.ref(unit) for unit in _check(optimizer)])
+    return [unit for reference in _checked[optimizer].units if (unit := reference())]
+
+
+def _check(optimizer: torch.optim.Optimizer) -> list[Unit]:
+    units = []
+    for parameter in _parameters_of(optimizer):
+        if managed := managed_of(parameter):
+            if parameter is managed.whole:
                 raise RuntimeError(
                     f"shoal: the optimizer holds the unsharded {managed.names[0]}, so it would train nothing. "
-                    "Make the optimizer after fully_shard."
+                    "Make the optimizer after fully_shard, while the model is not unsharded."
                 )
-        if type(optimizer) in _ELEMENTWISE and any(map(managed_of, _parameters_of(optimizer))):
-            vars(optimizer)["_init_group"] = functools.partial(_list_local_tensors, weakref.ref(optimizer))
-        _checked.add(optimizer)
-    # While a unit is unsharded, other ranks may be reading the shard that the step is about to write.
-    if _unsharded:
-        for unit in dict.fromkeys(each.unit for each in map(managed_of, _parameters_of(optimizer)) if each):
-            if unit in _unsharded:
-                _unsharded.discard(unit)
-                unit.reshard()
+            units.append(owner_of(managed))
+    if units and type(optimizer) in _ELEMENTWISE and lists_its_tensors(type(optimizer)):
+        vars(optimizer)["_init_group"] = functools.partial(_list_local_tensors, weakref.ref(optimizer))
+    return list(dict.fromkeys(units))
+
+
+def _running_roots(units: list[Unit]) -> list[native.Root]:
+    return list(dict.fromkeys(root for unit in units if unit.core.is_running() and (root := tree_of(unit).core)))
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """While a unit is unsharded or runs, other ranks may be reading the shard that the step is about to write."""
+    units = _units_of(optimizer)
+    for unit in units:
+        unit.put_shards_back()
+    for root in _running_roots(units):
+        root.before_step()
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    for root in _running_roots(_units_of(optimizer)):
+        root.after_step()
 
 
 def _list_local_tensors(reference: Callable[[], Any], group: dict[str, Any], *lists: list[Any]) -> Any:
@@ -65,10 +92,14 @@ def _list_local_tensors(reference: Callable[[], Any], group: dict[str, Any], *li
     operands = [tensors for tensors in lists[:-1] if tensors]  # The last list has the step counts.
     if not operands or group["differentiable"] or torch.compiler.is_compiling():
         return result
-    layouts = [[each._spec.placements if type(each) is DTensor else None for each in tensors] for tensors in operands]
+    layouts = [
+        [each._spec.placements if isinstance(each, DTensor) else None for each in tensors] for tensors in operands
+    ]
     if all(layout == layouts[0] for layout in layouts):
+        if not group["fused"]:
+            torch.autograd.graph.increment_version(lists[0])  # As the step would, had it been given the DTensors.
         for tensors in operands:
-            tensors[:] = [each._local_tensor if type(each) is DTensor else each for each in tensors]
+            tensors[:] = [each._local_tensor if isinstance(each, DTensor) else each for each in tensors]
     return result
 
 
@@ -86,17 +117,10 @@ class GradScaler(torch.amp.GradScaler):
         self, optimizer: torch.optim.Optimizer, inv_scale: torch.Tensor, found_inf: torch.Tensor, allow_fp16: bool
     ) -> dict[torch.device, torch.Tensor]:
         parameters = _parameters_of(optimizer)
-        batches: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
-        for parameter in parameters:
-            if (gradient := parameter.grad) is not None:
-                if gradient.dtype == torch.float16 and not allow_fp16:
-                    raise ValueError("shoal: float16 gradients cannot be unscaled. Use float32 weights and mp_policy.")
-                local = gradient._values() if gradient.is_sparse else local_of(gradient)
-                batches.setdefault((local.device, local.dtype), []).append(local.detach())
-        for (device, _), gradients in batches.items():
-            found = torch.zeros_like(found_inf, device=device)
-            torch._amp_foreach_non_finite_check_and_unscale_(gradients, found, inv_scale.to(device))
-            found_inf.copy_(torch.maximum(found_inf, found.to(found_inf.device)))
+        gradients = [local_of(parameter.grad) for parameter in parameters if parameter.grad is not None]
+        if not allow_fp16 and any(gradient.dtype == torch.float16 for gradient in gradients):
+            raise ValueError("shoal: float16 gradients cannot be unscaled. Use float32 weights and mp_policy.")
+        native.unscale_gradients(gradients, inv_scale, found_inf)
         for mesh in dict.fromkeys(each.device_mesh for each in parameters if isinstance(each, DTensor)):
-            all_reduce_max(found_inf, mesh)
+            all_reduce_max(found_inf, mesh, "look for gradients that overflowed")
         return {found_inf.device: found_inf}

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
-
-if TYPE_CHECKING:
-    from shoal.fsdp._unit import Unit
 
 # A module's dictionary of parameters, and a key in it.
 Place = tuple[dict[str, Any], str]
@@ -29,15 +27,16 @@ class Slice(NamedTuple):
 
 
 class Managed:
-    """What some places hold: `whole` during a pass and `sharded` outside one.
+    """What some places hold: `whole` during a pass and `sharded` outside one. `owner` is its unit.
 
     Without `use_orig_params` the model's own parameters have no `sharded`, and the flat ones no `whole`.
     """
 
-    def __init__(self, unit: Unit, name: str, whole: nn.Parameter | None) -> None:
-        self.unit = unit
+    def __init__(self, owner: object, name: str, whole: nn.Parameter | None, *, keeps_dtype: bool = False) -> None:
+        self.owner = owner
         self.names = [name]
         self.whole = whole
+        self.keeps_dtype = keeps_dtype
         self.shape = torch.Size() if whole is None else whole.shape
         self.sharded: DTensor | None = None
         self.slices: list[Slice] = []
@@ -49,45 +48,95 @@ class Managed:
         if (id(parameters), key) not in _registry:
             self.places.append((parameters, key))
             _registry[id(parameters), key] = self
+        parameters[key] = self.sharded
 
-    def put(self, value: torch.Tensor | None) -> None:
-        for parameters, key in self.places:
-            parameters[key] = value
+    def held_places(self) -> list[Place]:
+        """Outside a pass, the places in which the user has put nothing else."""
+        return [(parameters, key) for parameters, key in self.places if parameters.get(key, self) is self.sharded]
 
     def set_sharded(self, sharded: DTensor) -> None:
-        _registry.pop(id(self.sharded), None)
+        """Also in the places that hold the old one."""
+        for parameters, key in self.held_places():
+            parameters[key] = sharded
+        if managed_of(self.sharded) is self:
+            del _registry[id(self.sharded)]
         _registry[id(sharded)] = self
         self.sharded = sharded
 
-    def adopt(self) -> None:
-        """Takes on a DTensor that was assigned to one of the places, as `load_state_dict(assign=True)` does."""
-        for parameters, key in self.places:
-            value = parameters.get(key)
-            if value is self.sharded:
-                continue
-            if not self._fits(value):
-                raise RuntimeError(
-                    f"shoal: parameter {self.names[0]} was removed or replaced after fully_shard. Only a DTensor of "
-                    "its own with the same shape and placements can replace it. Tie, resize or wrap parameters before "
-                    "sharding, and load values with load_state_dict or inside summon_full_params."
-                )
-            self.set_sharded(value)  # type: ignore[arg-type]
-            self.put(value)
-            return
+    def adopt(self, *, keep_ties: bool) -> None:
+        """Takes on a DTensor that was put in the places, as `load_state_dict(assign=True)` does.
 
-    def _fits(self, value: object) -> bool:
+        Any other tensor stays where it is, and the module computes with it. With `keep_ties`, one new DTensor serves
+        all places of a tied parameter.
+        """
+        for parameters, key in self.places:
+            if self.whole is not None and parameters.get(key) is self.whole:
+                parameters[key] = self.sharded
+        values = [parameters.get(key) for parameters, key in self.places]
+        new = next((value for value in values if _has_dtensor(value) and value is not self.sharded), None)
+        if new is None:
+            if self.sharded is not None and self.held_places():
+                _registry[id(self.sharded)] = self  # Another parameter may have had it meanwhile.
+            return
+        self.check_fits(new)
+        if (other := managed_of(new)) and other.held_places():
+            raise RuntimeError(
+                f"shoal: parameter {self.names[0]} was replaced by the sharded parameter {other.names[0]}. Tie "
+                "parameters before sharding. To borrow the values, pass `.detach()`, or use load_state_dict."
+            )
+        if not keep_ties and any(value is not new for value in values):
+            raise RuntimeError(
+                f"shoal: parameter {self.names[0]} is tied, and was replaced under only some of its names "
+                f"({', '.join(self.names)}). Replace all of them with one tensor, or untie them before sharding."
+            )
+        for (parameters, key), value in zip(self.places, values, strict=True):
+            if isinstance(value, DTensor):
+                parameters[key] = new
+        self.set_sharded(new)
+
+    def check_fits(self, value: object, what: str = "parameter") -> None:
         old = self.sharded
-        if old is None or not isinstance(value, DTensor) or id(value) in _registry:
-            return False
-        return (value.shape, value.placements, value.device_mesh) == (old.shape, old.placements, old.device_mesh)
+        if old is None or not isinstance(value, DTensor) or _layout(value) != _layout(old):
+            raise RuntimeError(
+                f"shoal: {what} {self.names[0]} was replaced by a tensor that cannot be its shard. That takes a "
+                "DTensor with the same shape, mesh and placements, outside any torch.func transform. Tie, resize or "
+                "wrap parameters before sharding, and load values with load_state_dict or inside summon_full_params."
+            )
+
+
+def _layout(tensor: DTensor) -> object:
+    return tensor.shape, tensor.placements, tensor.device_mesh
+
+
+def _has_dtensor(value: Any) -> bool:
+    while isinstance(value, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(value):
+        value = torch._C._functorch.get_unwrapped(value)
+    return isinstance(value, DTensor)
+
+
+def managed_in(parameters: dict[str, Any], key: str) -> Managed | None:
+    """What the place was sharded with, whatever it holds now."""
+    return _registry.get((id(parameters), key))
 
 
 def managed_at(parameters: dict[str, Any], key: str) -> Managed | None:
-    return _registry.get((id(parameters), key)) or managed_of(parameters[key])
+    """What the place holds."""
+    value, managed = parameters[key], managed_in(parameters, key)
+    if value is None:
+        return managed if managed is not None and managed.sharded is None else None
+    return managed_of(value)
 
 
-def managed_of(tensor: torch.Tensor | None) -> Managed | None:
+def managed_of(tensor: object) -> Managed | None:
     return _registry.get(id(tensor))
+
+
+def all_shards() -> Iterator[tuple[Managed, DTensor]]:
+    """What the places of all sharded models in the process hold, including DTensors that no pass has taken on yet."""
+    for managed in dict.fromkeys(_registry.values()):
+        for parameters, key in managed.places:
+            if isinstance(value := parameters.get(key), DTensor):
+                yield managed, value
 
 
 def is_dense(parameter: torch.Tensor) -> bool:

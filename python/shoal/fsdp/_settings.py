@@ -112,7 +112,7 @@ class Settings:
     @property
     def reshard_size(self) -> int:
         size = self.reshard_after_forward
-        return size if type(size) is int and 1 < size < self.mesh.shape[-1] else 0
+        return size if type(size) is int else 0
 
     @property
     def offloads(self) -> bool:
@@ -128,7 +128,7 @@ class Settings:
             reduce_dtype = reduce(torch.promote_types, dtypes)
         options = native.UnitOptions(device, param_dtype, reduce_dtype)
         choice = self.reshard_after_forward
-        options.reshard_after_forward = choice if choice is None or isinstance(choice, bool) else choice > 1
+        options.reshard_after_forward = choice if isinstance(choice, bool) else None
         options.reshard_size = self.reshard_size
         options.offload, options.pin_memory = self.offloads, getattr(self.offload_policy, "pin_memory", True)
         options.shared_weights = self.shared_weights

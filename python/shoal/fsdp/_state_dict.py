@@ -8,7 +8,9 @@ from torch.distributed.tensor import DTensor
 
 from shoal.fsdp._checkpointing import state_dict_name
 from shoal.fsdp._parameters import Managed
-from shoal.fsdp._unit import Unit, unit_of
+from shoal.fsdp._tree import tree_of
+from shoal.fsdp._uninitialised import unwatch
+from shoal.fsdp._unit import Unit, owner_of, unit_of
 
 
 def register_hooks(module: nn.Module) -> None:
@@ -31,8 +33,7 @@ def _flat_names(module: nn.Module) -> list[str]:
 def _before_saving(module: nn.Module, *_: Any) -> None:
     unit = _unit(module)
     for each in (unit, *unit.lenders):
-        if each.unsharded:
-            each.reshard()
+        each.put_shards_back()
 
 
 def _after_saving(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
@@ -41,7 +42,8 @@ def _after_saving(module: nn.Module, state: dict[str, Any], prefix: str, _metada
         del state[prefix + key]
     cut: dict[Managed, DTensor] = {}
     for name, managed in _unit(module).named[module].items():
-        owner = managed.unit
+        owner = owner_of(managed)
+        unwatch(state.get(prefix + state_dict_name(name)))
         if managed.sharded is None and not owner.summoned:
             if managed not in cut:
                 cut.update(zip(owner.parameters, map(owner.groups.cut, owner.core.gather_whole()), strict=True))
@@ -55,12 +57,12 @@ def _before_loading(module: nn.Module, state: dict[str, Any], prefix: str, _meta
         state[prefix + key] = module._parameters[key]
     for name, managed in _unit(module).named[module].items():
         key = prefix + state_dict_name(name)
-        if managed.unit.summoned:
+        if owner_of(managed).summoned:
             continue
         if managed.sharded is not None:
             value = state.get(key)
             if isinstance(value, torch.Tensor) and not isinstance(value, DTensor) and value.shape == managed.shape:
-                state[key] = managed.unit.groups.cut(value)
+                state[key] = owner_of(managed).groups.cut(value)
         elif key not in state:
             missing.append(key)
         elif not isinstance(value := state.pop(key), torch.Tensor) or value.shape != managed.shape:
@@ -70,7 +72,7 @@ def _before_loading(module: nn.Module, state: dict[str, Any], prefix: str, _meta
 
 
 def _load_into_flat_shard(managed: Managed, whole: torch.Tensor) -> bool:
-    for shard, dtensor in zip(managed.unit.shards, managed.unit.dtensors, strict=True):
+    for shard, dtensor in zip(owner_of(managed).shards, owner_of(managed).dtensors, strict=True):
         for part in shard.slices:
             if part.parameter is managed and not dtensor.is_meta:
                 target = dtensor._local_tensor.detach()[part.offset : part.offset + part.length]
@@ -83,4 +85,5 @@ def _after_loading(module: nn.Module, _keys: Any) -> None:
     """`assign=True` gives each name of a tied parameter its own tensor. An optimizer made next must see only one."""
     unit = _unit(module)
     for each in (unit, *unit.lenders):
-        each.settle()
+        each.settle(keep_ties=True)
+    tree_of(unit).uninitialised.note_loaded(unit)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from shoal.fsdp._tree import Tree
+from shoal.fsdp._tree import Tree, tree_of
 from shoal.fsdp._unit import unit_of
 
 
@@ -64,4 +64,4 @@ def _read(kind: type, source: object) -> dict[str, Any]:
 def _tree_of(module: nn.Module) -> Tree:
     if (unit := unit_of(module)) is None:
         raise ValueError(f"shoal: this {type(module).__name__} was not passed to fully_shard or replicate")
-    return unit.tree
+    return tree_of(unit)

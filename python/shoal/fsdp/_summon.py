@@ -37,31 +37,22 @@ def summon(units: Iterable[Unit], *, writeback: bool) -> Iterator[None]:
 @contextmanager
 def _summon_one(unit: Unit, writeback: bool) -> Iterator[None]:
     unit.settle()
-    trainable = {
-        part.parameter: dtensor.requires_grad
-        for shard, dtensor in zip(unit.shards, unit.dtensors, strict=True)
-        for part in shard.slices
-    }
-    copies = unit.core.gather_whole()
-    unit.summoned, unit.places = True, []  # Passes of other units leave these modules alone.
+    places = {managed: managed.held_places() for managed in unit.managed()}
+    copies = [nn.Parameter(copy, copy.requires_grad) for copy in unit.core.summon()]
+    values: list[torch.Tensor | None] = []
+    unit.summoned = True
     try:
-        for shard in unit.shards:
-            shard.put(None)
-        for managed, copy in zip(unit.parameters, copies, strict=True):
-            managed.put(nn.Parameter(copy, trainable[managed]))
+        shown = dict.fromkeys(unit.shards) | dict(zip(unit.parameters, copies, strict=True))
+        for managed, value in shown.items():
+            for parameters, key in places[managed]:
+                parameters[key] = value
         yield
-        values = [parameters.get(key) for parameters, key in (managed.places[0] for managed in unit.parameters)]
+        for managed, copy in zip(unit.parameters, copies, strict=True):
+            held = [parameters.get(key) for parameters, key in places[managed]]
+            values.append(next((value for value in held if value is not copy), copy))
     finally:
         unit.summoned = False
-        unit.install()
-
-    for managed, value in zip(unit.parameters, values, strict=True):
-        if value is not None and value.grad is not None:
-            raise RuntimeError(
-                f"shoal: backward ran inside summon_full_params, so {managed.names[0]} lost its gradient"
-            )
-        if writeback and (value is None or value.shape != managed.shape):
-            raise RuntimeError(f"shoal: {managed.names[0]} changed its shape inside summon_full_params")
-    if writeback:
-        with torch.no_grad():
-            unit.core.write_back(values)
+        for managed, held_places in places.items():
+            for parameters, key in held_places:
+                parameters[key] = managed.sharded
+        unit.core.dismiss(values, writeback)

@@ -6,19 +6,19 @@ initialise with one seed, a random fill of each shard would repeat the same numb
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_leaves
 
+from shoal._C import fsdp as native
 from shoal.fsdp._mesh import all_reduce_max, local_of, own_rows
 from shoal.fsdp._parameters import Managed, managed_of
+from shoal.fsdp._subclasses import ALIASES, as_plain_dtensors, name_of
+from shoal.fsdp._unit import Unit
 
-_MARK = 0xA5
 _RANDOM_FILLS = {
     *("bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_", "normal_", "random_", "uniform_"),
     *("kaiming_uniform_", "kaiming_normal_", "trunc_normal_", "xavier_normal_", "xavier_uniform_"),
@@ -28,33 +28,26 @@ _RANDOM_FILLS = {
 def _values(tensor: torch.Tensor) -> list[torch.Tensor]:
     """This rank's elements, without the padding of a flat shard."""
     local, managed = local_of(tensor).detach(), managed_of(tensor)
-    if managed is None:
+    if local.is_meta:
+        return []
+    if managed is None or managed.whole is not None:
         return [local]
-    return [local.view(-1)[part.offset : part.offset + part.length] for part in managed.slices]
+    return [local[part.offset : part.offset + part.length] for part in managed.slices]
 
 
 def mark(tensor: torch.Tensor) -> None:
     for values in _values(tensor):
-        if values.is_floating_point() or values.is_complex():
-            values.fill_(torch.nan)
-        else:
-            values.view(torch.uint8 if values.dtype == torch.bool else values.dtype).fill_(_mark_of(values))
-
-
-def _mark_of(values: torch.Tensor) -> int:
-    return int.from_bytes(bytes([_MARK] * values.element_size()), "little", signed=values.dtype.is_signed)
+        native.mark_unfilled(values)
 
 
 def is_marked(tensor: torch.Tensor) -> bool:
-    def marked(values: torch.Tensor) -> bool:
-        if values.is_floating_point() or values.is_complex():
-            return bool(values.isnan().any())
-        # A few bytes of real data can equal the mark.
-        enough = values.dtype == torch.bool or values.nbytes >= 4
-        numbers = values.view(torch.uint8) if values.dtype == torch.bool else values
-        return enough and bool((numbers == _mark_of(values)).all())
+    return any(native.is_unfilled(values, tensor.requires_grad) for values in _values(tensor))
 
-    return any(marked(values) for values in _values(tensor) if values.numel())
+
+def unwatch(tensor: object) -> None:
+    """Makes an alias of a marked shard an ordinary DTensor."""
+    if type(tensor) is _Unfilled and managed_of(tensor) is None:
+        tensor.__class__ = DTensor  # type: ignore[assignment]
 
 
 def never_initialised(names: list[str]) -> RuntimeError:
@@ -71,43 +64,84 @@ class Uninitialised:
     def __init__(self) -> None:
         self._shards: set[Managed] = set()
         self._others: set[tuple[nn.Module, str]] = set()
+        # The modules whose buffers came from a checkpoint, where each rank may have its own.
+        self._loaded: set[nn.Module] = set()
+        self._watched: list[DTensor] = []
 
     def absorb(self, other: Uninitialised) -> None:
         self._shards |= other._shards
         self._others |= other._others
+        self._loaded |= other._loaded
+        self._watched += other._watched
+
+    def copy_marks(self, other: Uninitialised, parameters: dict[Managed, Managed], memo: dict[int, Any]) -> None:
+        """Takes on the copies of what `other` has, given the parameters' copies and deepcopy's memo."""
+        self._shards |= {parameters[each] for each in other._shards if each in parameters}
+        self._others |= {(memo[id(module)], key) for module, key in other._others if id(module) in memo}
+        self._loaded |= {memo[id(module)] for module in other._loaded if id(module) in memo}
+        self.watch_random_fills()
 
     def add(self, module: nn.Module, key: str) -> None:
         tensor = getattr(module, key)
         mark(tensor)
+        self._loaded.discard(module)
         if managed := managed_of(tensor):
             self._shards.add(managed)
         else:
             self._others.add((module, key))
 
+    def is_unfilled(self, module: nn.Module, key: str) -> bool:
+        tensor = getattr(module, key)
+        return self._has(module, key, tensor) and is_marked(tensor)
+
+    def _has(self, module: nn.Module, key: str, tensor: torch.Tensor | None) -> bool:
+        return tensor is not None and ((module, key) in self._others or managed_of(tensor) in self._shards)
+
+    def note_loaded(self, unit: Unit) -> None:
+        if self._others:
+            self._loaded.update(module for _, module in unit.own_modules())
+
     def watch_random_fills(self) -> None:
         for managed in self._shards:
-            managed.sharded.__class__ = _Unfilled
+            if managed.sharded is not None and type(managed.sharded) is not _Unfilled:
+                managed.sharded.__class__ = _Unfilled
+                self._watched.append(managed.sharded)
 
     def stop_watching(self) -> None:
-        for managed in self._shards:
-            managed.sharded.__class__ = DTensor
+        for shard in (*self._watched, *(managed.sharded for managed in self._shards)):
+            shard.__class__ = DTensor
+        self._watched = []
 
-    def finish(self, named_modules: Iterable[tuple[str, nn.Module]], mesh: DeviceMesh) -> None:
-        """A collective, because only some ranks own a part of a small parameter."""
+    def finish(self, named_modules: Iterable[tuple[str, nn.Module]], units: Sequence[Unit]) -> None:
+        """A collective, because only some ranks own a part of a small parameter.
+
+        Ranks may have drawn from different seeds, so wherever they hold the same elements, they get the first one's.
+        """
         if not (self._shards or self._others):
             return
         suspects = {
-            f"{path}.{key}".removeprefix("."): tensor
+            f"{path}.{key}".removeprefix("."): (module, key)
             for path, module in named_modules
             for key, tensor in (module._parameters | module._buffers).items()
-            if tensor is not None and ((module, key) in self._others or managed_of(tensor) in self._shards)
+            if self._has(module, key, tensor)
         }
-        flags = torch.tensor([is_marked(tensor) for tensor in suspects.values()], dtype=torch.int32, device="cpu")
-        all_reduce_max(flags, mesh)
+        flags = torch.tensor([self.is_unfilled(*place) for place in suspects.values()], dtype=torch.int32, device="cpu")
+        all_reduce_max(flags, units[0].groups.mesh, "look for tensors without values")
         if flags.any():
             raise never_initialised([name for name, flag in zip(suspects, flags.tolist(), strict=True) if flag])
         self.stop_watching()
-        self._shards, self._others = set(), set()
+        for unit in units:
+            self._agree_on_values(unit)
+        self._shards, self._others, self._loaded = set(), set(), set()
+
+    def _agree_on_values(self, unit: Unit) -> None:
+        if not (self._shards.isdisjoint(unit.shards) or unit.summoned):
+            unit.core.agree_on_values()
+        for _, module in unit.own_modules():
+            for key, buffer in module._buffers.items():
+                drawn = (module, key) in self._others and module not in self._loaded
+                if drawn and type(buffer) is torch.Tensor and buffer.device == unit.groups.device:
+                    unit.groups.core().broadcast_from_first(buffer.detach())
 
 
 def _keep_own_rows(whole: torch.Tensor, sharded: DTensor) -> None:
@@ -123,19 +157,12 @@ class _Unfilled(DTensor):
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        # DTensor's dispatcher knows only its exact class.
-        unfilled = [value for value in tree_leaves((args, kwargs)) if isinstance(value, cls)]
-        for value in unfilled:
-            value.__class__ = DTensor  # type: ignore[assignment]
-        try:
+        with as_plain_dtensors(cls, (args, kwargs)):
             return cls._call(function, args, dict(kwargs or {}))
-        finally:
-            for value in unfilled:
-                value.__class__ = cls
 
     @classmethod
     def _call(cls, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name = getattr(function, "__name__", "")
+        name = name_of(function)
         target = args[0] if args else kwargs.get("tensor")
         if not isinstance(target, DTensor):
             return function(*args, **kwargs)
@@ -150,7 +177,7 @@ class _Unfilled(DTensor):
             _keep_own_rows(whole, target)
             return None if result is None else _Part.of(result, whole, target)
         result = function(*args, **kwargs)
-        if function == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
+        if type(result) is DTensor and name in ALIASES:
             result.__class__ = cls
         return result
 

@@ -34,11 +34,11 @@ at::Tensor local_norm(std::span<const at::Tensor> tensors, double norm_type, c10
 
 }  // namespace
 
-at::Tensor gradient_norm(std::span<const std::shared_ptr<UnitState>> units, std::span<const at::Tensor> others,
-                         double norm_type, Collectives& collectives) {
+at::Tensor gradient_norm(std::span<UnitState* const> units, std::span<const at::Tensor> others, double norm_type,
+                         Collectives& collectives) {
   if (!(norm_type > 0)) throw std::invalid_argument(c10::str("The norm's type must be positive, not ", norm_type, "."));
   std::vector<SpreadGradients> sets{{std::nullopt, {others.begin(), others.end()}}};
-  for (const auto& unit : units) {
+  for (UnitState* unit : units) {
     const std::optional<Group>& group = unit->mesh.shard;
     auto set = std::ranges::find_if(sets, [&](const SpreadGradients& candidate) {
       return candidate.group && group ? candidate.group->backend() == group->backend() : !candidate.group && !group;
@@ -49,7 +49,8 @@ at::Tensor gradient_norm(std::span<const std::shared_ptr<UnitState>> units, std:
     for (std::size_t piece = 0; piece < shards.size(); ++piece) {
       const at::Tensor& gradient = shards[piece].parameter.grad();
       const bool counted_elsewhere = unit->store.layout().pieces[piece].copied() && unit->mesh.shard_rank() != 0;
-      if (gradient.defined() && !counted_elsewhere) set->locals.push_back(unit->adapter->unwrap_gradient(gradient));
+      if (!gradient.defined() || counted_elsewhere) continue;
+      set->locals.push_back(unit->adapter->unwrap_gradient(piece, gradient));
     }
     unit->adapter->rest(shards);
   }

@@ -1,5 +1,9 @@
 #include "fsdp/gradients/gradients.hpp"
 
+#include <ATen/ops/empty_like.h>
+#include <torch/csrc/autograd/function_hook.h>
+#include <torch/csrc/autograd/variable.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -7,18 +11,45 @@
 #include "fsdp/unit/unit_state.hpp"
 
 namespace shoal::fsdp {
+namespace {
+
+/// Whether a reduction may write the shard's grad itself. Hooks must see the new part alone, and fused optimizers need
+/// a gradient with the strides of its shard.
+bool takes_plain_gradient(const Shard& shard) {
+  return shard.local.is_contiguous() && (torch::autograd::impl::get_autograd_meta(shard.parameter) == nullptr ||
+                                         torch::autograd::impl::hooks(shard.parameter).empty());
+}
+
+}  // namespace
+
+void Delivery::complete() const {
+  const c10::NoGradGuard no_grad;
+  if (gradient.defined()) {
+    at::Tensor hooked = gradient;
+    if (shard.requires_grad()) {
+      for (const auto& hook : torch::autograd::impl::hooks(shard)) hooked = (*hook)({hooked}).front();
+    }
+    at::Tensor& grad = shard.mutable_grad();
+    if (!grad.defined()) {
+      // A hook may have kept what it was given, or what it returned.
+      grad = at::empty_like(gradient).copy_(hooked);
+    } else if (grad.layout() == c10::kStrided) {
+      grad.add_(hooked);
+    } else {
+      grad = hooked.add(grad);
+    }
+  }
+  if (const auto& hook = torch::autograd::impl::post_acc_grad_hooks(shard)) (*hook)(shard);
+}
 
 Gradients::Gradients(UnitState& unit)
-    : partial(unit.store.shards().size()),
-      unit_(unit),
-      slots_(partial.size()),
-      aside_(unit.parameters.size()),
-      decoys_(unit.parameters.size()) {}
+    : partial(unit.store.shards().size()), unit_(unit), slots_(partial.size()), aside_(unit.parameters.size()) {}
 
 bool Gradients::has_partial() const { return std::ranges::any_of(partial, &at::Tensor::defined); }
 
-bool Gradients::trainable(std::size_t piece) const {
-  return unit_.parameters[unit_.store.layout().pieces[piece].parameters[0]].tensor.requires_grad();
+std::size_t Gradients::segment_of(std::size_t parameter) const {
+  const Layout& layout = unit_.store.layout();
+  return layout.pieces[layout.locations[parameter].piece].segment;
 }
 
 c10::ScalarType Gradients::reduce_dtype(std::size_t segment) const {
@@ -26,12 +57,23 @@ c10::ScalarType Gradients::reduce_dtype(std::size_t segment) const {
   return c10::isFloatingType(compute) ? unit_.options.mixed_precision.reduce_dtype.value_or(compute) : compute;
 }
 
+void Gradients::expect() {
+  const bool waiting = unreduced || has_partial();
+  for (std::size_t piece = 0; piece < slots_.size(); ++piece) {
+    slots_[piece].expected &= waiting;
+    slots_[piece].expected = is_owed(piece);
+  }
+}
+
+bool Gradients::is_owed(std::size_t piece) const {
+  const std::size_t first = unit_.store.layout().pieces[piece].parameters.front();
+  return slots_[piece].expected || unit_.parameters[first].tensor().requires_grad();
+}
+
 void Gradients::set_aside() {
-  const Layout& layout = unit_.store.layout();
   std::vector<at::Tensor> whole = take_whole();
   for (std::size_t parameter = 0; parameter < whole.size(); ++parameter) {
-    if (!whole[parameter].defined()) continue;
-    aside_[parameter] = whole[parameter].to(reduce_dtype(layout.pieces[layout.locations[parameter].piece].segment));
+    if (whole[parameter].defined()) aside_[parameter] = whole[parameter].to(reduce_dtype(segment_of(parameter)));
   }
   unreduced = true;
   has_set_aside_ = true;
@@ -40,7 +82,7 @@ void Gradients::set_aside() {
 std::vector<at::Tensor> Gradients::take_whole() {
   std::vector<at::Tensor> whole(aside_.size());
   for (std::size_t parameter = 0; parameter < whole.size(); ++parameter) {
-    at::Tensor gradient = decoys_set_ ? at::Tensor() : std::move(unit_.parameters[parameter].tensor.mutable_grad());
+    at::Tensor gradient = std::move(unit_.parameters[parameter].tensor().mutable_grad());
     if (gradient.defined() && gradient.requires_grad()) gradient = gradient.detach();
     if (gradient.defined() && gradient.layout() != c10::kStrided) gradient = gradient.to_dense();
     if (at::Tensor earlier = std::move(aside_[parameter]); earlier.defined()) {
@@ -61,7 +103,7 @@ void Gradients::renew_buffer(std::size_t piece, Counters& counters) {
   // A gradient that the user kept from an earlier step must not change under them.
   const bool reusable = slot.buffer.defined() && slot.buffer.dtype() == local.dtype() &&
                         slot.buffer.sizes() == local.sizes() && slot.buffer.is_contiguous() &&
-                        (!slot.wrapped.defined() || unit_.adapter->is_unreachable(slot.wrapped, slot.buffer));
+                        (!slot.wrapped.defined() || unit_.adapter->is_reusable(slot.wrapped, slot.buffer));
   if (reusable) return;
   slot.wrapped.reset();
   slot.buffer.reset();
@@ -75,49 +117,78 @@ Gradients::Target Gradients::target(std::size_t piece, Counters& counters) {
   if (slot.target.defined()) return {slot.target, true};
 
   const Shard& shard = unit_.store.shards()[piece];
-  const at::Tensor& grad = shard.parameter.grad();
-  at::Tensor existing;
-  if (grad.defined()) existing = grad.is_same(slot.wrapped) ? slot.buffer : unit_.adapter->unwrap_gradient(grad);
-  slot.fresh = !existing.defined() || existing.layout() != c10::kStrided || !existing.is_contiguous() ||
-               existing.dtype() != shard.local.dtype() || existing.sizes() != shard.local.sizes();
-  if (slot.fresh) {
-    renew_buffer(piece, counters);
-    if (existing.defined()) slot.buffer.copy_(existing.to_dense());
+  if (const at::Tensor& grad = shard.parameter.grad(); grad.defined()) {
+    slot.target = unit_.adapter->unwrap_gradient(piece, grad);
   }
-  slot.absorbed = existing.defined();
-  slot.target = slot.fresh ? slot.buffer : existing;
-  return {slot.target, existing.defined()};
+  slot.target_is_grad = slot.target.defined() && takes_plain_gradient(shard) && slot.target.layout() == c10::kStrided &&
+                        slot.target.is_contiguous() && slot.target.dtype() == shard.local.dtype() &&
+                        slot.target.sizes() == shard.local.sizes();
+  if (!slot.target_is_grad) {
+    slot.target.reset();
+    renew_buffer(piece, counters);
+    slot.target = slot.buffer;
+  }
+  return {slot.target, slot.target_is_grad};
 }
 
-bool Gradients::publish(std::size_t piece, bool used_by_any_rank) {
+std::optional<Delivery> Gradients::publish(std::size_t piece, bool used_by_any_rank) {
   Slot& slot = slots_[piece];
   const bool reduced = std::exchange(slot.target, {}).defined();
   // A gradient that is still waiting for a sync keeps its claim.
   if (!unreduced && !partial[piece].defined()) slot.used = false;
-  if (!reduced || !used_by_any_rank) return false;
-  if (slot.fresh) {
-    if (!slot.wrapped.defined()) slot.wrapped = unit_.adapter->wrap_gradient(piece, slot.buffer);
-    at::Tensor& grad = unit_.store.shards()[piece].parameter.mutable_grad();
-    // A loss may also use the shard itself, and autograd has then left that part here since target().
-    if (grad.defined() && !slot.absorbed) slot.buffer.add_(unit_.adapter->unwrap_gradient(grad));
-    grad = slot.wrapped;
+  if (!reduced || !used_by_any_rank) return std::nullopt;
+
+  const Shard& shard = unit_.store.shards()[piece];
+  if (slot.target_is_grad) return Delivery{shard.parameter, {}};
+  // A loss may also use the shard itself, and autograd may have left that part in its grad since target().
+  if (shard.parameter.grad().defined() || !takes_plain_gradient(shard)) {
+    const at::Tensor copy = at::empty_like(shard.local).copy_(slot.buffer);
+    return Delivery{shard.parameter, unit_.adapter->wrap_gradient(piece, copy)};
   }
-  return true;
+  if (!slot.wrapped.defined()) slot.wrapped = unit_.adapter->wrap_gradient(piece, slot.buffer);
+  shard.parameter.mutable_grad() = slot.wrapped;
+  return Delivery{shard.parameter, {}};
 }
 
-void Gradients::check_none_missed() {
-  const auto has_gradient = [](const Parameter& parameter) { return parameter.tensor.grad().defined(); };
-  if (decoys_set_ || std::ranges::none_of(unit_.parameters, has_gradient)) return;
-  discard();
-  TORCH_CHECK(false, "A backward through ", unit_.title(), " ran unseen, so its gradients never reached the shards. ",
-              "Shoal needs autograd's own engine, with RecordFunction callbacks enabled.");
+bool Gradients::exists(std::size_t parameter) const {
+  const std::size_t piece = unit_.store.layout().locations[parameter].piece;
+  return aside_[parameter].defined() || partial[piece].defined() ||
+         unit_.store.shards()[piece].parameter.grad().defined();
+}
+
+void Gradients::clear(std::size_t piece, const std::vector<std::size_t>& parameters) {
+  const Layout& layout = unit_.store.layout();
+  at::Tensor& grad = unit_.store.shards()[piece].parameter.mutable_grad();
+  for (const std::size_t parameter : parameters) aside_[parameter].reset();
+  if (parameters.size() == layout.pieces[piece].parameters.size()) {
+    grad.reset();
+    partial[piece].reset();
+    slots_[piece].used = false;
+    return;
+  }
+  const int rank = unit_.mesh.shard_rank();
+  for (const at::Tensor& flat : {grad.defined() ? unit_.adapter->unwrap_gradient(piece, grad) : grad, partial[piece]}) {
+    for (const std::size_t parameter : parameters) {
+      const std::int64_t count = layout.owned(parameter, rank).count;
+      if (flat.defined() && count > 0) flat.narrow(0, layout.offset_in_block(parameter, rank), count).zero_();
+    }
+  }
+}
+
+void Gradients::retype() {
+  const auto cast = [&](at::Tensor& gradient, std::size_t segment) {
+    if (gradient.defined()) gradient = gradient.to(reduce_dtype(segment));
+  };
+  for (std::size_t parameter = 0; parameter < aside_.size(); ++parameter) {
+    cast(aside_[parameter], segment_of(parameter));
+  }
+  for (std::size_t piece = 0; piece < partial.size(); ++piece) {
+    cast(partial[piece], unit_.store.layout().pieces[piece].segment);
+  }
 }
 
 void Gradients::discard() {
-  for (std::size_t parameter = 0; parameter < aside_.size(); ++parameter) {
-    aside_[parameter].reset();
-    if (!decoys_set_) unit_.parameters[parameter].tensor.mutable_grad().reset();
-  }
+  for (at::Tensor& gradient : aside_) gradient.reset();
   for (std::size_t piece = 0; piece < slots_.size(); ++piece) {
     partial[piece].reset();
     slots_[piece].target.reset();
@@ -125,30 +196,6 @@ void Gradients::discard() {
   }
   unreduced = false;
   has_set_aside_ = false;
-}
-
-void Gradients::set_decoys() {
-  for (std::size_t index = 0; index < decoys_.size(); ++index) {
-    const auto& [names, whole, keep_dtype] = unit_.parameters[index];
-    at::Tensor& decoy = decoys_[index];
-    if (!decoy.defined() || decoy.dtype() != whole.dtype()) {
-      decoy = make_placeholder(whole.sizes(), whole.scalar_type(), whole.device());
-      withdraw(decoy, c10::str("The gradient of '", names.front(), "' is in the shards, not in the module. Build ",
-                               "optimizers on the parameters() of the object that fully_shard or replicate returned, ",
-                               "and clip with its clip_grad_norm."));
-    }
-    whole.mutable_grad() = decoy;
-  }
-  decoys_set_ = true;
-}
-
-void Gradients::clear_decoys() {
-  if (!std::exchange(decoys_set_, false)) return;
-  for (std::size_t index = 0; index < decoys_.size(); ++index) {
-    if (std::exchange(unit_.parameters[index].tensor.mutable_grad(), {}).defined()) continue;
-    unit_.store.shards()[unit_.store.layout().locations[index].piece].parameter.mutable_grad().reset();
-    aside_[index].reset();
-  }
 }
 
 }  // namespace shoal::fsdp

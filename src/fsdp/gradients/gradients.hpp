@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstddef>
+#include <optional>
 #include <vector>
 
 #include "shoal/fsdp/statistics.hpp"
@@ -11,10 +12,21 @@ namespace shoal::fsdp {
 
 struct UnitState;
 
+/// The last part of a reduced gradient's way. It may run the user's code, so it comes after the pass.
+struct Delivery {
+  at::Tensor shard;
+  /// Undefined if it is in the shard's grad already.
+  at::Tensor gradient;
+
+  /// Does what autograd does for a leaf: runs the shard's hooks, adds to its grad, and runs the hooks that follow.
+  void complete() const;
+};
+
 /// A unit's gradients on their way from autograd to the shards. Reducer moves them between ranks.
 class Gradients {
  public:
   explicit Gradients(UnitState& unit);
+  UnitState& unit() const { return unit_; }
 
   /// Whole gradients may be waiting on some rank.
   bool unreduced = false;
@@ -22,8 +34,12 @@ class Gradients {
   std::vector<at::Tensor> partial;
 
   bool has_partial() const;
-  bool trainable(std::size_t piece) const;
   c10::ScalarType reduce_dtype(std::size_t segment) const;
+
+  /// A backward starts. The pieces that are trainable now are reduced even if they are frozen before the sync.
+  void expect();
+  /// Whether the next reduction covers the piece. It is the same on all ranks.
+  bool is_owed(std::size_t piece) const;
 
   /// Adds what autograd left on the whole parameters to what earlier backwards left, for a later reduction.
   void set_aside();
@@ -40,41 +56,38 @@ class Gradients {
   Target target(std::size_t piece, Counters& counters);
   /// Whether this rank had a gradient for the piece since the last publish.
   bool used(std::size_t piece) const { return slots_[piece].used; }
-  /// Makes the target, if there is one, the shard's grad, unless no rank used the piece. Returns whether it did.
-  bool publish(std::size_t piece, bool used_by_any_rank);
-  /// Between backwards, throws if one ran without the engine's knowledge.
-  void check_none_missed();
+  /// Hands the target, if there is one, to the shard, unless no rank used the piece.
+  std::optional<Delivery> publish(std::size_t piece, bool used_by_any_rank);
+
+  /// Whether a gradient of the parameter waits for a sync, or is in its shard.
+  bool exists(std::size_t parameter) const;
+  /// Sets the gradients of `parameters`, which all lie in `piece`, to none. In a flat shard, that may be zero.
+  void clear(std::size_t piece, const std::vector<std::size_t>& parameters);
+  /// Casts what waits for a sync, after the shards were cast.
+  void retype();
   /// Drops all that has not been published.
   void discard();
-
-  /// Between backwards, gives the whole parameters grads that throw when read. An optimizer that was wrongly built
-  /// on them would otherwise find none, and silently do nothing.
-  void set_decoys();
-  /// If the decoys were reset meanwhile, zero_grad was called on the whole parameters, and is applied to the shards.
-  void clear_decoys();
 
  private:
   struct Slot {
     /// The engine's own buffer for the shard's gradient, and the adapter's wrapper around it.
     at::Tensor buffer;
     at::Tensor wrapped;
-    /// The target of this backward, and whether it is `buffer`, still to be published.
+    /// The target of this backward: `buffer`, or the shard's grad.
     at::Tensor target;
-    bool fresh = false;
-    /// It has taken in the shard's earlier grad.
-    bool absorbed = false;
+    bool target_is_grad = false;
     bool used = false;
+    bool expected = false;
   };
 
+  std::size_t segment_of(std::size_t parameter) const;
   void renew_buffer(std::size_t piece, Counters& counters);
 
   UnitState& unit_;
   std::vector<Slot> slots_;
   /// For each parameter.
   std::vector<at::Tensor> aside_;
-  std::vector<at::Tensor> decoys_;
   bool has_set_aside_ = false;
-  bool decoys_set_ = false;
 };
 
 }  // namespace shoal::fsdp

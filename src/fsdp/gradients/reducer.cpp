@@ -34,17 +34,19 @@ void copy_into_rows(const at::Tensor& rows, std::int64_t first, const at::Tensor
 
 }  // namespace
 
-Reducer::Batch Reducer::describe(UnitState& unit, std::size_t segment, bool set_aside) {
+Reducer::Batch Reducer::describe(Gradients& gradients, std::size_t segment, bool set_aside) {
+  const UnitState& unit = gradients.unit();
   const Layout& layout = unit.store.layout();
-  const c10::ScalarType dtype = unit.gradients.reduce_dtype(segment);
-  Batch batch{.unit = &unit, .dtype = dtype, .sum_dtype = dtype, .scale = 1 / divide_factor(unit)};
+  const c10::ScalarType dtype = gradients.reduce_dtype(segment);
+  Batch batch{.unit = &unit, .gradients = &gradients, .dtype = dtype, .sum_dtype = dtype};
+  batch.scale = 1 / divide_factor(unit);
   const bool deferred = unit.mesh.replicas && !unit.controls.requires_all_reduce;
   for (const std::size_t piece : layout.segments[segment].pieces) {
-    if (!unit.gradients.trainable(piece)) continue;
+    if (!gradients.is_owed(piece)) continue;
     batch.pieces.push_back(piece);
     batch.offsets.push_back(batch.numel);
     batch.numel += layout.pieces[piece].block;
-    if (!deferred) batch.targets.push_back(unit.gradients.target(piece, context_.counters));
+    if (!deferred) batch.targets.push_back(gradients.target(piece, context_.counters));
   }
   // Shoal's backend sums narrow types in fp32 anyway, so widening them first would only double the traffic.
   const c10::ScalarType compute = unit.store.compute_dtype(segment);
@@ -54,12 +56,13 @@ Reducer::Batch Reducer::describe(UnitState& unit, std::size_t segment, bool set_
   return batch;
 }
 
-void Reducer::start(UnitState& unit) {
-  const bool set_aside = unit.gradients.has_set_aside();
-  const std::vector<at::Tensor> whole = unit.gradients.take_whole();
+void Reducer::start(Gradients& gradients) {
+  const UnitState& unit = gradients.unit();
+  const bool set_aside = gradients.has_set_aside();
+  const std::vector<at::Tensor> whole = gradients.take_whole();
   ++context_.counters.reductions;
   for (std::size_t segment = 0; segment < unit.store.layout().segments.size(); ++segment) {
-    Batch batch = describe(unit, segment, set_aside);
+    Batch batch = describe(gradients, segment, set_aside);
     if (batch.numel == 0) continue;
     if (FastPaths* paths = unit.fast_reduction()) {
       finish();
@@ -187,11 +190,11 @@ void Reducer::settle(Batch& batch) {
 }
 
 void Reducer::sum_replicas(Batch& batch) {
-  UnitState& unit = *batch.unit;
+  const UnitState& unit = *batch.unit;
   const auto stream = streams_.on(StreamRole::Reduce);
   settle(batch);
   for (std::size_t index = 0; index < batch.pieces.size(); ++index) {
-    at::Tensor& partial = unit.gradients.partial[batch.pieces[index]];
+    at::Tensor& partial = batch.gradients->partial[batch.pieces[index]];
     if (!partial.defined() && !batch.targets.empty()) continue;
     const std::int64_t count = unit.store.layout().pieces[batch.pieces[index]].block;
     const at::Tensor block = elements(batch.output, batch.offsets[index], count);
@@ -243,8 +246,8 @@ void Reducer::finish() {
   }
   context_.packed.give(batch.input_buffer, StreamRole::Reduce);
   context_.reduced.give(batch.output_buffer, StreamRole::Reduce);
-  if (batch.custom)
-    streams_.follow(StreamRole::Compute, StreamRole::Reduce);  // order: custom buffers are idle when freed
+  if (!batch.custom) return;
+  streams_.follow(StreamRole::Compute, StreamRole::Reduce);  // order: custom buffers are idle when freed
 }
 
 }  // namespace shoal::fsdp

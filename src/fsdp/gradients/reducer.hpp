@@ -20,14 +20,15 @@ class Reducer {
  public:
   explicit Reducer(Context& context) : context_(context), streams_(context.streams) {}
 
-  void start(UnitState& unit);
+  void start(Gradients& gradients);
   /// Brings the last reduction to its targets, on the reduce stream.
   void finish();
 
  private:
   /// The trainable pieces of one segment.
   struct Batch {
-    UnitState* unit = nullptr;
+    const UnitState* unit = nullptr;
+    Gradients* gradients = nullptr;
     std::vector<std::size_t> pieces;
     /// Where each piece's block starts in `output`, and the sum of the blocks.
     std::vector<std::int64_t> offsets;
@@ -50,7 +51,7 @@ class Reducer {
     PendingCall pending;
   };
 
-  Batch describe(UnitState& unit, std::size_t segment, bool set_aside);
+  Batch describe(Gradients& gradients, std::size_t segment, bool set_aside);
   void allocate_output(Batch& batch);
   void scatter_in_place(Batch& batch, const std::vector<at::Tensor>& whole, FastPaths& paths);
   void pack(Batch& batch, const std::vector<at::Tensor>& whole);

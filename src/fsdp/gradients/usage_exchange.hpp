@@ -3,25 +3,26 @@
 #include <ATen/core/Tensor.h>
 
 #include <span>
-#include <string>
 #include <vector>
 
 #include "fsdp/runtime/context.hpp"
 
 namespace shoal::fsdp {
 
+class Gradients;
 struct UnitState;
 
 /// Tells the ranks, at the end of a backward, which pieces any of them had a gradient for.
 ///
-/// The same message shows whether they reduced the same units in the same order. On a device, reading it stalls the
-/// host, so a rank that used every piece reads it one step later.
+/// The same message shows whether they reduced the same units in the same order, and whether replicas whose forward
+/// wrote to their weights wrote the same. On a device, reading it stalls the host, so a rank that used every piece
+/// reads it one step later.
 class UsageExchange {
  public:
   explicit UsageExchange(Context& context) : context_(context) {}
 
   /// `units` have one mesh, and are in the order of their reductions. Returns a flag for each of their pieces.
-  std::vector<bool> run(std::span<UnitState* const> units);
+  std::vector<bool> run(std::span<Gradients* const> units);
   /// Checks the messages that have not been read.
   void check_earlier();
 
@@ -29,8 +30,7 @@ class UsageExchange {
   struct Message {
     at::Tensor values;
     Marker arrival;
-    std::string units;
-    int rank = 0;
+    std::vector<const UnitState*> units;
   };
 
   static const std::int32_t* read(const Message& message);

@@ -1,11 +1,13 @@
 #include "shoal/fsdp/grad_scaler.hpp"
 
+#include <ATen/ops/full.h>
 #include <ATen/ops/zeros.h>
 
 #include <cmath>
 #include <stdexcept>
 #include <utility>
 
+#include "fsdp/gradients/loss_scale.hpp"
 #include "shoal/backend/label.hpp"
 
 namespace shoal {
@@ -21,16 +23,14 @@ GradScaler::GradScaler(const GradScalerOptions& options) : options_(options), sc
 
 void GradScaler::unscale(const ShardedModel& model) {
   if (finite_) return;
-  const c10::NoGradGuard no_grad;
-  const at::Tensor overflowed = at::zeros({1}, at::TensorOptions(model.device()).dtype(c10::kInt));
+  std::vector<at::Tensor> gradients;
   for (const at::Tensor& parameter : model.parameters()) {
-    const at::Tensor& gradient = parameter.grad();
-    if (!gradient.defined()) continue;
-    gradient.mul_(1 / scale_);
-    overflowed.add_(gradient.to_dense().isfinite().all().logical_not().to(model.device()));
+    if (parameter.grad().defined()) gradients.push_back(parameter.grad());
   }
+  const at::Tensor overflowed = at::zeros({1}, at::TensorOptions(model.device()).dtype(c10::kFloat));
+  fsdp::unscale_gradients(gradients, at::full({1}, 1 / scale_, overflowed.options()), overflowed);
   const Label label("look for gradients that overflowed");
-  finite_ = model.world().all_reduce(overflowed).item<int>() == 0;
+  finite_ = model.world().all_reduce(overflowed).item<float>() == 0;
 }
 
 bool GradScaler::step(const ShardedModel& model, torch::optim::Optimizer& optimizer) {

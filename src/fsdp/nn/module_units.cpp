@@ -1,17 +1,17 @@
 #include "fsdp/nn/module_units.hpp"
 
 #include <ATen/ops/empty.h>
-#include <ATen/ops/full.h>
+#include <ATen/ops/zeros.h>
 
 #include <algorithm>
-#include <limits>
 #include <map>
 #include <stdexcept>
 #include <utility>
 
+#include "fsdp/runtime/storages.hpp"
 #include "fsdp/runtime/tensors.hpp"
 #include "fsdp/unit/settings.hpp"
-#include "fsdp/unit/unit_state.hpp"
+#include "fsdp/unit/unfilled.hpp"
 
 namespace shoal {
 
@@ -37,7 +37,7 @@ class MeshMaker {
     Mesh mesh;
     if (settings.shard_size != 1) mesh.shard = group(size, 1);
     if (settings.shard_size == 1 || size < world_.size()) mesh.replicas = group(world_.size() / size, size);
-    if (settings.reshard_size > 1 && settings.reshard_size < size) mesh.reshard = group(settings.reshard_size, 1);
+    if (needs_reshard_group(settings.reshard_size, size)) mesh.reshard = group(settings.reshard_size, 1);
     return mesh;
   }
 
@@ -105,10 +105,6 @@ std::vector<NamedOptions> settle_options(const ModuleTree& tree, const Group& wo
     if (options.configure) options.configure(unit.name, settings);
     settings.device = compute_device(all, settings);
     check_sizes(settings, world.size());
-    // Resharding over one rank keeps everything, and over all of them is the ordinary way.
-    if (settings.reshard_size != 0 && !settings.reshard_after_forward) {
-      settings.reshard_after_forward = settings.reshard_size != 1;
-    }
     check_unit(parameters_of(tree, unit.parameters), settings);
     result.push_back({unit.name, settings});
   }
@@ -139,12 +135,13 @@ class Initializer {
     const PlainOps plain;
     for (auto [entry, end] = first_seen_.equal_range(node); entry != end; ++entry) {
       const at::Tensor& tensor = entry->second->tensor;
-      const double unset = tensor.is_floating_point() ? std::numeric_limits<double>::quiet_NaN() : 0;
-      repoint(tensor, at::full(tensor.sizes(), unset, tensor.options().device(device_)));
+      repoint(tensor, at::zeros(tensor.sizes(), tensor.options().device(device_)));
+      if (tensor.is_floating_point()) mark_unfilled(tensor);
     }
     options_.initialize(*tree_.nodes[node].module);
     for (auto [entry, end] = last_seen_.equal_range(node); entry != end; ++entry) {
-      if (!entry->second->tensor.isnan().any().item<bool>()) continue;
+      const at::Tensor& tensor = entry->second->tensor;
+      if (!tensor.is_floating_point() || !is_unfilled(tensor, tensor.requires_grad())) continue;
       throw std::invalid_argument("ShardOptions::initialize did not fill '" + entry->second->names.front() + "'.");
     }
   }
@@ -189,8 +186,7 @@ std::vector<std::shared_ptr<Unit>> make_units(const ModuleTree& tree, const Grou
       const std::size_t unit = entry->second;
       units[unit] = std::make_shared<Unit>(tree.units[unit].name, parameters_of(tree, tree.units[unit].parameters),
                                            meshes[unit], settings[unit].options);
-      // Plain shards need no wrapper.
-      for (Shard& shard : units[unit]->state().store.shards()) shard.local = shard.parameter;
+      units[unit]->use_plain_shards();
     }
   }
   for (std::size_t unit = 1; unit < units.size(); ++unit) units[tree.units[unit].parent]->contain(units[unit]);

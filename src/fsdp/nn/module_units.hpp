@@ -3,8 +3,8 @@
 #include <memory>
 #include <vector>
 
+#include "fsdp/interface/unit.hpp"
 #include "fsdp/nn/module_tree.hpp"
-#include "fsdp/unit/unit.hpp"
 #include "shoal/backend/group.hpp"
 #include "shoal/fsdp/sharded_model.hpp"
 

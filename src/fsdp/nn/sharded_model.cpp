@@ -1,15 +1,17 @@
 #include "shoal/fsdp/sharded_model.hpp"
 
 #include <algorithm>
+#include <exception>
 #include <map>
 #include <stdexcept>
 #include <utility>
 
+#include "fsdp/interface/root.hpp"
 #include "fsdp/nn/module_tree.hpp"
 #include "fsdp/nn/module_units.hpp"
+#include "fsdp/runtime/storages.hpp"
 #include "fsdp/runtime/tensors.hpp"
-#include "fsdp/schedule/root.hpp"
-#include "fsdp/unit/unit_state.hpp"
+#include "fsdp/unit/shard_store.hpp"
 
 namespace shoal {
 namespace {
@@ -37,7 +39,7 @@ struct ShardedModel::State {
       for (std::size_t piece = 0; piece < unit.shards().size(); ++piece) {
         const Shard& shard = unit.shards()[piece];
         const std::string flat_name = fsdp::qualify(unit.name(), "_flat_param_" + std::to_string(piece));
-        const std::size_t first = tree.units[index].parameters[unit.state().store.layout().pieces[piece].parameters[0]];
+        const std::size_t first = tree.units[index].parameters[unit.parameters_in(piece).front()];
         by_first_parameter[first] = {unit.options().use_orig_params ? fsdp::name_of(shard) : flat_name, shard};
       }
     }
@@ -62,17 +64,12 @@ struct ShardedModel::State {
     return found;
   }
 
-  void check_not_summoned() const {
-    TORCH_CHECK(!summoned, "The sharded model cannot run inside with_full_parameters. Call the module itself there.");
-  }
-
   std::shared_ptr<torch::nn::Module> module;
   Group world;
   fsdp::ModuleTree tree;
   std::vector<std::shared_ptr<fsdp::Unit>> units;
   fsdp::Root root;
   torch::OrderedDict<std::string, Shard> shards;
-  bool summoned = false;
 };
 
 ShardedModel::ShardedModel(std::shared_ptr<torch::nn::Module> module, const Group& world, const ShardOptions& options) {
@@ -94,7 +91,7 @@ torch::nn::Module& ShardedModel::module() const { return *state_->module; }
 
 const Group& ShardedModel::world() const { return state_->world; }
 
-c10::Device ShardedModel::device() const { return state_->units.front()->state().device; }
+c10::Device ShardedModel::device() const { return state_->units.front()->options().device.value(); }
 
 void ShardedModel::zero_grad(bool set_to_none) const {
   const c10::NoGradGuard no_grad;
@@ -103,7 +100,7 @@ void ShardedModel::zero_grad(bool set_to_none) const {
     if (set_to_none) gradient.reset();
     if (gradient.defined()) gradient.zero_();
   }
-  for (const auto& unit : state_->units) unit->state().gradients.discard();
+  for (const auto& unit : state_->units) unit->discard_unsynced_gradients();
 }
 
 at::Tensor ShardedModel::clip_grad_norm(double max_norm, double norm_type) const {
@@ -126,49 +123,43 @@ at::Tensor ShardedModel::clip_grad_norm(double max_norm, double norm_type) const
 }
 
 void ShardedModel::set_requires_gradient_sync(bool sync) const {
-  for (const auto& unit : state_->units) unit->controls().requires_gradient_sync = sync;
+  for (const auto& unit : state_->units) unit->set_requires_gradient_sync(sync);
 }
 
 void ShardedModel::unshard() const {
-  state_->check_not_summoned();
-  for (const auto& unit : state_->units) state_->root.unshard(*unit);
+  for (const auto& unit : state_->units) unit->unshard();
 }
 
 void ShardedModel::reshard() const {
-  for (const auto& unit : state_->units) state_->root.reshard(*unit);
+  for (const auto& unit : state_->units) unit->reshard();
 }
 
 void ShardedModel::with_full_parameters(const std::function<void()>& body, bool write_back) const {
-  state_->check_not_summoned();
   const auto& units = state_->units;
-  const auto dismiss = [&] {
-    state_->summoned = false;
-    for (const auto& unit : units) {
-      const fsdp::UnitState& state = unit->state();
-      for (std::size_t index = 0; index < state.parameters.size(); ++index) {
-        fsdp::repoint(state.parameters[index].tensor, state.weight_handles[index]);
-      }
-    }
-  };
+  // For each summoned unit, the module's own parameters, which point at the copies.
+  std::vector<std::vector<at::Tensor>> summoned;
+  std::exception_ptr error;
   try {
-    state_->summoned = true;
     for (const auto& unit : units) {
-      const std::vector<at::Tensor> whole = unit->gather_whole();
-      for (std::size_t index = 0; index < whole.size(); ++index) {
-        fsdp::repoint(unit->state().parameters[index].tensor, whole[index]);
+      std::vector<at::Tensor> copies = unit->summon();
+      for (std::size_t index = 0; index < copies.size(); ++index) {
+        fsdp::repoint(unit->whole(index), copies[index]);
+        copies[index] = unit->whole(index);
       }
+      summoned.push_back(std::move(copies));
     }
     body();
-    for (std::size_t index = 0; write_back && index < units.size(); ++index) {
-      std::vector<at::Tensor> whole;
-      for (const fsdp::Parameter& parameter : units[index]->state().parameters) whole.push_back(parameter.tensor);
-      units[index]->write_back(whole);
-    }
   } catch (...) {
-    dismiss();
-    throw;
+    error = std::current_exception();
   }
-  dismiss();
+  for (std::size_t index = 0; index < summoned.size(); ++index) {
+    try {
+      units[index]->dismiss(error ? std::vector<at::Tensor>() : summoned[index], write_back);
+    } catch (...) {
+      if (!error) error = std::current_exception();
+    }
+  }
+  if (error) std::rethrow_exception(error);
 }
 
 std::vector<std::string> ShardedModel::unit_names() const {
@@ -195,7 +186,6 @@ Counters ShardedModel::counters() const { return state_->root.counters(); }
 TimeSummary ShardedModel::time_summary() const { return state_->root.time_summary(); }
 
 void ShardedModel::run_pass(const std::function<void()>& body) const {
-  state_->check_not_summoned();
   fsdp::Unit& unit = *state_->units.front();
   state_->root.enter(unit);
   try {

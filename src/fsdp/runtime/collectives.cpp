@@ -204,5 +204,12 @@ void broadcast_from_first(const Mesh& mesh, const at::Tensor& tensor) {
   if (!dense.is_same(distinct)) distinct.copy_(dense);
 }
 
+void maximum_over(const Mesh& mesh, c10::Device device, const std::string& label, const at::Tensor& tensor) {
+  const PlainOps plain;
+  const at::Tensor on_device = tensor.to(device);
+  Collectives(device).all_reduce(mesh, label, on_device, c10d::ReduceOp::MAX);
+  tensor.copy_(on_device);
+}
+
 }  // namespace fsdp
 }  // namespace shoal

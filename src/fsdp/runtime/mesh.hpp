@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <optional>
+#include <string>
 
 #include "shoal/backend/group.hpp"
 
@@ -25,5 +26,13 @@ struct Mesh {
 
 /// Gives every rank of the mesh the first rank's `tensor`, in place, whatever its dtype and strides.
 void broadcast_from_first(const Mesh& mesh, const at::Tensor& tensor);
+/// Replaces `tensor`, in place, with its maximum over the mesh, whose groups work on `device`.
+void maximum_over(const Mesh& mesh, c10::Device device, const std::string& label, const at::Tensor& tensor);
+
+/// Whether weights that are resharded over `reshard_size` of `shard_size` ranks need Mesh::reshard. Over one rank they
+/// are kept whole, and over all of them they are released.
+inline bool needs_reshard_group(int reshard_size, int shard_size) {
+  return 1 < reshard_size && reshard_size < shard_size;
+}
 
 }  // namespace shoal::fsdp

@@ -2,11 +2,8 @@
 
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <c10/util/accumulate.h>
-#include <torch/csrc/autograd/variable.h>
 
 #include <utility>
-
-#include "fsdp/runtime/torch_compat.hpp"
 
 namespace shoal::fsdp {
 namespace {
@@ -14,10 +11,15 @@ namespace {
 thread_local int plain_ops_depth = 0;
 
 c10::DispatchKeySet keys_to_exclude() {
+  constexpr c10::DispatchKeySet transforms({c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
+                                            c10::DispatchKey::FuncTorchDynamicLayerBackMode,
+                                            c10::DispatchKey::FuncTorchVmapMode});
+  const c10::DispatchKeySet always = c10::autocast_dispatch_keyset | transforms;
   // Without a mode the Python keys stay, because a user's hook may need tensor subclasses.
-  const bool modes = c10::impl::TorchDispatchModeTLS::stack_len() > 0;
-  return modes ? c10::autocast_dispatch_keyset | c10::python_ks : c10::autocast_dispatch_keyset;
+  return c10::impl::TorchDispatchModeTLS::stack_len() > 0 ? always | c10::python_ks : always;
 }
+
+}  // namespace
 
 at::Tensor tensor_over(c10::Storage storage, c10::IntArrayRef shape, c10::ScalarType dtype) {
   const c10::DispatchKeySet keys(c10::computeDispatchKey(dtype, c10::kStrided, storage.device()));
@@ -25,10 +27,6 @@ at::Tensor tensor_over(c10::Storage storage, c10::IntArrayRef shape, c10::Scalar
   tensor.unsafeGetTensorImpl()->set_sizes_contiguous(shape);
   return tensor;
 }
-
-c10::StorageImpl& storage_of(const at::Tensor& tensor) { return *tensor.storage().unsafeGetStorageImpl(); }
-
-}  // namespace
 
 PlainOps::PlainOps() : excluded_(keys_to_exclude()) { ++plain_ops_depth; }
 
@@ -55,39 +53,6 @@ at::Tensor elements(const at::Tensor& base, std::int64_t first, std::int64_t cou
 
 at::Tensor as_bytes(const at::Tensor& contiguous) {
   return carve(contiguous, 0, {static_cast<std::int64_t>(contiguous.nbytes())}, c10::kByte);
-}
-
-at::Tensor isolate(const at::Tensor& base, c10::IntArrayRef shape) {
-  at::Tensor tensor = make_placeholder(shape, base.scalar_type(), base.device());
-  attach(tensor, base, 0);
-  return tensor;
-}
-
-at::Tensor make_placeholder(c10::IntArrayRef shape, c10::ScalarType dtype, c10::Device device) {
-  const auto bytes = static_cast<std::size_t>(bytes_of(c10::multiply_integers(shape), dtype));
-  return tensor_over(c10::Storage(c10::Storage::use_byte_size_t(), bytes, c10::DataPtr(nullptr, device)), shape, dtype);
-}
-
-void attach(const at::Tensor& placeholder, const at::Tensor& base, std::int64_t byte_offset) {
-  char* data = static_cast<char*>(base.storage().mutable_data());
-  data += bytes_of(base.storage_offset(), base.scalar_type()) + byte_offset;
-  const auto drop = [](void* owner) { delete static_cast<c10::Storage*>(owner); };
-  clear_access_error(storage_of(placeholder));
-  storage_of(placeholder)
-      .set_data_ptr_noswap(c10::DataPtr(data, new c10::Storage(base.storage()), drop, base.device()));
-}
-
-void withdraw(const at::Tensor& placeholder, const std::string& message) {
-  storage_of(placeholder).set_data_ptr_noswap(c10::DataPtr(nullptr, placeholder.device()));
-  storage_of(placeholder).release_data_and_set_meta_custom_data_ptr_error_msg_(message);
-}
-
-void repoint(const at::Tensor& tensor, const at::Tensor& source) {
-  const bool retyped = tensor.dtype() != source.dtype() || tensor.device() != source.device();
-  tensor.unsafeGetTensorImpl()->shallow_copy_from(source.getIntrusivePtr());
-  // An accumulator node remembers the dtype and device that it was made for.
-  auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
-  if (retyped && meta != nullptr) meta->grad_accumulator_.reset();
 }
 
 }  // namespace shoal::fsdp

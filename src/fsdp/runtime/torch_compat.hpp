@@ -2,7 +2,7 @@
 
 #include <c10/core/StorageImpl.h>
 
-// What differs between the supported versions of LibTorch. Include it from one file only.
+// What differs between the supported versions of LibTorch. Include it from storages.cpp only.
 namespace shoal::fsdp {
 
 bool& access_error_flag(c10::StorageImpl& storage);
@@ -21,6 +21,19 @@ void clear_access_error(Storage& storage) {
     storage.clear_data_ptr_access_error_msg_();
   } else {
     access_error_flag(storage) = false;
+  }
+}
+
+/// Has `hook` called before the storage next hands out a writable pointer; null removes it. Returns false in the
+/// versions that have no such hook.
+template <typename Storage>
+bool set_write_hook(Storage& storage, void (*hook)(c10::StorageImpl*)) {
+  if constexpr (requires { storage.set_materializer(hook), storage.clear_materializer(); }) {
+    storage.clear_materializer();
+    if (hook != nullptr) storage.set_materializer(hook);
+    return true;
+  } else {
+    return false;
   }
 }
 

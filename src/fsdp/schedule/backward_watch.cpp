@@ -72,7 +72,10 @@ Graph survey_graph() {
 std::unique_ptr<at::ObserverContext> on_backward_node(const at::RecordFunction& /*call*/) {
   thread_local int last_task = -1;
   const int task = autograd::get_current_graph_task_id();
-  if (task == -1 || std::exchange(last_task, task) == task) return nullptr;
+  if (task == -1 || task == last_task) return nullptr;
+  // Compiled autograd runs the nodes' functions by itself. Decoys::take reports that, if they are a sharded model's.
+  if (autograd::get_current_node() == nullptr) return nullptr;
+  last_task = task;
 
   std::vector<std::shared_ptr<BackwardObserver>> observers;
   {

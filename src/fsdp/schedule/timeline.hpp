@@ -3,8 +3,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <memory>
 #include <span>
 #include <vector>
+
+#include "fsdp/unit/block.hpp"
 
 // What backward must do, worked out from what forward did.
 //
@@ -29,9 +32,18 @@ struct Span {
   Moment end;
   /// The unit could have had gradients, so other ranks may have made nodes even if this one did not.
   bool trainable = false;
+  /// The tensors that were its shards.
+  ShardIdentities shards;
 
   bool covers(std::uint64_t node) const { return begin.node <= node && node < end.node; }
   bool needs_backward() const { return trainable || begin.node != end.node; }
+};
+
+enum class Occasion : std::uint8_t {
+  Forward,
+  Recomputation,  ///< A forward inside a backward. No later backward needs it.
+  Backward,       ///< With create_graph.
+  Pin,
 };
 
 /// The holds of one outermost call. It takes part in a backward as a whole, if any node made during it does.
@@ -42,6 +54,16 @@ struct Recording {
   /// Every unit was held throughout, and none needs gathering.
   bool blanket = false;
   std::vector<Span> spans;
+  Occasion occasion = Occasion::Forward;
+};
+
+/// One need for a unit's weights, while it lasts.
+struct Hold {
+  std::size_t unit = 0;
+  /// Null if nothing is recorded.
+  std::shared_ptr<Recording> recording;
+  std::size_t span = 0;
+  bool with_grad = false;
 };
 
 enum class Action : std::uint8_t { Hold, Release, Reduce };

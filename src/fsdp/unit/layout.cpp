@@ -12,11 +12,11 @@ std::int64_t product(std::span<const std::int64_t> sizes) {
   return std::accumulate(sizes.begin(), sizes.end(), std::int64_t{1}, std::multiplies<>());
 }
 
-std::int64_t rows_per_rank(const Piece& piece, int ranks) { return (piece.shape[0] + ranks - 1) / ranks; }
-
 void cut_into_blocks(Layout& layout) {
   for (Piece& piece : layout.pieces) {
-    piece.block = piece.copied() ? 1 : rows_per_rank(piece, layout.ranks) * product(std::span(piece.shape).subspan(1));
+    piece.block = piece.copied()
+                      ? 1
+                      : owned_rows(piece.shape[0], layout.ranks, 0).count * product(std::span(piece.shape).subspan(1));
     Segment& segment = layout.segments[piece.segment];
     piece.whole_offset = segment.whole_numel;
     piece.share_offset = segment.share_numel;
@@ -29,6 +29,12 @@ void cut_into_blocks(Layout& layout) {
 
 std::int64_t round_up(std::int64_t value, std::int64_t multiple) {
   return (value + multiple - 1) / multiple * multiple;
+}
+
+ElementRange owned_rows(std::int64_t rows, int ranks, int rank) {
+  const std::int64_t each = (rows + ranks - 1) / ranks;
+  const std::int64_t first = std::min(each * rank, rows);
+  return {first, std::min(each, rows - first)};
 }
 
 ElementRange Layout::owned(std::size_t parameter, int rank) const {
@@ -49,9 +55,7 @@ std::int64_t Layout::offset_in_block(std::size_t parameter, int rank) const {
 
 std::vector<std::int64_t> Layout::shard_shape(std::size_t piece, int rank) const {
   std::vector<std::int64_t> shape = pieces[piece].shape;
-  if (shape.empty()) return shape;
-  const std::int64_t rows = rows_per_rank(pieces[piece], ranks);
-  shape[0] = std::clamp<std::int64_t>(shape[0] - rank * rows, 0, rows);
+  if (!shape.empty()) shape[0] = owned_rows(shape[0], ranks, rank).count;
   return shape;
 }
 

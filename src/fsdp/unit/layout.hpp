@@ -23,6 +23,7 @@ struct ParameterSpec {
   int kind = 0;
 };
 
+/// Where a parameter lies.
 struct Location {
   std::size_t piece = 0;
   /// In the piece.
@@ -71,6 +72,9 @@ struct Layout {
 inline constexpr std::int64_t kAlignment = 32;
 
 std::int64_t round_up(std::int64_t value, std::int64_t multiple);
+
+/// The rows that `rank` owns, when `rows` are cut as DTensor's Shard(0) cuts them.
+ElementRange owned_rows(std::int64_t rows, int ranks, int rank);
 
 /// Segments, and pieces, are numbered in the order of their first parameters.
 Layout make_layout(std::span<const ParameterSpec> parameters, int ranks, bool flat);

@@ -9,32 +9,34 @@
 
 namespace shoal::fsdp {
 
-/// What a language adds to a unit. The defaults suit shards that are plain tensors. Calls come on the caller's thread
-/// or one of autograd's, and may throw.
+/// How a unit reaches the modules of one language. The defaults suit C++, where shards are plain tensors that no module
+/// holds. Calls come on the caller's thread or one of autograd's, and may throw.
 class ModelAdapter {
  public:
   virtual ~ModelAdapter() = default;
 
-  /// Sets `parameter` and `local` of each shard to the tensors that the model holds now. The engine reads
-  /// requires_grad and grad from `parameter`, and adopts a `local` that has moved by re-pointing it.
+  /// Sets `parameter` and `local` of each shard to the tensors that the model holds now.
   virtual void refresh(std::span<Shard> /*shards*/) {}
-
   /// The engine will not read `parameter` again before the next refresh, so the adapter may take it back.
   virtual void rest(std::span<Shard> /*shards*/) {}
+  /// Tells shard `index` of the last refresh from other objects that the user may put in its place.
+  virtual const void* identity(std::size_t /*index*/) const { return nullptr; }
+  /// Throws if the modules have gained a parameter that would get a gradient, but lies in no unit.
+  virtual void check_for_strays() {}
 
   /// Makes the model use the unit's whole parameters, or its shards again. After a backward that threw, the latter
   /// may come from a destructor, on a thread that holds the interpreter's lock.
   virtual void expose(bool /*whole*/) {}
+  /// For the root unit: a backward through a forward begins.
+  virtual void backward_begins() {}
 
   /// Makes what is stored in the grad of shard `index`. It must alias `local`.
   virtual at::Tensor wrap_gradient(std::size_t /*index*/, const at::Tensor& local) { return local; }
-
-  /// The local tensor of a grad that wrap_gradient did not make.
-  virtual at::Tensor unwrap_gradient(const at::Tensor& gradient) { return gradient; }
-
-  /// Whether the user has no way left to reach `wrapped`, a result of wrap_gradient, so that it can serve again. The
-  /// engine holds one reference to `wrapped` and one to `local`, and checks for views of the storage itself.
-  virtual bool is_unreachable(const at::Tensor& wrapped, const at::Tensor& /*local*/) {
+  /// The local tensor of a gradient for shard `index` that wrap_gradient did not make.
+  virtual at::Tensor unwrap_gradient(std::size_t /*index*/, const at::Tensor& gradient) { return gradient; }
+  /// Whether the user has no way left to reach `wrapped`, a result of wrap_gradient, and has not given it other
+  /// memory, so that it can serve again. The engine holds one reference to `wrapped` and one to `local`.
+  virtual bool is_reusable(const at::Tensor& wrapped, const at::Tensor& /*local*/) {
     return wrapped.use_count() == 2 && wrapped.storage().use_count() == 1;
   }
 };

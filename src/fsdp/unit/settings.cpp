@@ -34,8 +34,9 @@ void check_unit(std::span<const Parameter> parameters, const UnitOptions& option
       throw std::invalid_argument(c10::str("Mixed precision takes floating dtypes, not ", *dtype, "."));
     }
   }
-  for (const auto& [names, tensor, keep_dtype] : parameters) {
-    const auto refuse = [&name = names.at(0)](const char* reason) {
+  for (const Parameter& parameter : parameters) {
+    const at::Tensor& tensor = parameter.tensor;
+    const auto refuse = [&name = parameter.names.at(0)](const char* reason) {
       throw std::invalid_argument(c10::str("Parameter '", name, "' cannot be sharded: ", reason));
     };
     if (tensor.layout() != c10::kStrided || tensor.is_nested() || tensor.is_quantized()) {
@@ -43,7 +44,7 @@ void check_unit(std::span<const Parameter> parameters, const UnitOptions& option
     }
     if (!tensor.is_leaf()) refuse("it is the result of a computation. Register a detached copy.");
     if (tensor.is_inference()) refuse("it was made in inference mode. Build the model outside it.");
-    if (!tensor.is_meta() && tensor.storage().allocator() == nullptr && tensor.numel() > 0) {
+    if (!tensor.is_meta() && tensor.numel() > 0) {
       try {
         tensor.const_data_ptr();
       } catch (const c10::Error&) {

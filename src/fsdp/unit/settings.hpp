@@ -3,7 +3,7 @@
 #include <span>
 #include <string>
 
-#include "fsdp/unit/unit.hpp"
+#include "fsdp/unit/parameter.hpp"
 #include "shoal/fsdp/options.hpp"
 
 // Checks of what users ask for. They throw std::invalid_argument, and neither communicate nor change anything.

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "fsdp/runtime/collectives.hpp"
+#include "fsdp/runtime/storages.hpp"
 #include "fsdp/runtime/tensors.hpp"
 
 namespace shoal::fsdp {
@@ -46,10 +47,10 @@ ShardStore::ShardStore(std::span<const Parameter> parameters, Mesh mesh, const U
       pinned_(options.offload && options.pin_memory && !device.is_cpu()),
       sharing_(choose_sharing(mesh_, options, device)) {
   std::vector<c10::ScalarType> dtypes;
-  for (const auto& [names, tensor, keep_dtype] : parameters) {
+  for (const auto& [names, tensor, keep_dtype, flat_shard] : parameters) {
     // A flat shard has one requires_grad and one device, so frozen and meta parameters get their own.
-    specs_.push_back(
-        {tensor.sizes().vec(), kind_of(tensor.scalar_type(), keep_dtype, !tensor.requires_grad(), tensor.is_meta())});
+    const int kind = kind_of(tensor.scalar_type(), keep_dtype, !tensor.requires_grad(), tensor.is_meta());
+    specs_.push_back({tensor.sizes().vec(), flat_shard.value_or(kind)});
     keeps_dtype_.push_back(keep_dtype);
     dtypes.push_back(tensor.scalar_type());
   }
@@ -58,14 +59,14 @@ ShardStore::ShardStore(std::span<const Parameter> parameters, Mesh mesh, const U
   const int rank = mesh_.shard_rank();
   for (std::size_t index = 0; index < layout_.pieces.size(); ++index) {
     const Piece& piece = layout_.pieces[index];
-    Shard shard{.local = isolate(blocks_[index], shard_shapes_[index]),
+    Shard shard{.local = blocks_[index].make_shard(),
                 .primary = mesh_.replica_rank() == 0 && (rank == 0 || !piece.copied())};
     for (const std::size_t parameter : piece.parameters) {
       const ElementRange range = layout_.owned(parameter, rank);
       shard.slices.push_back({parameters[parameter].names, specs_[parameter].shape, range.first, range.count,
                               layout_.offset_in_block(parameter, rank)});
       if (parameters[parameter].tensor.is_meta()) {
-        shard.local = at::empty(shard_shapes_[index], shard.local.options().device(c10::kMeta));
+        shard.local = at::empty(blocks_[index].shard_shape(), shard.local.options().device(c10::kMeta));
       }
     }
     // The flag goes on a second handle: an adapter that wraps `local` needs it to stay out of autograd.
@@ -81,19 +82,37 @@ void ShardStore::lay_out(std::span<const c10::ScalarType> dtypes) {
   }
   layout_ = make_layout(specs_, mesh_.shard_size(), flat_);
 
+  fork_guard_.reset();
   memory_.clear();
   for (const Segment& segment : layout_.segments) {
     const c10::ScalarType dtype = dtypes[layout_.pieces[segment.pieces[0]].parameters[0]];
     memory_.push_back(allocate_shards(memory_.size(), dtype));
   }
   blocks_.clear();
-  shard_shapes_.clear();
   const int rank = mesh_.shard_rank();
   for (const Piece& piece : layout_.pieces) {
     const std::int64_t first = sharing_ == Sharing::Host ? piece.whole_offset + rank * piece.block : piece.share_offset;
-    shard_shapes_.push_back(layout_.shard_shape(blocks_.size(), rank));
-    blocks_.push_back(elements(memory_[piece.segment], first, piece.block));
+    blocks_.emplace_back(elements(memory_[piece.segment], first, piece.block),
+                         layout_.shard_shape(blocks_.size(), rank));
   }
+  if (uses_group_memory()) guard_against_forks();
+}
+
+bool ShardStore::uses_group_memory() const {
+  return !pinned_ && home_.is_cpu() && mesh_.shard && fast_paths(*mesh_.shard) != nullptr;
+}
+
+void ShardStore::guard_against_forks() {
+  const auto bytes = [](const at::Tensor& tensor) {
+    return ForkGuard::Bytes(static_cast<std::byte*>(tensor.mutable_data_ptr()), tensor.nbytes());
+  };
+  std::vector<ForkGuard::Bytes> own;
+  std::vector<ForkGuard::Bytes> others;
+  for (std::size_t segment = 0; segment < memory_.size(); ++segment) {
+    for (const std::size_t piece : layout_.segments[segment].pieces) own.push_back(bytes(block(piece)));
+    if (sharing_ == Sharing::Host) others.push_back(bytes(memory_[segment]));
+  }
+  fork_guard_.emplace(own, others);
 }
 
 c10::ScalarType ShardStore::compute_dtype(std::size_t segment) const {
@@ -104,7 +123,7 @@ c10::ScalarType ShardStore::compute_dtype(std::size_t segment) const {
 
 at::Tensor ShardStore::owned(std::size_t parameter) const {
   const int rank = mesh_.shard_rank();
-  return elements(blocks_[layout_.locations[parameter].piece], layout_.offset_in_block(parameter, rank),
+  return elements(block(layout_.locations[parameter].piece), layout_.offset_in_block(parameter, rank),
                   layout_.owned(parameter, rank).count);
 }
 
@@ -123,8 +142,7 @@ at::Tensor ShardStore::allocate_whole(std::size_t segment, c10::ScalarType dtype
 at::Tensor ShardStore::allocate_shards(std::size_t segment, c10::ScalarType dtype) const {
   if (sharing_ == Sharing::Host) return allocate_whole(segment, dtype);
   const std::int64_t numel = layout_.segments[segment].share_numel;
-  if (pinned_ || !home_.is_cpu() || !mesh_.shard || fast_paths(*mesh_.shard) == nullptr)
-    return allocate_private({numel}, dtype);
+  if (!uses_group_memory()) return allocate_private({numel}, dtype);
   // The other ranks of the host gather from the group's memory with one copy.
   const at::Tensor bytes =
       mesh_.shard->backend()->allocateTensor(bytes_of(numel, dtype), at::TensorOptions(c10::kByte));
@@ -132,67 +150,112 @@ at::Tensor ShardStore::allocate_shards(std::size_t segment, c10::ScalarType dtyp
 }
 
 void ShardStore::write(std::size_t parameter, const at::Tensor& whole) const {
-  if (whole.sizes() != specs_[parameter].shape) {
-    throw std::invalid_argument(c10::str("A sharded parameter of shape ", c10::IntArrayRef(specs_[parameter].shape),
-                                         " cannot take values of shape ", whole.sizes(), "."));
-  }
   const ElementRange range = layout_.owned(parameter, mesh_.shard_rank());
   owned(parameter).copy_(whole.reshape({-1}).narrow(0, range.first, range.count));
 }
 
-void ShardStore::point_at_block(std::size_t piece) {
-  repoint(shards_[piece].local, isolate(blocks_[piece], shard_shapes_[piece]));
+void ShardStore::update_shards() const {
+  for (std::size_t piece = 0; piece < shards_.size(); ++piece) blocks_[piece].copy_to(shards_[piece].local);
 }
 
-void ShardStore::materialize() {
-  for (std::size_t piece = 0; piece < shards_.size(); ++piece) {
-    if (shards_[piece].local.is_meta()) point_at_block(piece);
-  }
+void ShardStore::vacate(std::size_t piece) {
+  TORCH_CHECK(!blocks_[piece].is_exported(shards_[piece].local), "Parameter '", name_of(shards_[piece]),
+              "' was given other memory after NumPy was handed its shard, and such an array cannot follow the old ",
+              "values. Copy the values in with copy_, or give NumPy a clone.");
+  blocks_[piece].vacate();
 }
 
-void ShardStore::check(std::size_t piece) const {
-  const Shard& shard = shards_[piece];
-  const auto refuse = [&](const auto&... reason) {
-    throw std::invalid_argument(c10::str("The shard of parameter '", name_of(shard), "' ", reason...));
-  };
-  if (shard.local.is_meta()) refuse("is still on the meta device. Give the model memory and values before it runs.");
-  if (shard.local.device() != home_) {
-    refuse("was moved to ", shard.local.device(), ", but its unit keeps shards on ", home_,
-           ". Choose the device when the model is sharded.");
-  }
-  if (shard.local.sizes() != shard_shapes_[piece]) {
-    refuse("was replaced by a tensor of shape ", shard.local.sizes(), ", but this rank's shard has shape ",
-           c10::IntArrayRef(shard_shapes_[piece]), ".");
-  }
+void ShardStore::leave_aliases_behind(std::size_t piece) {
+  const at::Tensor& local = shards_[piece].local;
+  if (flat_ || local.numel() == 0 || (local.storage().use_count() == 1 && blocks_[piece].holds(local))) return;
+  vacate(piece);
+  repoint(local, blocks_[piece].make_shard());
+  // It is still the shard that earlier forwards used.
+  ShardIdentity& identity = *(*identities_)[piece];
+  identity = identify(piece, identity.object);
 }
 
-Adoption ShardStore::adopt() {
-  bool retyped = false;
-  for (std::size_t piece = 0; piece < shards_.size(); ++piece) {
-    check(piece);
-    retyped |= shards_[piece].local.dtype() != blocks_[piece].dtype();
-  }
-  if (retyped) {
-    std::vector<c10::ScalarType> dtypes;
-    for (const Location& location : layout_.locations) dtypes.push_back(shards_[location.piece].local.scalar_type());
-    lay_out(dtypes);
-  }
+void ShardStore::watch_shards() {
+  watched_ = home_.is_cpu();
+  for (std::size_t piece = 0; watched_ && piece < shards_.size(); ++piece) blocks_[piece].watch(shards_[piece].local);
+}
 
-  // All are read before any is written, because shards may have traded places.
-  std::vector<std::pair<std::size_t, at::Tensor>> moved;
+std::optional<std::size_t> ShardStore::take_written_shard() {
+  if (!std::exchange(watched_, false)) return std::nullopt;
+  std::optional<std::size_t> first;
+  for (std::size_t piece = shards_.size(); piece-- > 0;) {
+    if (blocks_[piece].take_written(shards_[piece].local)) first = piece;
+  }
+  return first;
+}
+
+void ShardStore::check_shards() const {
   for (std::size_t piece = 0; piece < shards_.size(); ++piece) {
     const at::Tensor& local = shards_[piece].local;
-    if (local.numel() == 0 || (local.const_data_ptr() == blocks_[piece].const_data_ptr() && local.is_contiguous())) {
-      continue;
+    const auto refuse = [&](const auto&... reason) {
+      throw std::invalid_argument(c10::str("The shard of parameter '", name_of(shards_[piece]), "' ", reason...));
+    };
+    if (local.is_meta()) refuse("is still on the meta device. Give the model memory and values before it runs.");
+    if (local.device() != home_) {
+      refuse("was moved to ", local.device(), ", but its unit keeps shards on ", home_,
+             ". Choose the device when the model is sharded.");
     }
-    moved.emplace_back(piece, local.storage().resizable() ? local : local.clone());
+    if (local.layout() != c10::kStrided || local.sizes() != blocks_[piece].shard_shape()) {
+      refuse("was replaced by a ", local.layout(), " tensor of shape ", local.sizes(),
+             ", but this rank's shard is dense, with shape ", c10::IntArrayRef(blocks_[piece].shard_shape()), ".");
+    }
+    if (local.numel() > 0 && local.storage().nbytes() == 0) refuse("has no memory: its storage was freed.");
   }
-  for (const auto& [piece, values] : moved) {
-    elements(blocks_[piece], 0, values.numel()).view(values.sizes()).copy_(values);
-    point_at_block(piece);
+}
+
+bool ShardStore::is_retyped() const {
+  for (std::size_t piece = 0; piece < shards_.size(); ++piece) {
+    if (shards_[piece].local.dtype() != block(piece).dtype()) return true;
   }
-  if (retyped) return Adoption::Retyped;
-  return moved.empty() ? Adoption::Nothing : Adoption::Moved;
+  return false;
+}
+
+void ShardStore::lay_out_again() {
+  // The old memory is never written again, so a storage that cannot move may stay in it.
+  for (std::size_t piece = 0; piece < shards_.size(); ++piece) {
+    if (!blocks_[piece].is_exported(shards_[piece].local)) blocks_[piece].vacate();
+  }
+  std::vector<c10::ScalarType> dtypes;
+  for (const Location& location : layout_.locations) dtypes.push_back(shards_[location.piece].local.scalar_type());
+  lay_out(dtypes);
+}
+
+ShardIdentity ShardStore::identify(std::size_t piece, const void* object) const {
+  const at::Tensor& local = shards_[piece].local;
+  return {object, local.storage().getWeakStorageImpl(), local.storage_offset()};
+}
+
+bool ShardStore::adopt(const ModelAdapter& adapter) {
+  if (fork_guard_) fork_guard_->drop_copy();
+  std::vector<bool> replaced(shards_.size());
+  std::vector<std::size_t> outside;
+  for (std::size_t piece = 0; piece < shards_.size(); ++piece) {
+    const at::Tensor& local = shards_[piece].local;
+    replaced[piece] = !identities_ || *(*identities_)[piece] != identify(piece, adapter.identity(piece));
+    if (!blocks_[piece].holds(local)) {
+      outside.push_back(piece);
+    } else if (!local.storage().resizable()) {
+      blocks_[piece].is_exported(local);  // Forgets an export that has ended.
+    }
+  }
+  copied_shards_ = !outside.empty();
+  // All leave before any comes, because shards may have traded places.
+  for (const std::size_t piece : outside) vacate(piece);
+  for (const std::size_t piece : outside) blocks_[piece].take(shards_[piece].local, replaced[piece]);
+  if (identities_ && std::find(replaced.begin(), replaced.end(), true) == replaced.end()) return false;
+
+  std::vector<std::shared_ptr<ShardIdentity>> now;
+  for (std::size_t piece = 0; piece < shards_.size(); ++piece) {
+    now.push_back(replaced[piece] ? std::make_shared<ShardIdentity>(identify(piece, adapter.identity(piece)))
+                                  : (*identities_)[piece]);
+  }
+  identities_ = std::make_shared<const decltype(now)>(std::move(now));
+  return true;
 }
 
 }  // namespace shoal::fsdp

@@ -3,13 +3,18 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstddef>
+#include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "fsdp/runtime/fork_guard.hpp"
 #include "fsdp/runtime/mesh.hpp"
+#include "fsdp/unit/block.hpp"
 #include "fsdp/unit/layout.hpp"
-#include "fsdp/unit/unit.hpp"
+#include "fsdp/unit/model_adapter.hpp"
+#include "fsdp/unit/parameter.hpp"
 #include "shoal/fsdp/options.hpp"
 #include "shoal/fsdp/shard.hpp"
 
@@ -21,8 +26,6 @@ enum class Sharing : std::uint8_t {
   Host,     ///< All ranks map the whole unit, and each writes its own blocks of it.
 };
 
-enum class Adoption : std::uint8_t { Nothing, Moved, Retyped };
-
 /// The memory behind a unit's shards.
 class ShardStore {
  public:
@@ -31,6 +34,7 @@ class ShardStore {
 
   const Layout& layout() const { return layout_; }
   std::vector<Shard>& shards() { return shards_; }
+  const std::vector<Shard>& shards() const { return shards_; }
   Sharing sharing() const { return sharing_; }
   /// Where the shards are.
   c10::Device home() const { return home_; }
@@ -39,8 +43,8 @@ class ShardStore {
   /// This rank's share of the segment, or with Sharing::Host all of it.
   const at::Tensor& memory(std::size_t segment) const { return memory_[segment]; }
   /// This rank's block of the piece, with its padding.
-  const at::Tensor& block(std::size_t piece) const { return blocks_[piece]; }
-  /// This rank's elements of the parameter.
+  const at::Tensor& block(std::size_t piece) const { return blocks_[piece].memory(); }
+  /// This rank's elements of the parameter, in its block.
   at::Tensor owned(std::size_t parameter) const;
 
   /// Zeros where the shards are: pinned if they are offloaded.
@@ -48,19 +52,37 @@ class ShardStore {
   /// Zeros for the whole segment, mapped as the shards are. With Sharing::Host, a collective.
   at::Tensor allocate_whole(std::size_t segment, c10::ScalarType dtype) const;
 
-  /// Keeps this rank's part of a whole parameter.
+  /// Keeps this rank's part of a whole parameter, in its block.
   void write(std::size_t parameter, const at::Tensor& whole) const;
-  /// Gives memory to the shards on the meta device.
-  void materialize();
-  /// Copies in, and re-points, the shards that have moved. If any has a new dtype, it lays the unit out again, which
-  /// is a collective.
-  Adoption adopt();
+  /// Must follow any write to the blocks.
+  void update_shards() const;
+  /// Does to a shard what an assignment to `.data` does: its aliases keep their values, and no longer follow it.
+  void leave_aliases_behind(std::size_t piece);
+
+  /// For while the engine keeps a copy of the shards, which a write through `.data` would silently outdate.
+  void watch_shards();
+  /// Ends the watch, if there is one. Returns the first shard that has other values on this rank.
+  std::optional<std::size_t> take_written_shard();
+
+  /// Throws unless every shard has a shape and a device that its block can take.
+  void check_shards() const;
+  bool is_retyped() const;
+  /// A collective. Makes new blocks for the shards' dtypes.
+  void lay_out_again();
+  /// Makes the blocks hold the shards' values. Returns whether any shard is another tensor than it was last time, which
+  /// is the same on all ranks that did the same.
+  bool adopt(const ModelAdapter& adapter);
+  /// Whether the last adopt() had to copy a shard into its block.
+  bool copied_shards() const { return copied_shards_; }
+  const ShardIdentities& identities() const { return identities_; }
 
  private:
   void lay_out(std::span<const c10::ScalarType> dtypes);
   at::Tensor allocate_shards(std::size_t segment, c10::ScalarType dtype) const;
-  void check(std::size_t piece) const;
-  void point_at_block(std::size_t piece);
+  bool uses_group_memory() const;
+  void guard_against_forks();
+  void vacate(std::size_t piece);
+  ShardIdentity identify(std::size_t piece, const void* object) const;
 
   Mesh mesh_;
   bool flat_;
@@ -72,9 +94,13 @@ class ShardStore {
   std::vector<bool> keeps_dtype_;
   Layout layout_;
   std::vector<at::Tensor> memory_;
-  std::vector<at::Tensor> blocks_;
-  std::vector<std::vector<std::int64_t>> shard_shapes_;
+  /// Ends before `memory_`.
+  std::optional<ForkGuard> fork_guard_;
+  std::vector<Block> blocks_;
   std::vector<Shard> shards_;
+  ShardIdentities identities_;
+  bool copied_shards_ = false;
+  bool watched_ = false;
 };
 
 /// The name of the first parameter in the shard.

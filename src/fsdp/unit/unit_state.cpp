@@ -17,58 +17,64 @@
 namespace shoal::fsdp {
 namespace {
 
-std::vector<Parameter> checked(std::vector<Parameter> parameters, const UnitOptions& options) {
+c10::Device check_and_choose_device(std::span<const Parameter> parameters, const UnitOptions& options) {
   check_unit(parameters, options);
-  return parameters;
+  return compute_device(parameters, options);
 }
 
 /// What must be equal on all ranks for their collectives to mean the same.
-std::string describe_unit(const UnitState& unit) {
+std::string describe_unit(std::span<const Parameter> parameters, const UnitOptions& options) {
   std::ostringstream text;
   std::int64_t numel = 0;
-  for (const Parameter& parameter : unit.parameters) {
+  for (const Parameter& parameter : parameters) {
     text << parameter.tensor.sizes() << parameter.tensor.scalar_type() << parameter.tensor.is_meta();
-    if (!unit.options.use_orig_params) text << parameter.tensor.requires_grad();
+    if (!options.use_orig_params) text << parameter.tensor.requires_grad();
     numel += parameter.tensor.numel();
   }
-  text << unit.options.use_orig_params << unit.options.mixed_precision.param_dtype.value_or(c10::kBool);
+  text << options.use_orig_params << options.mixed_precision.param_dtype.value_or(c10::kBool);
   constexpr std::size_t digest_range = 100000000;
-  return c10::str("shard ", unit.parameters.size(), " parameters of ", numel, " elements (digest of shapes and dtypes ",
+  return c10::str("shard ", parameters.size(), " parameters of ", numel, " elements (digest of shapes and dtypes ",
                   std::hash<std::string>()(text.str()) % digest_range, ")");
 }
 
-std::int64_t agree_on_id(const UnitState& unit) {
+std::int64_t agree_on_id(const UnitState& unit, std::span<const Parameter> parameters) {
   static std::atomic<std::int64_t> last_id = 0;
   const at::Tensor id = at::full({1}, last_id + 1, at::TensorOptions(unit.device).dtype(c10::kLong));
-  Collectives(unit.device).all_reduce(unit.mesh, describe_unit(unit), id, c10d::ReduceOp::MAX);
-  return last_id = id.item<std::int64_t>();
+  Collectives(unit.device).all_reduce(unit.mesh, describe_unit(parameters, unit.options), id, c10d::ReduceOp::MAX);
+  const auto agreed = id.item<std::int64_t>();
+  // Another thread may be making a unit too.
+  for (std::int64_t last = last_id; last < agreed && !last_id.compare_exchange_weak(last, agreed);) {
+  }
+  return agreed;
 }
 
 }  // namespace
 
-UnitState::UnitState(std::string unit_name, std::vector<Parameter> unit_parameters, Mesh unit_mesh,
+UnitState::UnitState(std::string unit_name, const std::vector<Parameter>& described, Mesh unit_mesh,
                      const UnitOptions& settings)
-    : name(std::move(unit_name)),
-      parameters(checked(std::move(unit_parameters), settings)),
-      mesh(std::move(unit_mesh)),
+    : mesh(std::move(unit_mesh)),
       options(settings),
-      device(compute_device(parameters, options)),
-      id(agree_on_id(*this)),
-      store(parameters, mesh, options, device),
-      gradients(*this) {
+      device(check_and_choose_device(described, options)),
+      id(agree_on_id(*this, described)),
+      store(described, mesh, options, device),
+      parameters(described.begin(), described.end()),
+      shard_versions_(store.shards().size()) {
   if (device.is_cpu()) keep_freed_gradients_in_heap();
   options.device = device;
   controls.reshard_after_forward = options.reshard_after_forward;
-  if (mesh.reshard && !controls.reshard_after_forward) controls.reshard_after_forward = true;
+  if (options.reshard_size != 0 && !controls.reshard_after_forward) {
+    controls.reshard_after_forward = options.reshard_size != 1;
+  }
   Collectives collectives(device);
-  for (std::size_t parameter = 0; parameter < parameters.size(); ++parameter) {
-    const at::Tensor& tensor = parameters[parameter].tensor;
+  for (std::size_t parameter = 0; parameter < described.size(); ++parameter) {
+    const at::Tensor& tensor = described[parameter].tensor;
     if (tensor.is_meta()) continue;
     const at::Tensor values = tensor.detach().to(device).resolve_conj().resolve_neg().contiguous();
     collectives.broadcast(mesh, "broadcast a parameter", values);
     store.write(parameter, values);
   }
-  empty_parameters();
+  rename(std::move(unit_name), std::vector<std::vector<std::string>>(parameters.size()));
+  reset_weights();
 }
 
 std::string UnitState::title() const { return unit_title(name); }
@@ -77,32 +83,20 @@ std::string UnitState::label(std::string_view action) const {
   return std::string(action) + " " + title() + " #" + std::to_string(id);
 }
 
-Adoption UnitState::adopt_shards() {
-  adapter->refresh(store.shards());
-  const auto& shards = store.shards();
-  for (std::size_t piece = 0; weights && piece < shards.size(); ++piece) {
-    if (shards[piece].local.dtype() == store.block(piece).dtype()) continue;
-    weights->release(/*backward_follows=*/false);
-    weights.reset();
-  }
-  const Adoption adoption = store.adopt();
-  if (adoption == Adoption::Retyped) {
-    gradients.discard();
-    empty_parameters();
-  }
-  return adoption;
-}
-
-void UnitState::copy_requires_grad() {
-  for (std::size_t parameter = 0; parameter < parameters.size(); ++parameter) {
-    const at::Tensor& whole = parameters[parameter].tensor;
-    const bool wanted = store.shards()[store.layout().locations[parameter].piece].parameter.requires_grad();
-    if (whole.requires_grad() != wanted) whole.set_requires_grad(wanted);
+void UnitState::rename(std::string unit_name, std::vector<std::vector<std::string>> parameter_names) {
+  TORCH_CHECK(parameter_names.size() == parameters.size(), "rename takes names for every parameter.");
+  name = std::move(unit_name);
+  for (std::size_t piece = 0; piece < store.shards().size(); ++piece) {
+    auto slice = store.shards()[piece].slices.begin();
+    for (const std::size_t parameter : store.layout().pieces[piece].parameters) {
+      if (!parameter_names[parameter].empty()) slice->names = std::move(parameter_names[parameter]);
+      parameters[parameter].rename((slice++)->names, title());
+    }
   }
 }
 
 bool UnitState::trainable() const {
-  return std::ranges::any_of(parameters, [](const Parameter& parameter) { return parameter.tensor.requires_grad(); });
+  return std::ranges::any_of(parameters, [](const WholeParameter& whole) { return whole.tensor().requires_grad(); });
 }
 
 bool UnitState::syncs_gradients() const {
@@ -115,6 +109,11 @@ bool UnitState::needs_gathering() const {
   return store.sharing() == Sharing::Private || (mesh.shard && controls.custom_all_gather());
 }
 
+bool UnitState::computes_on_shard(std::size_t parameter) const {
+  const std::size_t piece = store.layout().locations[parameter].piece;
+  return store.sharing() == Sharing::Alone && parameters[parameter].values().dtype() == store.block(piece).dtype();
+}
+
 const Group* UnitState::buffer_allocator() const {
   const std::optional<Group>& group = mesh.shard ? mesh.shard : mesh.replicas;
   return controls.allocates_from_group() && group ? &*group : nullptr;
@@ -124,43 +123,98 @@ FastPaths* UnitState::fast_reduction() const {
   return device.is_cpu() && mesh.shard && !controls.custom_reduce_scatter() ? fast_paths(*mesh.shard) : nullptr;
 }
 
-void UnitState::empty_parameters() {
+void UnitState::reset_weights() {
   const Layout& layout = store.layout();
-  weight_handles.clear();
   for (std::size_t parameter = 0; parameter < parameters.size(); ++parameter) {
-    const at::Tensor& whole = parameters[parameter].tensor;
-    const c10::ScalarType dtype = store.compute_dtype(layout.pieces[layout.locations[parameter].piece].segment);
-    weight_handles.push_back(make_placeholder(whole.sizes(), dtype, device));
-    whole.mutable_grad().reset();
-    repoint(whole, weight_handles.back());
+    parameters[parameter].reset(store.compute_dtype(layout.pieces[layout.locations[parameter].piece].segment), device);
   }
-  write_absence_messages();
 }
 
-void UnitState::write_absence_messages() {
-  absence_messages.clear();
-  for (const Parameter& parameter : parameters) {
-    absence_messages.push_back(c10::str(
-        "The weight '", parameter.names.front(), "' of ", title(), " is not present on this rank. It has data ",
-        "only while its unit runs. Use it inside a call of the sharded model, or unshard the model first."));
-  }
-  if (!weights || weights->presence() != Presence::Present) withdraw_weights();
-}
-
-void UnitState::attach_weights(std::span<const at::Tensor> segments) const {
+void UnitState::attach_weights(std::span<const at::Tensor> segments) {
   const Layout& layout = store.layout();
-  for (std::size_t parameter = 0; parameter < weight_handles.size(); ++parameter) {
+  for (std::size_t parameter = 0; parameter < parameters.size(); ++parameter) {
     const Location& location = layout.locations[parameter];
     const Piece& piece = layout.pieces[location.piece];
     const at::Tensor& segment = segments[piece.segment];
-    attach(weight_handles[parameter], segment, bytes_of(piece.whole_offset + location.offset, segment.scalar_type()));
+    parameters[parameter].attach(segment, bytes_of(piece.whole_offset + location.offset, segment.scalar_type()));
   }
 }
 
-void UnitState::withdraw_weights() const {
-  for (std::size_t parameter = 0; parameter < weight_handles.size(); ++parameter) {
-    withdraw(weight_handles[parameter], absence_messages[parameter]);
+void UnitState::withdraw_weights() {
+  for (WholeParameter& whole : parameters) whole.withdraw();
+}
+
+bool UnitState::has_exported_weight() const { return std::ranges::any_of(parameters, &WholeParameter::is_exported); }
+
+void UnitState::merge_requires_grad() {
+  const WholeParameter* partly_changed = nullptr;
+  for (std::size_t piece = 0; piece < store.shards().size(); ++piece) {
+    const at::Tensor& shard = store.shards()[piece].parameter;
+    const std::vector<std::size_t>& members = store.layout().pieces[piece].parameters;
+    const auto is_changed = [&](std::size_t member) { return parameters[member].changed_requires_grad().has_value(); };
+    if (std::ranges::all_of(members, is_changed)) {
+      shard.set_requires_grad(parameters[members.front()].tensor().requires_grad());
+    } else if (const auto changed = std::ranges::find_if(members, is_changed); changed != members.end()) {
+      partly_changed = &parameters[*changed];
+    }
+    for (const std::size_t member : members) parameters[member].set_requires_grad(shard.requires_grad());
   }
+  TORCH_CHECK(partly_changed == nullptr, "The requires_grad of '", partly_changed->name(), "' was changed, but it ",
+              "lies in one flat shard with parameters whose flag was not. Shard the model with use_orig_params.");
+}
+
+std::optional<std::size_t> UnitState::take_changed_shard() {
+  std::optional<std::size_t> first;
+  for (std::size_t piece = 0; piece < shard_versions_.size(); ++piece) {
+    const at::Tensor& shard = store.shards()[piece].parameter;
+    const ShardVersion now{shard.unsafeGetTensorImpl(), shard.is_inference() ? 0 : shard._version()};
+    const ShardVersion before = std::exchange(shard_versions_[piece], now);
+    if (before.tensor != now.tensor || before.version == now.version) continue;
+    for (const std::size_t parameter : store.layout().pieces[piece].parameters) parameters[parameter].outdate();
+    if (!first) first = piece;
+  }
+  return first;
+}
+
+bool UnitState::accept_assignments() {
+  bool any = false;
+  for (std::size_t parameter = 0; parameter < parameters.size(); ++parameter) {
+    if (!(options.writes_weights || computes_on_shard(parameter)) || !parameters[parameter].is_assigned()) continue;
+    store.leave_aliases_behind(store.layout().locations[parameter].piece);
+    parameters[parameter].accept_assignment();
+    any = true;
+  }
+  return any;
+}
+
+std::optional<std::size_t> UnitState::take_lost_write() {
+  std::optional<std::size_t> first;
+  bool reached_blocks = false;
+  for (std::size_t parameter = 0; parameter < parameters.size(); ++parameter) {
+    const bool undone = parameters[parameter].is_assigned();
+    if (!parameters[parameter].take_written()) continue;
+    if (computes_on_shard(parameter) && !undone) {
+      reached_blocks = true;
+      if (mesh.replica_count() > 1) written_alone.insert(parameter);
+    } else if (!first) {
+      first = parameter;
+    }
+  }
+  if (reached_blocks) store.update_shards();
+  return first;
+}
+
+void UnitState::forget_writes() {
+  for (WholeParameter& whole : parameters) whole.take_written();
+}
+
+void UnitState::refuse_write(std::size_t parameter) const {
+  const char* in_forward = options.writes_weights
+                               ? "With writes_weights, only the unit's own forward may change its floating weights."
+                               : "If forward must make it, set writes_weights for the unit.";
+  TORCH_CHECK(false, "The weight '", parameters[parameter].name(), "' of ", title(), " was changed in place while it ",
+              "was whole. Such a write is lost, or races with other ranks. ", in_forward, " Otherwise write to the ",
+              "shards, or inside the scope that summons full parameters.");
 }
 
 at::Tensor allocate_from(CustomCollective& custom, std::int64_t numel, c10::ScalarType dtype, c10::Device device) {

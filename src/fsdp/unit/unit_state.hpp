@@ -4,52 +4,66 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "fsdp/gradients/gradients.hpp"
+#include "fsdp/unit/model_adapter.hpp"
 #include "fsdp/unit/shard_store.hpp"
-#include "fsdp/unit/unit.hpp"
-#include "fsdp/weights/weights.hpp"
+#include "fsdp/unit/whole_parameter.hpp"
 #include "shoal/backend/fast_paths.hpp"
+#include "shoal/fsdp/controls.hpp"
 
 namespace shoal::fsdp {
 
-class Schedule;
-
-/// A unit, as the rest of the engine sees it.
-struct UnitState : std::enable_shared_from_this<UnitState> {
-  UnitState(std::string unit_name, std::vector<Parameter> unit_parameters, Mesh unit_mesh, const UnitOptions& settings);
+/// A unit's settings and its tensors. Each parameter is two of those, a shard and a whole parameter, and the methods
+/// here keep them meaning one thing. Those that read shards need ModelAdapter::refresh first.
+struct UnitState {
+  /// A collective. Cuts the first rank's values into shards.
+  UnitState(std::string unit_name, const std::vector<Parameter>& described, Mesh unit_mesh,
+            const UnitOptions& settings);
 
   /// For messages: "unit 'blocks.0'".
   std::string title() const;
   /// For a collective. It differs between units even where their names do not.
   std::string label(std::string_view action) const;
+  void rename(std::string unit_name, std::vector<std::vector<std::string>> parameter_names);
 
-  /// Takes in what the user did to the shards. A new layout ends `weights`.
-  Adoption adopt_shards();
-  /// Gives each whole parameter the requires_grad of its shard.
-  void copy_requires_grad();
   bool trainable() const;
   /// Whether a backward leaves gradients in the shards, so that an optimizer step may follow.
   bool syncs_gradients() const;
   bool needs_gathering() const;
+  /// Whether the whole parameter's memory is this rank's alone, and is its shard, so that a write needs no merging.
+  bool computes_on_shard(std::size_t parameter) const;
   /// The group whose allocator is asked for communication buffers, if any.
   const Group* buffer_allocator() const;
   /// Null unless gradients can be reduced straight from autograd's tensors.
   FastPaths* fast_reduction() const;
+  Shard& shard_of(std::size_t parameter) { return store.shards()[store.layout().locations[parameter].piece]; }
 
   /// Gives the whole parameters the compute dtype and device, and no data.
-  void empty_parameters();
+  void reset_weights();
   /// `segments` are whole, and in the compute dtype.
-  void attach_weights(std::span<const at::Tensor> segments) const;
-  void withdraw_weights() const;
-  void write_absence_messages();
+  void attach_weights(std::span<const at::Tensor> segments);
+  void withdraw_weights();
+  bool has_exported_weight() const;
+
+  /// Gives a shard and its whole parameters the requires_grad that the user last gave either.
+  void merge_requires_grad();
+  /// Outdates the whole parameters of the shards that were changed in place since the last call. Returns the first.
+  std::optional<std::size_t> take_changed_shard();
+  /// Takes in what forward assigned to `.data`, where that can reach the shards. Returns whether there was any.
+  bool accept_assignments();
+  /// Passes on the writes to whole parameters that need no merging. Returns the first parameter with any other.
+  std::optional<std::size_t> take_lost_write();
+  /// For when the writes so far have reached the shards in another way.
+  void forget_writes();
+  [[noreturn]] void refuse_write(std::size_t parameter) const;
 
   std::string name;
-  std::vector<Parameter> parameters;
   Mesh mesh;
   UnitOptions options;
   c10::Device device;
@@ -58,23 +72,16 @@ struct UnitState : std::enable_shared_from_this<UnitState> {
   UnitControls controls;
   std::shared_ptr<ModelAdapter> adapter = std::make_shared<ModelAdapter>();
   ShardStore store;
-  Gradients gradients;
-  /// For each parameter, the tensor that owns its storage, and what an access says while it is absent.
-  std::vector<at::Tensor> weight_handles;
-  std::vector<std::string> absence_messages;
+  std::vector<WholeParameter> parameters;
+  /// The parameters that this rank has written on its own, since its replicas last compared them.
+  std::set<std::size_t> written_alone;
 
-  using Links = std::vector<std::weak_ptr<UnitState>>;
-  std::weak_ptr<UnitState> parent;
-  bool has_children = false;
-  Links borrowed;
-  Links forward_prefetch;
-  Links backward_prefetch;
-
-  /// The root that runs the unit, and the unit's place there.
-  std::weak_ptr<Schedule> schedule;
-  std::size_t index = 0;
-  /// Made and ended by that root.
-  std::unique_ptr<Weights> weights;
+ private:
+  struct ShardVersion {
+    const c10::TensorImpl* tensor = nullptr;
+    std::int64_t version = 0;
+  };
+  std::vector<ShardVersion> shard_versions_;
 };
 
 /// Calls `custom.allocate`, and checks what it returns.

@@ -33,6 +33,8 @@ class GatheredWeights final : public Weights {
 
   bool resident() const override { return false; }
 
+  bool holds_copy() const override { return presence_ != Presence::Absent || part_.bytes.defined(); }
+
   void renew() override { release(/*backward_follows=*/false); }
 
   void prefetch() override {
@@ -89,7 +91,10 @@ class GatheredWeights final : public Weights {
       Streams::block_host(context_.releases.front());  // order: the host stays within the limit
       context_.releases.pop_front();
     }
-    whole_ = context_.gathered.take(whole_bytes_, StreamRole::Gather, unit_.buffer_allocator());
+    whole_ = std::exchange(exported_, {});
+    if (!whole_.bytes.defined()) {
+      whole_ = context_.gathered.take(whole_bytes_, StreamRole::Gather, unit_.buffer_allocator());
+    }
     Counters& counters = context_.counters;
     counters.max_units_present = std::max(counters.max_units_present, ++context_.units_present);
     ++counters.all_gathers;
@@ -208,8 +213,7 @@ class GatheredWeights final : public Weights {
       throw;
     }
     end_gather();
-    streams_.follow(StreamRole::Compute,
-                    StreamRole::Gather);  // order: weights are gathered before they are used or stepped
+    streams_.follow(StreamRole::Compute, StreamRole::Gather);  // order: weights arrive before they are used or stepped
   }
 
   void end_gather() {
@@ -226,7 +230,10 @@ class GatheredWeights final : public Weights {
 
   void give_back() {
     end_gather();
-    if (whole_.bytes.defined()) --context_.units_present;
+    if (whole_.bytes.defined()) {
+      --context_.units_present;
+      if (unit_.has_exported_weight()) exported_ = std::exchange(whole_, {});
+    }
     context_.gathered.give(whole_, StreamRole::Compute);
     presence_ = Presence::Absent;
   }
@@ -245,6 +252,8 @@ class GatheredWeights final : public Weights {
   bool staged_first_ = false;
 
   Buffer whole_;
+  /// `whole_` between its uses, while NumPy has an address in it. No other unit may take a turn in it.
+  Buffer exported_;
   Buffer staged_;
   /// This rank's part of `whole_`, kept from forward to backward for Mesh::reshard.
   Buffer part_;

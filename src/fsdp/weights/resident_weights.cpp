@@ -15,11 +15,14 @@ class ResidentWeights final : public Weights {
     const ShardStore& store = unit.store;
     for (std::size_t segment = 0; segment < store.layout().segments.size(); ++segment) {
       const c10::ScalarType dtype = store.compute_dtype(segment);
+      holds_copy_ |= dtype != store.dtype(segment);
       segments_.push_back(dtype == store.dtype(segment) ? store.memory(segment) : store.allocate_whole(segment, dtype));
     }
   }
 
   bool resident() const override { return true; }
+
+  bool holds_copy() const override { return holds_copy_; }
 
   // Version counters miss fused optimizers and writes through .data, so the copy is cast every time.
   void renew() override {
@@ -49,6 +52,7 @@ class ResidentWeights final : public Weights {
  private:
   UnitState& unit_;
   std::vector<at::Tensor> segments_;
+  bool holds_copy_ = false;
 };
 
 }  // namespace

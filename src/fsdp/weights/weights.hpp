@@ -19,6 +19,9 @@ class Weights {
   virtual bool resident() const = 0;
   Presence presence() const { return presence_; }
 
+  /// Whether anything is kept that was made from the shards, and does not follow them.
+  virtual bool holds_copy() const = 0;
+
   /// The shards may have changed since the last call. Comes before the barrier that opens a forward pass.
   virtual void renew() = 0;
   /// Starts what make_present will need.

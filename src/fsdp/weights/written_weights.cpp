@@ -10,15 +10,15 @@ namespace shoal::fsdp {
 
 std::vector<at::Tensor> snapshot_weights(const UnitState& unit) {
   std::vector<at::Tensor> copies;
-  copies.reserve(unit.weight_handles.size());
-  for (const at::Tensor& weight : unit.weight_handles) copies.push_back(weight.clone());
+  copies.reserve(unit.parameters.size());
+  for (const WholeParameter& whole : unit.parameters) copies.push_back(whole.values().clone());
   return copies;
 }
 
 void merge_written_weights(UnitState& unit, std::span<const at::Tensor> before, Collectives& collectives) {
   for (std::size_t parameter = 0; parameter < before.size(); ++parameter) {
     // This handle has its own version counter, so the merge does not invalidate what autograd saved.
-    const at::Tensor weight = elements(unit.weight_handles[parameter], 0, before[parameter].numel());
+    const at::Tensor weight = elements(unit.parameters[parameter].values(), 0, before[parameter].numel());
     if (!weight.is_floating_point() || weight.numel() == 0) continue;
     const c10::ScalarType wide = c10::promoteTypes(weight.scalar_type(), c10::kFloat);
     const at::Tensor changed = weight.ne(before[parameter].view({-1}));
@@ -34,7 +34,9 @@ void merge_written_weights(UnitState& unit, std::span<const at::Tensor> before, 
       return whole.narrow(0, range.first, range.count).to(owned.device());
     };
     owned.copy_(at::where(mine(written), mine(mean), owned));
+    unit.parameters[parameter].take_written();
   }
+  unit.store.update_shards();
 }
 
 }  // namespace shoal::fsdp

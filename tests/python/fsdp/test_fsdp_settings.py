@@ -1,7 +1,7 @@
 """What units share, custom communication, counters, and the refusal of what cannot be honoured."""
 
-import copy
 import inspect
+import pickle
 import re
 import time
 from pathlib import Path
@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.distributed.fsdp as fsdp2
 from torch import nn
 from torch.distributed.tensor import Shard
-from twins import Net, Twins, batch, cpu_mesh, every_mode, hybrid_mesh, one_backward, run, shard_blocks
+from twins import Net, Twins, batch, cpu_mesh, every_mode, hybrid_mesh, one_backward, run, shard_blocks, when_gathered
 
 import shoal
 
@@ -36,14 +36,21 @@ def test_settings_that_must_be_equal_across_units(setting):
     run(body)
 
 
-@every_mode
+@when_gathered
 def test_prefetch_settings_may_differ(mode):
     settings = [
         {"forward_prefetch": True, "backward_prefetch": None},
         {"forward_prefetch": False, "backward_prefetch": "post"},
         {"forward_prefetch": True, "backward_prefetch": "pre"},
     ]
-    run(lambda: Twins(Net(), shard_each, settings=settings).train() and None, mode)
+
+    def prefetches(settings):
+        return shoal.statistics(Twins(Net(), shard_each, settings=settings).train().model).prefetches
+
+    def body():
+        assert prefetches([settings[2]] * 3) > prefetches(settings) > 0
+
+    run(body, mode)
 
 
 def test_without_orig_params_the_optimizer_sees_one_flat_shard_per_unit():
@@ -239,7 +246,7 @@ def test_misuse_is_refused():
         with pytest.raises(ValueError, match="before"):
             shoal.fully_shard(model.blocks[0])
         with pytest.raises(TypeError, match="state_dict"):
-            copy.deepcopy(model)
+            pickle.dumps(model)
         with pytest.raises(ValueError, match="Linear"):
             model.set_modules_to_forward_prefetch([model.stem])
         with pytest.raises(NotImplementedError, match="set_symm_mem_for_comm"):

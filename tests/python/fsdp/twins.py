@@ -21,6 +21,7 @@ WIDTH = 7
 MODES = ("shared", "gathered", "gloo")
 every_mode = pytest.mark.parametrize("mode", MODES)
 both_residencies = pytest.mark.parametrize("mode", MODES[:2])
+when_gathered = pytest.mark.parametrize("mode", MODES[1:])
 
 
 def run(body, mode="shared", size=2, **arguments):

@@ -3,22 +3,16 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/Event.h>
 
-#include <cstdint>
 #include <memory>
 #include <vector>
 
-#include "fsdp/unit/unit.hpp"
+#include "fsdp/interface/unit.hpp"
+#include "fsdp/schedule/calls.hpp"
 #include "shoal/fsdp/statistics.hpp"
 
 namespace shoal::fsdp {
 
 class Schedule;
-
-/// How much an adapter can tell about which unit is running.
-enum class Calls : std::uint8_t {
-  EachUnit,  ///< It brackets every call of every unit.
-  RootOnly,  ///< It brackets only the outermost call. The other units are found as their weights are touched.
-};
 
 /// Runs a tree of units, and owns what they share: streams, buffers, the order of execution and the limit on gathers.
 ///
@@ -43,11 +37,9 @@ class Root {
   /// Forgets open calls, an unfinished backward and gradients that were not reduced. Local.
   void reset();
 
-  /// Makes the unit present and exposed until reshard(), the end of the next backward, or the end of its next forward
-  /// if it reshards after forward. With `async` the gather only starts; call again without it to wait.
-  void unshard(Unit& unit, bool async = false);
-  /// Ends unshard(), and releases weights that were kept.
-  void reshard(Unit& unit);
+  /// Collectives. They bracket an optimizer's step, which may then run inside a call. Elsewhere they do nothing.
+  void before_step();
+  void after_step();
   /// Reduces the gradients that earlier backwards left unsynced, in the units that now require a sync.
   void finish_gradients();
   /// The next pass's gathers wait for `event` instead of the whole compute stream.

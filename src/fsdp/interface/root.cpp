@@ -1,4 +1,4 @@
-#include "fsdp/schedule/root.hpp"
+#include "fsdp/interface/root.hpp"
 
 #include <utility>
 
@@ -12,10 +12,10 @@ namespace shoal::fsdp {
 
 Root::Root(std::vector<std::shared_ptr<Unit>> units, Calls calls) {
   TORCH_CHECK(!units.empty(), "A root needs a unit.");
-  std::vector<std::shared_ptr<UnitState>> states;
+  std::vector<std::shared_ptr<ScheduledUnit>> states;
   std::vector<NamedOptions> settings;
   for (const auto& unit : units) {
-    states.push_back(unit->state().shared_from_this());
+    states.push_back(unit->state_);
     settings.push_back({unit->name(), unit->options()});
   }
   check_shared_settings(settings);
@@ -26,17 +26,17 @@ Root::Root(std::vector<std::shared_ptr<Unit>> units, Calls calls) {
 
 Root::~Root() = default;
 
-void Root::enter(Unit& unit) { schedule_->enter(unit.state()); }
+void Root::enter(Unit& unit) { schedule_->enter(*unit.state_); }
 
-void Root::leave(Unit& unit, bool failed) { schedule_->leave(unit.state(), failed); }
+void Root::leave(Unit& unit, bool failed) { schedule_->leave(*unit.state_, failed); }
 
 bool Root::is_weight(const at::Tensor& tensor) const { return schedule_->is_weight(tensor); }
 
 void Root::reset() { schedule_->reset(); }
 
-void Root::unshard(Unit& unit, bool async) { schedule_->unshard(unit.state(), async); }
+void Root::before_step() { schedule_->before_step(); }
 
-void Root::reshard(Unit& unit) { schedule_->reshard(unit.state()); }
+void Root::after_step() { schedule_->after_step(); }
 
 void Root::finish_gradients() { schedule_->finish_gradients(); }
 
@@ -46,14 +46,16 @@ void Root::set_post_optimizer_event(std::shared_ptr<c10::Event> event) {
 
 at::Tensor Root::gradient_norm(double norm_type, const std::vector<at::Tensor>& others) {
   const PlainOps plain;
-  return fsdp::gradient_norm(schedule_->units(), others, norm_type, schedule_->context().collectives);
+  std::vector<UnitState*> units;
+  for (const auto& unit : schedule_->units()) units.push_back(unit.get());
+  return fsdp::gradient_norm(units, others, norm_type, schedule_->context().collectives);
 }
 
 Counters Root::counters() const { return schedule_->context().counters; }
 
 TimeSummary Root::time_summary() {
   const PlainOps plain;
-  return schedule_->context().collectives.summarize(schedule_->units().front()->mesh);
+  return schedule_->context().collectives.summarize(schedule_->units()[0].mesh);
 }
 
 }  // namespace shoal::fsdp

@@ -1,0 +1,66 @@
+"""Gives a shard other data, as `parameter.data = ...` and `Module.to()` do in one process.
+
+DTensor takes such an assignment and ignores it, and `Module.to()` exchanges the whole tensor, hooks and all.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from shoal._C import fsdp as native
+from shoal.fsdp._parameters import Managed, all_shards, managed_of
+
+_TENSOR_DATA: Any = torch.Tensor.data
+
+
+@functools.cache
+def install() -> None:
+    DTensor.data = property(_TENSOR_DATA.__get__, _set_data)  # type: ignore[assignment]
+
+
+def _set_data(tensor: DTensor, value: torch.Tensor) -> None:
+    with torch._C.DisableTorchFunctionSubclass():
+        # `x.data += y` assigns what x has already.
+        unchanged = isinstance(value, DTensor) and _is_same_memory(value._local_tensor, tensor._local_tensor)
+        role = None if unchanged else _role_of(tensor)
+        if role is None:
+            _TENSOR_DATA.__set__(tensor, value)
+            return
+        managed, what = role
+        managed.check_fits(value, what)
+        if tensor.requires_grad and not (value.is_floating_point() or value.is_complex()):
+            raise RuntimeError(f"shoal: {what} {managed.names[0]} needs a floating dtype, not {value.dtype}")
+    give_data(tensor, value)
+
+
+def _role_of(tensor: DTensor) -> tuple[Managed, str] | None:
+    if managed := managed_of(tensor):
+        return managed, "the data of parameter"
+    for managed, shard in all_shards():
+        if shard is tensor:
+            return managed, "the data of parameter"
+        if shard.is_leaf and shard.grad is tensor:
+            return managed, "the gradient of"
+    return None
+
+
+def _is_same_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.dtype == second.dtype and not (first.is_meta or second.is_meta) and first.is_set_to(second)
+
+
+def give_data(tensor: DTensor, value: Any) -> None:
+    if value is not tensor:
+        native.repoint(tensor, value)
+        tensor._local_tensor, tensor._spec = value._local_tensor.data, value._spec
+
+
+def convert(shard: DTensor, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Applies one of `Module._apply`'s functions to the shard and its gradient, in place."""
+    gradient = shard.grad
+    with torch.no_grad():
+        give_data(shard, function(shard))
+        if isinstance(gradient, DTensor):
+            give_data(gradient, function(gradient))

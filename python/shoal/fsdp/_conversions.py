@@ -1,0 +1,91 @@
+"""`to()`, the casts and `to_empty()` of a sharded module."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, cast
+
+import torch
+from torch import nn
+
+from shoal.fsdp._assignments import convert
+from shoal.fsdp._parameters import managed_of
+from shoal.fsdp._tree import Tree, tree_of
+from shoal.fsdp._unit import Unit, outside_units, owner_of
+
+
+@contextmanager
+def apply_to_shards(
+    unit: Unit, module: nn.Module, function: Callable[[torch.Tensor], Any], recurse: bool
+) -> Iterator[None]:
+    """Converts the shards that `module` holds outside inner units, and hides them from `Module._apply` meanwhile."""
+    for owner in (unit, *unit.lenders):
+        owner.settle()
+    tree = tree_of(unit)
+    modules = list(dict.fromkeys(inner for _, inner in outside_units(module))) if recurse else [module]
+    places = {
+        (inner, key): tensor
+        for inner in modules
+        for key, tensor in (inner._parameters | inner._buffers).items()
+        if tensor is not None
+    }
+    on_meta = [place for place, tensor in places.items() if tensor.is_meta]
+    unfilled = {place: tensor.dtype for place, tensor in places.items() if tree.uninitialised.is_unfilled(*place)}
+    shards = {
+        place: each.sharded
+        for place, tensor in places.items()
+        if (each := managed_of(tensor)) and each.sharded is tensor
+    }
+
+    for shard in {id(shard): shard for shard in shards.values()}.values():
+        convert(shard, function)
+    try:
+        for inner, key in shards:
+            inner._parameters[key] = None
+        yield
+    finally:
+        for (inner, key), shard in shards.items():
+            inner._parameters[key] = cast(nn.Parameter, shard)
+    # A cast does not keep the mark's bits.
+    _mark(tree, [*on_meta, *(place for place, dtype in unfilled.items() if getattr(*place).dtype != dtype)])
+
+
+def convert_inner_modules(unit: Unit) -> None:
+    """Gives the modules inside the unit the same conversions. They keep their classes."""
+    for _, module in unit.own_modules():
+        if module not in unit.modules and any(unit.held_by(module)):
+            module.__dict__["_apply"] = functools.partial(_apply_to_inner, module)
+
+
+def _apply_to_inner(module: nn.Module, fn: Callable[[torch.Tensor], Any], recurse: bool = True) -> Any:
+    held = [managed for _, managed in Unit.held_by(module)]
+    for managed in held:
+        flat = (each for each in owner_of(managed).shards if any(part.parameter is managed for part in each.slices))
+        shard = next(flat).sharded if managed.sharded is None else None
+        if shard is not None and fn(shard._local_tensor[:0]).dtype != shard.dtype:
+            raise RuntimeError(f"shoal: {managed.names[0]} lies in a flat shard, so only its whole unit can be cast")
+    with apply_to_shards(owner_of(held[0]), module, fn, recurse) if held else nullcontext():
+        return type(module)._apply(module, fn, recurse)
+
+
+def empty_out(unit: Unit, module: nn.Module, to_empty: Callable[[], object], device: Any, recurse: bool) -> None:
+    """Runs `to_empty`, but buffers that have values keep them."""
+    modules = list(module.modules()) if recurse else [module]
+    kept = [
+        (inner, key, buffer)
+        for inner in modules
+        for key, buffer in inner._buffers.items()
+        if buffer is not None and not buffer.is_meta
+    ]
+    to_empty()
+    for inner, key, buffer in kept:
+        inner._buffers[key] = buffer.to(device)
+    _mark(tree_of(unit), [(inner, key) for inner in modules for key in inner._parameters])
+
+
+def _mark(tree: Tree, places: Iterable[tuple[nn.Module, str]]) -> None:
+    for module, key in places:
+        if (tensor := getattr(module, key)) is not None and not tensor.is_meta:
+            tree.uninitialised.add(module, key)
+            tree.ready = None
+    tree.uninitialised.watch_random_fills()

@@ -1,0 +1,71 @@
+"""The parts of torch that Shoal relies on although they are not public. Importing this checks them.
+
+Torch may change any of them in a release. One that Shoal needs then fails here, by name, instead of in the middle of a
+run. One that only makes Shoal faster is switched off.
+"""
+
+import importlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+# Each with the names that its signature must start with, if it is called with arguments of Shoal's own.
+NEEDED = {
+    "torch._C:DisableTorchFunctionSubclass": (),
+    "torch._C:_functorch.get_unwrapped": (),
+    "torch._C:_functorch.is_functorch_wrapped_tensor": (),
+    "torch.amp:GradScaler._unscale_grads_": ("self", "optimizer", "inv_scale", "found_inf", "allow_fp16"),
+    "torch.autograd:_engine_run_backward": ("t_outputs", "args"),
+    "torch.distributed.device_mesh:DeviceMesh._flatten": ("self",),
+    "torch.distributed.tensor._dtensor_spec:DTensorSpec": ("mesh", "placements", "tensor_meta"),
+    "torch.distributed.tensor._dtensor_spec:TensorMeta": ("shape", "stride", "dtype"),
+    "torch.distributed.tensor:DTensor._local_tensor": (),
+    "torch.distributed.tensor:DTensor._spec": (),
+    "torch.nn:Module._apply": ("self", "fn", "recurse"),
+    "torch.nn:Module._register_state_dict_hook": ("self", "hook"),
+    "torch.utils._pytree:tree_leaves": ("tree",),
+    "torch.utils._pytree:tree_map": ("func", "tree"),
+    "torch:Tensor._backward_hooks": (),
+    "torch:Tensor._post_accumulate_grad_hooks": (),
+}
+_MODULE_DICTIONARIES = ("_parameters", "_buffers", "_modules", "_forward_pre_hooks")
+_ADAM_LISTS = ("params_with_grad", "grads", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs", "state_steps")
+
+
+def _find(path: str) -> Any:
+    module, names = path.split(":")
+    try:
+        found = importlib.import_module(module)
+        for name in names.split("."):
+            found = getattr(found, name)
+    except (ImportError, AttributeError):
+        return None
+    return found
+
+
+def _arguments(function: Any) -> tuple[str, ...]:
+    return tuple(inspect.signature(function).parameters)
+
+
+def _changed() -> Iterator[str]:
+    for path, arguments in NEEDED.items():
+        found = _find(path)
+        if found is None or (arguments and _arguments(found)[: len(arguments)] != arguments):
+            yield path.replace(":", ".")
+    members = vars(torch.nn.Module())
+    yield from (f"torch.nn.Module.{name}" for name in _MODULE_DICTIONARIES if not isinstance(members.get(name), dict))
+
+
+def lists_its_tensors(kind: type[torch.optim.Optimizer]) -> bool:
+    """Whether the step of Adam or AdamW gets all its tensors from `_init_group`, in the lists that Shoal knows."""
+    method = getattr(kind, "_init_group", None)
+    return method is not None and _arguments(method) == ("self", "group", *_ADAM_LISTS)
+
+
+if _missing := list(_changed()):
+    raise ImportError(
+        f"shoal.fsdp does not support torch {torch.__version__}, in which these are missing or have changed: "
+        f"{', '.join(_missing)}. Install a newer Shoal, or an older torch."
+    )

@@ -1,0 +1,218 @@
+#include "fsdp/interface/unit.hpp"
+
+#include <ATen/ops/empty.h>
+
+#include <stdexcept>
+#include <utility>
+
+#include "fsdp/runtime/collectives.hpp"
+#include "fsdp/runtime/storages.hpp"
+#include "fsdp/runtime/tensors.hpp"
+#include "fsdp/schedule/schedule.hpp"
+#include "fsdp/schedule/scheduled_unit.hpp"
+
+namespace shoal::fsdp {
+namespace {
+
+/// Runs `action` between passes, with the shards as the model holds them now.
+template <typename Action>
+void with_shards(ScheduledUnit& unit, const Action& action) {
+  if (const auto schedule = unit.schedule.lock()) schedule->prepare_for_writes(unit);
+  const PlainOps plain;
+  unit.adapter->refresh(unit.store.shards());
+  try {
+    action();
+  } catch (...) {
+    unit.adapter->rest(unit.store.shards());
+    throw;
+  }
+  unit.adapter->rest(unit.store.shards());
+}
+
+std::vector<at::Tensor> copy_whole(const UnitState& unit) {
+  const Layout& layout = unit.store.layout();
+  Collectives collectives(unit.device);
+  std::vector<at::Tensor> whole(unit.parameters.size());
+  for (std::size_t index = 0; index < layout.pieces.size(); ++index) {
+    const Piece& piece = layout.pieces[index];
+    const at::Tensor block = unit.store.block(index).to(unit.device);
+    const at::Tensor blocks = at::empty({piece.block * layout.ranks}, block.options());
+    if (layout.ranks > 1 && piece.block > 0) {
+      collectives.wait(collectives.all_gather(*unit.mesh.shard, unit.label("copy"), {blocks}, {block}));
+    } else {
+      blocks.copy_(block);
+    }
+    for (const std::size_t parameter : piece.parameters) {
+      const Location& location = layout.locations[parameter];
+      const WholeParameter& original = unit.parameters[parameter];
+      whole[parameter] = isolate(elements(blocks, location.offset, location.numel), original.values().sizes());
+      whole[parameter].set_requires_grad(original.tensor().requires_grad());
+    }
+  }
+  return whole;
+}
+
+void check_summoned_copy(const WholeParameter& original, const at::Tensor& copy, bool write_back) {
+  TORCH_CHECK(!copy.defined() || !copy.is_leaf() || !copy.grad().defined(),
+              "A backward ran while full parameters were ", "summoned, so '", original.name(), "' lost its gradient.");
+  TORCH_CHECK(!write_back || (copy.defined() && copy.sizes() == original.values().sizes()), "Parameter '",
+              original.name(), "' changed its shape, or was removed, while full parameters were summoned.");
+}
+
+void take_back_copies(ScheduledUnit& unit, const std::vector<at::Tensor>& whole, bool write_back) {
+  TORCH_CHECK(whole.size() == unit.parameters.size(), "dismiss takes a tensor for every parameter.");
+  for (std::size_t parameter = 0; parameter < whole.size(); ++parameter) {
+    check_summoned_copy(unit.parameters[parameter], whole[parameter], write_back);
+  }
+  const std::optional<std::size_t> changed = unit.take_changed_shard();
+  TORCH_CHECK(!changed || !write_back, "The shard of '", name_of(unit.store.shards()[*changed]), "' was changed while ",
+              "full parameters were summoned, and writing them back would undo that. Summon them without write-back.");
+  for (std::size_t parameter = 0; parameter < whole.size(); ++parameter) {
+    const at::Tensor& copy = whole[parameter];
+    if (!copy.defined()) continue;
+    WholeParameter& original = unit.parameters[parameter];
+    if (original.tensor().is_floating_point() || original.tensor().is_complex()) {
+      original.tensor().set_requires_grad(copy.requires_grad());
+    }
+    if (!write_back) continue;
+    TORCH_CHECK(copy.dtype() == unit.shard_of(parameter).local.dtype(), "Parameter '", original.name(), "' was cast ",
+                "while full parameters were summoned. Cast the model outside that scope.");
+    unit.store.write(parameter, copy);
+    if (!copy.is_same(original.tensor()) && !copy.is_inference() && copy._version() > 0) original.outdate();
+  }
+  if (write_back) unit.store.update_shards();
+  unit.merge_requires_grad();
+}
+
+}  // namespace
+
+Unit::Unit(std::string name, const std::vector<Parameter>& parameters, Mesh mesh, const UnitOptions& options) {
+  const PlainOps plain;
+  state_ = std::make_shared<ScheduledUnit>(std::move(name), parameters, std::move(mesh), options);
+}
+
+Unit::~Unit() = default;
+
+const std::vector<Shard>& Unit::shards() const { return state_->store.shards(); }
+
+std::int64_t Unit::flat_numel(std::size_t shard) const { return state_->store.layout().pieces.at(shard).numel; }
+
+const std::vector<std::size_t>& Unit::parameters_in(std::size_t shard) const {
+  return state_->store.layout().pieces.at(shard).parameters;
+}
+
+void Unit::set_adapter(std::shared_ptr<ModelAdapter> adapter) {
+  state_->adapter = std::move(adapter);
+  state_->adapter->rest(state_->store.shards());
+}
+
+void Unit::use_plain_shards() {
+  for (Shard& shard : state_->store.shards()) shard.local = shard.parameter;
+}
+
+void Unit::rename(std::string name, std::vector<std::vector<std::string>> parameter_names) {
+  state_->rename(std::move(name), std::move(parameter_names));
+}
+
+void Unit::contain(const std::shared_ptr<Unit>& child) {
+  child->state_->parent = state_;
+  state_->has_children = true;
+}
+
+void Unit::borrow(const std::shared_ptr<Unit>& owner) { state_->borrowed.push_back(owner->state_); }
+
+void Unit::set_forward_prefetch(const std::vector<std::shared_ptr<Unit>>& next) {
+  state_->forward_prefetch.clear();
+  for (const auto& unit : next) state_->forward_prefetch.push_back(unit->state_);
+}
+
+void Unit::set_backward_prefetch(const std::vector<std::shared_ptr<Unit>>& next) {
+  state_->backward_prefetch.clear();
+  for (const auto& unit : next) state_->backward_prefetch.push_back(unit->state_);
+}
+
+const std::string& Unit::name() const { return state_->name; }
+
+const UnitOptions& Unit::options() const { return state_->options; }
+
+UnitControls& Unit::controls() { return state_->controls; }
+
+bool Unit::shares_weights() const { return state_->store.sharing() == Sharing::Host && !state_->needs_gathering(); }
+
+bool Unit::is_running() const { return state_->phase == Phase::Running; }
+
+bool Unit::is_unsharded() const { return state_->is_pinned(); }
+
+bool Unit::reshards_after_forward() const { return state_->reshards_after_forward(); }
+
+void Unit::unshard(bool async) {
+  const auto schedule = state_->schedule.lock();
+  TORCH_CHECK(schedule, "No root runs ", state_->title(), ".");
+  schedule->unshard(*state_, async);
+}
+
+void Unit::reshard() {
+  if (const auto schedule = state_->schedule.lock()) schedule->reshard(*state_);
+}
+
+void Unit::set_requires_gradient_sync(bool sync) {
+  state_->controls.requires_gradient_sync = sync;
+  state_->controls.requires_all_reduce |= sync;
+}
+
+void Unit::discard_unsynced_gradients() {
+  if (!inside_backward()) state_->gradients.discard();
+}
+
+const at::Tensor& Unit::whole(std::size_t parameter) const { return state_->parameters.at(parameter).tensor(); }
+
+std::vector<at::Tensor> Unit::gather_whole() {
+  std::vector<at::Tensor> copies;
+  with_shards(*state_, [&] {
+    if (state_->phase != Phase::Summoned) state_->take_in_changes();
+    copies = copy_whole(*state_);
+  });
+  return copies;
+}
+
+std::vector<at::Tensor> Unit::summon() {
+  TORCH_CHECK(state_->phase != Phase::Summoned, "The full parameters of ", state_->title(), " are summoned already.");
+  std::vector<at::Tensor> copies = gather_whole();
+  state_->phase = Phase::Summoned;
+  return copies;
+}
+
+void Unit::dismiss(const std::vector<at::Tensor>& whole, bool write_back) {
+  ScheduledUnit& unit = *state_;
+  unit.phase = Phase::Resting;
+  // An adapter may have pointed the whole parameters themselves at the copies.
+  const auto restore = [&] {
+    unit.decoys.drop();
+    unit.forget_writes();
+  };
+  try {
+    if (!whole.empty()) with_shards(unit, [&] { take_back_copies(unit, whole, write_back); });
+  } catch (...) {
+    restore();
+    throw;
+  }
+  restore();
+}
+
+void Unit::agree_on_values() {
+  ScheduledUnit& unit = *state_;
+  with_shards(unit, [&] {
+    unit.take_in_changes();
+    Collectives collectives(unit.device);
+    for (std::size_t piece = 0; piece < shards().size(); ++piece) {
+      const bool copied = unit.store.layout().pieces[piece].copied();
+      if (!copied && unit.mesh.replica_count() == 1) continue;
+      const at::Tensor values = unit.store.block(piece).to(unit.device);
+      collectives.broadcast(copied ? unit.mesh : Mesh{.replicas = unit.mesh.replicas}, unit.label("agree on"), values);
+      unit.store.block(piece).copy_(values);
+    }
+    unit.store.update_shards();
+  });
+}
+
+}  // namespace shoal::fsdp

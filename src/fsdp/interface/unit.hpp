@@ -1,0 +1,89 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "fsdp/runtime/mesh.hpp"
+#include "fsdp/unit/model_adapter.hpp"
+#include "fsdp/unit/parameter.hpp"
+#include "shoal/fsdp/controls.hpp"
+#include "shoal/fsdp/options.hpp"
+#include "shoal/fsdp/shard.hpp"
+
+namespace shoal::fsdp {
+
+struct ScheduledUnit;
+
+/// A set of parameters that are gathered and reduced together, as an adapter sees it. A Root runs it.
+class Unit {
+ public:
+  /// A collective. Cuts the first rank's values into shards. A tensor on the meta device gets a meta shard,
+  /// until the adapter reports a real one. `mesh` stands in for the options' two sizes.
+  Unit(std::string name, const std::vector<Parameter>& parameters, Mesh mesh, const UnitOptions& options);
+  ~Unit();
+  Unit(const Unit&) = delete;
+  Unit& operator=(const Unit&) = delete;
+
+  /// With use_orig_params, one for each parameter, in order, cut like DTensor's Shard(0); a 0-dim parameter is whole
+  /// on every rank. Otherwise one for each dtype and requires_grad, cut like torch.chunk from flat_numel(index).
+  const std::vector<Shard>& shards() const;
+  std::int64_t flat_numel(std::size_t shard) const;
+  /// The parameters that lie in a shard, by their place in the constructor's list.
+  const std::vector<std::size_t>& parameters_in(std::size_t shard) const;
+
+  /// Without an adapter, each shard is one plain tensor, which the unit holds.
+  void set_adapter(std::shared_ptr<ModelAdapter> adapter);
+  void use_plain_shards();
+  /// For when the full names become known: the unit's, and each parameter's.
+  void rename(std::string name, std::vector<std::vector<std::string>> parameter_names);
+  /// Says that the modules of `child` lie inside this unit's, with no other unit between.
+  void contain(const std::shared_ptr<Unit>& child);
+  /// Says that this unit's modules use a parameter of `owner`, which is then present whenever this unit is.
+  void borrow(const std::shared_ptr<Unit>& owner);
+  /// An empty list restores the implicit prefetch.
+  void set_forward_prefetch(const std::vector<std::shared_ptr<Unit>>& next);
+  void set_backward_prefetch(const std::vector<std::shared_ptr<Unit>>& next);
+
+  const std::string& name() const;
+  const UnitOptions& options() const;
+  UnitControls& controls();
+  /// True also asks for the all-reduce between replicas, so that the next backward leaves gradients in the shards.
+  void set_requires_gradient_sync(bool sync);
+  /// Drops the gradients that wait for a sync. It does nothing during a backward.
+  void discard_unsynced_gradients();
+  bool shares_weights() const;
+  bool is_running() const;
+  bool reshards_after_forward() const;
+
+  /// Once it has a root. Makes the unit present and exposed until reshard(), the end of the next backward, or the end
+  /// of its next forward if it reshards after forward. With `async` the gather only starts; call again without it to
+  /// wait.
+  void unshard(bool async = false);
+  bool is_unsharded() const;
+  /// Ends unshard(), and releases weights that were kept.
+  void reshard();
+
+  /// A collective, outside a pass. Returns private copies of the whole parameters, in the shards' dtype, and with their
+  /// requires_grad.
+  std::vector<at::Tensor> gather_whole();
+  /// The same, for copies that the user may change. No pass uses the unit until dismiss().
+  std::vector<at::Tensor> summon();
+  /// Takes back a tensor for each parameter, or none after a failure. Their requires_grad reaches the shards, and with
+  /// `write_back` this rank's part of their values.
+  void dismiss(const std::vector<at::Tensor>& whole, bool write_back);
+  /// The tensor that compute uses for the parameter.
+  const at::Tensor& whole(std::size_t parameter) const;
+
+  /// A collective, outside a pass. For shards that each rank has filled on its own: wherever ranks hold the same
+  /// elements, they all get the first one's.
+  void agree_on_values();
+
+ private:
+  friend class Root;
+  std::shared_ptr<ScheduledUnit> state_;
+};
+
+}  // namespace shoal::fsdp

@@ -1,0 +1,312 @@
+#include "fsdp/schedule/backward.hpp"
+
+#include <ATen/SequenceNumber.h>
+
+#include <algorithm>
+#include <exception>
+#include <functional>
+#include <unordered_map>
+#include <utility>
+
+#include "fsdp/runtime/tensors.hpp"
+
+namespace shoal::fsdp {
+
+/// One run of autograd. Autograd's final callback owns it, so its end shows a failure too.
+struct Backward::Run {
+  explicit Run(std::shared_ptr<Backward> backward) : owner(std::move(backward)) {}
+  ~Run() { owner->abandon(*this); }
+  Run(const Run&) = delete;
+  Run& operator=(const Run&) = delete;
+
+  enum class State : std::uint8_t { Planned, Open, Over };
+
+  std::shared_ptr<Backward> owner;
+  State state = State::Planned;
+  Recorder::Recordings sources;
+  std::vector<Step> steps;
+  std::size_t next_step = 0;
+  /// For each unit, the Hold steps that are still to come.
+  std::vector<int> holds_left;
+  std::vector<Hold> holds;
+  /// With create_graph, backward makes nodes that use the weights in their turn.
+  std::shared_ptr<Recording> recording;
+  /// The lowest node so far. A higher one has come out of turn.
+  std::uint64_t lowest_node = kStillOpen;
+  bool one_thread = true;
+  /// From before the first node, where nothing can be thrown.
+  std::exception_ptr error;
+};
+
+namespace {
+
+/// For each unit, the lowest node that sends a gradient to one of its whole parameters.
+std::vector<std::uint64_t> last_uses(const Graph& graph, const UnitTree& units) {
+  std::unordered_map<const torch::autograd::Node*, std::size_t> owners;
+  for (const Graph::Leaf& leaf : graph.leaves) {
+    if (const auto owner = units.owner_of(leaf.tensor)) owners[leaf.node] = *owner;
+  }
+  std::vector<std::uint64_t> last_use(units.size(), kStillOpen);
+  for (const Graph::Operation& operation : graph.operations) {
+    for (const auto& edge : operation.node->next_edges()) {
+      if (const auto owner = owners.find(edge.function.get()); owner != owners.end()) {
+        last_use[owner->second] = std::min(last_use[owner->second], operation.number);
+      }
+    }
+  }
+  return last_use;
+}
+
+void check_not_summoned(const ScheduledUnit& unit) {
+  TORCH_CHECK(unit.phase != Phase::Summoned, "A backward cannot run through ", unit.title(), " while its full ",
+              "parameters are summoned.");
+}
+
+}  // namespace
+
+Backward::Backward(Machinery& machinery) : parts_(machinery), units_(machinery.units) {}
+
+void Backward::plan(Run& run, const Graph& graph) const {
+  run.sources = parts_.recorder.sources_of(graph);
+  std::vector<const Recording*> sources;
+  for (const auto& recording : run.sources) {
+    sources.push_back(recording.get());
+    run.one_thread &= recording->thread == sources.front()->thread;
+  }
+  run.steps = plan_backward(sources, /*reduce=*/graph.whole);
+  if (!sources.empty() && std::ranges::all_of(sources, &Recording::blanket)) {
+    run.steps = hasten_reductions(run.steps, last_uses(graph, units_));
+  }
+  run.holds_left.assign(units_.size(), 0);
+  for (const Step& step : run.steps) run.holds_left[step.unit] += step.action == Action::Hold ? 1 : 0;
+}
+
+void Backward::follow(std::shared_ptr<Backward> self, const Graph& graph) {
+  const auto run = std::make_shared<Run>(std::move(self));
+  Backward& backward = *run->owner;
+  backward.plan(*run, graph);
+
+  bool involved = !run->steps.empty();
+  std::function<void(void*)> overdue;
+  const auto hook = [&](torch::autograd::Node* node, auto action) {
+    const auto call = [action](void* hooked) {
+      Run& running = *static_cast<Run*>(hooked);
+      const std::lock_guard lock(running.owner->parts_.mutex);
+      action(*running.owner, running);
+    };
+    if (node == graph.first) {
+      overdue = call;
+    } else {
+      hook_node(*node, run, call);
+    }
+  };
+  for (const Graph::Operation& operation : graph.operations) {
+    // Nodes of another device run on another thread, out of step, and read no weights.
+    if (!involved || operation.node->device().type() != backward.parts_.context.device.type()) continue;
+    hook(operation.node, [number = operation.number, thread = operation.thread](Backward& owner, Run& running) {
+      owner.before_operation(running, number, thread);
+    });
+  }
+  for (const Graph::Leaf& leaf : graph.leaves) {
+    if (const auto unit = backward.units_.owner_of(leaf.tensor)) {
+      involved = true;
+      hook(leaf.node,
+           [index = *unit](Backward& owner, Run& running) { owner.before_accumulation(running, owner.units_[index]); });
+    } else if (!run->steps.empty()) {
+      hook(leaf.node, [tensor = leaf.tensor](Backward& owner, Run& /*running*/) {
+        owner.parts_.gradients.before_accumulation_into(tensor);
+      });
+    }
+  }
+  if (!involved) return;
+  after_backward([run] { run->owner->finish(*run); });
+  try {
+    if (overdue) overdue(run.get());
+  } catch (...) {
+    run->error = std::current_exception();
+  }
+}
+
+void Backward::open(Run& run) {
+  if (run.error) std::rethrow_exception(run.error);
+  TORCH_CHECK(run.state != Run::State::Over,
+              "The sharded model was reset, or used by another thread, during its backward.");
+  if (std::exchange(run.state, Run::State::Open) == Run::State::Open) return;
+  if (c10::GradMode::is_enabled()) run.recording = parts_.recorder.begin(Occasion::Backward);
+  runs_.push_back(&run);
+  parts_.pass.open("backward");
+  if (depth() > 1) return;
+
+  const PlainOps plain;
+  const auto is_forward = [](const auto& recording) { return recording->occasion == Occasion::Forward; };
+  if (std::ranges::any_of(run.sources, is_forward)) units_[0].adapter->backward_begins();
+  std::vector<std::size_t> ever_used;
+  for (const auto& unit : units_) {
+    if (unit->weights) ever_used.push_back(unit->index);
+  }
+  parts_.pass.prepare(ever_used, Purpose::Backward);
+  for (const auto& unit : units_) {
+    if (unit->phase != Phase::Running) continue;
+    unit->decoys.take();
+    unit->gradients.expect();
+  }
+  check_same_shards(run);
+}
+
+void Backward::check_same_shards(const Run& run) const {
+  for (const auto& recording : run.sources) {
+    for (const Span& span : recording->spans) {
+      const ShardStore& store = units_[span.unit].store;
+      if (!span.needs_backward() || span.shards == store.identities()) continue;
+      for (std::size_t piece = 0; piece < store.shards().size(); ++piece) {
+        TORCH_CHECK(*(*span.shards)[piece] == *(*store.identities())[piece], "Parameter '",
+                    name_of(store.shards()[piece]), "' was replaced, cast or given other data between a forward and ",
+                    "its backward, which needs the tensor that the forward used. Put that back first, or run the ",
+                    "forward again.");
+      }
+    }
+  }
+}
+
+void Backward::before_operation(Run& run, std::uint64_t number, std::uint64_t thread) {
+  if (run.error) std::rethrow_exception(run.error);
+  while (run.next_step < run.steps.size() && run.steps[run.next_step].node > number) run_step(run);
+  const bool in_turn = number < run.lowest_node && run.one_thread;
+  run.lowest_node = std::min(run.lowest_node, number);
+  if (in_turn) return;
+
+  // It waited for another device, or was made on another thread. Its units stay until the end.
+  for (const auto& recording : run.sources) {
+    for (std::size_t index = 0; recording->thread == thread && index < recording->spans.size(); ++index) {
+      ScheduledUnit& unit = units_[recording->spans[index].unit];
+      if (!recording->spans[index].covers(number) || unit.holds > 0) continue;
+      open(run);
+      const PlainOps plain;
+      hold(run, unit);
+    }
+  }
+}
+
+void Backward::before_accumulation(Run& run, ScheduledUnit& unit) {
+  open(run);
+  check_not_summoned(unit);
+  unit.gradients.unreduced = true;
+}
+
+void Backward::run_step(Run& run) {
+  open(run);
+  const PlainOps plain;
+  const Step step = run.steps[run.next_step++];
+  ScheduledUnit& unit = units_[step.unit];
+  const bool implicit = unit.backward_prefetch.empty();
+  switch (step.action) {
+    case Action::Hold:
+      --run.holds_left[step.unit];
+      hold(run, unit);
+      parts_.residency.prefetch(unit.backward_prefetch);
+      if (implicit && unit.options.backward_prefetch == BackwardPrefetch::Pre) prefetch_next(run);
+      break;
+    case Action::Release:
+      release(run, unit);
+      if (implicit && unit.options.backward_prefetch == BackwardPrefetch::Post) prefetch_next(run);
+      break;
+    case Action::Reduce:
+      parts_.gradients.reduce(unit);
+      break;
+  }
+}
+
+void Backward::hold(Run& run, ScheduledUnit& unit) {
+  check_not_summoned(unit);
+  parts_.pass.prepare(unit, Purpose::Backward);
+  if (unit.controls.unshard_in_backward) unit.weights->make_present();
+  ++unit.holds;
+  run.holds.push_back(parts_.recorder.begin_span(unit, run.recording, at::sequence_number::peek(), true));
+}
+
+void Backward::release(Run& run, ScheduledUnit& unit) {
+  const auto held = std::ranges::find(run.holds.rbegin(), run.holds.rend(), unit.index, &Hold::unit);
+  parts_.recorder.end_span(unit, *held);
+  run.holds.erase(std::next(held).base());
+  if (--unit.holds > 0 || unit.is_pinned() || unit.weights->resident()) return;
+  if (!unit.controls.reshard_after_backward && !unit.syncs_gradients()) return;
+
+  const bool again = run.holds_left[unit.index] > 0;
+  if (again) {
+    const auto rest = std::span(run.steps).subspan(run.next_step);
+    const bool next = std::ranges::find(rest, Action::Hold, &Step::action)->unit == unit.index;
+    if (next || !unit.reshards_after_forward()) return;
+  }
+  unit.weights->release(again);
+}
+
+void Backward::prefetch_next(const Run& run) {
+  if (!units_.any_gathered()) return;
+  for (const Step& step : std::span(run.steps).subspan(run.next_step)) {
+    ScheduledUnit& unit = units_[step.unit];
+    if (step.action != Action::Hold || unit.holds > 0) continue;
+    if (unit.controls.unshard_in_backward) parts_.residency.prefetch(unit);
+    return;
+  }
+}
+
+void Backward::leave(Run& run) {
+  for (const Hold& held : std::exchange(run.holds, {})) {
+    parts_.recorder.end_span(units_[held.unit], held);
+    --units_[held.unit].holds;
+  }
+  if (run.recording) parts_.recorder.end(std::exchange(run.recording, nullptr));
+}
+
+void Backward::finish(Run& run) {
+  const std::lock_guard lock(parts_.mutex);
+  try {
+    open(run);
+    while (run.next_step < run.steps.size()) run_step(run);
+    leave(run);
+    if (depth() == 1) {
+      const PlainOps plain;
+      parts_.gradients.publish();
+      parts_.residency.release_idle(/*may_carry=*/true);
+      parts_.recorder.forget_recomputations();
+      for (const auto& unit : units_) {
+        // A recomputation repeats the writes that its forward has merged.
+        if (unit->options.writes_weights) unit->forget_writes();
+        if (parts_.pass.depth() > 1 && unit->phase == Phase::Running) unit->decoys.show();
+      }
+      if (parts_.pass.depth() > 1) parts_.pass.tolerate_writes();
+    }
+  } catch (...) {
+    abandon(run);
+    throw;
+  }
+  run.state = Run::State::Over;
+  std::erase(runs_, &run);
+  parts_.pass.close(Outcome::Done);
+}
+
+void Backward::run_empty(std::shared_ptr<Backward> self) {
+  Run run(std::move(self));
+  const c10::NoGradGuard no_grad;
+  run.owner->finish(run);
+}
+
+void Backward::abandon(Run& run) noexcept {
+  const std::lock_guard lock(parts_.mutex);
+  if (std::exchange(run.state, Run::State::Over) != Run::State::Open) return;
+  leave(run);
+  std::erase(runs_, &run);
+  if (runs_.empty()) {
+    parts_.recorder.forget_recomputations();
+    for (const auto& unit : units_) unit->decoys.drop();
+    parts_.start_over(/*release=*/parts_.pass.depth() == 1);
+  }
+  // Ranks may have failed at different points. The barrier that opens the next pass orders them.
+  parts_.pass.close(Outcome::Abandoned);
+}
+
+void Backward::abandon_all() noexcept {
+  while (!runs_.empty()) abandon(*runs_.back());
+}
+
+}  // namespace shoal::fsdp

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "fsdp/schedule/backward_watch.hpp"
+#include "fsdp/schedule/machinery.hpp"
+
+namespace shoal::fsdp {
+
+/// Follows autograd through the nodes that a schedule's forwards made: holds each unit while they need its weights, and
+/// reduces its gradients after the last. Backwards nest, as with reentrant activation checkpointing.
+class Backward {
+ public:
+  explicit Backward(Machinery& machinery);
+
+  /// Hooks the nodes of a backward that is about to start. `self` keeps this object alive until it ends.
+  static void follow(std::shared_ptr<Backward> self, const Graph& graph);
+  /// A backward with no nodes, which reduces what earlier ones left unsynced.
+  static void run_empty(std::shared_ptr<Backward> self);
+  /// How many are running.
+  std::size_t depth() const { return runs_.size(); }
+  void abandon_all() noexcept;
+
+ private:
+  struct Run;
+
+  void plan(Run& run, const Graph& graph) const;
+  void open(Run& run);
+  void check_same_shards(const Run& run) const;
+  void before_operation(Run& run, std::uint64_t number, std::uint64_t thread);
+  void before_accumulation(Run& run, ScheduledUnit& unit);
+  void run_step(Run& run);
+  void hold(Run& run, ScheduledUnit& unit);
+  void release(Run& run, ScheduledUnit& unit);
+  void prefetch_next(const Run& run);
+  void leave(Run& run);
+  void finish(Run& run);
+  void abandon(Run& run) noexcept;
+
+  Machinery& parts_;
+  UnitTree& units_;
+  /// Outermost first.
+  std::vector<Run*> runs_;
+};
+
+}  // namespace shoal::fsdp

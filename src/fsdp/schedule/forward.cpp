@@ -1,0 +1,190 @@
+#include "fsdp/schedule/forward.hpp"
+
+#include <ATen/SequenceNumber.h>
+
+#include <algorithm>
+#include <exception>
+#include <utility>
+
+#include "fsdp/runtime/tensors.hpp"
+#include "fsdp/weights/written_weights.hpp"
+
+namespace shoal::fsdp {
+
+Forward::Forward(Machinery& machinery, const Backward& backward)
+    : parts_(machinery),
+      units_(machinery.units),
+      backward_(backward),
+      touch_watch_(units_.storage_owners(), [this](std::span<const std::size_t> touched) { touch(touched); }) {}
+
+void Forward::enter(const ScheduledUnit& unit) {
+  Call call{.unit = unit.index, .backward_depth = backward_.depth()};
+  call.purpose = c10::GradMode::is_enabled() ? Purpose::Training : Purpose::Evaluation;
+  call.outermost = calls_.empty() || calls_.back().backward_depth != call.backward_depth;
+  if (call.outermost) {
+    call.recording = parts_.recorder.begin(call.backward_depth == 0 ? Occasion::Forward : Occasion::Recomputation);
+    parts_.pass.open("forward");
+  } else {
+    call.recording = calls_.back().recording;
+  }
+  calls_.push_back(std::move(call));
+  try {
+    const PlainOps plain;
+    begin_call(calls_.back());
+  } catch (...) {
+    end_call(/*failed=*/true);
+    throw;
+  }
+  arm_touch_watch();
+}
+
+void Forward::begin_call(Call& call) {
+  if (call.outermost && call.backward_depth == 0) {
+    std::vector<std::size_t> scope;
+    for (std::size_t unit = 0; unit < units_.size(); ++unit) {
+      if (call.unit == 0 || units_.is_within(unit, call.unit)) scope.push_back(unit);
+    }
+    parts_.pass.prepare(scope, call.purpose);
+  }
+  if (calls_.size() == 1 && call.backward_depth == 0) following_last_order_ = call.unit == 0;
+
+  const auto hold_for_call = [&](ScheduledUnit& unit) {
+    if (unit.phase != Phase::Summoned) call.holds.push_back(hold(unit, call, at::sequence_number::peek()));
+  };
+  if (parts_.pass.calls() == Calls::RootOnly && !units_.any_gathered()) {
+    if (call.outermost) call.recording->blanket = true;
+    for (const auto& unit : units_) hold_for_call(*unit);
+    return;
+  }
+  for (const auto& link : units_[call.unit].borrowed) {
+    const auto owner = link.lock();
+    if (!owner) continue;
+    TORCH_CHECK(units_.has(*owner), "This root does not run ", owner->title(), ".");
+    hold_for_call(*owner);
+  }
+  hold_for_call(units_[call.unit]);
+}
+
+Hold Forward::hold(ScheduledUnit& unit, const Call& call, std::uint64_t node) {
+  parts_.pass.prepare(unit, call.backward_depth == 0 ? call.purpose : Purpose::Backward);
+  unit.weights->make_present();
+  if (unit.holds == 0 && call.backward_depth == 0) {
+    unit.merge_requires_grad();
+    if (unit.options.writes_weights) {
+      if (const auto parameter = unit.take_lost_write()) unit.refuse_write(*parameter);
+      unit.before_writes = snapshot_weights(unit);
+    }
+    prefetch_after(unit);
+  }
+  ++unit.holds;
+  return parts_.recorder.begin_span(unit, call.recording, node, call.purpose == Purpose::Training);
+}
+
+void Forward::prefetch_after(const ScheduledUnit& unit) {
+  const std::size_t position = order_.size();
+  order_.push_back(unit.index);
+  following_last_order_ &= position < last_order_.size() && last_order_[position] == unit.index;
+  if (!unit.forward_prefetch.empty()) {
+    parts_.residency.prefetch(unit.forward_prefetch);
+  } else if (unit.options.forward_prefetch && following_last_order_ && position + 1 < last_order_.size()) {
+    parts_.residency.prefetch(units_[last_order_[position + 1]]);
+  }
+}
+
+void Forward::release(const Hold& held, bool failed) {
+  ScheduledUnit& unit = units_[held.unit];
+  const bool backward_follows = parts_.recorder.end_span(unit, held) && !failed;
+  --unit.holds;
+  const bool last = unit.holds == 0 && backward_.depth() == 0;
+  const std::vector<at::Tensor> before = last ? std::exchange(unit.before_writes, {}) : std::vector<at::Tensor>();
+  if (!failed && unit.accept_assignments()) units_.note_weights(unit.index);
+  // After a recomputation, the unit's backward is next.
+  if (!last) return;
+
+  if (!before.empty() && !failed) {
+    merge_written_weights(unit, before, parts_.context.collectives);
+    parts_.pass.await_shards(parts_.context.streams.mark(StreamRole::Compute));
+  }
+  const bool reshards = unit.reshards_after_forward();
+  if (reshards && parts_.pass.calls() == Calls::EachUnit) parts_.residency.unpin(unit);
+  if (unit.weights->resident() || unit.is_pinned() || (backward_follows && !reshards)) return;
+  unit.weights->release(backward_follows);
+}
+
+void Forward::end_call(bool failed) {
+  Call call = std::move(calls_.back());
+  calls_.pop_back();
+  arm_touch_watch();
+  call.holds.insert(call.holds.end(), call.touched.begin(), call.touched.end());
+
+  std::exception_ptr error;
+  for (auto held = call.holds.rbegin(); held != call.holds.rend(); ++held) {
+    try {
+      const PlainOps plain;
+      release(*held, failed || error);
+    } catch (...) {
+      if (!error) error = std::current_exception();
+    }
+  }
+  if (calls_.empty() && call.backward_depth == 0) {
+    if (call.unit == 0 && !failed) last_order_.swap(order_);
+    order_.clear();
+    // The step will be started again, and an optimizer's zero_grad cannot reach gradients that were never synced.
+    if (failed && call.purpose == Purpose::Training) parts_.start_over(/*release=*/true);
+  }
+  if (call.outermost) {
+    parts_.recorder.end(call.recording);
+    parts_.pass.close(failed || error ? Outcome::Failed : Outcome::Done);
+  }
+  if (error && !failed) std::rethrow_exception(error);
+}
+
+void Forward::leave(const ScheduledUnit& unit, bool failed) {
+  // A reset has ended the call already.
+  if (std::ranges::find(calls_, unit.index, &Call::unit) == calls_.end()) return;
+  while (calls_.back().unit != unit.index) end_call(/*failed=*/true);
+  const std::exception_ptr cause = touch_watch_.take_error();
+  end_call(failed || cause);
+  if (cause) std::rethrow_exception(cause);
+}
+
+void Forward::abandon_all() {
+  while (!calls_.empty()) end_call(/*failed=*/true);
+  touch_watch_.take_error();
+}
+
+void Forward::arm_touch_watch() {
+  // Watching slows every op a little, and a unit with none inside it has no other unit's weights to reach.
+  const auto call = std::ranges::find(calls_.rbegin(), calls_.rend(), std::size_t{0}, &Call::backward_depth);
+  touch_watch_.set_armed(units_.any_gathered() && call != calls_.rend() && units_[call->unit].has_children);
+}
+
+void Forward::touch(std::span<const std::size_t> touched) {
+  const std::lock_guard lock(parts_.mutex);
+  const auto needs_no_hold = [&](std::size_t unit) {
+    return units_[unit].holds > 0 || units_[unit].phase == Phase::Summoned;
+  };
+  if (calls_.empty() || backward_.depth() > 0 || std::ranges::all_of(touched, needs_no_hold)) return;
+  Call& call = calls_.back();
+  // A custom function has made its node before its ops run, with grad mode off.
+  std::uint64_t node = at::sequence_number::peek();
+  if (!c10::GradMode::is_enabled() && node > call.recording->first_node) --node;
+  const PlainOps plain;
+
+  // Nothing says when a module returns. It has, once an op needs a unit that does not lie inside it.
+  for (std::size_t position = call.touched.size(); position-- > 0;) {
+    const Hold held = call.touched[position];
+    if (std::ranges::any_of(touched, [&](std::size_t unit) { return units_.is_within(unit, held.unit); })) continue;
+    call.touched.erase(call.touched.begin() + static_cast<std::ptrdiff_t>(position));
+    release(held, /*failed=*/false);
+  }
+  for (const std::size_t unit : touched) {
+    std::vector<std::size_t> missing;
+    for (std::optional<std::size_t> next = unit; next && !needs_no_hold(*next); next = units_.parent(*next)) {
+      missing.insert(missing.begin(), *next);
+    }
+    for (const std::size_t next : missing) call.touched.push_back(hold(units_[next], call, node));
+  }
+}
+
+}  // namespace shoal::fsdp

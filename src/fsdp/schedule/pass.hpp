@@ -1,0 +1,80 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "fsdp/runtime/context.hpp"
+#include "fsdp/schedule/calls.hpp"
+#include "fsdp/schedule/residency.hpp"
+#include "fsdp/schedule/unit_tree.hpp"
+
+namespace shoal::fsdp {
+
+enum class Outcome : std::uint8_t {
+  Done,
+  Failed,     ///< An exception is on its way, so closing throws no other.
+  Abandoned,  ///< The same, and other ranks may be anywhere, so closing does not communicate.
+};
+
+/// The time in which the engine owns the shards: an outermost call, a backward, or an explicit unshard or reshard. A
+/// pass that opens inside another joins it.
+///
+/// A unit is prepared before its first use in a pass, which takes in what the user has done to its tensors. Closing
+/// the pass hands on, or refuses, what was done to them meanwhile. Ranks write their shards between passes without
+/// notice, so where weights are shared a barrier follows the preparing, and another ends the pass.
+class Pass {
+ public:
+  Pass(UnitTree& units, Context& context, Residency& residency, Calls calls)
+      : units_(units), context_(context), residency_(residency), calls_(calls) {}
+
+  Calls calls() const { return calls_; }
+  int depth() const { return depth_; }
+  void open(const char* kind);
+  void close(Outcome outcome);
+
+  /// Skips the units that are running or summoned.
+  void prepare(std::span<const std::size_t> units, Purpose purpose);
+  void prepare(const ScheduledUnit& unit, Purpose purpose) { prepare({&unit.index, 1}, purpose); }
+  /// Has close() put a unit back whose pin has ended.
+  void include(ScheduledUnit& unit);
+  /// The other ranks need not be in this pass, so close() will not wait for them.
+  void forget_other_ranks() { groups_.clear(); }
+
+  /// Bracket a change of the shards inside the pass, such as an optimizer's step.
+  void before_writes();
+  void after_writes();
+  /// For a pass that has run a backward inside it, whose gradients may be applied by hand.
+  void tolerate_writes() { tolerates_writes_ = true; }
+
+  /// Later gathers wait for `written`.
+  void await_shards(const Marker& written) const;
+  void set_post_optimizer_event(Marker event) { post_optimizer_ = std::move(event); }
+  /// It may step an optimizer, so it is completed after the pass.
+  void deliver_later(Delivery delivery) { deliveries_.push_back(std::move(delivery)); }
+
+ private:
+  std::string label(const char* moment) const;
+  void end_transfers() const;
+  void check_for_writes(bool communicate);
+  void put_back(ScheduledUnit& unit) const;
+
+  UnitTree& units_;
+  Context& context_;
+  Residency& residency_;
+  Calls calls_;
+
+  int depth_ = 0;
+  std::int64_t number_ = 0;
+  const char* kind_ = "";
+  bool tolerates_writes_ = false;
+  /// The groups that share the weights of a running unit.
+  std::vector<Group> groups_;
+  Marker post_optimizer_;
+  std::vector<Delivery> deliveries_;
+};
+
+}  // namespace shoal::fsdp

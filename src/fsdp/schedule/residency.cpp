@@ -1,0 +1,105 @@
+#include "fsdp/schedule/residency.hpp"
+
+#include <ATen/SequenceNumber.h>
+
+#include <exception>
+#include <utility>
+
+#include "fsdp/runtime/tensors.hpp"
+
+namespace shoal::fsdp {
+namespace {
+
+constexpr std::int64_t kMaxPrefetches = 2;
+/// Enough for the root, the unit that runs and the next one.
+constexpr std::size_t kBuffersKeptByReshard = 3;
+
+}  // namespace
+
+void Residency::renew(ScheduledUnit& unit, Purpose purpose, const Changes& changes) {
+  bool changed = changes.known;
+  if (unit.weights && unit.weights->resident() == unit.needs_gathering()) unit.end_weights();
+  if (!unit.weights) {
+    unit.weights = unit.needs_gathering() ? make_gathered_weights(unit, context_) : make_resident_weights(unit);
+    units_.note_weights(unit.index);
+    changed = true;
+  }
+  const Purpose previous = std::exchange(unit.last_purpose, purpose);
+  if (purpose == Purpose::Backward) {
+    // Each rank casts its own blocks, so it may decide alone. Only a forward with gradients leaves them watched.
+    changed |= unit.weights->resident() && (previous != Purpose::Training || changes.written);
+  } else {
+    changed |= unit.retention == Retention::None || unit.weights->resident();
+    if (unit.retention == Retention::Carried) unit.retention = Retention::None;
+  }
+  if (!changed && changes.written && unit.weights->holds_copy()) {
+    unit.weights->renew();
+    TORCH_CHECK(false, "The shard of '", name_of(unit.store.shards()[*changes.written]), "' was changed through .data ",
+                "or another alias while the gathered weights of ", unit.title(),
+                " were kept, so they are out of date. ",
+                "Reshard the unit first, or make the change before forward or after backward.");
+  }
+  if (!changed) return;
+  const bool was_present = unit.weights->presence() == Presence::Present;
+  unit.weights->renew();
+  if (was_present && unit.has_gathered_weights() && (unit.is_pinned() || unit.holds > 0)) {
+    unit.weights->make_present();
+  }
+}
+
+void Residency::prefetch(ScheduledUnit& unit) {
+  if (unit.phase != Phase::Running) return;
+  if (unit.options.limit_all_gathers && context_.prefetches_in_flight >= kMaxPrefetches) return;
+  unit.weights->prefetch();
+}
+
+void Residency::prefetch(const ScheduledUnit::Links& links) {
+  for (const auto& link : links) {
+    if (const auto unit = link.lock(); unit && units_.has(*unit)) prefetch(*unit);
+  }
+}
+
+void Residency::pin(ScheduledUnit& unit) {
+  if (std::exchange(unit.retention, Retention::Pinned) == Retention::Pinned) return;
+  unit.pin = recorder_.begin_span(unit, recorder_.begin(Occasion::Pin), at::sequence_number::peek(), true);
+}
+
+void Residency::unpin(ScheduledUnit& unit) {
+  if (!unit.is_pinned()) return;
+  unit.retention = Retention::None;
+  const Hold pin = std::exchange(unit.pin, {});
+  recorder_.end_span(unit, pin);
+  recorder_.end(pin.recording);
+}
+
+void Residency::release(ScheduledUnit& unit) {
+  const bool pinned = unit.is_pinned();
+  unpin(unit);
+  unit.retention = Retention::None;
+  if (!unit.has_gathered_weights() || unit.holds > 0) return;
+  const PlainOps plain;
+  unit.weights->release(/*backward_follows=*/false);
+  if (pinned) context_.gathered.trim(kBuffersKeptByReshard);
+}
+
+void Residency::release_idle(bool may_carry) {
+  for (const auto& unit : units_) {
+    unpin(*unit);
+    if (!unit->has_gathered_weights() || unit->holds > 0) continue;
+    const bool carried = may_carry && !unit->controls.reshard_after_backward && !unit->syncs_gradients();
+    unit->retention = carried ? Retention::Carried : Retention::None;
+    if (!carried) unit->weights->release(/*backward_follows=*/false);
+  }
+}
+
+void Residency::end_all() noexcept {
+  for (const auto& unit : units_) {
+    try {
+      unit->end_weights();
+    } catch (const std::exception&) {
+      unit->withdraw_weights();
+    }
+  }
+}
+
+}  // namespace shoal::fsdp

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstddef>
+
+#include "fsdp/runtime/context.hpp"
+#include "fsdp/schedule/recorder.hpp"
+#include "fsdp/schedule/unit_tree.hpp"
+
+namespace shoal::fsdp {
+
+/// Decides which units' weights are present beyond their holds: those that are prefetched, pinned or carried.
+class Residency {
+ public:
+  Residency(UnitTree& units, Context& context, Recorder& recorder)
+      : units_(units), context_(context), recorder_(recorder) {}
+
+  /// Gives the unit weights of the right kind, and drops what they hold of older shards.
+  void renew(ScheduledUnit& unit, Purpose purpose, const Changes& changes);
+
+  /// Starts the gather of a running unit, unless too many are in flight.
+  void prefetch(ScheduledUnit& unit);
+  void prefetch(const ScheduledUnit::Links& links);
+
+  void pin(ScheduledUnit& unit);
+  void unpin(ScheduledUnit& unit);
+  /// Ends any retention, and releases gathered weights that nothing holds.
+  void release(ScheduledUnit& unit);
+  /// After a backward. Ends all pins, and releases the gathered weights that are neither held nor carried.
+  void release_idle(bool may_carry);
+  /// For when the schedule ends, since weights refer to its context.
+  void end_all() noexcept;
+
+ private:
+  UnitTree& units_;
+  Context& context_;
+  Recorder& recorder_;
+};
+
+}  // namespace shoal::fsdp

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "fsdp/gradients/decoys.hpp"
+#include "fsdp/gradients/gradients.hpp"
+#include "fsdp/schedule/timeline.hpp"
+#include "fsdp/unit/unit_state.hpp"
+#include "fsdp/weights/weights.hpp"
+
+namespace shoal::fsdp {
+
+class Schedule;
+
+/// Who may write a unit's shards.
+enum class Phase : std::uint8_t {
+  Resting,   ///< The user.
+  Running,   ///< Nobody: a pass has prepared the unit, and other ranks may be reading them.
+  Summoned,  ///< The engine, when the user's whole copies come back.
+};
+
+/// Why a unit's weights outlast a pass, other than for the backward of that pass.
+enum class Retention : std::uint8_t {
+  None,
+  Carried,  ///< They were kept after a backward that no optimizer step can follow, for the next forward.
+  Pinned,   ///< The user unsharded the unit.
+};
+
+/// What a pass needs a unit for.
+enum class Purpose : std::uint8_t { Training, Evaluation, Backward };
+
+/// What the user has done to a unit's shards since its last pass.
+struct Changes {
+  /// Some shard was replaced, or changed in a way that autograd counts. All ranks that did the same know it.
+  bool known = false;
+  /// A watched shard that has other values on this rank.
+  std::optional<std::size_t> written;
+};
+
+/// A unit with its weights, its gradients, and its place in a schedule.
+struct ScheduledUnit : UnitState {
+  using UnitState::UnitState;
+  using Links = std::vector<std::weak_ptr<ScheduledUnit>>;
+
+  bool is_pinned() const { return retention == Retention::Pinned; }
+  bool reshards_after_forward() const { return controls.reshard_after_forward.value_or(index != 0); }
+  bool has_gathered_weights() const { return weights && !weights->resident(); }
+  /// A collective, after ModelAdapter::refresh. Takes in all that the user has done to the unit's tensors. New dtypes
+  /// end `weights`.
+  Changes take_in_changes();
+  void end_weights();
+
+  Gradients gradients{*this};
+  Decoys decoys{gradients};
+  /// Made and ended by the schedule.
+  std::unique_ptr<Weights> weights;
+
+  Phase phase = Phase::Resting;
+  Retention retention = Retention::None;
+  Purpose last_purpose = Purpose::Training;
+  /// The running calls and spans of backward that need the weights.
+  int holds = 0;
+  /// While it is pinned. It does not count among the holds.
+  Hold pin;
+  /// With writes_weights: the weights as the first hold of this forward found them.
+  std::vector<at::Tensor> before_writes;
+
+  std::weak_ptr<ScheduledUnit> parent;
+  bool has_children = false;
+  Links borrowed;
+  Links forward_prefetch;
+  Links backward_prefetch;
+  std::weak_ptr<Schedule> schedule;
+  std::size_t index = 0;
+};
+
+}  // namespace shoal::fsdp

@@ -1,0 +1,106 @@
+#include "fsdp/unit/whole_parameter.hpp"
+
+#include <utility>
+
+#include "fsdp/runtime/storages.hpp"
+#include "fsdp/runtime/tensors.hpp"
+
+namespace shoal::fsdp {
+
+WholeParameter::WholeParameter(const Parameter& parameter)
+    : names_(parameter.names), tensor_(parameter.tensor), requires_grad_(tensor_.requires_grad()) {}
+
+void WholeParameter::rename(std::vector<std::string> names, const std::string& unit_title) {
+  names_ = std::move(names);
+  absence_message_ =
+      c10::str("The weight '", name(), "' of ", unit_title, " is not present on this rank. It has data ",
+               "only while its unit runs. Use it inside a call of the sharded model, or unshard the ", "model first.");
+  if (values_.defined() && !base_.defined()) fsdp::withdraw(values_, absence_message_);
+}
+
+void WholeParameter::reset(c10::ScalarType dtype, c10::Device device) {
+  values_ = make_placeholder(values_.defined() ? values_.sizes() : tensor_.sizes(), dtype, device);
+  base_.reset();
+  tensor_.mutable_grad().reset();
+  repoint(tensor_, values_);
+  fsdp::withdraw(values_, absence_message_);
+  version_ = tensor_._version();
+}
+
+void WholeParameter::attach(const at::Tensor& base, std::int64_t byte_offset) {
+  base_ = base;
+  byte_offset_ = byte_offset;
+  fsdp::attach(values_, base, byte_offset);
+  watch_for_writes(values_, is_exported());
+}
+
+void WholeParameter::withdraw() {
+  look_for_writes();
+  base_.reset();
+  is_exported();  // Forgets an export that has ended, so that the memory is let go.
+  fsdp::withdraw(values_, absence_message_);
+}
+
+bool WholeParameter::is_exported() const { return fsdp::is_exported(values_.storage(), /*known=*/2); }
+
+bool WholeParameter::is_assigned() const {
+  return !tensor_.has_storage() || !is_same_storage(tensor_.storage(), values_.storage()) || !assignment_fits() ||
+         !fills_its_storage(tensor_);
+}
+
+bool WholeParameter::assignment_fits() const {
+  return tensor_.layout() == c10::kStrided && tensor_.sizes() == values_.sizes() &&
+         tensor_.dtype() == values_.dtype() && tensor_.device() == values_.device();
+}
+
+void WholeParameter::look_for_writes() {
+  written_ |= std::exchange(version_, tensor_._version()) != tensor_._version();
+  if (base_.defined()) written_ |= was_written(values_);
+  if (!is_assigned()) return;
+  const PlainOps plain;
+  const bool comparable = base_.defined() && assignment_fits() && address_of(tensor_.storage()) != nullptr;
+  written_ |= !comparable || !as_bytes(tensor_.variable_data().contiguous()).equal(as_bytes(values_));
+  repoint(tensor_, values_);
+}
+
+bool WholeParameter::take_written() {
+  look_for_writes();
+  if (base_.defined()) watch_for_writes(values_, is_exported());
+  return std::exchange(written_, false);
+}
+
+void WholeParameter::accept_assignment() {
+  const bool fits = assignment_fits();
+  const bool movable = fits && owns_its_memory(tensor_.storage()) && fills_its_storage(tensor_);
+  if (!movable && !(fits && tensor_.storage().use_count() == 1)) {
+    repoint(tensor_, values_);
+    TORCH_CHECK(false, "Forward assigned a tensor to the data of '", name(), "' that ",
+                fits ? "shares its memory with another. Assign a clone."
+                     : "has another shape, dtype or device. Change those outside forward.");
+  }
+  const at::Tensor assigned = tensor_.variable_data();
+  // What autograd saved before the assignment keeps the values that it saw.
+  if (values_.storage().use_count() > 1) move_to_private_memory(values_.storage());
+  carve(base_, byte_offset_, assigned.sizes(), assigned.scalar_type()).copy_(assigned);
+  values_ = movable ? tensor_over(assigned.storage(), assigned.sizes(), assigned.scalar_type())
+                    : make_placeholder(assigned.sizes(), assigned.scalar_type(), assigned.device());
+  repoint(tensor_, values_);
+  attach(base_, byte_offset_);
+  written_ = true;
+}
+
+void WholeParameter::outdate() {
+  tensor_.unsafeGetTensorImpl()->bump_version();
+  ++version_;
+}
+
+std::optional<bool> WholeParameter::changed_requires_grad() const {
+  return tensor_.requires_grad() != requires_grad_ ? std::optional(!requires_grad_) : std::nullopt;
+}
+
+void WholeParameter::set_requires_grad(bool requires_grad) {
+  requires_grad_ = requires_grad;
+  if (tensor_.requires_grad() != requires_grad) tensor_.set_requires_grad(requires_grad);
+}
+
+}  // namespace shoal::fsdp

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "fsdp/unit/parameter.hpp"
+
+namespace shoal::fsdp {
+
+/// The tensor that compute uses for a parameter. It has data only while it is attached, and notices what user code does
+/// to it, so that the unit can pass that on to the shard or refuse it.
+class WholeParameter {
+ public:
+  explicit WholeParameter(const Parameter& parameter);
+
+  const std::vector<std::string>& names() const { return names_; }
+  const std::string& name() const { return names_.front(); }
+  void rename(std::vector<std::string> names, const std::string& unit_title);
+  /// The leaf that the modules hold.
+  const at::Tensor& tensor() const { return tensor_; }
+  /// The engine's own alias of it, which stays in place when the user assigns to `.data`.
+  const at::Tensor& values() const { return values_; }
+
+  /// Gives it a dtype, a device and no data. Its earlier aliases stay behind.
+  void reset(c10::ScalarType dtype, c10::Device device);
+  void attach(const at::Tensor& base, std::int64_t byte_offset);
+  void withdraw();
+  /// Whether NumPy may hold its address, so that the memory must not serve anything else.
+  bool is_exported() const;
+
+  /// Whether its values were changed, by any route, since the last call. An assignment to `.data` is undone.
+  bool take_written();
+  /// Whether `.data` was assigned.
+  bool is_assigned() const;
+  /// Makes the tensor that was assigned to `.data` the attached one. Throws, and undoes the assignment, if it cannot
+  /// be.
+  void accept_assignment();
+  /// Makes autograd refuse the graphs that saved the earlier values.
+  void outdate();
+
+  /// The value that the user has given requires_grad since set_requires_grad, if it is another.
+  std::optional<bool> changed_requires_grad() const;
+  void set_requires_grad(bool requires_grad);
+
+ private:
+  bool assignment_fits() const;
+  void look_for_writes();
+
+  std::vector<std::string> names_;
+  std::string absence_message_;
+  at::Tensor tensor_;
+  at::Tensor values_;
+  /// What it is attached to, or undefined.
+  at::Tensor base_;
+  std::int64_t byte_offset_ = 0;
+  std::int64_t version_ = 0;
+  bool written_ = false;
+  bool requires_grad_;
+};
+
+}  // namespace shoal::fsdp
