@@ -9,8 +9,8 @@ PRESET ?= release
 WITH_DEV := . build/env.sh && export PYTHONPATH="$(CURDIR)/build/dev/python" PATH="$(CURDIR)/build/dev/bin:$$PATH" &&
 CTEST := . build/env.sh && ctest --output-on-failure --no-tests=error --test-dir
 
-.PHONY: help demo build test test-streams test-gpu test-sanitizers test-install test-launchers
-.PHONY: test-families test-published stress lint format bench sources clean
+.PHONY: help demo build stress lint format bench sources clean
+.PHONY: test test-streams test-gpu test-sanitizers test-install test-launchers test-families test-published test-programs test-engine-asan
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -36,9 +36,17 @@ test-streams: ## Run only the tests on the simulated accelerator
 test-gpu: ## Run the tests that need a GPU; after `make sources` it needs no network
 	@bash tests/gpu/run.sh
 
+test-programs: build ## Run 20,000 random programs of user actions against one process
+	@$(WITH_DEV) FSDP_TEST_PROGRAMS=0:20000 "$$PYTHON" -m pytest -s tests/python/fsdp/test_fsdp_programs.py
+
 test-sanitizers: ## Run the tests of comm under ThreadSanitizer and AddressSanitizer
 	@scripts/setup.sh test
 	@for preset in tsan asan; do scripts/build.sh $$preset; $(CTEST) build/$$preset; done
+
+test-engine-asan: ## Run the engine's C++ tests under AddressSanitizer
+	@scripts/setup.sh test
+	@scripts/build.sh asan-engine fsdp_test streams_tests
+	@$(CTEST) build/asan-engine -R '^(fsdp|streams)'
 
 test-install: ## Install in every supported way, outside the checkout, and train
 	@scripts/setup.sh test

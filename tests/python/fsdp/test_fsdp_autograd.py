@@ -319,21 +319,19 @@ def test_each_rank_uses_another_expert(mode):
 
 
 @every_mode
-def test_ranks_that_run_different_units_get_the_right_result_or_an_error_naming_them(mode):
+def test_ranks_that_run_different_units_get_an_error_naming_them(mode):
     class Routed(Net):
         def forward(self, x, rank):
             return self.head(self.blocks[rank](self.stem(x)))
 
     def body():
         twins = Twins(Routed(depth=2))
-        try:
+        with pytest.raises(RuntimeError) as caught:
             twins.train(lambda model, rank, step: loss_of(model(batch(rank, step), rank)).backward())
-        except RuntimeError as error:
-            return str(error)
-        return None
+        return str(caught.value)
 
     for message in run(body, mode):
-        assert message is None or all(part in message for part in ("blocks.0", "blocks.1", "rank 0", "rank 1"))
+        assert all(part in message for part in ("blocks.0", "blocks.1", "rank 0", "rank 1"))
 
 
 @every_mode

@@ -26,18 +26,22 @@ from twins import (
     run,
     shard_blocks,
     stock_optimizer,
+    when_gathered,
     whole,
 )
 
 import shoal
 
 
-@every_mode
+@when_gathered
 @pytest.mark.parametrize("size", [1, 4])
 def test_resharding_choices(mode, size):
+    """There are four units, and each that reshards is gathered twice in a step."""
+
     def body():
-        for choice in (None, True, False, *{1, min(2, size), size}):
-            Twins(Net(), reshard_after_forward=choice).train(steps=2)
+        for choice, gathers in [(None, 7), (True, 8), (False, 4), (1, 4), *[(2, 8), (4, 8)] * (size == 4)]:
+            model = Twins(Net(), reshard_after_forward=choice).train(steps=2).model
+            assert shoal.statistics(model).all_gathers == 2 * gathers, choice
 
     run(body, mode, size)
 
@@ -186,15 +190,24 @@ def test_divide_factor(mode):
     run(body, mode, 4)
 
 
-@every_mode
-def test_prefetching_and_explicit_unsharding(mode):
+@when_gathered
+def test_explicit_prefetching(mode):
     def body():
-        twins = Twins(Net())
-        model, blocks = twins.model, list(twins.model.blocks)
+        twins = Twins(Net(), forward_prefetch=False, backward_prefetch=None).train(steps=1)
+        blocks = list(twins.model.blocks)
+        assert shoal.statistics(twins.model).prefetches == 0
         blocks[0].set_modules_to_forward_prefetch(blocks[1:])
         blocks[2].set_modules_to_backward_prefetch(blocks[1::-1])
-        twins.train()
+        assert shoal.statistics(twins.train(steps=1).model).prefetches == 4
 
+    run(body, mode)
+
+
+@every_mode
+def test_explicit_unsharding(mode):
+    def body():
+        twins = Twins(Net()).train()
+        model, blocks = twins.model, list(twins.model.blocks)
         blocks[1].unshard()
         twins.check(blocks[1].up.weight, twins.reference.blocks[1].up.weight)
         blocks[1].reshard()
@@ -209,9 +222,17 @@ def test_prefetching_and_explicit_unsharding(mode):
     run(body, mode)
 
 
-@every_mode
-def test_offloading_to_the_cpu(mode):
-    run(lambda: Twins(Net(), offload_policy=shoal.CPUOffloadPolicy()).train() and None, mode)
+def test_offloading_changes_nothing_for_a_model_on_the_cpu():
+    """The stream tests offload from a device."""
+
+    def body():
+        models = [
+            Twins(Net(), offload_policy=policy()).train().model
+            for policy in (shoal.OffloadPolicy, shoal.CPUOffloadPolicy)
+        ]
+        assert shoal.statistics(models[0]) == shoal.statistics(models[1])
+
+    run(body)
 
 
 class Probe(Block):

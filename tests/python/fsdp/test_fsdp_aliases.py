@@ -1,0 +1,233 @@
+"""A parameter, its gradient and their aliases keep their meaning while weights are swapped, assigned and cast."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.func import functional_call
+from twins import WIDTH, Net, Twins, batch, both_residencies, every_mode, local, loss_of, run, when_gathered
+
+import shoal
+
+DOUBLE = shoal.MixedPrecisionPolicy(param_dtype=torch.float64)
+with_and_without_casts = pytest.mark.parametrize(
+    "policy", [shoal.MixedPrecisionPolicy(), DOUBLE], ids=["plain", "cast"]
+)
+
+
+def through_functional_call(model, values, x):
+    return functional_call(model, values, (x,))
+
+
+def through_data(model, values, x):
+    old = {name: parameter.data for name, parameter in model.named_parameters()}
+    for name, parameter in model.named_parameters():
+        parameter.data = values[name]
+    output = model(x)
+    for name, parameter in model.named_parameters():
+        parameter.data = old[name]
+    return output
+
+
+def through_copies(model, values, x):
+    old = {name: parameter.clone() for name, parameter in model.named_parameters()}
+    for name, parameter in model.named_parameters():
+        parameter.data.copy_(values[name])
+    output = model(x)
+    for name, parameter in model.named_parameters():
+        parameter.data.copy_(old[name])
+    return output
+
+
+def through_assignment(model, values, x):
+    old = model.state_dict(keep_vars=True)
+    model.load_state_dict(values, assign=True)
+    output = model(x)
+    model.load_state_dict(old, assign=True)
+    return output
+
+
+ROUTES = (through_functional_call, through_data, through_copies, through_assignment)
+
+
+@every_mode
+@with_and_without_casts
+def test_other_weights_are_swapped_in_and_out_by_any_route(mode, policy):
+    def body():
+        twins = Twins(Net(depth=1), mp_policy=policy)
+        averages = [{name: p.detach().clone() for name, p in model.named_parameters()} for model in twins.models()]
+        kept = [model.state_dict() for model in twins.models()]
+        for route in ROUTES:
+            twins.train(steps=1)
+            with torch.no_grad():
+                outputs = [route(*each, batch(9)).float() for each in zip(twins.models(), averages, strict=True)]
+            twins.check(*outputs)
+            twins.check_weights()
+            twins.train(steps=1)
+            twins.check_shards(*averages)
+            twins.check_shards(*kept)
+
+    run(body, mode)
+
+
+@both_residencies
+@with_and_without_casts
+def test_an_evaluation_on_other_weights_between_forward_and_backward(mode, policy):
+    def body():
+        for route in ROUTES:
+
+            def work(model, rank, step, route=route):
+                loss = loss_of(model(batch(rank, step)))
+                with torch.no_grad():
+                    route(model, {name: torch.ones_like(p) for name, p in model.named_parameters()}, batch(9))
+                loss.backward()
+
+            Twins(Net(depth=1), mp_policy=policy).train(work, steps=2)
+
+    run(body, mode)
+
+
+@both_residencies
+def test_an_assigned_tensor_follows_training_and_the_displaced_one_stays(mode):
+    def variants(shard):
+        rows = local(shard).detach()
+        for values in (rows * 2, torch.stack([rows, rows * 3])[1], (rows * 4).T.contiguous().T):
+            yield DTensor(values, shard._spec, requires_grad=False) if isinstance(shard, DTensor) else values
+
+    def body():
+        twins = Twins(Net(depth=1))
+        kept = [{}, {}]
+        for index, values in enumerate(
+            zip(*(list(variants(model.stem.weight)) for model in twins.models()), strict=True)
+        ):
+            for model, value, tensors in zip(twins.models(), values, kept, strict=True):
+                tensors.update({f"old {index}": model.stem.weight.data, f"new {index}": value})
+                model.stem.weight.data = value
+            twins.optimizers = [torch.optim.Adam(model.parameters(), 0.01, fused=True) for model in twins.models()]
+            twins.train(steps=2)
+            twins.check_shards(*kept)
+
+    run(body, mode)
+
+
+@both_residencies
+def test_data_is_assigned_to_a_gradient_and_to_a_shard_that_no_pass_has_seen(mode):
+    def body():
+        twins = Twins(Net(depth=1))
+        twins.backward()
+        for model in twins.models():
+            model.stem.weight.grad.data = torch.ones_like(model.stem.weight)
+            model.head.weight = nn.Parameter(torch.ones_like(model.head.weight))
+            model.head.weight.data = model.head.weight.data * 2
+        twins.check_gradients()
+        twins.check_weights()
+        with pytest.raises(RuntimeError, match=r"stem\.weight"):
+            twins.model.stem.weight.data = torch.ones(WIDTH, WIDTH)
+
+    run(body, mode)
+
+
+@both_residencies
+def test_a_backward_needs_the_tensors_of_its_forward(mode):
+    def body():
+        twins = Twins(Net(depth=1))
+        model = twins.model
+        other = {"stem.weight": model.stem.weight.detach().clone().requires_grad_()}
+        with pytest.raises(RuntimeError, match=r"'stem\.weight' was replaced"):
+            loss_of(functional_call(model, other, (batch(0),))).backward()
+        loss = loss_of(model(batch(0)))
+        with torch.no_grad():
+            model.head.weight.mul_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+        twins.train()
+
+    run(body, mode)
+
+
+def halve_head_before_backward(model, rank, step):
+    loss = loss_of(model(batch(rank, step)))
+    model.head.weight.data.mul_(0.5)
+    loss.backward()
+
+
+def test_a_cast_copy_follows_a_write_between_forward_and_backward():
+    def body():
+        twins = Twins(Net(depth=1), mp_policy=DOUBLE)
+        for model in twins.models():
+            halve_head_before_backward(model, 0, 0)
+        twins.check_gradients()
+
+    run(body)
+
+
+@when_gathered
+def test_kept_weights_that_a_write_has_outdated_are_refused(mode):
+    def body():
+        with pytest.raises(RuntimeError, match=r"'head\.weight' was changed through \.data"):
+            halve_head_before_backward(Twins(Net(depth=1)).model, 0, 0)
+
+    run(body, mode, size=1)
+
+
+@both_residencies
+def test_hooks_on_shards_see_the_reduced_gradient_and_survive_casts(mode):
+    def body():
+        twins = Twins(Net(depth=1))
+        for model in twins.models():
+            model.stem.weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+            model.stem.weight.tag = "kept"
+            model.double().stem.float()
+            model.float()
+            assert model.stem.weight.tag == "kept"
+        for step in range(2):
+            loss_of(twins.model(batch(dist.get_rank(), step))).backward()
+            loss_of(twins.reference(torch.cat([batch(0, step), batch(1, step)]))).backward()
+            twins.check_gradients()
+        twins.model.stem.to("cpu")
+        twins.check_gradients()
+
+    run(body, mode)
+
+
+@both_residencies
+def test_backward_takes_shards_as_inputs_and_grad_names_them(mode):
+    def work(model, rank, step):
+        loss_of(model(batch(rank, step))).backward(inputs=[model.stem.weight, model.blocks[0].up.bias])
+
+    def body():
+        model = Twins(Net(depth=1)).train(work).model
+        with pytest.raises(RuntimeError, match=r"stem\.weight"):
+            torch.autograd.grad(loss_of(model(batch(0))), [model.stem.weight], allow_unused=True)
+        (gradient,) = torch.autograd.grad(model.stem.weight.to_local().sum(), [model.stem.weight])
+        assert local(gradient).eq(1).all()
+
+    run(body, mode)
+
+
+@both_residencies
+def test_a_shard_that_numpy_holds_stays_or_is_named(mode):
+    def body():
+        twins = Twins(Net(depth=1))
+        array = local(twins.model.stem.weight).detach().numpy()
+        twins.train()
+        assert (array == local(twins.model.stem.weight).detach().clone().numpy()).all()
+        twins.model.stem.weight.data = copy.deepcopy(twins.model.stem.weight.data)
+        with pytest.raises(RuntimeError, match=r"'stem\.weight'.*NumPy"):
+            twins.model(batch(0))
+
+    run(body, mode)
+
+
+def test_part_of_a_flat_shard_cannot_be_cast():
+    def body():
+        twins = Twins(Net(depth=1), use_orig_params=False)
+        with pytest.raises(RuntimeError, match=r"weight lies in a flat shard"):
+            twins.model.stem.double()
+        twins.model.double().float()
+        twins.train()
+
+    run(body)

@@ -1,0 +1,116 @@
+"""Sharding one model changes nothing for other code in the process."""
+
+import copy
+import importlib
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Shard, distribute_tensor
+from twins import Net, Twins, batch, both_residencies, cpu_mesh, local, one_backward, run
+
+from shoal.fsdp import _torch_internals
+
+
+def test_compiled_autograd_runs_on_another_model():
+    def body():
+        twins, plain = Twins(Net(depth=1)).train(steps=1), torch.nn.Linear(7, 2)
+        expected = torch.autograd.grad(plain(batch(0)).sum(), plain.weight)[0]
+        with torch._dynamo.config.patch(compiled_autograd=True):
+            torch.compile(lambda x: plain(x).sum().backward(), backend="eager")(batch(0))
+        twins.check(plain.weight.grad, expected)
+        twins.train()
+
+    run(body, size=1)
+
+
+@both_residencies
+def test_two_models_train_on_two_threads(mode):
+    def body():
+        pairs = [Twins(Net(), mesh=DeviceMesh.from_group(dist.new_group(), "cpu")) for _ in range(2)]
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(lambda twins: twins.train(steps=15), pairs))
+
+    run(body, mode, timeout=20)
+
+
+@both_residencies
+def test_an_unrelated_backward_does_not_wait_for_a_sharded_one(mode):
+    """The sharded backward holds its model's lock until the other has ended."""
+
+    def body():
+        twins, plain = Twins(Net(depth=1)), Net(depth=1)
+        other = threading.Thread(target=one_backward, args=(plain, 0, 0))
+
+        def wait_for_other(_):
+            other.start()
+            other.join(20)
+            assert not other.is_alive()
+
+        twins.model.set_all_reduce_hook(wait_for_other)
+        twins.train(steps=1)
+        assert plain.stem.weight.grad is not None
+
+    run(body, mode)
+
+
+@both_residencies
+def test_a_forked_child_has_its_own_shards(mode):
+    def body():
+        twins = Twins(Net()).train(steps=1)
+        shard = local(twins.model.stem.weight).detach()
+        at_fork, (from_parent, to_child) = shard.clone(), os.pipe()
+        if not (child := os.fork()):
+            os.close(to_child)
+            os.read(from_parent, 1)
+            unchanged = shard.equal(at_fork)
+            os._exit(0 if unchanged and not shard.zero_().any() else 1)
+        twins.train(steps=1)
+        os.close(to_child)
+        assert os.waitpid(child, 0)[1] == 0
+        twins.train(steps=1)
+
+    run(body, mode)
+
+
+def test_other_dtensors_optimizers_and_backwards_are_left_alone():
+    def observe():
+        tensor = distribute_tensor(torch.ones(4), cpu_mesh(), [Shard(0)])
+        tensor.data = tensor.data * 2
+        model = copy.deepcopy(plain)
+        optimizer = torch.optim.Adam(model.parameters())
+        model(batch(0)).sum().backward(inputs=[model.stem.weight])
+        optimizer.step()
+        with pytest.raises(RuntimeError, match="allow_unused") as unused:
+            torch.autograd.grad(model.stem(batch(0)).sum(), model.head.weight)
+        return local(tensor).tolist(), sorted(vars(optimizer)), model.stem.weight.tolist(), str(unused.value)
+
+    def body():
+        before = observe()
+        twins = Twins(Net(depth=1)).train(steps=1)
+        assert observe() == before
+        twins.train(steps=1)
+
+    plain = Net(depth=1)
+    run(body)
+
+
+def test_a_torch_without_a_needed_internal_fails_at_import(monkeypatch):
+    monkeypatch.delattr(torch.autograd, "_engine_run_backward")
+    monkeypatch.setattr(torch.amp.GradScaler, "_unscale_grads_", lambda self, optimizer: None)
+    with pytest.raises(ImportError, match=r"GradScaler\._unscale_grads_, torch\.autograd\._engine_run_backward"):
+        importlib.reload(_torch_internals)
+
+
+def test_an_adam_that_has_changed_steps_dtensors():
+    def body():
+        original = torch.optim.Adam._init_group
+        torch.optim.Adam._init_group = lambda self, group, *lists: original(self, group, *lists)
+        twins = Twins(Net(depth=1), optimizer=lambda model: torch.optim.Adam(model.parameters(), foreach=False)).train()
+        assert "_init_group" not in vars(twins.optimizers[0])
+
+    run(body)
