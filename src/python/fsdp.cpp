@@ -151,6 +151,7 @@ void bind_unit(py::module_& module) {
       .def("agree_on_values", &Unit::agree_on_values, Unlocked())
       .def("set_requires_gradient_sync", &Unit::set_requires_gradient_sync)
       .def("discard_unsynced_gradients", &Unit::discard_unsynced_gradients, Unlocked())
+      .def("expect_gradients", &Unit::expect_gradients)
       .def("is_running", &Unit::is_running)
       .def("is_unsharded", &Unit::is_unsharded)
       .def("reshards_after_forward", &Unit::reshards_after_forward)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from shoal.fsdp._parameters import Managed, managed_of
+from shoal.fsdp._unit import owner_of
 
 
 @functools.cache
@@ -41,6 +42,8 @@ def _run_with_wholes(
     inputs = args[4]
     extended = (*inputs, *(parameter.whole for _, parameter in wanted))
     if kwargs["accumulate_grad"]:
+        for _, parameter in wanted:
+            owner_of(parameter).core.expect_gradients()
         return run(*args[:4], extended, *args[5:], **kwargs)
 
     allow_unused = args[5]

@@ -24,6 +24,8 @@ class Census:
         # Those that are harmless until they are unfrozen.
         self.frozen: list[torch.Tensor] = []
         for prefix, module in modules:
+            if not isinstance(module._parameters, dict):
+                continue  # TorchScript's modules cannot gain any.
             self.sizes += [(module._modules, len(module._modules)), (module._parameters, len(module._parameters))]
             self.values += [(module._modules, key, inner) for key, inner in module._modules.items()]
             for key in module._parameters:

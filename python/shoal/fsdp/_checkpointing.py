@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from shoal.fsdp._parameters import Managed, managed_at, managed_of
+from shoal.fsdp._parameters import Managed, keys_of, managed_at, managed_of
 from shoal.fsdp._tree import tree_of
 from shoal.fsdp._unit import units_in
 
@@ -35,7 +35,7 @@ def shards(model: nn.Module) -> list[Shard]:
         unit.settle()
     names: dict[Managed, list[str]] = {}
     for path, module in model.named_modules(remove_duplicate=False):
-        for key in module._parameters:
+        for key in keys_of(module):
             if managed := managed_at(module._parameters, key):
                 names.setdefault(managed, []).append(state_dict_name(f"{path}.{key}".removeprefix(".")))
 

@@ -3,15 +3,22 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
 
 from shoal.fsdp._assignments import convert
-from shoal.fsdp._parameters import managed_of
+from shoal.fsdp._parameters import keys_of, managed_of, tensors_of
 from shoal.fsdp._tree import Tree, tree_of
 from shoal.fsdp._unit import Unit, outside_units, owner_of
+
+
+class _WithoutShards(dict[str, Any]):
+    """Stands in for a module's parameters. `Module._apply` does not find the shards in it, but an override does."""
+
+    def items(self) -> Any:
+        return [(key, value) for key, value in super().items() if managed_of(value) is None]
 
 
 @contextmanager
@@ -23,12 +30,7 @@ def apply_to_shards(
         owner.settle()
     tree = tree_of(unit)
     modules = list(dict.fromkeys(inner for _, inner in outside_units(module))) if recurse else [module]
-    places = {
-        (inner, key): tensor
-        for inner in modules
-        for key, tensor in (inner._parameters | inner._buffers).items()
-        if tensor is not None
-    }
+    places = {(inner, key): tensor for inner in modules for key, tensor in tensors_of(inner).items()}
     on_meta = [place for place, tensor in places.items() if tensor.is_meta]
     unfilled = {place: tensor.dtype for place, tensor in places.items() if tree.uninitialised.is_unfilled(*place)}
     shards = {
@@ -39,13 +41,15 @@ def apply_to_shards(
 
     for shard in {id(shard): shard for shard in shards.values()}.values():
         convert(shard, function)
+    originals = {inner: inner._parameters for inner, _ in shards}
     try:
-        for inner, key in shards:
-            inner._parameters[key] = None
+        for inner, parameters in originals.items():
+            inner.__dict__["_parameters"] = _WithoutShards(parameters)
         yield
     finally:
-        for (inner, key), shard in shards.items():
-            inner._parameters[key] = cast(nn.Parameter, shard)
+        for inner, parameters in originals.items():
+            parameters.update(inner._parameters.items())
+            inner.__dict__["_parameters"] = parameters
     # A cast does not keep the mark's bits.
     _mark(tree, [*on_meta, *(place for place, dtype in unfilled.items() if getattr(*place).dtype != dtype)])
 
@@ -80,7 +84,7 @@ def empty_out(unit: Unit, module: nn.Module, to_empty: Callable[[], object], dev
     to_empty()
     for inner, key, buffer in kept:
         inner._buffers[key] = buffer.to(device)
-    _mark(tree_of(unit), [(inner, key) for inner in modules for key in inner._parameters])
+    _mark(tree_of(unit), [(inner, key) for inner in modules for key in keys_of(inner)])
 
 
 def _mark(tree: Tree, places: Iterable[tuple[nn.Module, str]]) -> None:

@@ -15,6 +15,7 @@ from torch import nn
 from shoal.fsdp._conversions import apply_to_shards, empty_out
 from shoal.fsdp._copies import copy_sharded
 from shoal.fsdp._forward import run_forward
+from shoal.fsdp._parameters import managed_of
 from shoal.fsdp._tree import tree_of
 from shoal.fsdp._unit import Unit, units_in
 
@@ -67,9 +68,21 @@ class FSDPModule(fsdp2.FSDPModule):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As for any module, and also drops the gradients that were accumulating without sync."""
-        for unit in self._shoal_units(recurse=True):
+        units = self._shoal_units(recurse=True)
+        for unit in units:
             unit.core.discard_unsynced_gradients()
-        super().zero_grad(set_to_none)  # type: ignore[misc]
+        if set_to_none or not any(unit.core.is_running() or unit.core.is_unsharded() for unit in units):
+            super().zero_grad(set_to_none)  # type: ignore[misc]
+            return
+        # The modules hold whole parameters, whose gradients are in the shards.
+        others = [each for each in cast(nn.Module, self).parameters() if managed_of(each) is None]
+        for tensor in (*others, *(shard for unit in units for shard in unit.dtensors)):
+            if tensor.grad is not None:
+                tensor.grad.detach().zero_()
+
+    def share_memory(self) -> NoReturn:
+        """Refused."""
+        _refuse("share_memory", "torch cannot move a DTensor to shared memory")
 
     def reset_iter_state(self) -> None:
         """Drops gradients that were not reduced yet. Not needed after an exception."""

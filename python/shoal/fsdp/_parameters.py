@@ -114,6 +114,16 @@ def _has_dtensor(value: Any) -> bool:
     return isinstance(value, DTensor)
 
 
+def keys_of(module: nn.Module) -> list[str]:
+    """Of its own parameters. A TorchScript module keeps them in something that is not quite a dictionary."""
+    return [key for key, _ in module._parameters.items()]
+
+
+def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Its own parameters and buffers."""
+    return {key: each for key, each in (*module._parameters.items(), *module._buffers.items()) if each is not None}
+
+
 def managed_in(parameters: dict[str, Any], key: str) -> Managed | None:
     """What the place was sharded with, whatever it holds now."""
     return _registry.get((id(parameters), key))

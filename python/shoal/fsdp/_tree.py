@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from shoal._C import fsdp as native
-from shoal.fsdp._parameters import Managed, managed_in
+from shoal.fsdp._parameters import Managed, keys_of, managed_in
 from shoal.fsdp._uninitialised import Uninitialised
 from shoal.fsdp._unit import Unit
 
@@ -66,7 +66,7 @@ class Tree:
     def _name_parameters(self) -> None:
         names: dict[Managed, list[str]] = {}
         for path, module in self.named_modules():
-            for key in module._parameters:
+            for key in keys_of(module):
                 if managed := managed_in(module._parameters, key):
                     names.setdefault(managed, []).append(f"{path}.{key}".removeprefix("."))
         for managed in (each for unit in self.units for each in unit.managed()):

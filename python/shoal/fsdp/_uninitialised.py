@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from shoal._C import fsdp as native
 from shoal.fsdp._mesh import all_reduce_max, local_of, own_rows
-from shoal.fsdp._parameters import Managed, managed_of
+from shoal.fsdp._parameters import Managed, managed_of, tensors_of
 from shoal.fsdp._subclasses import ALIASES, as_plain_dtensors, name_of
 from shoal.fsdp._unit import Unit
 
@@ -122,7 +122,7 @@ class Uninitialised:
         suspects = {
             f"{path}.{key}".removeprefix("."): (module, key)
             for path, module in named_modules
-            for key, tensor in (module._parameters | module._buffers).items()
+            for key, tensor in tensors_of(module).items()
             if self._has(module, key, tensor)
         }
         flags = torch.tensor([self.is_unfilled(*place) for place in suspects.values()], dtype=torch.int32, device="cpu")

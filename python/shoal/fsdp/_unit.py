@@ -16,7 +16,7 @@ from shoal.fsdp._census import Census
 from shoal.fsdp._collectives import Collective
 from shoal.fsdp._loans import Loan
 from shoal.fsdp._mesh import make_dtensor
-from shoal.fsdp._parameters import Managed, Slice, managed_at
+from shoal.fsdp._parameters import Managed, Slice, keys_of, managed_at
 from shoal.fsdp._settings import Settings
 
 _numbers = itertools.count()
@@ -104,7 +104,7 @@ class Unit:
 
     @staticmethod
     def held_by(module: nn.Module) -> Iterator[tuple[str, Managed]]:
-        return ((key, each) for key in module._parameters if (each := managed_at(module._parameters, key)))
+        return ((key, each) for key in keys_of(module) if (each := managed_at(module._parameters, key)))
 
     def _find_parameters(self, template: Template | None) -> list[tuple[Managed, dict[str, Any], str]]:
         # Nothing is registered until every parameter has been accepted.

@@ -22,23 +22,27 @@ bool takes_plain_gradient(const Shard& shard) {
 
 }  // namespace
 
-void Delivery::complete() const {
+void Delivery::accumulate() {
+  const at::Tensor reduced = std::move(gradient);
+  if (!reduced.defined()) return;
   const c10::NoGradGuard no_grad;
-  if (gradient.defined()) {
-    at::Tensor hooked = gradient;
-    if (shard.requires_grad()) {
-      for (const auto& hook : torch::autograd::impl::hooks(shard)) hooked = (*hook)({hooked}).front();
-    }
-    at::Tensor& grad = shard.mutable_grad();
-    if (!grad.defined()) {
-      // A hook may have kept what it was given, or what it returned.
-      grad = at::empty_like(gradient).copy_(hooked);
-    } else if (grad.layout() == c10::kStrided) {
-      grad.add_(hooked);
-    } else {
-      grad = hooked.add(grad);
-    }
+  at::Tensor hooked = reduced;
+  if (shard.requires_grad()) {
+    for (const auto& hook : torch::autograd::impl::hooks(shard)) hooked = (*hook)({hooked}).front();
   }
+  at::Tensor& grad = shard.mutable_grad();
+  if (!grad.defined()) {
+    // A hook may have kept what it was given, or what it returned.
+    grad = at::empty_like(reduced).copy_(hooked);
+  } else if (grad.layout() == c10::kStrided) {
+    grad.add_(hooked);
+  } else {
+    grad = hooked.add(grad);
+  }
+}
+
+void Delivery::announce() const {
+  const c10::NoGradGuard no_grad;
   if (const auto& hook = torch::autograd::impl::post_acc_grad_hooks(shard)) (*hook)(shard);
 }
 

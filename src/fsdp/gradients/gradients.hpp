@@ -12,14 +12,16 @@ namespace shoal::fsdp {
 
 struct UnitState;
 
-/// The last part of a reduced gradient's way. It may run the user's code, so it comes after the pass.
+/// The last part of a reduced gradient's way. It may run the user's code, so it comes after the backward.
 struct Delivery {
   at::Tensor shard;
   /// Undefined if it is in the shard's grad already.
   at::Tensor gradient;
 
-  /// Does what autograd does for a leaf: runs the shard's hooks, adds to its grad, and runs the hooks that follow.
-  void complete() const;
+  /// Does what autograd does for a leaf: runs the shard's hooks, and adds to its grad. Leaves `gradient` undefined.
+  void accumulate();
+  /// Runs the hooks that follow the accumulation.
+  void announce() const;
 };
 
 /// A unit's gradients on their way from autograd to the shards. Reducer moves them between ranks.

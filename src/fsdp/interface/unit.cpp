@@ -160,6 +160,8 @@ void Unit::set_requires_gradient_sync(bool sync) {
   state_->controls.requires_all_reduce |= sync;
 }
 
+void Unit::expect_gradients() { state_->gradients.unreduced = true; }
+
 void Unit::discard_unsynced_gradients() {
   if (!inside_backward()) state_->gradients.discard();
 }

@@ -52,6 +52,8 @@ class Unit {
   UnitControls& controls();
   /// True also asks for the all-reduce between replicas, so that the next backward leaves gradients in the shards.
   void set_requires_gradient_sync(bool sync);
+  /// Has the next backward reduce the unit, although it names its inputs and this rank may not reach them.
+  void expect_gradients();
   /// Drops the gradients that wait for a sync. It does nothing during a backward.
   void discard_unsynced_gradients();
   bool shares_weights() const;

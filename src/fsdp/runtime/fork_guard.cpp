@@ -12,20 +12,27 @@
 namespace shoal::fsdp {
 namespace {
 
-/// The pages that `ranges` touch, with neighbours joined. The ranges of one mapping must be in rising order.
-std::vector<ForkGuard::Bytes> pages_of(const std::vector<ForkGuard::Bytes>& ranges) {
+/// Only a shared mapping can be mapped a second time in this way. Any other memory is the child's own already.
+bool is_shared(std::byte* page, std::size_t bytes) {
+  void* again = mremap(page, 0, bytes, MREMAP_MAYMOVE);
+  return again != MAP_FAILED && munmap(again, bytes) == 0;
+}
+
+/// The shared pages that `ranges` touch, in rising order, with those that overlap joined.
+std::vector<ForkGuard::Bytes> pages_of(std::vector<ForkGuard::Bytes> ranges) {
   const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  std::ranges::sort(ranges, {}, &ForkGuard::Bytes::data);
   std::vector<ForkGuard::Bytes> pages;
   for (const ForkGuard::Bytes range : ranges) {
     if (range.empty()) continue;
     const std::size_t before = reinterpret_cast<std::uintptr_t>(range.data()) % page;
-    std::byte* begin = range.data() - before;
+    std::byte* const begin = range.data() - before;
     std::byte* const end = begin + (before + range.size() + page - 1) / page * page;
-    if (!pages.empty() && pages.back().data() <= begin && begin <= pages.back().data() + pages.back().size()) {
-      begin = pages.back().data();
-      pages.pop_back();
+    if (!pages.empty() && begin < pages.back().data() + pages.back().size()) {
+      pages.back() = {pages.back().data(), std::max(end, pages.back().data() + pages.back().size())};
+    } else if (is_shared(begin, page)) {
+      pages.emplace_back(begin, end);
     }
-    pages.emplace_back(begin, end);
   }
   return pages;
 }

@@ -272,9 +272,7 @@ void Backward::finish(Run& run) {
       for (const auto& unit : units_) {
         // A recomputation repeats the writes that its forward has merged.
         if (unit->options.writes_weights) unit->forget_writes();
-        if (parts_.pass.depth() > 1 && unit->phase == Phase::Running) unit->decoys.show();
       }
-      if (parts_.pass.depth() > 1) parts_.pass.tolerate_writes();
     }
   } catch (...) {
     abandon(run);
@@ -283,6 +281,7 @@ void Backward::finish(Run& run) {
   run.state = Run::State::Over;
   std::erase(runs_, &run);
   parts_.pass.close(Outcome::Done);
+  if (runs_.empty() && parts_.pass.depth() > 0) parts_.pass.deliver_now();
 }
 
 void Backward::run_empty(std::shared_ptr<Backward> self) {

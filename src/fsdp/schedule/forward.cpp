@@ -103,6 +103,7 @@ void Forward::release(const Hold& held, bool failed) {
 
   if (!before.empty() && !failed) {
     merge_written_weights(unit, before, parts_.context.collectives);
+    unit.store.watch_shards();
     parts_.pass.await_shards(parts_.context.streams.mark(StreamRole::Compute));
   }
   const bool reshards = unit.reshards_after_forward();

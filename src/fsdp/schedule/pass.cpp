@@ -46,7 +46,6 @@ void Pass::open(const char* kind) {
   if (depth_++ > 0) return;
   ++number_;
   kind_ = kind;
-  tolerates_writes_ = false;
   context_.collectives.begin_pass();
 }
 
@@ -82,6 +81,7 @@ void Pass::prepare(std::span<const std::size_t> units, Purpose purpose) {
   for (const auto& [unit, changes] : prepared) {
     note_shared(*unit, groups_);
     if (unit->weights->resident()) unit->weights->make_present();
+    if (purpose != Purpose::Backward) unit->store.watch_shards();
     unit->adapter->expose(true);
   }
 }
@@ -90,6 +90,7 @@ void Pass::include(ScheduledUnit& unit) {
   unit.adapter->refresh(unit.store.shards());
   unit.phase = Phase::Running;
   unit.take_changed_shard();
+  unit.store.take_written_shard();
   note_shared(unit, groups_);
 }
 
@@ -117,7 +118,17 @@ void Pass::after_writes() {
   }
   for (const Group& group : groups_) context_.collectives.barrier(group, label("resume"));
   for (const auto& unit : units_) {
-    if (unit->phase == Phase::Running) unit->forget_writes();
+    if (unit->phase != Phase::Running) continue;
+    unit->forget_writes();
+    unit->store.watch_shards();
+  }
+}
+
+void Pass::deliver_now() {
+  for (Delivery& delivery : deliveries_) delivery.accumulate();
+  const PlainOps plain;
+  for (const auto& unit : units_) {
+    if (unit->phase == Phase::Running) unit->decoys.show();
   }
 }
 
@@ -161,9 +172,11 @@ void Pass::put_back(ScheduledUnit& unit) const {
   });
   attempt([&] { unit.merge_requires_grad(); });
   attempt([&] {
-    const std::optional<std::size_t> piece = unit.take_changed_shard();
-    TORCH_CHECK(!piece || tolerates_writes_, "The shard of '", name_of(unit.store.shards()[*piece]), "' was changed ",
-                "during a ", kind_, " pass, which may or may not have seen the change. Change shards between passes.");
+    const std::optional<std::size_t> written = unit.store.take_written_shard();
+    std::optional<std::size_t> piece = unit.take_changed_shard();
+    if (written && !unit.computes_on_shard(unit.store.layout().pieces[*written].parameters.front())) piece = written;
+    TORCH_CHECK(!piece, "The shard of '", name_of(unit.store.shards()[*piece]), "' was changed ", "during a ", kind_,
+                " pass, which may or may not have seen the change. Change shards between passes.");
   });
   const bool awaited = unit.retention != Retention::None || unit.last_purpose == Purpose::Training;
   if (unit.weights && unit.weights->holds_copy() && (awaited || present)) attempt([&] { unit.store.watch_shards(); });
@@ -190,10 +203,11 @@ void Pass::close(Outcome outcome) {
   }
   groups_.clear();
   context_.collectives.end_pass();
-  const std::vector<Delivery> deliveries = std::exchange(deliveries_, {});
+  std::vector<Delivery> deliveries = std::exchange(deliveries_, {});
   if (outcome != Outcome::Done) return;
   attempt.rethrow();
-  for (const Delivery& delivery : deliveries) delivery.complete();
+  for (Delivery& delivery : deliveries) delivery.accumulate();
+  for (const Delivery& delivery : deliveries) delivery.announce();
 }
 
 }  // namespace shoal::fsdp

@@ -47,8 +47,8 @@ class Pass {
   /// Bracket a change of the shards inside the pass, such as an optimizer's step.
   void before_writes();
   void after_writes();
-  /// For a pass that has run a backward inside it, whose gradients may be applied by hand.
-  void tolerate_writes() { tolerates_writes_ = true; }
+  /// For a pass that goes on after a backward inside it, and may use the gradients.
+  void deliver_now();
 
   /// Later gathers wait for `written`.
   void await_shards(const Marker& written) const;
@@ -70,7 +70,6 @@ class Pass {
   int depth_ = 0;
   std::int64_t number_ = 0;
   const char* kind_ = "";
-  bool tolerates_writes_ = false;
   /// The groups that share the weights of a running unit.
   std::vector<Group> groups_;
   Marker post_optimizer_;

@@ -84,6 +84,7 @@ void Residency::release(ScheduledUnit& unit) {
 
 void Residency::release_idle(bool may_carry) {
   for (const auto& unit : units_) {
+    if (unit->phase != Phase::Running) continue;
     unpin(*unit);
     if (!unit->has_gathered_weights() || unit->holds > 0) continue;
     const bool carried = may_carry && !unit->controls.reshard_after_backward && !unit->syncs_gradients();

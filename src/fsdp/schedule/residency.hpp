@@ -25,7 +25,7 @@ class Residency {
   void unpin(ScheduledUnit& unit);
   /// Ends any retention, and releases gathered weights that nothing holds.
   void release(ScheduledUnit& unit);
-  /// After a backward. Ends all pins, and releases the gathered weights that are neither held nor carried.
+  /// For the running units: ends their pins, and releases the gathered weights that are neither held nor carried.
   void release_idle(bool may_carry);
   /// For when the schedule ends, since weights refer to its context.
   void end_all() noexcept;

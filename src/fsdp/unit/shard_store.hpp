@@ -59,7 +59,7 @@ class ShardStore {
   /// Does to a shard what an assignment to `.data` does: its aliases keep their values, and no longer follow it.
   void leave_aliases_behind(std::size_t piece);
 
-  /// For while the engine keeps a copy of the shards, which a write through `.data` would silently outdate.
+  /// For while a forward or a kept copy depends on the shards, since a write through `.data` moves no version counter.
   void watch_shards();
   /// Ends the watch, if there is one. Returns the first shard that has other values on this rank.
   std::optional<std::size_t> take_written_shard();

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.func import functional_call
-from twins import WIDTH, Net, Twins, batch, both_residencies, every_mode, local, loss_of, run, when_gathered
+from twins import WIDTH, Block, Net, Twins, batch, both_residencies, every_mode, local, loss_of, run, when_gathered
 
 import shoal
 
@@ -206,6 +206,37 @@ def test_backward_takes_shards_as_inputs_and_grad_names_them(mode):
         assert local(gradient).eq(1).all()
 
     run(body, mode)
+
+
+@both_residencies
+def test_inputs_of_a_backward_that_one_rank_did_not_use(mode):
+    class Optional(Block):
+        def forward(self, x):
+            return super().forward(x) if self.used else x * 2
+
+    def work(model, rank, step):
+        for index, block in enumerate(model.blocks):
+            block.used = index != rank
+        loss_of(model(batch(rank, step))).backward(inputs=list(model.parameters()))
+
+    run(lambda: Twins(Net(Optional)).train(work) and None, mode)
+
+
+def test_modules_that_override_conversions_or_are_scripted():
+    class Recurrent(Block):
+        def __init__(self):
+            super().__init__()
+            self.memory, self.activation = nn.LSTM(WIDTH, WIDTH), torch.jit._script.script(nn.Tanh())
+
+        def forward(self, x):
+            return self.activation(self.memory(x)[0])
+
+    def body():
+        twins = Twins(Net(Recurrent, depth=1))
+        twins.model.to("cpu").double().float()
+        twins.train()
+
+    run(body)
 
 
 @both_residencies

@@ -115,10 +115,10 @@ def test_replicas_that_write_different_values_are_told():
 def test_a_shard_that_changes_during_a_pass_is_named(mode):
     def body():
         model = Twins(Net(depth=1)).model
-        shard = model.head.weight.detach()
-        at_every_forward(model.stem, lambda _: shard.mul_(2))
-        with pytest.raises(RuntimeError, match=r"'head\.weight' was changed during a forward"):
-            model(batch(0))
+        for alias in (model.stem.weight.detach(), model.stem.weight.data):
+            hook = at_every_forward(model.stem, lambda _, alias=alias: alias.mul_(2))
+            with hook, pytest.raises(RuntimeError, match=r"'stem\.weight' was changed during a forward"):
+                model(batch(0))
 
     run(body, mode)
 
@@ -130,7 +130,7 @@ def test_a_forward_that_runs_whole_steps(mode):
     class Learner(Net):
         def learn(self, optimizer):
             for step in range(2):
-                self.zero_grad()
+                self.zero_grad(set_to_none=step == 0)
                 loss_of(self(batch(0, step))).backward()
                 optimizer.step()
             return self(batch(9)).float()
@@ -139,6 +139,8 @@ def test_a_forward_that_runs_whole_steps(mode):
         for dtype in (None, torch.float64):
             twins = Twins(Learner(depth=2), mp_policy=shoal.MixedPrecisionPolicy(param_dtype=dtype))
             shoal.register_fsdp_forward_method(twins.model, "learn")
+            for model in twins.models():
+                model.stem.weight.register_hook(lambda gradient: gradient * 3)
             twins.check(*(model.learn(each) for model, each in zip(twins.models(), twins.optimizers, strict=True)))
             twins.check_weights()
 
@@ -222,6 +224,18 @@ def test_ranks_may_use_the_head_a_different_number_of_times(mode):
         sum(loss_of(model.head(chunk)) for chunk in hidden.chunk(1 + rank)).backward()
 
     run(lambda: Twins(Body(depth=1)).train(work) and None, mode)
+
+
+@both_residencies
+def test_an_unsharded_root_outlasts_a_failed_call_of_a_block(mode):
+    def body():
+        twins = Twins(Body(depth=1))
+        twins.model.head(twins.model(batch(0)))
+        with pytest.raises(RuntimeError, match="shape"):
+            twins.model.blocks[0](torch.ones(2))
+        twins.check_weights()
+
+    run(body, mode)
 
 
 def test_a_copy_of_a_weight_does_not_turn_into_the_weight():

@@ -1,6 +1,7 @@
 """Sharding one model changes nothing for other code in the process."""
 
 import copy
+import gc
 import importlib
 import os
 import threading
@@ -9,10 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from twins import Net, Twins, batch, both_residencies, cpu_mesh, local, one_backward, run
 
+import shoal
 from shoal.fsdp import _torch_internals
 
 
@@ -75,6 +78,24 @@ def test_a_forked_child_has_its_own_shards(mode):
         twins.train(steps=1)
 
     run(body, mode)
+
+
+def test_a_forked_child_cannot_write_segments_that_lie_in_any_order():
+    def body():
+        dropped, kept = (shoal.fully_shard(nn.Linear(4, 4), mesh=cpu_mesh()) for _ in range(2))
+        del dropped
+        gc.collect()
+        model = shoal.fully_shard(nn.Sequential(nn.Linear(256, 256), nn.Linear(1, 1).double()), mesh=cpu_mesh())
+        shards = [local(parameter).detach() for parameter in (*model.parameters(), *kept.parameters())]
+        before = [shard.clone() for shard in shards]
+        if not (child := os.fork()):
+            for shard in shards:
+                shard.zero_()
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+        assert all(map(torch.equal, shards, before))
+
+    run(body, "gathered")
 
 
 def test_other_dtensors_optimizers_and_backwards_are_left_alone():

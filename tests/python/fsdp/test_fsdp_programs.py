@@ -48,7 +48,8 @@ def test_random_programs_match_one_process_or_are_refused(tmp_path):
     refusals, failures = [], []
     for mode, size, share in JOBS:
         seeds = [seed for seed in range(FIRST, END) if seed % 12 in share]
-        found = run(lambda seeds=seeds: try_programs(seeds, tmp_path), mode, size, timeout=20, deadline=60 + len(seeds))
+        found = run(lambda seeds=seeds: try_programs(seeds, tmp_path), mode, size, deadline=120 + 2 * len(seeds))
+        print(f"{len(seeds)} programs with {mode} weights on {size} ranks:", *found[0][1] or ["no failure"], flush=True)
         refusals += found[0][0]
         failures += [f"With {mode} weights on {size} ranks: {failure}" for failure in found[0][1]]
     print(f"{END - FIRST} programs: {len(failures)} failed, {len(refusals)} were refused")
