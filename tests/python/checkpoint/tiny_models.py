@@ -55,6 +55,7 @@ _FIXES = {
     "DeepseekOcr2Text": _EXPERTS | {"mlp_layer_types": ["dense", "sparse"]},
     "Kolibri1_1": {
         "index_layers": [1],
+        "index_num_heads": 1,
         "layer_types": ["sliding_attention", "indexed_attention"],
         "kv_source_layers": [0, 1],
     },
