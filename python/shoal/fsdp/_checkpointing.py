@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from shoal.fsdp._parameters import Managed, keys_of, managed_at, managed_of
+from shoal.fsdp._parameters import Managed, keys_of, managed_at, managed_in, managed_of
 from shoal.fsdp._tree import tree_of
-from shoal.fsdp._unit import units_in
+from shoal.fsdp._unit import Unit, owner_of, units_in
 
 
 class Piece(NamedTuple):
@@ -29,7 +29,7 @@ class Shard(NamedTuple):
 
 def shards(model: nn.Module) -> list[Shard]:
     """The shards that Shoal manages. Names are keys of `model.state_dict()`."""
-    for unit in units_in(model):
+    for unit in _units_behind(model):
         if unit.summoned:
             raise RuntimeError("shoal: a checkpoint cannot be saved or loaded inside summon_full_params")
         unit.settle()
@@ -44,7 +44,21 @@ def shards(model: nn.Module) -> list[Shard]:
             Piece(tuple(names.get(each, each.names)), tuple(each.shape), *extent) for each, *extent in managed.slices
         ]
 
-    return [Shard(each, pieces(managed)) for each in model.parameters() if (managed := managed_of(each))]
+    found = {managed: each for each in model.parameters() if (managed := managed_of(each))}
+    reached = {each for managed in found for each, *_ in managed.slices}
+    if outside := [own[0] for managed, own in names.items() if managed not in found and managed not in reached]:
+        raise ValueError(
+            f"shoal: {outside[0]} lies in the flat shard of a module around this {type(model).__name__}. Pass that "
+            "module, or make this one a unit of its own"
+        )
+    return [Shard(each, pieces(managed)) for managed, each in found.items()]
+
+
+def forget_passes(model: nn.Module) -> None:
+    """For a load: drops the gathered copies of the old weights, and their gradients that were not reduced yet."""
+    for unit in _units_behind(model):
+        unit.core.discard_unsynced_gradients()
+        unit.core.reshard()
 
 
 def allocate_shards(model: nn.Module) -> None:
@@ -57,3 +71,9 @@ def allocate_shards(model: nn.Module) -> None:
 def state_dict_name(name: str) -> str:
     """Activation checkpointing's wrapper hides itself from state dicts."""
     return name.replace("_checkpoint_wrapped_module.", "")
+
+
+def _units_behind(model: nn.Module) -> list[Unit]:
+    """Those in it, and for a part of a sharded model those around it that hold its parameters."""
+    places = [managed_in(module._parameters, key) for module in model.modules() for key in keys_of(module)]
+    return list(dict.fromkeys([*units_in(model), *(owner_of(managed) for managed in places if managed)]))
