@@ -46,7 +46,7 @@ class Loading:
         """Decodes and checks what a checkpoint holds beside the model's tensors."""
 
     def install(self) -> None:
-        _model.forget_gradients(self._model)
+        _model.forget_passes(self._model)
 
     def _describe_held(self) -> native.JobState:
         return native.JobState([item.describe() for item in self._held], [], {}, None)

@@ -10,8 +10,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shoal._C import checkpoint as native
-from shoal.fsdp import FSDPModule as ShoalModule
-from shoal.fsdp._checkpointing import allocate_shards, shards
+from shoal.checkpoint import _fsdp2
+from shoal.fsdp import _checkpointing
 
 # What torch.compile and activation checkpointing put into names. A checkpoint does not depend on either.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -63,11 +63,9 @@ def local(tensor: torch.Tensor, name: str) -> torch.Tensor:
 
 
 def held_tensors(model: nn.Module) -> list[Held]:
-    # FSDP2 leaves whole copies in its modules after a forward pass. Only the shards are the parameters.
-    for module in _fsdp2_modules(model):
-        module.reshard()
+    _fsdp2.put_shards_back(model)
     held = []
-    for shard in shards(model):
+    for shard in _checkpointing.shards(model):
         pieces = shard.pieces
         parts = [Part([clean(name) for name in p.names], tuple(p.shape), p.start, p.count, p.offset) for p in pieces]
         is_flat = len(pieces) > 1 or tuple(pieces[0].shape) != shard.parameter.shape
@@ -106,25 +104,14 @@ def stateful_modules(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def forget_gradients(model: nn.Module) -> None:
-    """Drops the gradients of the weights that a load replaces, also those that a rank has not reduced yet."""
-    for module in model.modules():
-        if isinstance(module, ShoalModule):
-            module.reset_iter_state()
-    for module in _fsdp2_modules(model):
-        state = module._get_fsdp_state()
-        if hasattr(module, "reset_iter_state"):
-            if state._is_root:
-                module.reset_iter_state()
-        elif group := getattr(state, "_fsdp_param_group", None):
-            # Older releases of torch have no call for this.
-            group._partial_reduce_output = None
-            for parameter in group.fsdp_params:
-                parameter.unsharded_accumulated_grad = None
-                if hasattr(parameter, "_unsharded_param"):
-                    parameter._unsharded_param.grad = None
+def forget_passes(model: nn.Module) -> None:
+    """Drops what came of the weights that a load replaces: gathered copies, and gradients, reduced or not."""
+    _checkpointing.forget_passes(model)
+    _fsdp2.forget_passes(model)
     for parameter in model.parameters():
         parameter.grad = None
+    # As after load_state_dict, the backward of an earlier forward raises if it needs the old weights.
+    torch.autograd.graph.increment_version(list(model.parameters()))
 
 
 def original_class(module: nn.Module) -> type[nn.Module]:
@@ -145,7 +132,7 @@ def allocate(model: nn.Module) -> None:
     device = accelerator_of(held) or torch.device("cpu")
     for prefix, module in named_modules(model):
         _compute_buffers(model, prefix, module, device)
-    allocate_shards(model)
+    _checkpointing.allocate_shards(model)
     for item in held_tensors(model):
         if item.tensor.is_meta:
             empty = torch.empty_like(item.tensor, device=device)
@@ -193,10 +180,6 @@ def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Each module with the prefix of its tensors' names in a checkpoint."""
     for name, module in model.named_modules(remove_duplicate=False):
         yield (f"{cleaned}." if (cleaned := clean(name)) else ""), module
-
-
-def _fsdp2_modules(model: nn.Module) -> list[Any]:
-    return [each for each in model.modules() if isinstance(each, FSDPModule) and not isinstance(each, ShoalModule)]
 
 
 def _first_element(tensor: torch.Tensor, name: str) -> int:

@@ -5,6 +5,7 @@ import os
 import random
 import struct
 
+import accelerate
 import pytest
 import safetensors.torch
 import torch
@@ -244,6 +245,18 @@ def test_a_tie_that_cannot_be_undone_is_refused_with_a_remedy_that_works(tmp_pat
         assert_same_tensors(tensors_of(model), tensors_of(from_pretrained(T5, tmp_path / "in")))
 
     run(body, 2)
+
+
+def test_a_tie_that_the_model_has_lost_is_named_with_a_remedy_that_works(tmp_path):
+    kind, config = saved_model("LlamaForCausalLM", tmp_path, tie_word_embeddings=True)
+    with accelerate.init_empty_weights():
+        lost, mended = kind(config), kind(config)
+    with pytest.warns(UserWarning, match=r"would tie lm_head.weight to .* call tie_weights\(\)"):
+        shoal.load_pretrained(tmp_path, lost)
+    assert_same_tensors(tensors_of(lost), tensors_of(reference := from_pretrained(kind, tmp_path)))
+    mended.tie_weights()
+    shoal.load_pretrained(tmp_path, mended)
+    assert_same_model(mended, reference)
 
 
 @pytest.mark.parametrize(

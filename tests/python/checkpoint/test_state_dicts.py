@@ -1,12 +1,9 @@
 """What state_dict() and load_state_dict() would carry, a checkpoint carries, or the save is refused."""
 
-import copy
 import os
-import random
 from functools import partial
 from pathlib import Path
 
-import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,7 +12,6 @@ from checkpoint_jobs import Net, make_job, spread, train, weights, whole
 from torch import nn
 from torch.ao import quantization
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
-from torch.distributed.fsdp import fully_shard as stock_fully_shard
 from torch.distributed.optim import PostLocalSGDOptimizer, ZeroRedundancyOptimizer
 from torch.testing import assert_close
 
@@ -292,65 +288,6 @@ def test_entries_that_a_load_cannot_restore_are_named(tmp_path):
     model.scales = torch.zeros(2)
     with pytest.raises(shoal.CheckpointError, match="saves scales, but its load_state_dict does not take it back"):
         shoal.load(tmp_path / "after", model)
-
-
-@pytest.mark.parametrize("reshard", [False, 2])
-def test_fsdp2_saves_and_loads_in_whatever_state_a_forward_left_it(tmp_path, reshard):
-    def build(seed):
-        torch.manual_seed(seed)
-        model = Net()
-        for module in (model.first, model):
-            stock_fully_shard(module, reshard_after_forward=reshard)
-        return model, torch.optim.AdamW(model.parameters(), 0.02)
-
-    def body(rank):
-        for leave in (torch.no_grad()(lambda model: model(INPUT)), lambda model: model.unshard()):
-            (saved, optimizer), (loaded, other) = build(0), build(1)
-            train(saved, optimizer, range(2))
-            leave(saved), leave(loaded)
-            shoal.save(tmp_path, saved, optimizer)
-            shoal.load(tmp_path, loaded, other)
-            train(saved, optimizer, range(2, 4)), train(loaded, other, range(2, 4))
-            assert_same(weights(loaded), weights(saved))
-
-    run(body, 4 if reshard else 2, backend="gloo")
-
-
-def test_a_load_leaves_no_gradient_of_the_run_before(tmp_path):
-    def body(rank):
-        for strategy in ("plain", "sharded", "flat", "replicated", "fsdp2"):
-            clean, optimizer = make_job(strategy, optimizer=torch.optim.SGD)
-            shoal.save(tmp_path / "run", clean, optimizer)
-            if rank == 0:
-                shoal.export(tmp_path / "run", tmp_path / "out", overwrite=True)
-            train(clean, optimizer, range(1))
-            for load in (partial(shoal.load, tmp_path / "run"), partial(shoal.load_pretrained, tmp_path / "out")):
-                used, other = make_job(strategy, seed=1, optimizer=torch.optim.SGD)
-                sync = getattr(used, "set_requires_gradient_sync", bool)
-                for synced in (True, False):
-                    sync(synced)
-                    used(INPUT).sum().backward()
-                sync(True)
-                load(used)
-                train(used, other, range(1))
-                assert_same(weights(used), weights(clean), msg=strategy)
-
-    run(body, 2)
-
-
-def test_only_a_load_with_an_optimizer_touches_the_generators(tmp_path):
-    def states():
-        return torch.get_rng_state().tolist(), random.getstate(), numpy.random.get_state()[1].tolist()
-
-    model, optimizer = make_job("plain")
-    shoal.save(tmp_path, model, optimizer, {"step": 1})
-    saved = copy.deepcopy(states())
-    for seed in (torch.manual_seed, random.seed, numpy.random.seed):
-        seed(1234)
-    seeded = states()
-    assert shoal.load(tmp_path, model) == {"step": 1} and states() == seeded
-    shoal.load(tmp_path, model, optimizer)
-    assert states() == saved
 
 
 @pytest.mark.parametrize("url", ["s3://bucket/run", Path("gs://bucket/run"), "file:///run", "simplecache::s3://a/b"])

@@ -65,11 +65,18 @@ def translate(
                 del result.recipes[name]
     # A tie that the model has lost, as it may on the meta device, still says where the values come from.
     given = {id(skeleton.tensors[name]): recipe for name, recipe in result.recipes.items()}
+    lost = []
     for pair in model.all_tied_weights_keys.items():
         for name, partner in (pair, pair[::-1]):
             ours, theirs = id(skeleton.tensors.get(name)), id(skeleton.tensors.get(partner))
             if name in skeleton.tensors and ours not in given and theirs in given:
                 given[ours] = result.recipes[name] = given[theirs]
+                lost.append(pair)
+    if lost:
+        result.notes.append(
+            f"from_pretrained would tie {lost[0][0]} to {lost[0][1]}, but in this model they are separate, so they "
+            "start equal and train apart. To tie them, call tie_weights() before sharding"
+        )
     # A copy that an adapter trains is not tied like its original.
     for name, tensor in skeleton.tensors.items():
         if len(skeleton.names[name]) > 1 and id(tensor) in given:
