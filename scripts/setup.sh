@@ -61,13 +61,13 @@ missing_python_packages() {
   local modules=(torch numpy)
   case $goal in
     build) modules=(torch) ;;
-    test) modules+=(pytest safetensors transformers accelerate peft) ;;
-    lint) modules+=(pytest safetensors transformers accelerate peft matplotlib ruff mypy) ;;
+    test) modules+=(pytest safetensors transformers accelerate peft torchao spmd_types) ;;
+    lint) modules+=(pytest safetensors transformers accelerate peft torchao spmd_types matplotlib ruff mypy) ;;
     launchers) modules+=(pytest) ;;
     bench) modules+=(safetensors matplotlib) ;;
     *) fail "unknown goal $goal" ;;
   esac
-  for module in "${modules[@]}"; do has_module "$module" || echo "$module"; done
+  for module in "${modules[@]}"; do has_module "$module" || echo "$module"; done | sed 's/^torch$/torch>=2.11/'
   has_recent_cmake || echo cmake
   has_program ninja || echo ninja
 }
@@ -107,7 +107,7 @@ if [ -n "$(missing_python_packages)" ]; then
   mapfile -t missing < <(missing_python_packages)
   if [ ${#missing[@]} -gt 0 ]; then
     echo "setup: installing ${missing[*]} into $venv"
-    "$python" -m pip install --disable-pip-version-check "${missing[@]/#torch/torch>=2.11}"
+    "$python" -m pip install --disable-pip-version-check "${missing[@]}"
   fi
 fi
 

@@ -5,7 +5,6 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -86,6 +85,8 @@ void bind_controls(py::module_& module) {
       .def_readwrite("reshard_after_forward", &UnitControls::reshard_after_forward)
       .def_readwrite("reshard_after_backward", &UnitControls::reshard_after_backward)
       .def_readwrite("unshard_in_backward", &UnitControls::unshard_in_backward)
+      .def_readwrite("keep_unsharded_storage", &UnitControls::keep_unsharded_storage)
+      .def_readwrite("unshard_in_current_stream", &UnitControls::unshard_in_current_stream)
       .def_readwrite("gradient_divide_factor", &UnitControls::gradient_divide_factor)
       .def("allocates_from_group", &UnitControls::allocates_from_group)
       .def("set_all_reduce_hook", &set_all_reduce_hook)
@@ -96,18 +97,12 @@ void bind_controls(py::module_& module) {
            &UnitControls::set_allocate_memory_from_process_group_for_comm);
 }
 
-std::shared_ptr<Unit> make_unit(
-    py::handle owner, std::string name,
-    const std::vector<std::tuple<std::string, at::Tensor, bool, std::optional<int>>>& described, const Mesh& mesh,
-    const UnitOptions& options) {
-  std::vector<fsdp::Parameter> parameters;
-  parameters.reserve(described.size());
-  for (const auto& [parameter_name, tensor, keep_dtype, flat_shard] : described) {
-    parameters.push_back({{parameter_name}, tensor, keep_dtype, flat_shard});
-  }
-  auto adapter = std::make_shared<PythonAdapter>(owner);
+template <typename Adapter>
+std::shared_ptr<Unit> make_unit(py::handle owner, std::string name, const std::vector<fsdp::Parameter>& parameters,
+                                const Mesh& mesh, const UnitOptions& options, const Unit* sibling) {
+  auto adapter = std::make_shared<Adapter>(owner);
   const py::gil_scoped_release unlocked;
-  auto unit = std::make_shared<Unit>(std::move(name), parameters, mesh, options);
+  auto unit = std::make_shared<Unit>(std::move(name), parameters, mesh, options, sibling);
   unit->set_adapter(std::move(adapter));
   return unit;
 }
@@ -133,15 +128,27 @@ void dismiss(Unit& unit, const std::vector<std::optional<at::Tensor>>& values, b
 }
 
 void bind_unit(py::module_& module) {
+  py::class_<fsdp::Parameter>(module, "Parameter")
+      .def(py::init([](std::string name, at::Tensor tensor, bool keep_dtype, std::optional<int> flat_shard,
+                       std::int64_t dim, bool adapts_gradient, bool has_values) {
+             return fsdp::Parameter{{std::move(name)}, std::move(tensor), keep_dtype, flat_shard, dim,
+                                    adapts_gradient,   has_values};
+           }),
+           py::arg("name"), py::arg("tensor"), py::arg("keep_dtype"), py::arg("flat_shard") = py::none(),
+           py::arg("dim") = 0, py::arg("adapts_gradient") = false, py::arg("has_values") = true);
+
   // The last unit may end a backend, whose threads take the GIL as they drop their tensors.
   py::class_<Unit, std::shared_ptr<Unit>>(module, "Unit", py::release_gil_before_calling_cpp_dtor())
-      .def(py::init(&make_unit))
+      .def(py::init(&make_unit<PythonAdapter>))
+      .def_static("of_payloads", &make_unit<PayloadAdapter>)
       .def("shards", &describe_shards)
       .def("flat_numel", &Unit::flat_numel)
       .def_property_readonly("controls", &Unit::controls, py::return_value_policy::reference_internal)
       .def("shares_weights", &Unit::shares_weights, Unlocked())
       .def("rename", &Unit::rename, Unlocked())
       .def("contain", &Unit::contain, Unlocked())
+      .def("accompany", &Unit::accompany, Unlocked())
+      .def("set_wrapper", &Unit::set_wrapper)
       .def("borrow", &Unit::borrow, Unlocked())
       .def("set_forward_prefetch", &Unit::set_forward_prefetch, Unlocked())
       .def("set_backward_prefetch", &Unit::set_backward_prefetch, Unlocked())
@@ -199,6 +206,7 @@ void bind_root(py::module_& module) {
       .def("after_step", &Root::after_step, Unlocked())
       .def("finish_gradients", &Root::finish_gradients, Unlocked())
       .def("set_post_optimizer_event", &set_post_optimizer_event)
+      .def("cast_stream", &Root::cast_stream)
       .def("counters", &Root::counters, Unlocked())
       .def("time_summary", &Root::time_summary, Unlocked());
 }
@@ -224,6 +232,7 @@ void bind_fsdp(py::module_& module) {
   bind_unit(fsdp);
   bind_root(fsdp);
   bind_functions(fsdp);
+  bind_spread_tensors(fsdp);
 }
 
 }  // namespace shoal::python

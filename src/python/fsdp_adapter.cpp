@@ -115,6 +115,16 @@ void PythonAdapter::expose(bool whole) {
   }
 }
 
+void PythonAdapter::rewrap() {
+  const py::gil_scoped_acquire gil;
+  if (const py::object owner = owner_.get(); !owner.is_none()) owner.attr("rewrap")();
+}
+
+at::Tensor PythonAdapter::unwrap_whole_gradient(std::size_t parameter, const at::Tensor& gradient) {
+  const py::gil_scoped_acquire gil;
+  return owner_.require().attr("unwrap_whole_gradient")(parameter, gradient).cast<at::Tensor>();
+}
+
 void PythonAdapter::backward_begins() {
   const py::gil_scoped_acquire gil;
   if (const py::object owner = owner_.get(); !owner.is_none()) owner.attr("tree").attr("end_loans")();
@@ -140,6 +150,25 @@ bool PythonAdapter::is_reusable(const at::Tensor& wrapped, const at::Tensor& loc
   const py::object inner = local_of(outer);
   // Each Python object is held by its tensor and by this function, and the inner one by the outer too.
   return outer.ref_count() == 2 && inner.ref_count() == 3 && THPVariable_Unpack(inner.ptr()).is_same(local);
+}
+
+void PayloadAdapter::derive_shards() {
+  const py::gil_scoped_acquire gil;
+  if (const py::object owner = owner_.get(); !owner.is_none()) owner.attr("derive")();
+}
+
+void PayloadAdapter::refresh(std::span<Shard> shards) {
+  const py::gil_scoped_acquire gil;
+  const py::object owner = owner_.get();
+  if (owner.is_none()) return;
+  const py::list tensors = owner.attr("shards");
+  for (std::size_t i = 0; i < shards.size(); ++i) shards[i].parameter = shards[i].local = tensors[i].cast<at::Tensor>();
+}
+
+void PayloadAdapter::weights_moved(bool present) {
+  if (Py_IsInitialized() == 0) return;
+  const py::gil_scoped_acquire gil;
+  if (const py::object owner = owner_.get(); !owner.is_none()) owner.attr("moved")(present);
 }
 
 at::Tensor PythonCollective::allocate(std::int64_t numel, c10::ScalarType dtype, c10::Device device) {

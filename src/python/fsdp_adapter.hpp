@@ -44,7 +44,9 @@ class PythonAdapter final : public fsdp::ModelAdapter {
   const void* identity(std::size_t index) const override { return identities_.empty() ? nullptr : identities_[index]; }
   void check_for_strays() override;
   void expose(bool whole) override;
+  void rewrap() override;
   void backward_begins() override;
+  at::Tensor unwrap_whole_gradient(std::size_t parameter, const at::Tensor& gradient) override;
   at::Tensor wrap_gradient(std::size_t index, const at::Tensor& local) override;
   at::Tensor unwrap_gradient(std::size_t index, const at::Tensor& gradient) override;
   bool is_reusable(const at::Tensor& wrapped, const at::Tensor& local) override;
@@ -56,6 +58,19 @@ class PythonAdapter final : public fsdp::ModelAdapter {
   bool exposed_ = false;
   /// The DTensors' Python objects, which stay when torch swaps their contents.
   std::vector<const void*> identities_;
+};
+
+/// For a unit of the plain tensors in which tensor subclasses travel. `owner` is a shoal.fsdp._payloads.Payloads.
+class PayloadAdapter final : public fsdp::ModelAdapter {
+ public:
+  explicit PayloadAdapter(pybind11::handle owner) : owner_(owner) {}
+
+  void derive_shards() override;
+  void refresh(std::span<Shard> shards) override;
+  void weights_moved(bool present) override;
+
+ private:
+  WeakObject owner_;
 };
 
 /// Calls a shoal.fsdp._collectives.Collective, which has finished when it returns.

@@ -39,6 +39,10 @@ class UnitControls {
   bool reshard_after_backward = true;
   /// False skips the gather in backward, for a unit whose backward does not read its weights.
   bool unshard_in_backward = true;
+  /// True gives gathered weights a buffer of their own, so that their addresses never change.
+  bool keep_unsharded_storage = false;
+  /// True casts and gathers on the current stream, from the next forward on.
+  bool unshard_in_current_stream = false;
   /// The sum of the ranks' gradients is divided by this. By default, by the number of ranks.
   std::optional<double> gradient_divide_factor;
   /// Called with this rank's reduced gradients, as a flat tensor that it may change, before they reach the shards.

@@ -10,8 +10,9 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 
-from shoal.fsdp import _assignments, _autograd, _optimizers, _state_dict
+from shoal.fsdp import _assignments, _autograd, _clipping, _optimizers, _state_dict
 from shoal.fsdp._conversions import convert_inner_modules
+from shoal.fsdp._division import divide
 from shoal.fsdp._mesh import default_mesh
 from shoal.fsdp._module import attach
 from shoal.fsdp._settings import Settings
@@ -33,7 +34,7 @@ def fully_shard(
     mp_policy: MixedPrecisionPolicy = _FULL_PRECISION,
     offload_policy: OffloadPolicy = _NO_OFFLOAD,
     ignored_params: Iterable[nn.Parameter] | None = None,
-    dp_mesh_dims: None = None,
+    dp_mesh_dims: Any = None,
     auto_wrap_policy: Any = None,
     buffer_dtype: torch.dtype | None = None,
     limit_all_gathers: bool = True,
@@ -53,11 +54,12 @@ def fully_shard(
         mesh: One dimension shards. With two, the first replicates and the second shards. By default, all ranks.
         reshard_after_forward: Whether gathered weights are released between forward and backward, or the size of a
             smaller group to shard them over meanwhile. By default only the root unit keeps them.
-        shard_placement_fn: May only return None or `Shard(0)`.
+        shard_placement_fn: For each parameter, None for `Shard(0)`, `Shard` on any dimension, or a
+            `ShardPlacementResult`, which also names a mesh.
         mp_policy: The dtypes of weights, reductions and outputs.
         offload_policy: `CPUOffloadPolicy` keeps shards, gradients and optimizer state on the CPU.
         ignored_params: Left as they are. Their gradients are not reduced.
-        dp_mesh_dims: Must be None.
+        dp_mesh_dims: A `DataParallelMeshDims`, for parameters that are DTensors on all of `mesh` already.
         auto_wrap_policy: First makes units of the submodules that it picks, with the same arguments: module classes,
             a predicate on a module, or a policy from `torch.distributed.fsdp.wrap`.
         buffer_dtype: Floating buffers are cast to it, once.
@@ -70,13 +72,9 @@ def fully_shard(
         writes_weights: Forward changes the unit's weights in place. They are then gathered, and the changes reach the
             shards. Implied by an embedding with `max_norm`.
     """
-    if dp_mesh_dims is not None:
-        raise NotImplementedError(
-            "shoal: dp_mesh_dims is for parameters that are already DTensors, which Shoal cannot shard. "
-            "Pass the data parallel part of the mesh as `mesh`."
-        )
     settings = Settings(
         mesh=default_mesh() if mesh is None else mesh,
+        dp_mesh_dims=dp_mesh_dims,
         reshard_after_forward=reshard_after_forward,
         shard_placement_fn=shard_placement_fn,
         mp_policy=mp_policy,
@@ -101,6 +99,7 @@ def replicate(
     mp_policy: MixedPrecisionPolicy = _FULL_PRECISION,
     offload_policy: OffloadPolicy = _NO_OFFLOAD,
     ignored_params: Iterable[nn.Parameter] | None = None,
+    dp_mesh_dims: Any = None,
     auto_wrap_policy: Any = None,
     buffer_dtype: torch.dtype | None = None,
     limit_all_gathers: bool = True,
@@ -114,6 +113,7 @@ def replicate(
     settings = Settings(
         mesh=default_mesh() if mesh is None else mesh,
         replicated=True,
+        dp_mesh_dims=dp_mesh_dims,
         mp_policy=mp_policy,
         offload_policy=offload_policy,
         ignored_params=frozenset(ignored_params or ()),
@@ -136,14 +136,17 @@ def _make_units(argument: nn.Module | Sequence[nn.Module], settings: Settings, p
 
 
 def _make_unit(modules: list[nn.Module], settings: Settings) -> None:
-    unit = Unit(modules, settings)
+    made: list[Unit] = []
+    for share in (shares := divide(modules, settings)):
+        made.append(unit := Unit(modules, settings, share, made, leads=share is shares[-1]))
+        Tree(unit)
     attach(unit)
-    Tree(unit)
     convert_inner_modules(unit)
     for module in modules:
         _state_dict.register_hooks(module)
     _assignments.install()
     _autograd.install()
+    _clipping.install()
     _optimizers.check_at_next_step()
 
 

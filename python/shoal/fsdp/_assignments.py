@@ -30,6 +30,8 @@ def _set_data(tensor: DTensor, value: torch.Tensor) -> None:
             _TENSOR_DATA.__set__(tensor, value)
             return
         managed, what = role
+        if tensor is managed.whole:
+            raise RuntimeError(f"shoal: {what} {managed.names[0]}, a DTensor, cannot be assigned to during forward")
         managed.check_fits(value, what)
         if tensor.requires_grad and not (value.is_floating_point() or value.is_complex()):
             raise RuntimeError(f"shoal: {what} {managed.names[0]} needs a floating dtype, not {value.dtype}")

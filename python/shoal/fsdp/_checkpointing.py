@@ -40,6 +40,8 @@ def shards(model: nn.Module) -> list[Shard]:
                 names.setdefault(managed, []).append(state_dict_name(f"{path}.{key}".removeprefix(".")))
 
     def pieces(managed: Managed) -> list[Piece]:
+        if managed.placing.dim or managed.placing.outer is not None:
+            raise ValueError(f"{managed.names[0]} is not sharded by rows alone. Use torch.distributed.checkpoint")
         return [
             Piece(tuple(names.get(each, each.names)), tuple(each.shape), *extent) for each, *extent in managed.slices
         ]

@@ -1,5 +1,6 @@
 """Lets the engine call the objects that FSDP2 takes for custom communication."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,3 +33,22 @@ class Collective:
             work = self.comm(output, group=groups.replicas, op=add)
         if hasattr(work, "wait"):
             work.wait()
+
+
+def symmetric_memory_collectives(groups: Groups, backend: str) -> dict[str, Any]:
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives  # noqa: PLC0415
+
+    kinds = {"all_gather": "SymmMemAllGather", "reduce_scatter": "SymmMemReduceScatter"}
+    if not all(hasattr(_fsdp_collectives, name) for name in kinds.values()):
+        raise NotImplementedError(f"shoal: torch {torch.__version__} has no collectives on symmetric memory")
+    return {kind: getattr(_fsdp_collectives, name)(groups.shard, backend) for kind, name in kinds.items()}
+
+
+def call_on(stream: Any, hook: Callable[[torch.Tensor], None], reduced: torch.Tensor) -> None:
+    """Runs `hook` on `stream`, between what the current stream has been given and what it is given next."""
+    runtime = torch.get_device_module(reduced.device)
+    current = runtime.current_stream()
+    stream.wait_stream(current)
+    with runtime.stream(stream):
+        hook(reduced)
+    current.wait_stream(stream)

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from shoal.fsdp._assignments import convert
-from shoal.fsdp._parameters import keys_of, managed_of, tensors_of
+from shoal.fsdp._parameters import keys_of, managed_of, outside_units, tensors_of
 from shoal.fsdp._tree import Tree, tree_of
-from shoal.fsdp._unit import Unit, outside_units, owner_of
+from shoal.fsdp._unit import Unit, owner_of
 
 
 class _WithoutShards(dict[str, Any]):

@@ -7,20 +7,22 @@ import copy
 import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from shoal.fsdp._mesh import make_dtensor
-from shoal.fsdp._parameters import Managed
+from shoal.fsdp._division import Share
+from shoal.fsdp._dtensors import make_dtensor
+from shoal.fsdp._parameters import Managed, managed_of
 from shoal.fsdp._tree import Tree, tree_of
-from shoal.fsdp._unit import Template, Unit, owner_of, units_in
+from shoal.fsdp._unit import Unit, owner_of, units_in
+from shoal.fsdp._wrappers import compact_copy, is_wrapper
 
 _CONTROLS = (
     *("requires_gradient_sync", "requires_all_reduce", "reshard_after_forward", "reshard_after_backward"),
-    *("unshard_in_backward", "gradient_divide_factor"),
+    *("unshard_in_backward", "gradient_divide_factor", "keep_unsharded_storage", "unshard_in_current_stream"),
 )
 
 
@@ -38,12 +40,17 @@ def copy_sharded(module: nn.Module, memo: dict[int, Any], attach: Callable[[Unit
 
     copies: dict[Unit, Unit] = {}
     parameters: dict[Managed, Managed] = {}
+    siblings: list[Unit] = []
     for unit in units:
-        copies[unit] = _make_again(unit, memo, parameters)
-        attach(copies[unit])
+        siblings.append(_make_again(unit, siblings, memo, parameters))
+        copies[unit] = siblings[-1]
         Tree(copies[unit])
+        if unit.leads:
+            attach(copies[unit])
+            siblings = []
     for unit, new in copies.items():
-        _copy_controls(unit, new, copies)
+        if unit.leads:
+            _copy_controls(unit, new, copies)
         tree_of(new).uninitialised.copy_marks(tree_of(unit).uninitialised, parameters, memo)
     return memo[id(module)]
 
@@ -68,14 +75,15 @@ def _check_can_be_copied(unit: Unit, units: list[Unit]) -> None:
 
 def _copy_shard(shard: DTensor) -> DTensor:
     """As for any parameter, the copy has no gradient and no hooks."""
-    result = make_dtensor(shard._local_tensor.detach().clone(), shard._spec)
+    local = shard._local_tensor
+    result = make_dtensor(compact_copy(local) if is_wrapper(local) else local.detach().clone(), shard._spec)
     result.__dict__["_is_param"] = True
     return result.requires_grad_(shard.requires_grad)  # type: ignore[return-value]
 
 
 @contextmanager
 def _as_plain_modules(units: list[Unit]) -> Iterator[None]:
-    members = [(member, type(member), unit) for unit in units for member in unit.modules]
+    members = [(member, type(member), unit) for unit in units if unit.leads for member in unit.modules]
     for member, kind, _ in members:
         del member.__dict__["_shoal_unit"]
         member.__class__ = kind._shoal_original_class  # type: ignore[attr-defined]
@@ -87,7 +95,7 @@ def _as_plain_modules(units: list[Unit]) -> Iterator[None]:
             member.__class__ = kind
 
 
-def _make_again(unit: Unit, memo: dict[int, Any], parameters: dict[Managed, Managed]) -> Unit:
+def _make_again(unit: Unit, siblings: list[Unit], memo: dict[int, Any], parameters: dict[Managed, Managed]) -> Unit:
     """Adds the new unit's parameters and shards to `parameters`, by their originals."""
     flat = (
         {}
@@ -99,26 +107,30 @@ def _make_again(unit: Unit, memo: dict[int, Any], parameters: dict[Managed, Mana
         copied = memo[id(module)]._parameters
         for key, managed in unit.held_by(module):
             shard = flat.get(managed, managed).sharded
+            if not unit.leads and managed.owner is not unit:
+                continue
             if managed.whole is None:
                 copied.pop(key, None)
             elif managed in parameters:
                 copied[key] = parameters[managed].whole
             elif shard is not None:
-                empty = torch.empty(managed.shape, dtype=shard.dtype, device="meta")
+                empty = managed.placing.wrap(torch.empty(managed.placing.whole_shape, dtype=shard.dtype, device="meta"))
                 copied[key] = wholes.setdefault(managed, nn.Parameter(empty, shard.requires_grad))
 
-    described = {
-        whole: (managed.keeps_dtype, unit.shards.index(flat[managed]) if flat else None)
+    entries = {
+        whole: owner_of(managed)
+        .entries[managed]
+        ._replace(flat_shard=unit.shards.index(flat[managed]) if flat else None)
         for managed, whole in wholes.items()
     }
     ignored = [module._parameters[key] for module, key in unit.ignored_places if key in module._parameters]
     settings = dataclasses.replace(
         unit.settings, ignored_params=frozenset(memo[id(each)] for each in ignored if id(each) in memo)
     )
-    new = Unit([memo[id(member)] for member in unit.modules], settings, Template(unit.options, described))
+    members = [memo[id(member)] for member in unit.modules]
+    new = Unit(members, settings, Share(unit.groups, entries), siblings, leads=unit.leads, options=unit.options)
 
-    by_whole = {managed.whole: managed for managed in new.parameters}
-    parameters.update({managed: by_whole[whole] for managed, whole in wholes.items()})
+    parameters.update({managed: cast(Managed, managed_of(whole)) for managed, whole in wholes.items()})
     shards = list(zip(unit.shards, new.shards, strict=True)) if flat else [(each, parameters[each]) for each in wholes]
     for old, managed in shards:
         parameters[old] = managed

@@ -2,7 +2,7 @@
 
 FSDP2 leaves the root's whole parameters in the modules for that time. Shoal puts the shards back, so that a state dict
 or an optimizer finds them, and unshards the unit only if something computes with it: when one of its modules is
-called, or when an op combines one of its shards with a plain tensor, which DTensor refuses.
+called, or when an op combines one of its shards with a plain tensor or one on another mesh, which DTensor refuses.
 """
 
 from __future__ import annotations
@@ -149,7 +149,9 @@ def _call_with_lent(function: Callable[..., Any], args: tuple[Any, ...], kwargs:
             result = function(*args, **kwargs)
         except Exception:
             writes = "out" in kwargs or name in ("__set__", "__setitem__") or name.endswith("_") != name.endswith("__")
-            if (writes and args and id(args[0]) in recipes) or not lent or not any(map(is_plain_array, operands)):
+            meshes = {value.device_mesh for value in operands if isinstance(value, DTensor)}
+            mixed = len(meshes) > 1 or any(map(is_plain_array, operands))
+            if (writes and args and id(args[0]) in recipes) or not lent or not mixed:
                 raise
             if not all(_is_current(value, recipes[id(value)]) for value in lent):
                 raise

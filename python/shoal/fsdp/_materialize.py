@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shoal.fsdp._mesh import local_of
+from shoal.fsdp._dtensors import local_of
 from shoal.fsdp._parameters import Managed, managed_at
 from shoal.fsdp._summon import summon
 from shoal.fsdp._uninitialised import Uninitialised, is_marked, never_initialised
@@ -100,7 +100,7 @@ def _initialise(
     if by_default:
         init_fn = getattr(module, "_init_weights", init_fn)
     unit = unit_of(module)
-    with summon([unit] if unit else [], writeback=True):
+    with summon([unit] if unit else [], writeback=True, initialising=True):
         for child in module.children():
             _initialise(child, init_fn, by_default, empty, done)
         loaded = [tensor for place in places if place not in empty and (tensor := getattr(*place)) is not None]

@@ -1,19 +1,18 @@
-"""Turns a DeviceMesh into the groups that the engine uses, and into DTensor layouts."""
+"""Turns a DeviceMesh into the groups that the engine uses."""
 
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 from shoal._C import fsdp as native
 
-# By a mesh's last group, so that all units use the same ones and they end with it, and then by their ranks.
-_regroupings: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[object, dist.ProcessGroup]]
-_regroupings = weakref.WeakKeyDictionary()
+# By a group of a mesh, so that all units use the same ones and they end with it, and then by their purpose.
+_further_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[object, dist.ProcessGroup]]
+_further_groups = weakref.WeakKeyDictionary()
 
 
 def default_mesh() -> DeviceMesh:
@@ -24,30 +23,67 @@ def default_mesh() -> DeviceMesh:
     return init_device_mesh(accelerator.type if accelerator else "cpu", (dist.get_world_size(),))
 
 
-def local_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-
-
-def make_dtensor(local: torch.Tensor, spec: DTensorSpec) -> DTensor:
-    """Unlike DTensor.from_local, holds `local` itself, whose storage the engine moves."""
-    return DTensor(local, spec, requires_grad=False)
-
-
 def _regroup(mesh: DeviceMesh, size: int) -> dist.ProcessGroup:
     """This rank's group, when the mesh's ranks are taken `size` at a time."""
     ranks = mesh.mesh.reshape(-1, size)
-    made, key = _regroupings.setdefault(mesh.get_group(mesh.ndim - 1), {}), str(ranks.tolist())
-    if key not in made:
+    made, key = _further_groups.setdefault(mesh.get_group(mesh.ndim - 1), {}), str(ranks.tolist())
+    if key not in made and mesh.size() == dist.get_world_size():
         made[key] = DeviceMesh(mesh.device_type, ranks).get_group(1)
+    elif key not in made:
+        mine = next(row for row in ranks.tolist() if dist.get_rank() in row)
+        made[key] = dist.new_group(mine, use_local_synchronization=True)
     return made[key]
 
 
-class Groups:
-    """Where one unit lives. The last dimension of the mesh shards it, unless it is replicated."""
+def twin_of(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    """A second group of the same ranks, which only they take part in making."""
+    made = _further_groups.setdefault(group, {})
+    if "twin" not in made:
+        ranks = dist.get_process_group_ranks(group)
+        made["twin"] = dist.new_group(ranks, backend=dist.get_backend(group), use_local_synchronization=True)
+    return made["twin"]
 
-    def __init__(self, mesh: DeviceMesh, *, replicated: bool, reshard_size: int) -> None:
+
+def join(meshes: Sequence[DeviceMesh]) -> DeviceMesh:
+    """The mesh whose dimensions are those of `meshes`, which are slices of one."""
+    return meshes[0] if len(meshes) == 1 else DeviceMesh._concatenate(list(meshes))
+
+
+def _flatten(mesh: DeviceMesh, names: tuple[str, ...]) -> DeviceMesh:
+    return mesh[names] if len(names) == 1 else mesh[names]._flatten("_".join(names))
+
+
+class Groups:
+    """The ranks that train the same parameters on different data.
+
+    `mesh` has one dimension, or two. The last one shards, unless the parameters are replicated. With `dims`, a
+    `DataParallelMeshDims`, those are picked from `full_mesh`, on which the parameters lie already.
+    """
+
+    def __init__(self, full_mesh: DeviceMesh, dims: Any, *, replicated: bool, reshard_size: int) -> None:
+        self.full_mesh = mesh = full_mesh
+        self.shard_names: tuple[str, ...] = tuple(dims.shard_names) if dims else ()
+        self.replica_names: tuple[str, ...] = tuple(dims.replicate_names) if dims else ()
+        if dims:
+            names, known = (*self.replica_names, *self.shard_names), full_mesh.mesh_dim_names or ()
+            if not set(names) <= set(known) or len(set(names)) != len(names):
+                raise ValueError(f"shoal: dp_mesh_dims must name different dimensions among {known}, not {names}")
+            if replicated and self.shard_names:
+                raise ValueError(f"shoal: replicate cannot shard over {self.shard_names}. Use fully_shard.")
+            mesh = join([_flatten(full_mesh, part) for part in (self.replica_names, self.shard_names) if part])
+            replicated = not self.shard_names
+        elif mesh.ndim > 2:
+            raise ValueError(
+                f"shoal: the mesh must have one dimension, or two for hybrid sharding, not {mesh.ndim}. "
+                "Pass its data parallel part, or name that part in dp_mesh_dims."
+            )
+        if reshard_size and mesh.shape[-1] % reshard_size:
+            raise ValueError(
+                f"shoal: reshard_after_forward must be None, a bool or a group size that divides {mesh.shape[-1]}, "
+                f"not {reshard_size}"
+            )
         self.mesh = mesh
-        self.device = _device_of(mesh)
+        self.device = device_of(mesh)
         self.shard = None if replicated else mesh.get_group(mesh.ndim - 1)
         self.replicas = None
         if replicated and mesh.ndim == 1:
@@ -60,34 +96,21 @@ class Groups:
         if self.shard is not None and native.needs_reshard_group(reshard_size, mesh.shape[-1]):
             self.reshard = _regroup(mesh, reshard_size)
 
+    @property
+    def shard_size(self) -> int:
+        return self.shard.size() if self.shard else 1
+
     def core(self) -> native.Mesh:
         return native.Mesh(self.device, self.shard, self.replicas, self.reshard)
 
-    def spec(self, shape: Sequence[int], dtype: torch.dtype) -> DTensorSpec:
-        last = Shard(0) if self.shard is not None and shape else Replicate()
-        meta = TensorMeta(torch.Size(shape), torch.empty(shape, device="meta").stride(), dtype)
-        return DTensorSpec(self.mesh, (*[Replicate()] * (self.mesh.ndim - 1), last), meta)
-
-    def cut(self, whole: torch.Tensor) -> DTensor:
-        """A copy of this rank's rows of `whole`, without communication."""
-        spec = self.spec(whole.shape, whole.dtype)
-        return make_dtensor(own_rows(whole.detach(), spec).clone(memory_format=torch.contiguous_format), spec)
-
-
-def own_rows(whole: torch.Tensor, spec: DTensorSpec) -> torch.Tensor:
-    if not spec.placements[-1].is_shard():
-        return whole
-    first, count = native.owned_rows(len(whole), spec.mesh.shape[-1], spec.mesh.get_local_rank(spec.mesh.ndim - 1))
-    return whole[first : first + count]
-
 
 def all_reduce_max(tensor: torch.Tensor, mesh: DeviceMesh, label: str) -> None:
-    device = _device_of(mesh)
+    device = device_of(mesh)
     for group in mesh.get_all_groups():
         native.Mesh(device, group, None, None).maximum(device, label, tensor)
 
 
-def _device_of(mesh: DeviceMesh) -> torch.device:
+def device_of(mesh: DeviceMesh) -> torch.device:
     if mesh.device_type == "cpu":
         return torch.device("cpu")
     return torch.device(mesh.device_type, torch.get_device_module(mesh.device_type).current_device())

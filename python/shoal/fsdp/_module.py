@@ -12,10 +12,12 @@ import torch
 import torch.distributed.fsdp as fsdp2
 from torch import nn
 
+from shoal.fsdp._collectives import call_on, symmetric_memory_collectives
 from shoal.fsdp._conversions import apply_to_shards, empty_out
 from shoal.fsdp._copies import copy_sharded
 from shoal.fsdp._forward import run_forward
 from shoal.fsdp._parameters import managed_of
+from shoal.fsdp._pipelining import State, prepare_stage
 from shoal.fsdp._tree import tree_of
 from shoal.fsdp._unit import Unit, units_in
 
@@ -91,6 +93,7 @@ class FSDPModule(fsdp2.FSDPModule):
 
     def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
         """False adds gradients up on each rank, without communication, until a backward with True."""
+        prepare_stage(cast(nn.Module, self))
         for unit in self._shoal_units(recurse):
             unit.core.set_requires_gradient_sync(requires_gradient_sync)
 
@@ -173,11 +176,9 @@ class FSDPModule(fsdp2.FSDPModule):
 
     def set_all_reduce_hook(self, hook: Callable[[torch.Tensor], None], *, stream: Any = None) -> None:
         """Calls `hook` with this rank's reduced gradients, as a flat tensor that it may change."""
-        if stream is not None:
-            _refuse("set_all_reduce_hook(stream=...)", "the hook runs on the stream of the reduction")
         if not callable(hook):
             raise TypeError(f"shoal: the all-reduce hook must be callable, and {hook!r} is not")
-        self._shoal_unit.set_all_reduce_hook(hook)
+        self._shoal_unit.set_all_reduce_hook(hook if stream is None else functools.partial(call_on, stream, hook))
 
     def set_post_optim_event(self, event: torch.Event) -> None:
         """Makes the next forward's gathers wait for `event`."""
@@ -190,18 +191,21 @@ class FSDPModule(fsdp2.FSDPModule):
             event.wait()  # The gathers wait for the current stream.
 
     def set_unshard_in_current_stream(self, unshard_in_current_stream: bool, *, recurse: bool = True) -> None:
-        """True is refused on accelerators. The CPU has only one stream."""
-        if unshard_in_current_stream and self._shoal_unit.groups.device.type != "cpu":
-            _refuse("set_unshard_in_current_stream(True)", "gathers have their own stream, and reuse their buffers")
+        """True casts and gathers on the current stream. The CPU has no other."""
+        for unit in self._shoal_units(recurse):
+            unit.core.controls.unshard_in_current_stream = unshard_in_current_stream
 
-    def get_all_gather_copy_in_stream(self) -> NoReturn:
-        """Refused."""
-        _refuse("get_all_gather_copy_in_stream", "gathers write straight into the parameters, with no copy-in")
+    def get_all_gather_copy_in_stream(self) -> Any:
+        """The stream on which shards are cast and brought to the device."""
+        unit = self._shoal_unit
+        if unit.groups.device.type == "cpu":
+            return torch.cpu.current_stream()
+        return tree_of(unit).start().cast_stream()
 
     def set_keep_unsharded_storage(self, keep: bool, *, recurse: bool = True) -> None:
-        """True is refused."""
-        if keep:
-            _refuse("set_keep_unsharded_storage(True)", "units take turns in a ring of buffers, so addresses change")
+        """True gives gathered weights a buffer of their own, so that their addresses never change."""
+        for unit in self._shoal_units(recurse):
+            unit.core.controls.keep_unsharded_storage = keep
 
     def set_reduce_scatter_input_fn(self, fn: Any, /, *, recurse: bool = True) -> None:
         """Anything but None is refused."""
@@ -218,9 +222,15 @@ class FSDPModule(fsdp2.FSDPModule):
         if enable:
             _refuse("set_separate_reduce_scatter_group", "use set_custom_reduce_scatter with a group of your own")
 
-    def set_symm_mem_for_comm(self, backend: str = "NCCL") -> NoReturn:
-        """Refused."""
-        _refuse("set_symm_mem_for_comm", "use set_custom_all_gather with an allocator of symmetric memory")
+    def set_symm_mem_for_comm(self, backend: str = "NCCL") -> None:
+        """Gathers and reduces this unit through PyTorch's symmetric memory, which the CPU does not have."""
+        unit = self._shoal_unit
+        if unit.groups.device.type == "cpu":
+            _refuse("set_symm_mem_for_comm", "symmetric memory is an accelerator's")
+        if any(unit.collectives.values()):
+            raise ValueError(f"shoal: set_symm_mem_for_comm would replace the custom collectives of {unit.name}")
+        for kind, comm in symmetric_memory_collectives(unit.groups, backend).items():
+            unit.set_custom(kind, comm)
 
     def to_empty(self, *, device: Any, recurse: bool = True) -> Any:
         """As for any module, but buffers that have values keep them."""
@@ -233,7 +243,7 @@ class FSDPModule(fsdp2.FSDPModule):
             return super(fsdp2.FSDPModule, self)._apply(fn, recurse)  # type: ignore[misc]
 
     def _shoal_units(self, recurse: bool) -> list[Unit]:
-        return units_in(cast(nn.Module, self)) if recurse else [self._shoal_unit]
+        return units_in(cast(nn.Module, self)) if recurse else [self._shoal_unit, *self._shoal_unit.companions]
 
     def __setattr__(self, name: str, value: Any) -> None:
         # PyTorch's register_fsdp_forward_method sets a wrapper that drives FSDP2's state. Ours takes its place.
@@ -241,8 +251,8 @@ class FSDPModule(fsdp2.FSDPModule):
             value = _as_forward(self, value.__wrapped__)  # type: ignore[attr-defined]
         super().__setattr__(name, value)
 
-    def _get_fsdp_state(self) -> NoReturn:
-        raise NotImplementedError("shoal: this needs FSDP2's private state, which a module sharded by Shoal lacks")
+    def _get_fsdp_state(self) -> Any:
+        return State(cast(nn.Module, self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """The copy is sharded in the same way. All ranks must make it."""

@@ -10,9 +10,11 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from shoal._C import fsdp as native
-from shoal.fsdp._mesh import all_reduce_max, local_of
+from shoal.fsdp._dtensors import local_of
+from shoal.fsdp._matrix_optimizers import adafactor, muon, step_shards
+from shoal.fsdp._mesh import all_reduce_max
 from shoal.fsdp._parameters import managed_of
-from shoal.fsdp._torch_internals import lists_its_tensors
+from shoal.fsdp._torch_internals import lists_its_tensors, steps_as_known
 from shoal.fsdp._tree import tree_of
 from shoal.fsdp._unit import Unit, owner_of
 
@@ -54,7 +56,7 @@ def _check(optimizer: torch.optim.Optimizer) -> list[Unit]:
     units = []
     for parameter in _parameters_of(optimizer):
         if managed := managed_of(parameter):
-            if parameter is managed.whole:
+            if parameter is not managed.sharded and (parameter is managed.whole or not isinstance(parameter, DTensor)):
                 raise RuntimeError(
                     f"shoal: the optimizer holds the unsharded {managed.names[0]}, so it would train nothing. "
                     "Make the optimizer after fully_shard, while the model is not unsharded."
@@ -62,6 +64,9 @@ def _check(optimizer: torch.optim.Optimizer) -> list[Unit]:
             units.append(owner_of(managed))
     if units and type(optimizer) in _ELEMENTWISE and lists_its_tensors(type(optimizer)):
         vars(optimizer)["_init_group"] = functools.partial(_list_local_tensors, weakref.ref(optimizer))
+    for kind, step in ((torch.optim.Muon, muon), (torch.optim.Adafactor, adafactor)):
+        if units and isinstance(optimizer, kind) and steps_as_known(type(optimizer), kind):
+            vars(optimizer)["_init_group"] = functools.partial(step_shards, step, weakref.ref(optimizer))
     return list(dict.fromkeys(units))
 
 

@@ -10,6 +10,9 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from shoal.fsdp._placing import Placing
+from shoal.fsdp._wrappers import is_wrapper
+
 # A module's dictionary of parameters, and a key in it.
 Place = tuple[dict[str, Any], str]
 
@@ -32,17 +35,27 @@ class Managed:
     Without `use_orig_params` the model's own parameters have no `sharded`, and the flat ones no `whole`.
     """
 
-    def __init__(self, owner: object, name: str, whole: nn.Parameter | None, *, keeps_dtype: bool = False) -> None:
+    def __init__(
+        self, owner: object, name: str, whole: torch.Tensor | None, placing: Placing, *, keeps_dtype: bool = False
+    ) -> None:
         self.owner = owner
         self.names = [name]
         self.whole = whole
         self.keeps_dtype = keeps_dtype
-        self.shape = torch.Size() if whole is None else whole.shape
+        self.placing = placing
+        self.shape = placing.spec.shape
         self.sharded: DTensor | None = None
         self.slices: list[Slice] = []
         self.places: list[Place] = []
         if whole is not None:
             _registry[id(whole)] = self
+
+    def set_whole(self, whole: torch.Tensor) -> None:
+        """The one before it is still recognised, for as long as something else keeps it alive."""
+        if self.whole is not None:
+            weakref.finalize(self.whole, _registry.pop, id(self.whole), None)
+        _registry[id(whole)] = self
+        self.whole = whole
 
     def add_place(self, parameters: dict[str, Any], key: str) -> None:
         if (id(parameters), key) not in _registry:
@@ -114,6 +127,14 @@ def _has_dtensor(value: Any) -> bool:
     return isinstance(value, DTensor)
 
 
+def outside_units(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """`module` and the modules in it, with their prefixes, except those in a unit inside it."""
+    yield prefix, module
+    for name, inner in module._modules.items():
+        if inner is not None and "_shoal_unit" not in inner.__dict__:
+            yield from outside_units(inner, f"{prefix}{name}.")
+
+
 def keys_of(module: nn.Module) -> list[str]:
     """Of its own parameters. A TorchScript module keeps them in something that is not quite a dictionary."""
     return [key for key, _ in module._parameters.items()]
@@ -151,5 +172,6 @@ def all_shards() -> Iterator[tuple[Managed, DTensor]]:
 
 def is_dense(parameter: torch.Tensor) -> bool:
     """Whether the parameter is an ordinary array of numbers, which can be cut into rows."""
-    wrapper = type(parameter).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    return parameter.layout == torch.strided and not (wrapper or parameter.is_quantized or parameter.is_nested)
+    return parameter.layout == torch.strided and not (
+        is_wrapper(parameter) or parameter.is_quantized or parameter.is_nested
+    )

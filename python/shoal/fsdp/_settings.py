@@ -9,11 +9,9 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
-from torch.distributed.tensor import DTensor, Shard
 
 from shoal._C import fsdp as native
 from shoal.fsdp._mesh import Groups
-from shoal.fsdp._parameters import is_dense
 
 _BACKWARD_PREFETCH = {
     "pre": native.BackwardPrefetch.PRE,
@@ -35,6 +33,7 @@ class Settings:
     limit_all_gathers: bool
     use_orig_params: bool
     replicated: bool = False
+    dp_mesh_dims: Any = None
     reshard_after_forward: bool | int | None = None
     shard_placement_fn: Callable[[nn.Parameter], Any] | None = None
     forward_prefetch: bool = True
@@ -56,48 +55,15 @@ class Settings:
         }.items():
             if not isinstance(getattr(self, name), kinds):
                 raise TypeError(f"shoal: {name} must be a {kinds[0].__name__}, not {getattr(self, name)!r}")
-        if self.mesh.ndim > 2:
-            raise ValueError(
-                f"shoal: the mesh must have one dimension, or two for hybrid sharding, not {self.mesh.ndim}"
-            )
+        if self.dp_mesh_dims is not None and not hasattr(self.dp_mesh_dims, "shard_names"):
+            raise TypeError(f"shoal: dp_mesh_dims must be a DataParallelMeshDims, not {self.dp_mesh_dims!r}")
         if self.mesh.get_coordinate() is None:
             raise ValueError(f"shoal: rank {self.mesh.get_rank()} is not in the mesh {self.mesh}")
         if self.backward_prefetch not in _BACKWARD_PREFETCH:
             raise ValueError(f"shoal: backward_prefetch must be 'pre', 'post' or None, not {self.backward_prefetch!r}")
-        choice, size = self.reshard_after_forward, self.mesh.shape[-1]
-        divides = type(choice) is int and choice > 0 and size % choice == 0
-        if not (choice is None or isinstance(choice, bool) or divides):
-            raise ValueError(
-                f"shoal: reshard_after_forward must be None, a bool or a group size that divides {size}, not {choice!r}"
-            )
-
-    def shards(self, name: str, parameter: nn.Parameter) -> bool:
-        """Whether a parameter that no unit has yet is sharded or left as it is. Raises if neither is right."""
-        if parameter in self.ignored_params:
-            return False
-        if nn.parameter.is_lazy(parameter):
-            raise ValueError(f"shoal: parameter {name} has no shape yet. Run one forward before sharding.")
-        if isinstance(parameter, DTensor):
-            raise NotImplementedError(
-                f"shoal: parameter {name} is already a DTensor, from tensor parallelism or PyTorch's fully_shard. "
-                "Shoal cannot shard it further. Pass it in ignored_params, or use PyTorch's fully_shard for this model."
-            )
-        if not is_dense(parameter):
-            if not parameter.requires_grad:
-                return False
-            raise NotImplementedError(
-                f"shoal: parameter {name} is sparse or a tensor subclass, so it cannot be cut into rows. "
-                "Freeze it, or pass it in ignored_params and reduce its gradient yourself."
-            )
-        if parameter.requires_grad and getattr(parameter, "grad_dtype", parameter.dtype) != parameter.dtype:
-            raise NotImplementedError(f"shoal: parameter {name} sets grad_dtype. Use mp_policy.reduce_dtype instead.")
-        placement = self.shard_placement_fn(parameter) if self.shard_placement_fn else None
-        if placement is not None and not (type(placement) is Shard and placement.dim in (0, -parameter.dim())):
-            raise NotImplementedError(
-                f"shoal: shard_placement_fn returned {placement} for {name}, but Shoal shards only on dimension 0 of "
-                "the unit's mesh. Return None or Shard(0)."
-            )
-        return True
+        choice = self.reshard_after_forward
+        if not (choice is None or isinstance(choice, bool) or (type(choice) is int and choice > 0)):
+            raise ValueError(f"shoal: reshard_after_forward must be None, a bool or a group size, not {choice!r}")
 
     def keeps_dtype(self, name: str, parameter: nn.Parameter) -> bool:
         override = getattr(self.mp_policy, "param_dtype_override_fn", None)
@@ -118,14 +84,15 @@ class Settings:
     def offloads(self) -> bool:
         return isinstance(self.offload_policy, CPUOffloadPolicy)
 
-    def groups(self) -> Groups:
-        return Groups(self.mesh, replicated=self.replicated, reshard_size=self.reshard_size)
+    def groups(self, mesh: DeviceMesh, dims: Any) -> Groups:
+        return Groups(mesh, dims, replicated=self.replicated, reshard_size=self.reshard_size)
 
     def core(self, device: torch.device, parameters: Sequence[nn.Parameter]) -> native.UnitOptions:
         param_dtype, reduce_dtype = self.mp_policy.param_dtype, self.mp_policy.reduce_dtype
         dtypes = [parameter.dtype for parameter in parameters if parameter.is_floating_point()]
-        if reduce_dtype is None and param_dtype is not None and dtypes and _REDUCES_IN_ORIGINAL_DTYPE:
-            reduce_dtype = reduce(torch.promote_types, dtypes)
+        wanted = [each.grad_dtype or each.dtype for each in parameters if each.is_floating_point()]
+        if reduce_dtype is None and (wanted != dtypes or (param_dtype and dtypes and _REDUCES_IN_ORIGINAL_DTYPE)):
+            reduce_dtype = reduce(torch.promote_types, wanted)
         options = native.UnitOptions(device, param_dtype, reduce_dtype)
         choice = self.reshard_after_forward
         options.reshard_after_forward = choice if isinstance(choice, bool) else None

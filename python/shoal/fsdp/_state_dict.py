@@ -7,10 +7,13 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shoal.fsdp._checkpointing import state_dict_name
+from shoal.fsdp._dtensors import make_dtensor
+from shoal.fsdp._encodings import cut_shard
 from shoal.fsdp._parameters import Managed
 from shoal.fsdp._tree import tree_of
 from shoal.fsdp._uninitialised import unwatch
 from shoal.fsdp._unit import Unit, owner_of, unit_of
+from shoal.fsdp._wrappers import is_wrapper
 
 
 def register_hooks(module: nn.Module) -> None:
@@ -46,7 +49,8 @@ def _after_saving(module: nn.Module, state: dict[str, Any], prefix: str, _metada
         unwatch(state.get(prefix + state_dict_name(name)))
         if managed.sharded is None and not owner.summoned:
             if managed not in cut:
-                cut.update(zip(owner.parameters, map(owner.groups.cut, owner.core.gather_whole()), strict=True))
+                pairs = zip(owner.parameters, owner.core.gather_whole(), strict=True)
+                cut.update((each, each.placing.cut(whole)) for each, whole in pairs)
             state[prefix + state_dict_name(name)] = cut[managed]
 
 
@@ -62,13 +66,19 @@ def _before_loading(module: nn.Module, state: dict[str, Any], prefix: str, _meta
         if managed.sharded is not None:
             value = state.get(key)
             if isinstance(value, torch.Tensor) and not isinstance(value, DTensor) and value.shape == managed.shape:
-                state[key] = owner_of(managed).groups.cut(value)
+                state[key] = _cut(managed, value)
         elif key not in state:
             missing.append(key)
         elif not isinstance(value := state.pop(key), torch.Tensor) or value.shape != managed.shape:
             errors.append(f"{key} must be a tensor of shape {tuple(managed.shape)}")
         elif not _load_into_flat_shard(managed, value.full_tensor() if isinstance(value, DTensor) else value):
             errors.append(f"{key} is on the meta device. Call to_empty() before loading flat shards.")
+
+
+def _cut(managed: Managed, full: torch.Tensor) -> DTensor:
+    if not is_wrapper(full):
+        return managed.placing.cut(full)
+    return make_dtensor(cut_shard(full, managed.placing, is_full=True), managed.placing.spec)
 
 
 def _load_into_flat_shard(managed: Managed, whole: torch.Tensor) -> bool:

@@ -5,7 +5,12 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
+from shoal.fsdp._dtensors import local_of, make_dtensor
+from shoal.fsdp._parameters import Managed, is_dense
+from shoal.fsdp._tree import tree_of
+from shoal.fsdp._uninitialised import as_unfilled
 from shoal.fsdp._unit import Unit, unit_of, units_in
 
 
@@ -26,19 +31,42 @@ def summon_full_params(module: nn.Module, *, recurse: bool = True, writeback: bo
 
 
 @contextmanager
-def summon(units: Iterable[Unit], *, writeback: bool) -> Iterator[None]:
+def summon(units: Iterable[Unit], *, writeback: bool, initialising: bool = False) -> Iterator[None]:
+    """With `initialising`, a parameter that tensor parallelism has cut takes random fills as a whole one would."""
+    units = list(dict.fromkeys(each for named in units for each in (named, *named.lenders)))
+    if writeback and not initialising:
+        _refuse_shared_memory(units)
     with ExitStack() as stack:
-        for unit in dict.fromkeys(each for named in units for each in (named, *named.lenders)):
-            if not unit.summoned:
-                stack.enter_context(_summon_one(unit, writeback))
+        for unit in units:
+            if unit.summoned or (unit.payloads and initialising):
+                continue
+            stack.enter_context(
+                _show_subclasses(unit, writeback) if unit.payloads else _show(unit, writeback, initialising)
+            )
         yield
 
 
+def _refuse_shared_memory(units: list[Unit]) -> None:
+    """The copies of two such parameters would be independent, and the last one to be written back would win."""
+    owners: dict[tuple[int, int], Managed] = {}
+    for unit in units:
+        unit.settle()
+    for unit in (each for tree in dict.fromkeys(map(tree_of, units)) for each in tree.units):
+        for shard, local in zip(unit.shards, map(local_of, unit.dtensors), strict=True):
+            if not is_dense(local) or local.is_meta or not local.numel():
+                continue
+            other = owners.setdefault((local.untyped_storage()._cdata, int(local.storage_offset())), shard)
+            if other is not shard and (unit in units or other.owner in units):
+                raise RuntimeError(
+                    f"shoal: parameters {other.names[0]} and {shard.names[0]} share their memory, so whole copies of "
+                    "them cannot be written back. Give one a clone, or summon them with writeback=False."
+                )
+
+
 @contextmanager
-def _summon_one(unit: Unit, writeback: bool) -> Iterator[None]:
-    unit.settle()
+def _in_places(unit: Unit, copies: list[torch.Tensor]) -> Iterator[list[torch.Tensor | None]]:
+    """Once the scope has ended without an exception, the list has what each parameter's places held."""
     places = {managed: managed.held_places() for managed in unit.managed()}
-    copies = [nn.Parameter(copy, copy.requires_grad) for copy in unit.core.summon()]
     values: list[torch.Tensor | None] = []
     unit.summoned = True
     try:
@@ -46,7 +74,7 @@ def _summon_one(unit: Unit, writeback: bool) -> Iterator[None]:
         for managed, value in shown.items():
             for parameters, key in places[managed]:
                 parameters[key] = value
-        yield
+        yield values
         for managed, copy in zip(unit.parameters, copies, strict=True):
             held = [parameters.get(key) for parameters, key in places[managed]]
             values.append(next((value for value in held if value is not copy), copy))
@@ -55,4 +83,50 @@ def _summon_one(unit: Unit, writeback: bool) -> Iterator[None]:
         for managed, held_places in places.items():
             for parameters, key in held_places:
                 parameters[key] = managed.sharded
-        unit.core.dismiss(values, writeback)
+
+
+@contextmanager
+def _show(unit: Unit, writeback: bool, initialising: bool) -> Iterator[None]:
+    unit.settle()
+    copies: list[torch.Tensor] = []
+    for managed, plain in zip(unit.parameters, unit.core.summon(), strict=True):
+        outer = managed.placing.outer if initialising or managed.placing.wrapped else None
+        copies.append(
+            nn.Parameter(plain if outer is None else make_dtensor(plain.detach(), outer), plain.requires_grad)
+        )
+        if outer is not None and initialising:
+            as_unfilled(copies[-1])
+    values: list[torch.Tensor | None] = []
+    try:
+        with _in_places(unit, copies) as values:
+            yield
+    finally:
+        unit.core.dismiss([_unwrapped(each) if isinstance(each, DTensor) else each for each in values], writeback)
+
+
+def _unwrapped(copy: DTensor) -> torch.Tensor:
+    """With all that the engine reads from a copy."""
+    plain = local_of(copy).detach().requires_grad_(copy.requires_grad)
+    if copy.is_leaf and copy.grad is not None:
+        plain.grad = torch.zeros_like(plain)
+    if copy._version:
+        torch.autograd.graph.increment_version(plain)
+    return plain
+
+
+@contextmanager
+def _show_subclasses(unit: Unit, writeback: bool) -> Iterator[None]:
+    """There is no way back from a decoded parameter to its shards."""
+    assert unit.payloads is not None
+    tree_of(unit).start()
+    unit.settle()
+    copies = unit.payloads.copies()
+    versions = [copy._version for copy in copies]
+    with _in_places(unit, copies) as values:
+        yield
+    for managed, copy, version, value in zip(unit.parameters, copies, versions, values, strict=True):
+        if writeback and (value is not copy or copy._version != version):
+            raise RuntimeError(
+                f"shoal: parameter {managed.names[0]} is a tensor subclass, and a change to its summoned copy cannot "
+                "be written back. Use load_state_dict."
+            )

@@ -18,20 +18,35 @@ NEEDED = {
     "torch._C:_functorch.is_functorch_wrapped_tensor": (),
     "torch.amp:GradScaler._unscale_grads_": ("self", "optimizer", "inv_scale", "found_inf", "allow_fp16"),
     "torch.autograd:_engine_run_backward": ("t_outputs", "args"),
+    "torch.autograd:_unsafe_preserve_version_counter": (),
+    "torch.distributed._composable.contract:STATE_KEY": (),
+    "torch.distributed.device_mesh:DeviceMesh._concatenate": (),
     "torch.distributed.device_mesh:DeviceMesh._flatten": ("self",),
     "torch.distributed.tensor._dtensor_spec:DTensorSpec": ("mesh", "placements", "tensor_meta"),
     "torch.distributed.tensor._dtensor_spec:TensorMeta": ("shape", "stride", "dtype"),
+    "torch.distributed.tensor.placement_types:_StridedShard": (),
     "torch.distributed.tensor:DTensor._local_tensor": (),
     "torch.distributed.tensor:DTensor._spec": (),
+    "torch.nn.utils.clip_grad:_clip_grads_with_norm_": ("parameters", "max_norm", "total_norm"),
+    "torch.nn.utils.clip_grad:_get_total_norm": ("tensors", "norm_type"),
     "torch.nn:Module._apply": ("self", "fn", "recurse"),
     "torch.nn:Module._register_state_dict_hook": ("self", "hook"),
     "torch.utils._pytree:tree_leaves": ("tree",),
     "torch.utils._pytree:tree_map": ("func", "tree"),
     "torch:Tensor._backward_hooks": (),
+    "torch:UntypedStorage._cdata": (),
     "torch:Tensor._post_accumulate_grad_hooks": (),
 }
 _MODULE_DICTIONARIES = ("_parameters", "_buffers", "_modules", "_forward_pre_hooks")
 _ADAM_LISTS = ("params_with_grad", "grads", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs", "state_steps")
+_MUON_FUNCTIONS = {
+    "torch.optim._muon:_adjust_lr": ("lr", "adjust_lr_fn", "param_shape"),
+    "torch.optim._muon:_zeropower_via_newtonschulz": ("grad", "ns_coefficients", "ns_steps", "eps"),
+}
+_SETTINGS = {
+    "Muon": {"lr", "weight_decay", "momentum", "nesterov", "ns_coefficients", "eps", "ns_steps", "adjust_lr_fn"},
+    "Adafactor": {"lr", "beta2_decay", "eps", "d", "weight_decay", "foreach", "maximize"},
+}
 
 
 def _find(path: str) -> Any:
@@ -62,6 +77,16 @@ def lists_its_tensors(kind: type[torch.optim.Optimizer]) -> bool:
     """Whether the step of Adam or AdamW gets all its tensors from `_init_group`, in the lists that Shoal knows."""
     method = getattr(kind, "_init_group", None)
     return method is not None and _arguments(method) == ("self", "group", *_ADAM_LISTS)
+
+
+def steps_as_known(kind: type[torch.optim.Optimizer], stock: Any) -> bool:
+    """Whether `kind`, which derives from Muon or Adafactor, has their `_init_group` and no setting that is new."""
+    functions = _MUON_FUNCTIONS.items() if stock is torch.optim.Muon else ()
+    return (
+        getattr(kind, "_init_group", None) is getattr(stock, "_init_group", stock)
+        and set(_arguments(stock)) == {"params", *_SETTINGS[stock.__name__]}
+        and all((found := _find(path)) and _arguments(found) == arguments for path, arguments in functions)
+    )
 
 
 if _missing := list(_changed()):

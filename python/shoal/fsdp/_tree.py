@@ -18,7 +18,7 @@ class Tree:
     """`top`, and every unit that it contains or shares a parameter with. Their earlier trees end."""
 
     def __init__(self, top: Unit) -> None:
-        earlier = list(dict.fromkeys(tree_of(unit) for unit in (*top.children, *top.lenders)))
+        earlier = list(dict.fromkeys(tree_of(unit) for unit in (*top.children, *top.lenders, *top.companions)))
         self.units: list[Unit] = [top, *(unit for tree in earlier for unit in tree.units)]
         self.core: native.Root | None = None
         # The same as `core`, unless something must be checked before the next pass.
@@ -38,7 +38,9 @@ class Tree:
                 self._name_units()
             with torch.inference_mode(False):
                 self.uninitialised.finish(self.named_modules(), self.units)
-            self.core = self.ready = self.core or native.Root([unit.core for unit in self.units])
+                for unit in self.units:
+                    unit.start_companions()
+            self.core = self.ready = self.core or native.Root([core for unit in self.units for core in unit.cores()])
         return self.ready
 
     def lend(self) -> None:
@@ -58,7 +60,7 @@ class Tree:
             self.lent.pop().loan.recall()
 
     def named_modules(self) -> Iterator[tuple[str, nn.Module]]:
-        inner = {child for unit in self.units for child in unit.children}
+        inner = {child for unit in self.units for child in (*unit.children, *unit.companions)}
         tops = [module for unit in self.units if unit not in inner for module in unit.modules]
         for index, top in enumerate(tops):
             yield from top.named_modules(prefix=str(index) if len(tops) > 1 else "", remove_duplicate=False)

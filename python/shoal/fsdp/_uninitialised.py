@@ -14,10 +14,12 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shoal._C import fsdp as native
-from shoal.fsdp._mesh import all_reduce_max, local_of, own_rows
+from shoal.fsdp._dtensors import local_of, region_of, take_region
+from shoal.fsdp._mesh import all_reduce_max, device_of
 from shoal.fsdp._parameters import Managed, managed_of, tensors_of
 from shoal.fsdp._subclasses import ALIASES, as_plain_dtensors, name_of
 from shoal.fsdp._unit import Unit
+from shoal.fsdp._wrappers import inner_tensors, is_wrapper
 
 _RANDOM_FILLS = {
     *("bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_", "normal_", "random_", "uniform_"),
@@ -30,6 +32,9 @@ def _values(tensor: torch.Tensor) -> list[torch.Tensor]:
     local, managed = local_of(tensor).detach(), managed_of(tensor)
     if local.is_meta:
         return []
+    if is_wrapper(local):
+        plain = [each for each in inner_tensors(local).values() if not (is_wrapper(each) or each.is_meta)]
+        return [each for each in plain if each.shape == local.shape]
     if managed is None or managed.whole is not None:
         return [local]
     return [local[part.offset : part.offset + part.length] for part in managed.slices]
@@ -126,7 +131,9 @@ class Uninitialised:
             if self._has(module, key, tensor)
         }
         flags = torch.tensor([self.is_unfilled(*place) for place in suspects.values()], dtype=torch.int32, device="cpu")
-        all_reduce_max(flags, units[0].groups.mesh, "look for tensors without values")
+        meshes = (each.device_mesh for unit in units for each in unit.dtensors)
+        for mesh in dict.fromkeys([units[0].groups.mesh, *meshes]):
+            all_reduce_max(flags, mesh, "look for tensors without values")
         if flags.any():
             raise never_initialised([name for name, flag in zip(suspects, flags.tolist(), strict=True) if flag])
         self.stop_watching()
@@ -136,16 +143,35 @@ class Uninitialised:
 
     def _agree_on_values(self, unit: Unit) -> None:
         if not (self._shards.isdisjoint(unit.shards) or unit.summoned):
+            for shard, dtensor in zip(unit.shards, unit.dtensors, strict=True):
+                if shard.placing.outer is not None or unit.payloads:
+                    _agree_where_replicated(dtensor)
             unit.core.agree_on_values()
-        for _, module in unit.own_modules():
+        for _, module in unit.own_modules() if unit.leads else ():
             for key, buffer in module._buffers.items():
                 drawn = (module, key) in self._others and module not in self._loaded
                 if drawn and type(buffer) is torch.Tensor and buffer.device == unit.groups.device:
                     unit.groups.core().broadcast_from_first(buffer.detach())
 
 
+def _agree_where_replicated(shard: DTensor) -> None:
+    """For the dimensions of a mesh, and the values, that the engine does not know of."""
+    mesh = shard.device_mesh
+    device = device_of(mesh)
+    for index, placement in enumerate(shard.placements):
+        for values in inner_tensors(shard._local_tensor).values() if placement.is_replicate() else ():
+            moved = values.detach().to(device)
+            native.Mesh(device, mesh.get_group(index), None, None).broadcast_from_first(moved)
+            values.detach().copy_(moved)
+
+
+def as_unfilled(tensor: torch.Tensor) -> None:
+    """Has initialisers act on a DTensor as they would on the whole tensor."""
+    tensor.__class__ = _Unfilled
+
+
 def _keep_own_rows(whole: torch.Tensor, sharded: DTensor) -> None:
-    sharded._local_tensor.detach().copy_(own_rows(whole, sharded._spec))
+    sharded._local_tensor.detach().copy_(take_region(whole, region_of(sharded._spec)))
 
 
 class _Unfilled(DTensor):

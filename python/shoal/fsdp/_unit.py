@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -14,10 +14,15 @@ from shoal._C import fsdp as native
 from shoal.fsdp._assignments import give_data
 from shoal.fsdp._census import Census
 from shoal.fsdp._collectives import Collective
+from shoal.fsdp._division import Entry, Share
+from shoal.fsdp._dtensors import local_of, make_dtensor
+from shoal.fsdp._encodings import cut_shard
 from shoal.fsdp._loans import Loan
-from shoal.fsdp._mesh import make_dtensor
-from shoal.fsdp._parameters import Managed, Slice, keys_of, managed_at
+from shoal.fsdp._parameters import Managed, Slice, keys_of, managed_at, outside_units
+from shoal.fsdp._payloads import Payloads
+from shoal.fsdp._placing import plain_placing
 from shoal.fsdp._settings import Settings
+from shoal.fsdp._wrappers import inner_tensors, is_wrapper
 
 _numbers = itertools.count()
 
@@ -27,36 +32,39 @@ def unit_of(module: nn.Module) -> Unit | None:
 
 
 def units_in(module: nn.Module) -> list[Unit]:
-    return list(dict.fromkeys(unit for inner in module.modules() if (unit := unit_of(inner))))
+    leaders = dict.fromkeys(unit for inner in module.modules() if (unit := unit_of(inner)))
+    return [unit for leader in leaders for unit in (leader, *leader.companions)]
 
 
 def owner_of(managed: Managed) -> Unit:
     return cast(Unit, managed.owner)
 
 
-def outside_units(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """`module` and the modules in it, with their prefixes, except those in a unit inside it."""
-    yield prefix, module
-    for name, inner in module._modules.items():
-        if inner is not None and not unit_of(inner):
-            yield from outside_units(inner, f"{prefix}{name}.")
-
-
-class Template(NamedTuple):
-    """For the copy of a unit: what to shard, with whether each keeps its dtype, and the flat shard that it lies in."""
-
-    options: native.UnitOptions
-    parameters: dict[nn.Parameter, tuple[bool, int | None]]
-
-
 class Unit:
-    """Making one is a collective, and shards the parameters of `modules` that no unit has yet."""
+    """Making one is a collective, and shards the parameters of `share`.
 
-    def __init__(self, modules: Sequence[nn.Module], settings: Settings, template: Template | None = None) -> None:
+    The modules of one call of `fully_shard` may need several, one for each mesh and one for tensor subclasses. They
+    are made in a row, each with the earlier ones as its `siblings`. The last `leads`, and the others are then its
+    companions. `options` are given for the copy of a unit.
+    """
+
+    def __init__(
+        self,
+        modules: Sequence[nn.Module],
+        settings: Settings,
+        share: Share,
+        siblings: Sequence[Unit],
+        *,
+        leads: bool,
+        options: native.UnitOptions | None = None,
+    ) -> None:
         self.modules, self.settings, self.number = list(modules), settings, next(_numbers)
         self.name = "+".join(type(module).__name__ for module in modules)
         self._prefixes = [""] * len(modules)
-        self.groups = settings.groups()
+        self.groups, self.leads = share.groups, leads
+        self.companions = list(siblings) if leads else []
+        self.entries: dict[Managed, Entry] = {}
+        self.payloads: Payloads | None = None
         self.parameters: list[Managed] = []
         self.shards: list[Managed] = []
         self.lenders: list[Unit] = []
@@ -76,24 +84,22 @@ class Unit:
         self.census: Census | None = None
 
         inner = list(dict.fromkeys(module for _, module in self.own_modules()))
-        self.children = list(dict.fromkeys(unit for each in inner for sub in each.children() if (unit := unit_of(sub))))
-        found = self._find_parameters(template)
-        self._make_core(inner, template)
-        self._make_shards()
-        for managed, parameters, key in found:
-            managed.add_place(parameters, key)
+        below = (unit for each in inner for sub in each.children() if leads and (unit := unit_of(sub)))
+        self.children = list(dict.fromkeys(below))
+        found = self._find_parameters(share, siblings)
+        self.options = options or self._choose_options(inner, list(share.entries))
+        self._make_core(siblings, [module for _, module, _ in found], [managed for managed, _, _ in found])
+        for managed, module, key in found:
+            managed.add_place(module._parameters, key)
         for unit in (self, *self.lenders):
             unit.list_places()
-        for child in self.children:
-            self.core.contain(child.core)
-        for lender in self.lenders:
-            self.core.borrow(lender.core)
-        if template is None:
+        self._link_cores()
+        if leads and options is None:
             self._prepare_modules(inner)
-        users = [each for each in inner if any(any(self.held_by(sub)) for _, sub in outside_units(each))]
+        users = [each for each in inner if leads and any(any(self.held_by(sub)) for _, sub in outside_units(each))]
         self.loan = Loan(
             [unit.core for unit in (self, *self.lenders)],
-            list(dict.fromkeys(managed for managed, _, _ in found)),
+            list(dict.fromkeys(managed for managed, _, _ in found if leads)),
             [module for module in users if module not in self.modules],
         )
 
@@ -106,73 +112,140 @@ class Unit:
     def held_by(module: nn.Module) -> Iterator[tuple[str, Managed]]:
         return ((key, each) for key in keys_of(module) if (each := managed_at(module._parameters, key)))
 
-    def _find_parameters(self, template: Template | None) -> list[tuple[Managed, dict[str, Any], str]]:
+    def _find_parameters(self, share: Share, siblings: Sequence[Unit]) -> list[tuple[Managed, nn.Module, str]]:
         # Nothing is registered until every parameter has been accepted.
         accepted = []
         for top, prefix, module in ((each, *entry) for each in self.modules for entry in outside_units(each)):
             for key, parameter in module._parameters.items():
-                keeps_dtype = False
-                if managed := managed_at(module._parameters, key):
-                    owner = owner_of(managed)
-                    if any(top is each for outer in owner.modules for each in outer.modules()):
-                        raise ValueError(f"shoal: shard {self.name} before {owner.name}, which contains it")
-                elif parameter is None:
-                    continue
-                elif template is not None and parameter in template.parameters:
-                    keeps_dtype = template.parameters[parameter][0]
-                elif template is None and self.settings.shards(prefix + key, parameter):
-                    keeps_dtype = self.settings.keeps_dtype(prefix + key, parameter)
-                else:
-                    if parameter in self.settings.ignored_params:
-                        self.ignored_places.add((module, key))
-                    continue
-                accepted.append((top, prefix + key, module._parameters, key, keeps_dtype))
+                managed = managed_at(module._parameters, key)
+                owner = owner_of(managed) if managed else None
+                if owner and owner not in siblings and any(top in outer.modules() for outer in owner.modules):
+                    raise ValueError(f"shoal: shard {self.name} before {owner.name}, which contains it")
+                if (managed and self.leads) or parameter in share.entries:
+                    accepted.append((top, prefix + key, module, key))
+                elif parameter in self.settings.ignored_params:
+                    self.ignored_places.add((module, key))
 
         found = []
-        for top, name, parameters, key, keeps_dtype in accepted:
-            managed = managed_at(parameters, key)
+        for top, name, module, key in accepted:
+            managed = managed_at(module._parameters, key)
             if managed is None:
                 unique = name if len(self.modules) == 1 else f"{self.modules.index(top)}.{name}"
-                managed = Managed(self, unique, parameters[key], keeps_dtype=keeps_dtype)
+                entry = share.entries[parameter := module._parameters[key]]
+                managed = Managed(self, unique, parameter, entry.placing, keeps_dtype=entry.keeps_dtype)
                 self.parameters.append(managed)
+                self.entries[managed] = entry
             elif managed.owner not in (self, *self.lenders):
                 self.lenders.append(owner_of(managed))
             self.named[top][name] = managed
-            found.append((managed, parameters, key))
+            found.append((managed, module, key))
         return found
 
-    def _make_core(self, inner: list[nn.Module], template: Template | None) -> None:
-        wholes = {managed: managed.whole for managed in self.parameters if managed.whole is not None}
-        if template is None:
-            self.options = self.settings.core(self.groups.device, list(wholes.values()))
-            self.options.writes_weights = self.settings.writes_weights or any(
-                isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None for module in inner
-            )
-        else:
-            self.options = template.options
-        described = [
-            (managed.names[0], whole, managed.keeps_dtype, template.parameters[whole][1] if template else None)
-            for managed, whole in wholes.items()
-        ]
-        self.core = native.Unit(self, self.name, described, self.groups.core(), self.options)
+    def _choose_options(self, inner: list[nn.Module], parameters: list[nn.Parameter]) -> native.UnitOptions:
+        options = self.settings.core(self.groups.device, parameters)
+        renorms = any(isinstance(each, (nn.Embedding, nn.EmbeddingBag)) and each.max_norm is not None for each in inner)
+        has_values = not any(entry.encoding for entry in self.entries.values())
+        options.writes_weights = has_values and (self.settings.writes_weights or renorms)
+        return options
 
-    def _make_shards(self) -> None:
+    def _make_core(self, siblings: Sequence[Unit], holders: list[nn.Module], held: list[Managed]) -> None:
+        originals = [cast(torch.Tensor, managed.whole) for managed in self.parameters]
+        described = [self._describe(managed, entry) for managed, entry in self.entries.items()]
+        sibling = siblings[0].core if siblings else None
+        self.core = native.Unit(self, self.name, described, self.groups.core(), self.options, sibling)
+        for index, (managed, entry) in enumerate(self.entries.items()):
+            if entry.placing.wrapped and not entry.encoding:
+                self.core.set_wrapper(index, managed.whole)
+        self.rewrap()
+        self._make_shards(dict(zip(self.parameters, originals, strict=True)))
+        encoded = [
+            (each, entry.encoding, holders[held.index(each)]) for each, entry in self.entries.items() if entry.encoding
+        ]
+        self.payloads = Payloads(encoded, self.groups, self.settings.mp_policy) if encoded else None
+
+    @staticmethod
+    def _describe(managed: Managed, entry: Entry) -> native.Parameter:
+        """Finds the plain tensor that the engine takes over."""
+        original, placing = cast(Any, managed.whole), entry.placing
+        plain = original
+        if entry.encoding:
+            plain = torch.empty(placing.whole_shape, dtype=original.dtype, device="meta")
+            managed.set_whole(plain.requires_grad_(original.requires_grad))
+        elif placing.wrapped:
+            plain = original._local_tensor = original._local_tensor.detach().requires_grad_(original.requires_grad)
+        return native.Parameter(
+            managed.names[0],
+            plain,
+            keep_dtype=entry.keeps_dtype,
+            flat_shard=entry.flat_shard,
+            dim=placing.dim,
+            adapts_gradient=placing.outer is not None,
+            has_values=entry.encoding is None,
+        )
+
+    def _make_shards(self, originals: dict[Managed, torch.Tensor]) -> None:
         by_name = {managed.names[0]: managed for managed in self.parameters}
         for index, (local, described) in enumerate(self.core.shards()):
             slices = [Slice(by_name[name], *extent) for name, *extent in described]
-            first = slices[0].parameter
-            assert first.whole is not None
-            shard = first
+            shard = slices[0].parameter
+            original, attributes = originals[shard], {}
             if not self.settings.use_orig_params:
-                shard = Managed(self, f"_flat_param_{index}", None)
-                shard.shape = torch.Size([self.core.flat_numel(index)])
+                placing = plain_placing(self.groups, torch.Size([self.core.flat_numel(index)]), local.dtype)
+                shard = Managed(self, f"_flat_param_{index}", None, placing)
                 shard.add_place(self.modules[0]._parameters, shard.names[0])
-            sharded = make_dtensor(local, self.groups.spec(shard.shape, local.dtype))
-            sharded.requires_grad_(first.whole.requires_grad)
-            sharded.__dict__.update(first.whole.__dict__ if shard is first else {}, _is_param=True)
+            elif original is shard.whole:
+                attributes = original.__dict__
+            is_encoded = is_wrapper(local_of(original))
+            sharded = make_dtensor(self._cut_subclass(shard, original) if is_encoded else local, shard.placing.spec)
+            sharded.requires_grad_(original.requires_grad)
+            if original.requires_grad and original.grad_dtype not in (original.dtype, local.dtype):
+                sharded.grad_dtype = original.grad_dtype
+            sharded.__dict__.update(attributes, _is_param=True)
             shard.set_sharded(sharded)
             shard.slices = slices
             self.shards.append(shard)
+
+    def _cut_subclass(self, managed: Managed, original: torch.Tensor) -> torch.Tensor:
+        whole = local_of(original)
+        if whole.is_meta:
+            return cut_shard(whole, managed.placing)
+        whole = whole.detach().to(self.groups.device)
+        for inner in inner_tensors(whole).values():
+            if not is_wrapper(inner):
+                self.groups.core().broadcast_from_first(inner.detach())
+        shard = cut_shard(whole, managed.placing)
+        return shard.to("cpu") if self.settings.offloads else shard
+
+    def _link_cores(self) -> None:
+        for child in self.children:
+            self.core.contain(child.core)
+        for companion in self.companions:
+            self.core.accompany(companion.core)
+        for lender in self.lenders:
+            if lender not in self.companions:
+                self.core.borrow(lender.core)
+
+    def start_companions(self) -> None:
+        """A collective, before the first pass. Tensor subclasses get their whole parameters."""
+        for unit in self.companions:
+            if unit.payloads is not None and unit.payloads.core is None:
+                unit.settle()
+                for index, whole in enumerate(unit.payloads.start(self.core, self.name, unit.options)):
+                    unit.core.set_wrapper(index, whole)
+                    unit.parameters[index].set_whole(whole)
+                unit.list_places()
+                self.core.accompany(unit.payloads.core)
+
+    def cores(self) -> list[native.Unit]:
+        return [self.core, *([self.payloads.core] if self.payloads and self.payloads.core else [])]
+
+    def rewrap(self) -> None:
+        """Gives each whole DTensor the dtype and the device of the tensor inside it."""
+        for managed, entry in self.entries.items():
+            if isinstance(whole := managed.whole, DTensor) and not entry.encoding:
+                fresh: Any = entry.placing.wrap(whole._local_tensor)
+                native.repoint(whole, fresh)
+                whole._spec = fresh._spec
 
     def _prepare_modules(self, inner: list[nn.Module]) -> None:
         mesh, dtype, moved = self.groups.core(), self.settings.buffer_dtype, {}
@@ -218,7 +291,7 @@ class Unit:
     def recount(self) -> None:
         places = {(id(module._parameters), key) for module, key in self.ignored_places}
         self.census = Census(
-            self.own_modules(),
+            self.own_modules() if self.leads else (),
             lambda parameters, key: (id(parameters), key) in places or parameters[key] in self.settings.ignored_params,
         )
 
@@ -240,12 +313,18 @@ class Unit:
         device, held = "cpu" if self.settings.offloads else self.groups.device, []
         for shard, dtensor in zip(self.shards, self.dtensors, strict=True):
             if dtensor.is_meta:
-                real = make_dtensor(torch.zeros_like(dtensor._local_tensor, device=device), dtensor._spec)
-                give_data(dtensor, real)
+                allocate = torch.empty_like if self.payloads else torch.zeros_like
+                give_data(dtensor, make_dtensor(allocate(dtensor._local_tensor, device=device), dtensor._spec))
                 held += [shard, *(part.parameter for part in shard.slices)]
         return held
 
+    def require_one_mesh(self, method: str) -> None:
+        own = self.groups.shard, self.groups.replicas
+        if any((unit.groups.shard, unit.groups.replicas) != own for unit in self.companions):
+            raise ValueError(f"shoal: {method} serves one mesh, and the parameters of {self.name} lie on several")
+
     def set_custom(self, kind: str, comm: Any) -> None:
+        self.require_one_mesh(f"set_custom_{kind}")
         if (self.groups.replicas if kind == "all_reduce" else self.groups.shard) is None:
             raise ValueError(f"shoal: set_custom_{kind} has nothing to replace, because {self.name} runs no {kind}")
         collective = None if comm is None else Collective(kind, comm, self.groups, self.collectives)
@@ -253,12 +332,16 @@ class Unit:
         self.collectives[kind] = collective
 
     def set_all_reduce_hook(self, hook: Callable[[torch.Tensor], None]) -> None:
+        self.require_one_mesh("set_all_reduce_hook")
         self.all_reduce_hook = hook
         self.core.controls.set_all_reduce_hook(self)
 
     def set_prefetch(self, direction: str, following: list[Unit]) -> None:
         getattr(self.core, f"set_{direction}_prefetch")([unit.core for unit in following])
         self.prefetches[direction] = following
+
+    def unwrap_whole_gradient(self, index: int, gradient: torch.Tensor) -> torch.Tensor:
+        return self.parameters[index].placing.unwrap_gradient(gradient)
 
     def wrap_gradient(self, index: int, local: torch.Tensor) -> DTensor:
         return make_dtensor(local, self.dtensors[index]._spec)

@@ -16,12 +16,6 @@
 namespace shoal::fsdp {
 namespace {
 
-/// Gradients that the ranks of one group hold between them.
-struct SpreadGradients {
-  std::optional<Group> group;
-  std::vector<at::Tensor> locals;
-};
-
 at::Tensor local_norm(std::span<const at::Tensor> tensors, double norm_type, c10::Device device) {
   std::vector<at::Tensor> norms{at::zeros({}, at::TensorOptions(device).dtype(c10::kDouble))};
   for (const at::Tensor& tensor : tensors) {
@@ -34,16 +28,31 @@ at::Tensor local_norm(std::span<const at::Tensor> tensors, double norm_type, c10
 
 }  // namespace
 
-at::Tensor gradient_norm(std::span<UnitState* const> units, std::span<const at::Tensor> others, double norm_type,
+at::Tensor gradient_norm(std::span<const SpreadGradients> sets, double norm_type, c10::Device device,
                          Collectives& collectives) {
   if (!(norm_type > 0)) throw std::invalid_argument(c10::str("The norm's type must be positive, not ", norm_type, "."));
-  std::vector<SpreadGradients> sets{{std::nullopt, {others.begin(), others.end()}}};
+  // A norm of norms is the norm of the whole. Gathering them, unlike a maximum, keeps NaN on every backend.
+  std::vector<at::Tensor> norms;
+  for (const auto& [groups, locals] : sets) {
+    norms.push_back(local_norm(locals, norm_type, device));
+    for (const Group& group : groups) {
+      const at::Tensor all = at::empty({group.size() * norms.back().numel()}, norms.back().options());
+      collectives.wait(collectives.all_gather(group, "find the norm of the gradients", {all}, {norms.back()}));
+      norms.back() = all;
+    }
+  }
+  return at::linalg_vector_norm(at::cat(norms), norm_type);
+}
+
+at::Tensor gradient_norm(std::span<UnitState* const> units, std::span<const at::Tensor> others, double norm_type,
+                         Collectives& collectives) {
+  std::vector<SpreadGradients> sets{{{}, {others.begin(), others.end()}}};
   for (UnitState* unit : units) {
     const std::optional<Group>& group = unit->mesh.shard;
     auto set = std::ranges::find_if(sets, [&](const SpreadGradients& candidate) {
-      return candidate.group && group ? candidate.group->backend() == group->backend() : !candidate.group && !group;
+      return candidate.groups.empty() ? !group : group && candidate.groups[0].backend() == group->backend();
     });
-    if (set == sets.end()) set = sets.insert(set, {group});
+    if (set == sets.end() && group) set = sets.insert(set, {{*group}});
     std::vector<Shard>& shards = unit->store.shards();
     unit->adapter->refresh(shards);
     for (std::size_t piece = 0; piece < shards.size(); ++piece) {
@@ -54,17 +63,7 @@ at::Tensor gradient_norm(std::span<UnitState* const> units, std::span<const at::
     }
     unit->adapter->rest(shards);
   }
-
-  // A norm of norms is the norm of the whole. Gathering them, unlike a maximum, keeps NaN on every backend.
-  std::vector<at::Tensor> norms;
-  for (const auto& [group, locals] : sets) {
-    norms.push_back(local_norm(locals, norm_type, units.front()->device));
-    if (!group) continue;
-    const at::Tensor all = at::empty({group->size()}, norms.back().options());
-    collectives.wait(collectives.all_gather(*group, "find the norm of the gradients", {all}, {norms.back()}));
-    norms.back() = all;
-  }
-  return at::linalg_vector_norm(at::cat(norms), norm_type);
+  return gradient_norm(sets, norm_type, units.front()->device, collectives);
 }
 
 }  // namespace shoal::fsdp

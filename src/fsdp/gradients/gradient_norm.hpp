@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <span>
+#include <vector>
 
 #include "fsdp/runtime/collectives.hpp"
 
@@ -10,8 +11,17 @@ namespace shoal::fsdp {
 
 struct UnitState;
 
-/// A collective. The norm of the units' gradients over all ranks and of `others`, as one vector: a double scalar on
-/// the units' device, with the same bits on every rank.
+/// Gradients that the ranks of some groups, each along one dimension of a mesh, hold between them.
+struct SpreadGradients {
+  std::vector<Group> groups;
+  std::vector<at::Tensor> locals;
+};
+
+/// A collective. The norm of all the gradients as one vector: a double scalar on `device`, with the same bits on every
+/// rank.
+at::Tensor gradient_norm(std::span<const SpreadGradients> sets, double norm_type, c10::Device device,
+                         Collectives& collectives);
+/// The same for the units' gradients and for `others`, which are the same on every rank.
 at::Tensor gradient_norm(std::span<UnitState* const> units, std::span<const at::Tensor> others, double norm_type,
                          Collectives& collectives);
 

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "fsdp/runtime/tensors.hpp"
+#include "fsdp/unit/region.hpp"
 #include "fsdp/unit/unit_state.hpp"
 
 namespace shoal::fsdp {
@@ -18,6 +19,11 @@ namespace {
 bool takes_plain_gradient(const Shard& shard) {
   return shard.local.is_contiguous() && (torch::autograd::impl::get_autograd_meta(shard.parameter) == nullptr ||
                                          torch::autograd::impl::hooks(shard.parameter).empty());
+}
+
+c10::ScalarType gradient_dtype(const Shard& shard) {
+  const c10::ScalarType own = shard.local.scalar_type();
+  return shard.parameter.is_leaf() ? shard.parameter.grad_dtype().value_or(own) : own;
 }
 
 }  // namespace
@@ -83,12 +89,22 @@ void Gradients::set_aside() {
   has_set_aside_ = true;
 }
 
+at::Tensor Gradients::take_from_autograd(std::size_t parameter) const {
+  const WholeParameter& whole = unit_.parameters[parameter];
+  at::Tensor gradient = std::move(whole.tensor().mutable_grad());
+  if (!gradient.defined()) return gradient;
+  if (whole.adapts_gradient()) gradient = unit_.adapter->unwrap_whole_gradient(parameter, gradient);
+  if (gradient.requires_grad()) gradient = gradient.detach();
+  if (gradient.layout() != c10::kStrided) gradient = gradient.to_dense();
+  const Layout& layout = unit_.store.layout();
+  const std::size_t piece = layout.locations[parameter].piece;
+  return layout.is_interleaved(piece) ? line_up_shards(layout, piece, gradient.resolve_conj().resolve_neg()) : gradient;
+}
+
 std::vector<at::Tensor> Gradients::take_whole() {
   std::vector<at::Tensor> whole(aside_.size());
   for (std::size_t parameter = 0; parameter < whole.size(); ++parameter) {
-    at::Tensor gradient = std::move(unit_.parameters[parameter].tensor().mutable_grad());
-    if (gradient.defined() && gradient.requires_grad()) gradient = gradient.detach();
-    if (gradient.defined() && gradient.layout() != c10::kStrided) gradient = gradient.to_dense();
+    at::Tensor gradient = take_from_autograd(parameter);
     if (at::Tensor earlier = std::move(aside_[parameter]); earlier.defined()) {
       gradient = gradient.defined() ? earlier.add_(gradient) : earlier;
     }
@@ -104,16 +120,17 @@ std::vector<at::Tensor> Gradients::take_whole() {
 void Gradients::renew_buffer(std::size_t piece, Counters& counters) {
   Slot& slot = slots_[piece];
   const at::Tensor& local = unit_.store.shards()[piece].local;
+  const c10::ScalarType dtype = gradient_dtype(unit_.store.shards()[piece]);
   // A gradient that the user kept from an earlier step must not change under them.
-  const bool reusable = slot.buffer.defined() && slot.buffer.dtype() == local.dtype() &&
+  const bool reusable = slot.buffer.defined() && slot.buffer.scalar_type() == dtype &&
                         slot.buffer.sizes() == local.sizes() && slot.buffer.is_contiguous() &&
                         (!slot.wrapped.defined() || unit_.adapter->is_reusable(slot.wrapped, slot.buffer));
   if (reusable) return;
   slot.wrapped.reset();
   slot.buffer.reset();
-  slot.buffer = unit_.store.allocate_private(local.sizes(), local.scalar_type());
+  slot.buffer = unit_.store.allocate_private(local.sizes(), dtype);
   ++counters.buffers_allocated;
-  counters.bytes_allocated += static_cast<std::int64_t>(local.nbytes());
+  counters.bytes_allocated += static_cast<std::int64_t>(slot.buffer.nbytes());
 }
 
 Gradients::Target Gradients::target(std::size_t piece, Counters& counters) {
@@ -125,7 +142,7 @@ Gradients::Target Gradients::target(std::size_t piece, Counters& counters) {
     slot.target = unit_.adapter->unwrap_gradient(piece, grad);
   }
   slot.target_is_grad = slot.target.defined() && takes_plain_gradient(shard) && slot.target.layout() == c10::kStrided &&
-                        slot.target.is_contiguous() && slot.target.dtype() == shard.local.dtype() &&
+                        slot.target.is_contiguous() && slot.target.scalar_type() == gradient_dtype(shard) &&
                         slot.target.sizes() == shard.local.sizes();
   if (!slot.target_is_grad) {
     slot.target.reset();
@@ -146,7 +163,8 @@ std::optional<Delivery> Gradients::publish(std::size_t piece, bool used_by_any_r
   if (slot.target_is_grad) return Delivery{shard.parameter, {}};
   // A loss may also use the shard itself, and autograd may have left that part in its grad since target().
   if (shard.parameter.grad().defined() || !takes_plain_gradient(shard)) {
-    const at::Tensor copy = at::empty_like(shard.local).copy_(slot.buffer);
+    const at::Tensor& like = unit_.store.has_values() ? shard.local : slot.buffer;
+    const at::Tensor copy = at::empty_like(like, slot.buffer.options()).copy_(slot.buffer);
     return Delivery{shard.parameter, unit_.adapter->wrap_gradient(piece, copy)};
   }
   if (!slot.wrapped.defined()) slot.wrapped = unit_.adapter->wrap_gradient(piece, slot.buffer);

@@ -46,7 +46,8 @@ class Gradients {
   /// Adds what autograd left on the whole parameters to what earlier backwards left, for a later reduction.
   void set_aside();
   bool has_set_aside() const { return has_set_aside_; }
-  /// Hands over this rank's whole gradients, one for each parameter: dense, or undefined if it had none.
+  /// Hands over this rank's whole gradients, one for each parameter: dense and in the layout's order, or undefined if
+  /// it had none.
   std::vector<at::Tensor> take_whole();
 
   struct Target {
@@ -83,6 +84,7 @@ class Gradients {
   };
 
   std::size_t segment_of(std::size_t parameter) const;
+  at::Tensor take_from_autograd(std::size_t parameter) const;
   void renew_buffer(std::size_t piece, Counters& counters);
 
   UnitState& unit_;

@@ -51,6 +51,12 @@ at::Tensor Root::gradient_norm(double norm_type, const std::vector<at::Tensor>& 
   return fsdp::gradient_norm(units, others, norm_type, schedule_->context().collectives);
 }
 
+c10::Stream Root::cast_stream() const {
+  const Streams& streams = schedule_->context().streams;
+  TORCH_CHECK(streams.exist(), "The CPU has no streams.");
+  return streams.stream(StreamRole::Cast);
+}
+
 Counters Root::counters() const { return schedule_->context().counters; }
 
 TimeSummary Root::time_summary() {

@@ -47,6 +47,8 @@ class Root {
 
   /// A collective. The norm of all units' gradients and of `others`, which are the same on every rank.
   at::Tensor gradient_norm(double norm_type, const std::vector<at::Tensor>& others = {});
+  /// On an accelerator, the stream on which shards are cast and brought to the device.
+  c10::Stream cast_stream() const;
   Counters counters() const;
   /// A collective. Covers the time since the previous call.
   TimeSummary time_summary();

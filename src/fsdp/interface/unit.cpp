@@ -10,6 +10,7 @@
 #include "fsdp/runtime/tensors.hpp"
 #include "fsdp/schedule/schedule.hpp"
 #include "fsdp/schedule/scheduled_unit.hpp"
+#include "fsdp/unit/region.hpp"
 
 namespace shoal::fsdp {
 namespace {
@@ -30,17 +31,22 @@ void with_shards(ScheduledUnit& unit, const Action& action) {
 }
 
 std::vector<at::Tensor> copy_whole(const UnitState& unit) {
+  TORCH_INTERNAL_ASSERT(unit.store.has_values());
   const Layout& layout = unit.store.layout();
   Collectives collectives(unit.device);
   std::vector<at::Tensor> whole(unit.parameters.size());
   for (std::size_t index = 0; index < layout.pieces.size(); ++index) {
     const Piece& piece = layout.pieces[index];
     const at::Tensor block = unit.store.block(index).to(unit.device);
-    const at::Tensor blocks = at::empty({piece.block * layout.ranks}, block.options());
+    at::Tensor blocks = at::empty({piece.block * layout.ranks}, block.options());
     if (layout.ranks > 1 && piece.block > 0) {
       collectives.wait(collectives.all_gather(*unit.mesh.shard, unit.label("copy"), {blocks}, {block}));
     } else {
       blocks.copy_(block);
+    }
+    if (layout.is_interleaved(index)) {
+      const at::Tensor arrived = std::exchange(blocks, at::empty({piece.numel}, block.options()));
+      place_shards(layout, index, arrived, blocks);
     }
     for (const std::size_t parameter : piece.parameters) {
       const Location& location = layout.locations[parameter];
@@ -86,9 +92,11 @@ void take_back_copies(ScheduledUnit& unit, const std::vector<at::Tensor>& whole,
 
 }  // namespace
 
-Unit::Unit(std::string name, const std::vector<Parameter>& parameters, Mesh mesh, const UnitOptions& options) {
+Unit::Unit(std::string name, const std::vector<Parameter>& parameters, Mesh mesh, const UnitOptions& options,
+           const Unit* sibling) {
   const PlainOps plain;
-  state_ = std::make_shared<ScheduledUnit>(std::move(name), parameters, std::move(mesh), options);
+  state_ = std::make_shared<ScheduledUnit>(std::move(name), parameters, std::move(mesh), options,
+                                           sibling != nullptr ? sibling->state_.get() : nullptr);
 }
 
 Unit::~Unit() = default;
@@ -117,6 +125,16 @@ void Unit::rename(std::string name, std::vector<std::vector<std::string>> parame
 void Unit::contain(const std::shared_ptr<Unit>& child) {
   child->state_->parent = state_;
   state_->has_children = true;
+}
+
+void Unit::accompany(const std::shared_ptr<Unit>& companion) {
+  companion->state_->parent = state_;
+  companion->state_->is_companion = true;
+  state_->companions.push_back(companion->state_);
+}
+
+void Unit::set_wrapper(std::size_t parameter, at::Tensor wrapper) {
+  state_->parameters.at(parameter).set_wrapper(std::move(wrapper));
 }
 
 void Unit::borrow(const std::shared_ptr<Unit>& owner) { state_->borrowed.push_back(owner->state_); }
@@ -148,11 +166,13 @@ bool Unit::reshards_after_forward() const { return state_->reshards_after_forwar
 void Unit::unshard(bool async) {
   const auto schedule = state_->schedule.lock();
   TORCH_CHECK(schedule, "No root runs ", state_->title(), ".");
-  schedule->unshard(*state_, async);
+  for (ScheduledUnit* member : state_->party()) schedule->unshard(*member, async);
 }
 
 void Unit::reshard() {
-  if (const auto schedule = state_->schedule.lock()) schedule->reshard(*state_);
+  for (ScheduledUnit* member : state_->party()) {
+    if (const auto schedule = member->schedule.lock()) schedule->reshard(*member);
+  }
 }
 
 void Unit::set_requires_gradient_sync(bool sync) {

@@ -21,13 +21,15 @@ struct ScheduledUnit;
 class Unit {
  public:
   /// A collective. Cuts the first rank's values into shards. A tensor on the meta device gets a meta shard,
-  /// until the adapter reports a real one. `mesh` stands in for the options' two sizes.
-  Unit(std::string name, const std::vector<Parameter>& parameters, Mesh mesh, const UnitOptions& options);
+  /// until the adapter reports a real one. `mesh` stands in for the options' two sizes. A `sibling` shares its
+  /// controls.
+  Unit(std::string name, const std::vector<Parameter>& parameters, Mesh mesh, const UnitOptions& options,
+       const Unit* sibling = nullptr);
   ~Unit();
   Unit(const Unit&) = delete;
   Unit& operator=(const Unit&) = delete;
 
-  /// With use_orig_params, one for each parameter, in order, cut like DTensor's Shard(0); a 0-dim parameter is whole
+  /// With use_orig_params, one for each parameter, in order, cut like DTensor's Shard(dim); a 0-dim parameter is whole
   /// on every rank. Otherwise one for each dtype and requires_grad, cut like torch.chunk from flat_numel(index).
   const std::vector<Shard>& shards() const;
   std::int64_t flat_numel(std::size_t shard) const;
@@ -41,6 +43,11 @@ class Unit {
   void rename(std::string name, std::vector<std::vector<std::string>> parameter_names);
   /// Says that the modules of `child` lie inside this unit's, with no other unit between.
   void contain(const std::shared_ptr<Unit>& child);
+  /// Says that `companion` has more parameters of this unit's own modules. The two are then held, prefetched and
+  /// unsharded together. It should be a sibling.
+  void accompany(const std::shared_ptr<Unit>& companion);
+  /// Before it has a root. Makes `wrapper`, a tensor subclass, the leaf that the modules hold for the parameter.
+  void set_wrapper(std::size_t parameter, at::Tensor wrapper);
   /// Says that this unit's modules use a parameter of `owner`, which is then present whenever this unit is.
   void borrow(const std::shared_ptr<Unit>& owner);
   /// An empty list restores the implicit prefetch.

@@ -42,7 +42,11 @@ Buffer BufferPool::take(std::int64_t bytes, StreamRole role, const Group* alloca
 void BufferPool::give(Buffer& buffer, StreamRole role) {
   if (!buffer.bytes.defined()) return;
   buffer.last_use = streams_.mark(role);
-  idle_.push_back(std::exchange(buffer, {}));
+  put_back(buffer);
+}
+
+void BufferPool::put_back(Buffer& buffer) {
+  if (buffer.bytes.defined()) idle_.push_back(std::exchange(buffer, {}));
 }
 
 void BufferPool::trim(std::size_t count) {

@@ -33,6 +33,8 @@ class BufferPool {
   Buffer take(std::int64_t bytes, StreamRole role, const Group* allocator = nullptr);
   /// `role` has been given the last work that uses the buffer. Leaves `buffer` empty, and ignores an empty one.
   void give(Buffer& buffer, StreamRole role);
+  /// The same, for a buffer whose `last_use` is marked already.
+  void put_back(Buffer& buffer);
   /// Frees all but `count` of the idle buffers.
   void trim(std::size_t count);
 

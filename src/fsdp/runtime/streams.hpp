@@ -33,10 +33,9 @@ class Streams {
   /// What `later` is given from now on runs after what `earlier` has been given so far.
   void follow(StreamRole later, StreamRole earlier) const { wait(later, mark(earlier)); }
   static void block_host(const Marker& marker);
-
- private:
   c10::Stream stream(StreamRole role) const;
 
+ private:
   c10::Device device_;
   std::vector<c10::Stream> streams_;
 };

@@ -198,7 +198,7 @@ void Backward::run_step(Run& run) {
   const PlainOps plain;
   const Step step = run.steps[run.next_step++];
   ScheduledUnit& unit = units_[step.unit];
-  const bool implicit = unit.backward_prefetch.empty();
+  const bool implicit = unit.leader().backward_prefetch.empty();
   switch (step.action) {
     case Action::Hold:
       --run.holds_left[step.unit];

@@ -60,9 +60,9 @@ void Forward::begin_call(Call& call) {
     const auto owner = link.lock();
     if (!owner) continue;
     TORCH_CHECK(units_.has(*owner), "This root does not run ", owner->title(), ".");
-    hold_for_call(*owner);
+    for (ScheduledUnit* member : owner->party()) hold_for_call(*member);
   }
-  hold_for_call(units_[call.unit]);
+  for (ScheduledUnit* member : units_[call.unit].party()) hold_for_call(*member);
 }
 
 Hold Forward::hold(ScheduledUnit& unit, const Call& call, std::uint64_t node) {
@@ -71,10 +71,11 @@ Hold Forward::hold(ScheduledUnit& unit, const Call& call, std::uint64_t node) {
   if (unit.holds == 0 && call.backward_depth == 0) {
     unit.merge_requires_grad();
     if (unit.options.writes_weights) {
+      units_.check_has_own_memory(unit);
       if (const auto parameter = unit.take_lost_write()) unit.refuse_write(*parameter);
       unit.before_writes = snapshot_weights(unit);
     }
-    prefetch_after(unit);
+    if (!unit.is_companion) prefetch_after(unit);
   }
   ++unit.holds;
   return parts_.recorder.begin_span(unit, call.recording, node, call.purpose == Purpose::Training);
@@ -175,7 +176,8 @@ void Forward::touch(std::span<const std::size_t> touched) {
   // Nothing says when a module returns. It has, once an op needs a unit that does not lie inside it.
   for (std::size_t position = call.touched.size(); position-- > 0;) {
     const Hold held = call.touched[position];
-    if (std::ranges::any_of(touched, [&](std::size_t unit) { return units_.is_within(unit, held.unit); })) continue;
+    const std::size_t leader = units_[held.unit].leader().index;
+    if (std::ranges::any_of(touched, [&](std::size_t unit) { return units_.is_within(unit, leader); })) continue;
     call.touched.erase(call.touched.begin() + static_cast<std::ptrdiff_t>(position));
     release(held, /*failed=*/false);
   }
@@ -184,7 +186,11 @@ void Forward::touch(std::span<const std::size_t> touched) {
     for (std::optional<std::size_t> next = unit; next && !needs_no_hold(*next); next = units_.parent(*next)) {
       missing.insert(missing.begin(), *next);
     }
-    for (const std::size_t next : missing) call.touched.push_back(hold(units_[next], call, node));
+    for (const std::size_t next : missing) {
+      for (ScheduledUnit* member : units_[next].party()) {
+        if (!needs_no_hold(member->index)) call.touched.push_back(hold(*member, call, node));
+      }
+    }
   }
 }
 

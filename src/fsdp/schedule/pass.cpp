@@ -60,6 +60,7 @@ void Pass::prepare(std::span<const std::size_t> units, Purpose purpose) {
   for (const std::size_t index : units) {
     ScheduledUnit& unit = units_[index];
     if (unit.phase != Phase::Resting) continue;
+    if (purpose != Purpose::Backward) unit.adapter->derive_shards();
     unit.adapter->refresh(unit.store.shards());
     unit.phase = Phase::Running;
     if (purpose != Purpose::Evaluation) unit.adapter->check_for_strays();
@@ -109,6 +110,7 @@ void Pass::after_writes() {
   const PlainOps plain;
   for (const auto& unit : units_) {
     if (unit->phase != Phase::Running) continue;
+    unit->adapter->derive_shards();
     unit->take_changed_shard();
     unit->store.adopt(*unit->adapter);
   }

@@ -50,7 +50,9 @@ void Residency::renew(ScheduledUnit& unit, Purpose purpose, const Changes& chang
 void Residency::prefetch(ScheduledUnit& unit) {
   if (unit.phase != Phase::Running) return;
   if (unit.options.limit_all_gathers && context_.prefetches_in_flight >= kMaxPrefetches) return;
-  unit.weights->prefetch();
+  for (ScheduledUnit* member : unit.party()) {
+    if (member->phase == Phase::Running) member->weights->prefetch();
+  }
 }
 
 void Residency::prefetch(const ScheduledUnit::Links& links) {

@@ -4,6 +4,20 @@
 
 namespace shoal::fsdp {
 
+const ScheduledUnit& ScheduledUnit::leader() const {
+  const auto above = is_companion ? parent.lock() : nullptr;
+  return above ? *above : *this;
+}
+
+c10::SmallVector<ScheduledUnit*, 3> ScheduledUnit::party() {
+  const auto above = is_companion ? parent.lock() : nullptr;
+  c10::SmallVector<ScheduledUnit*, 3> members{above ? above.get() : this};
+  for (const auto& link : members.front()->companions) {
+    if (const auto companion = link.lock()) members.push_back(companion.get());
+  }
+  return members;
+}
+
 Changes ScheduledUnit::take_in_changes() {
   decoys.take();
   store.check_shards();

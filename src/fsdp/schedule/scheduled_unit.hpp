@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/SmallVector.h>
 
 #include <cstddef>
 #include <cstdint>
@@ -49,7 +50,11 @@ struct ScheduledUnit : UnitState {
   using Links = std::vector<std::weak_ptr<ScheduledUnit>>;
 
   bool is_pinned() const { return retention == Retention::Pinned; }
-  bool reshards_after_forward() const { return controls.reshard_after_forward.value_or(index != 0); }
+  bool reshards_after_forward() const { return controls.reshard_after_forward.value_or(leader().index != 0); }
+  /// The unit that this one is a companion of, or else this one.
+  const ScheduledUnit& leader() const;
+  /// The leader, and then its companions. They are needed together.
+  c10::SmallVector<ScheduledUnit*, 3> party();
   bool has_gathered_weights() const { return weights && !weights->resident(); }
   /// A collective, after ModelAdapter::refresh. Takes in all that the user has done to the unit's tensors. New dtypes
   /// end `weights`.
@@ -73,6 +78,9 @@ struct ScheduledUnit : UnitState {
 
   std::weak_ptr<ScheduledUnit> parent;
   bool has_children = false;
+  /// A companion has more parameters of its parent's own modules: those on another mesh, say.
+  bool is_companion = false;
+  Links companions;
   Links borrowed;
   Links forward_prefetch;
   Links backward_prefetch;

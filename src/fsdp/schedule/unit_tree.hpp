@@ -26,6 +26,9 @@ class UnitTree {
   bool is_within(std::size_t unit, std::size_t ancestor) const;
   bool any_gathered() const { return any_gathered_; }
 
+  /// Throws if a shard of `unit` has the memory of another shard, which a write to its whole parameter would miss.
+  void check_has_own_memory(const ScheduledUnit& unit) const;
+
   /// The unit that has this whole parameter. The answer never changes, so any thread may ask.
   std::optional<std::size_t> owner_of(const c10::TensorImpl* tensor) const;
   const StorageOwners& storage_owners() const { return storage_owners_; }

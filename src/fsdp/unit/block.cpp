@@ -26,7 +26,7 @@ at::Tensor Block::make_shard() {
 
 bool Block::holds(const at::Tensor& shard) const {
   if (shard.dtype() != memory_.dtype()) return false;
-  if (shard.numel() == 0) return true;
+  if (shard.numel() == 0 || memory_.numel() == 0) return true;
   return shard.storage().unsafeGetStorageImpl() == occupant_._unsafe_get_target() &&
          address_of(shard.storage()) == memory_.const_data_ptr() && fills_its_storage(shard);
 }

@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <numeric>
+#include <utility>
 
 namespace shoal::fsdp {
 namespace {
@@ -14,9 +15,7 @@ std::int64_t product(std::span<const std::int64_t> sizes) {
 
 void cut_into_blocks(Layout& layout) {
   for (Piece& piece : layout.pieces) {
-    piece.block = piece.copied()
-                      ? 1
-                      : owned_rows(piece.shape[0], layout.ranks, 0).count * product(std::span(piece.shape).subspan(1));
+    piece.block = product(layout.shard_shape(&piece - layout.pieces.data(), 0));
     Segment& segment = layout.segments[piece.segment];
     piece.whole_offset = segment.whole_numel;
     piece.share_offset = segment.share_numel;
@@ -55,7 +54,8 @@ std::int64_t Layout::offset_in_block(std::size_t parameter, int rank) const {
 
 std::vector<std::int64_t> Layout::shard_shape(std::size_t piece, int rank) const {
   std::vector<std::int64_t> shape = pieces[piece].shape;
-  if (!shape.empty()) shape[0] = owned_rows(shape[0], ranks, rank).count;
+  const std::int64_t dim = pieces[piece].dim;
+  if (!shape.empty()) shape[dim] = owned_rows(shape[dim], ranks, rank).count;
   return shape;
 }
 
@@ -65,16 +65,25 @@ bool Layout::is_dense(std::size_t piece) const {
   return pieces[piece].copied() || filled == pieces[piece].block * ranks;
 }
 
+bool Layout::any_interleaved() const { return std::ranges::any_of(segments, &Segment::interleaved); }
+
+void Layout::drop_values() {
+  for (Segment& segment : segments) segment.whole_numel = segment.share_numel = 0;
+  for (Piece& piece : pieces) piece.whole_offset = piece.share_offset = 0;
+}
+
 Layout make_layout(std::span<const ParameterSpec> parameters, int ranks, bool flat) {
   Layout layout{.ranks = ranks};
-  std::map<int, std::size_t> segment_of_kind;
+  std::map<std::pair<int, bool>, std::size_t> segment_of_kind;
   for (const ParameterSpec& parameter : parameters) {
-    const auto [entry, is_new] = segment_of_kind.try_emplace(parameter.kind, layout.segments.size());
-    if (is_new) layout.segments.emplace_back();
+    const std::int64_t dim = flat ? 0 : parameter.dim;
+    const bool interleaved = ranks > 1 && product(std::span(parameter.shape).first(dim)) > 1;
+    const auto [entry, is_new] = segment_of_kind.try_emplace({parameter.kind, interleaved}, layout.segments.size());
+    if (is_new) layout.segments.push_back({.interleaved = interleaved});
     Segment& segment = layout.segments[entry->second];
     if (is_new || !flat) {
       segment.pieces.push_back(layout.pieces.size());
-      layout.pieces.push_back({.segment = entry->second});
+      layout.pieces.push_back({.segment = entry->second, .dim = dim});
     }
     Piece& piece = layout.pieces[segment.pieces.back()];
     const Location location{segment.pieces.back(), round_up(piece.numel, kAlignment), product(parameter.shape)};

@@ -9,6 +9,8 @@
 //
 // A segment is flat storage of one dtype. It is a row of pieces, and a piece is one equal block per rank: the unit in
 // which the optimizer sees shards and collectives move them. A piece holds one parameter, or in a flat layout many.
+//
+// A parameter's elements are numbered shard by shard. That is row-major order, unless its segment is interleaved.
 namespace shoal::fsdp {
 
 struct ElementRange {
@@ -21,6 +23,8 @@ struct ParameterSpec {
   std::vector<std::int64_t> shape;
   /// Parameters of one kind share a segment.
   int kind = 0;
+  /// The dimension that is cut. A flat layout has no use for it.
+  std::int64_t dim = 0;
 };
 
 /// Where a parameter lies.
@@ -34,8 +38,9 @@ struct Location {
 struct Piece {
   std::size_t segment = 0;
   std::vector<std::size_t> parameters;
-  /// The shape that is cut on dimension 0. With no dimension to cut, every rank's block is a copy of the piece.
+  /// The shape that is cut on dimension `dim`. With no dimension to cut, every rank's block is a copy of the piece.
   std::vector<std::int64_t> shape;
+  std::int64_t dim = 0;
   std::int64_t numel = 0;
   /// The last blocks may end in padding, or be nothing else.
   std::int64_t block = 0;
@@ -50,6 +55,8 @@ struct Segment {
   std::vector<std::size_t> pieces;
   std::int64_t whole_numel = 0;
   std::int64_t share_numel = 0;
+  /// The ranks' elements alternate in its parameters, so its blocks must be rearranged before they can be used.
+  bool interleaved = false;
 };
 
 struct Layout {
@@ -66,6 +73,10 @@ struct Layout {
   std::vector<std::int64_t> shard_shape(std::size_t piece, int rank) const;
   /// Whether parameters fill every block of the piece.
   bool is_dense(std::size_t piece) const;
+  bool is_interleaved(std::size_t piece) const { return segments[pieces[piece].segment].interleaved; }
+  bool any_interleaved() const;
+  /// Leaves the segments no elements, for a unit that has only gradients.
+  void drop_values();
 };
 
 /// Pieces and parameters start at multiples of this, which keeps vector loads aligned.

@@ -15,6 +15,8 @@ class ModelAdapter {
  public:
   virtual ~ModelAdapter() = default;
 
+  /// For shards that are computed from others: those may have changed, and a forward is about to use them.
+  virtual void derive_shards() {}
   /// Sets `parameter` and `local` of each shard to the tensors that the model holds now.
   virtual void refresh(std::span<Shard> /*shards*/) {}
   /// The engine will not read `parameter` again before the next refresh, so the adapter may take it back.
@@ -27,9 +29,15 @@ class ModelAdapter {
   /// Makes the model use the unit's whole parameters, or its shards again. After a backward that threw, the latter
   /// may come from a destructor, on a thread that holds the interpreter's lock.
   virtual void expose(bool /*whole*/) {}
+  /// The whole parameters have new dtypes, which their wrappers must take on.
+  virtual void rewrap() {}
+  /// The whole parameters have just been given their data, or have lost it.
+  virtual void weights_moved(bool /*present*/) {}
   /// For the root unit: a backward through a forward begins.
   virtual void backward_begins() {}
 
+  /// Makes a plain tensor of what autograd left on a whole parameter. It may communicate on other groups.
+  virtual at::Tensor unwrap_whole_gradient(std::size_t /*parameter*/, const at::Tensor& gradient) { return gradient; }
   /// Makes what is stored in the grad of shard `index`. It must alias `local`.
   virtual at::Tensor wrap_gradient(std::size_t /*index*/, const at::Tensor& local) { return local; }
   /// The local tensor of a gradient for shard `index` that wrap_gradient did not make.

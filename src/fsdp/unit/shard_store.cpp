@@ -11,6 +11,7 @@
 #include "fsdp/runtime/collectives.hpp"
 #include "fsdp/runtime/storages.hpp"
 #include "fsdp/runtime/tensors.hpp"
+#include "fsdp/unit/region.hpp"
 
 namespace shoal::fsdp {
 namespace {
@@ -42,16 +43,18 @@ const std::string& name_of(const Shard& shard) { return shard.slices.front().nam
 ShardStore::ShardStore(std::span<const Parameter> parameters, Mesh mesh, const UnitOptions& options, c10::Device device)
     : mesh_(std::move(mesh)),
       flat_(!options.use_orig_params),
+      has_values_(std::ranges::all_of(parameters, &Parameter::has_values)),
       param_dtype_(options.mixed_precision.param_dtype),
       home_(options.offload ? c10::Device(c10::kCPU) : device),
       pinned_(options.offload && options.pin_memory && !device.is_cpu()),
-      sharing_(choose_sharing(mesh_, options, device)) {
+      sharing_(has_values_ ? choose_sharing(mesh_, options, device) : Sharing::Private) {
   std::vector<c10::ScalarType> dtypes;
-  for (const auto& [names, tensor, keep_dtype, flat_shard] : parameters) {
+  for (const Parameter& parameter : parameters) {
+    const at::Tensor& tensor = parameter.tensor;
     // A flat shard has one requires_grad and one device, so frozen and meta parameters get their own.
-    const int kind = kind_of(tensor.scalar_type(), keep_dtype, !tensor.requires_grad(), tensor.is_meta());
-    specs_.push_back({tensor.sizes().vec(), flat_shard.value_or(kind)});
-    keeps_dtype_.push_back(keep_dtype);
+    const int kind = kind_of(tensor.scalar_type(), parameter.keep_dtype, !tensor.requires_grad(), tensor.is_meta());
+    specs_.push_back({tensor.sizes().vec(), parameter.flat_shard.value_or(kind), parameter.dim});
+    keeps_dtype_.push_back(parameter.keep_dtype);
     dtypes.push_back(tensor.scalar_type());
   }
   lay_out(dtypes);
@@ -81,6 +84,7 @@ void ShardStore::lay_out(std::span<const c10::ScalarType> dtypes) {
     specs_[parameter].kind = kind_of(dtypes[parameter], keeps_dtype_[parameter]);
   }
   layout_ = make_layout(specs_, mesh_.shard_size(), flat_);
+  if (!has_values_) layout_.drop_values();
 
   fork_guard_.reset();
   memory_.clear();
@@ -92,14 +96,14 @@ void ShardStore::lay_out(std::span<const c10::ScalarType> dtypes) {
   const int rank = mesh_.shard_rank();
   for (const Piece& piece : layout_.pieces) {
     const std::int64_t first = sharing_ == Sharing::Host ? piece.whole_offset + rank * piece.block : piece.share_offset;
-    blocks_.emplace_back(elements(memory_[piece.segment], first, piece.block),
+    blocks_.emplace_back(elements(memory_[piece.segment], first, has_values_ ? piece.block : 0),
                          layout_.shard_shape(blocks_.size(), rank));
   }
   if (uses_group_memory()) guard_against_forks();
 }
 
 bool ShardStore::uses_group_memory() const {
-  return !pinned_ && home_.is_cpu() && mesh_.shard && fast_paths(*mesh_.shard) != nullptr;
+  return has_values_ && !pinned_ && home_.is_cpu() && mesh_.shard && fast_paths(*mesh_.shard) != nullptr;
 }
 
 void ShardStore::guard_against_forks() {
@@ -149,9 +153,15 @@ at::Tensor ShardStore::allocate_shards(std::size_t segment, c10::ScalarType dtyp
   return carve(bytes.zero_(), 0, {numel}, dtype);
 }
 
-void ShardStore::write(std::size_t parameter, const at::Tensor& whole) const {
+at::Tensor ShardStore::own_part(std::size_t parameter, const at::Tensor& whole) const {
+  const std::size_t piece = layout_.locations[parameter].piece;
   const ElementRange range = layout_.owned(parameter, mesh_.shard_rank());
-  owned(parameter).copy_(whole.reshape({-1}).narrow(0, range.first, range.count));
+  const at::Tensor flat = layout_.is_interleaved(piece) ? line_up_shards(layout_, piece, whole) : whole.reshape({-1});
+  return flat.narrow(0, range.first, range.count);
+}
+
+void ShardStore::write(std::size_t parameter, const at::Tensor& whole) const {
+  owned(parameter).copy_(own_part(parameter, whole));
 }
 
 void ShardStore::update_shards() const {
@@ -204,7 +214,11 @@ void ShardStore::check_shards() const {
       refuse("was replaced by a ", local.layout(), " tensor of shape ", local.sizes(),
              ", but this rank's shard is dense, with shape ", c10::IntArrayRef(blocks_[piece].shard_shape()), ".");
     }
-    if (local.numel() > 0 && local.storage().nbytes() == 0) refuse("has no memory: its storage was freed.");
+    if (has_values_ && local.unsafeGetTensorImpl()->is_python_dispatch()) {
+      refuse("was replaced by a tensor subclass. Quantize or convert parameters before sharding.");
+    }
+    if (has_values_ && local.numel() > 0 && local.storage().nbytes() == 0)
+      refuse("has no memory: its storage was freed.");
   }
 }
 

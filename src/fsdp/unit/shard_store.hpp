@@ -35,6 +35,8 @@ class ShardStore {
   const Layout& layout() const { return layout_; }
   std::vector<Shard>& shards() { return shards_; }
   const std::vector<Shard>& shards() const { return shards_; }
+  /// See Parameter::has_values. Without values, the blocks are empty.
+  bool has_values() const { return has_values_; }
   Sharing sharing() const { return sharing_; }
   /// Where the shards are.
   c10::Device home() const { return home_; }
@@ -52,6 +54,8 @@ class ShardStore {
   /// Zeros for the whole segment, mapped as the shards are. With Sharing::Host, a collective.
   at::Tensor allocate_whole(std::size_t segment, c10::ScalarType dtype) const;
 
+  /// This rank's elements of a whole parameter, as a vector.
+  at::Tensor own_part(std::size_t parameter, const at::Tensor& whole) const;
   /// Keeps this rank's part of a whole parameter, in its block.
   void write(std::size_t parameter, const at::Tensor& whole) const;
   /// Must follow any write to the blocks.
@@ -86,6 +90,7 @@ class ShardStore {
 
   Mesh mesh_;
   bool flat_;
+  bool has_values_;
   std::optional<c10::ScalarType> param_dtype_;
   c10::Device home_;
   bool pinned_;

@@ -27,7 +27,7 @@ std::string describe_unit(std::span<const Parameter> parameters, const UnitOptio
   std::ostringstream text;
   std::int64_t numel = 0;
   for (const Parameter& parameter : parameters) {
-    text << parameter.tensor.sizes() << parameter.tensor.scalar_type() << parameter.tensor.is_meta();
+    text << parameter.tensor.sizes() << parameter.tensor.scalar_type() << parameter.tensor.is_meta() << parameter.dim;
     if (!options.use_orig_params) text << parameter.tensor.requires_grad();
     numel += parameter.tensor.numel();
   }
@@ -48,23 +48,29 @@ std::int64_t agree_on_id(const UnitState& unit, std::span<const Parameter> param
   return agreed;
 }
 
+std::shared_ptr<UnitControls> make_controls(const UnitOptions& options) {
+  auto controls = std::make_shared<UnitControls>();
+  controls->reshard_after_forward = options.reshard_after_forward;
+  if (options.reshard_size != 0 && !options.reshard_after_forward) {
+    controls->reshard_after_forward = options.reshard_size != 1;
+  }
+  return controls;
+}
+
 }  // namespace
 
 UnitState::UnitState(std::string unit_name, const std::vector<Parameter>& described, Mesh unit_mesh,
-                     const UnitOptions& settings)
+                     const UnitOptions& settings, const UnitState* sibling)
     : mesh(std::move(unit_mesh)),
       options(settings),
       device(check_and_choose_device(described, options)),
       id(agree_on_id(*this, described)),
+      shared_controls(sibling != nullptr ? sibling->shared_controls : make_controls(options)),
       store(described, mesh, options, device),
       parameters(described.begin(), described.end()),
       shard_versions_(store.shards().size()) {
   if (device.is_cpu()) keep_freed_gradients_in_heap();
   options.device = device;
-  controls.reshard_after_forward = options.reshard_after_forward;
-  if (options.reshard_size != 0 && !controls.reshard_after_forward) {
-    controls.reshard_after_forward = options.reshard_size != 1;
-  }
   Collectives collectives(device);
   for (std::size_t parameter = 0; parameter < described.size(); ++parameter) {
     const at::Tensor& tensor = described[parameter].tensor;
@@ -128,9 +134,11 @@ void UnitState::reset_weights() {
   for (std::size_t parameter = 0; parameter < parameters.size(); ++parameter) {
     parameters[parameter].reset(store.compute_dtype(layout.pieces[layout.locations[parameter].piece].segment), device);
   }
+  adapter->rewrap();
 }
 
 void UnitState::attach_weights(std::span<const at::Tensor> segments) {
+  if (!store.has_values()) return;
   const Layout& layout = store.layout();
   for (std::size_t parameter = 0; parameter < parameters.size(); ++parameter) {
     const Location& location = layout.locations[parameter];
@@ -138,10 +146,12 @@ void UnitState::attach_weights(std::span<const at::Tensor> segments) {
     const at::Tensor& segment = segments[piece.segment];
     parameters[parameter].attach(segment, bytes_of(piece.whole_offset + location.offset, segment.scalar_type()));
   }
+  adapter->weights_moved(/*present=*/true);
 }
 
 void UnitState::withdraw_weights() {
   for (WholeParameter& whole : parameters) whole.withdraw();
+  adapter->weights_moved(/*present=*/false);
 }
 
 bool UnitState::has_exported_weight() const { return std::ranges::any_of(parameters, &WholeParameter::is_exported); }

@@ -22,9 +22,9 @@ namespace shoal::fsdp {
 /// A unit's settings and its tensors. Each parameter is two of those, a shard and a whole parameter, and the methods
 /// here keep them meaning one thing. Those that read shards need ModelAdapter::refresh first.
 struct UnitState {
-  /// A collective. Cuts the first rank's values into shards.
-  UnitState(std::string unit_name, const std::vector<Parameter>& described, Mesh unit_mesh,
-            const UnitOptions& settings);
+  /// A collective. Cuts the first rank's values into shards. With a `sibling`, the two have the same controls.
+  UnitState(std::string unit_name, const std::vector<Parameter>& described, Mesh unit_mesh, const UnitOptions& settings,
+            const UnitState* sibling);
 
   /// For messages: "unit 'blocks.0'".
   std::string title() const;
@@ -69,7 +69,8 @@ struct UnitState {
   c10::Device device;
   /// The same on all ranks of the mesh, and different for all their units.
   std::int64_t id;
-  UnitControls controls;
+  std::shared_ptr<UnitControls> shared_controls;
+  UnitControls& controls = *shared_controls;
   std::shared_ptr<ModelAdapter> adapter = std::make_shared<ModelAdapter>();
   ShardStore store;
   std::vector<WholeParameter> parameters;

@@ -8,7 +8,21 @@
 namespace shoal::fsdp {
 
 WholeParameter::WholeParameter(const Parameter& parameter)
-    : names_(parameter.names), tensor_(parameter.tensor), requires_grad_(tensor_.requires_grad()) {}
+    : names_(parameter.names),
+      tensor_(parameter.tensor),
+      requires_grad_(tensor_.requires_grad()),
+      adapts_gradient_(parameter.adapts_gradient) {}
+
+void WholeParameter::set_wrapper(at::Tensor wrapper) {
+  wrapper.set_requires_grad(tensor().requires_grad());
+  tensor_.set_requires_grad(false);
+  wrapper_ = std::move(wrapper);
+  version_ = current_version();
+}
+
+std::int64_t WholeParameter::current_version() const {
+  return tensor_._version() + (wrapper_.defined() ? wrapper_._version() : 0);
+}
 
 void WholeParameter::rename(std::vector<std::string> names, const std::string& unit_title) {
   names_ = std::move(names);
@@ -21,10 +35,10 @@ void WholeParameter::rename(std::vector<std::string> names, const std::string& u
 void WholeParameter::reset(c10::ScalarType dtype, c10::Device device) {
   values_ = make_placeholder(values_.defined() ? values_.sizes() : tensor_.sizes(), dtype, device);
   base_.reset();
-  tensor_.mutable_grad().reset();
+  tensor().mutable_grad().reset();
   repoint(tensor_, values_);
   fsdp::withdraw(values_, absence_message_);
-  version_ = tensor_._version();
+  version_ = current_version();
 }
 
 void WholeParameter::attach(const at::Tensor& base, std::int64_t byte_offset) {
@@ -54,7 +68,7 @@ bool WholeParameter::assignment_fits() const {
 }
 
 void WholeParameter::look_for_writes() {
-  written_ |= std::exchange(version_, tensor_._version()) != tensor_._version();
+  written_ |= std::exchange(version_, current_version()) != current_version();
   if (base_.defined()) written_ |= was_written(values_);
   if (!is_assigned()) return;
   const PlainOps plain;
@@ -90,17 +104,18 @@ void WholeParameter::accept_assignment() {
 }
 
 void WholeParameter::outdate() {
-  tensor_.unsafeGetTensorImpl()->bump_version();
-  ++version_;
+  const std::int64_t before = current_version();
+  tensor().unsafeGetTensorImpl()->bump_version();
+  version_ += current_version() - before;
 }
 
 std::optional<bool> WholeParameter::changed_requires_grad() const {
-  return tensor_.requires_grad() != requires_grad_ ? std::optional(!requires_grad_) : std::nullopt;
+  return tensor().requires_grad() != requires_grad_ ? std::optional(!requires_grad_) : std::nullopt;
 }
 
 void WholeParameter::set_requires_grad(bool requires_grad) {
   requires_grad_ = requires_grad;
-  if (tensor_.requires_grad() != requires_grad) tensor_.set_requires_grad(requires_grad);
+  if (tensor().requires_grad() != requires_grad) tensor().set_requires_grad(requires_grad);
 }
 
 }  // namespace shoal::fsdp

@@ -21,7 +21,10 @@ class WholeParameter {
   const std::string& name() const { return names_.front(); }
   void rename(std::vector<std::string> names, const std::string& unit_title);
   /// The leaf that the modules hold.
-  const at::Tensor& tensor() const { return tensor_; }
+  const at::Tensor& tensor() const { return wrapper_.defined() ? wrapper_ : tensor_; }
+  /// Makes a tensor subclass the leaf, in the place of the plain tensor that it is built around.
+  void set_wrapper(at::Tensor wrapper);
+  bool adapts_gradient() const { return adapts_gradient_; }
   /// The engine's own alias of it, which stays in place when the user assigns to `.data`.
   const at::Tensor& values() const { return values_; }
 
@@ -48,11 +51,13 @@ class WholeParameter {
 
  private:
   bool assignment_fits() const;
+  std::int64_t current_version() const;
   void look_for_writes();
 
   std::vector<std::string> names_;
   std::string absence_message_;
   at::Tensor tensor_;
+  at::Tensor wrapper_;
   at::Tensor values_;
   /// What it is attached to, or undefined.
   at::Tensor base_;
@@ -60,6 +65,7 @@ class WholeParameter {
   std::int64_t version_ = 0;
   bool written_ = false;
   bool requires_grad_;
+  bool adapts_gradient_;
 };
 
 }  // namespace shoal::fsdp

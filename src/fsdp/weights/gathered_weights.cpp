@@ -6,6 +6,7 @@
 
 #include "fsdp/runtime/context.hpp"
 #include "fsdp/runtime/tensors.hpp"
+#include "fsdp/unit/region.hpp"
 #include "fsdp/unit/unit_state.hpp"
 #include "fsdp/weights/weights.hpp"
 
@@ -24,18 +25,32 @@ class GatheredWeights final : public Weights {
       const c10::ScalarType dtype = store_.compute_dtype(segment);
       whole_offsets_.push_back(whole_bytes_);
       share_offsets_.push_back(share_bytes_);
-      whole_bytes_ += round_up(bytes_of(layout_.segments[segment].whole_numel, dtype), kSegmentAlignment);
+      landing_offsets_.push_back(landing_bytes_);
+      const std::int64_t bytes = round_up(bytes_of(layout_.segments[segment].whole_numel, dtype), kSegmentAlignment);
+      whole_bytes_ += bytes;
+      if (layout_.segments[segment].interleaved) landing_bytes_ += bytes;
       share_bytes_ += round_up(bytes_of(layout_.segments[segment].share_numel, dtype), kSegmentAlignment);
       staged_first_ |= dtype != store_.dtype(segment) || store_.home() != context.device;
     }
     if (unit.mesh.reshard) whole_bytes_ = round_up(whole_bytes_, kSegmentAlignment * unit.mesh.reshard->size());
   }
 
+  ~GatheredWeights() override {
+    if (!unit_.has_exported_weight()) context_.gathered.put_back(kept_);
+  }
+  GatheredWeights(const GatheredWeights&) = delete;
+  GatheredWeights& operator=(const GatheredWeights&) = delete;
+
   bool resident() const override { return false; }
 
   bool holds_copy() const override { return presence_ != Presence::Absent || part_.bytes.defined(); }
 
-  void renew() override { release(/*backward_follows=*/false); }
+  void renew() override {
+    release(/*backward_follows=*/false);
+    const bool beside_compute = !unit_.controls.unshard_in_current_stream;
+    cast_ = beside_compute ? StreamRole::Cast : StreamRole::Compute;
+    gather_ = beside_compute ? StreamRole::Gather : StreamRole::Compute;
+  }
 
   void prefetch() override {
     if (presence_ != Presence::Absent) return;
@@ -55,7 +70,7 @@ class GatheredWeights final : public Weights {
   }
 
   void release(bool backward_follows) override {
-    if (!backward_follows) context_.resharded.give(part_, StreamRole::Gather);
+    if (!backward_follows) context_.resharded.give(part_, gather_);
     if (presence_ == Presence::Arriving) finish();
     if (presence_ == Presence::Present) {
       if (backward_follows) keep_part();
@@ -75,6 +90,29 @@ class GatheredWeights final : public Weights {
     return segments;
   }
 
+  /// Where the ranks' blocks arrive.
+  at::Tensor landing(std::size_t index) const {
+    const Segment& segment = layout_.segments[index];
+    return carve(segment.interleaved ? landing_.bytes : whole_.bytes,
+                 (segment.interleaved ? landing_offsets_ : whole_offsets_)[index], {segment.whole_numel},
+                 store_.compute_dtype(index));
+  }
+
+  at::Tensor blocks_of(std::size_t index) const {
+    const Piece& piece = layout_.pieces[index];
+    return elements(landing(piece.segment), piece.whole_offset, piece.block * layout_.ranks);
+  }
+
+  void rearrange() const {
+    const std::vector<at::Tensor> segments = whole_segments();
+    for (std::size_t index = 0; index < layout_.pieces.size(); ++index) {
+      const Piece& piece = layout_.pieces[index];
+      if (!layout_.is_interleaved(index)) continue;
+      place_shards(layout_, index, blocks_of(index),
+                   elements(segments[piece.segment], piece.whole_offset, piece.numel));
+    }
+  }
+
   at::Tensor staged_share(std::size_t segment) const {
     return carve(staged_.bytes, share_offsets_[segment], {layout_.segments[segment].share_numel},
                  store_.compute_dtype(segment));
@@ -91,9 +129,10 @@ class GatheredWeights final : public Weights {
       Streams::block_host(context_.releases.front());  // order: the host stays within the limit
       context_.releases.pop_front();
     }
-    whole_ = std::exchange(exported_, {});
+    whole_ = std::exchange(kept_, {});
+    streams_.wait(gather_, whole_.last_use);  // order: compute has left a kept buffer before it is overwritten
     if (!whole_.bytes.defined()) {
-      whole_ = context_.gathered.take(whole_bytes_, StreamRole::Gather, unit_.buffer_allocator());
+      whole_ = context_.gathered.take(whole_bytes_, gather_, unit_.buffer_allocator());
     }
     Counters& counters = context_.counters;
     counters.max_units_present = std::max(counters.max_units_present, ++context_.units_present);
@@ -109,7 +148,10 @@ class GatheredWeights final : public Weights {
 
   void issue(bool async) {
     if (staged_first_ && !part_.bytes.defined()) stage();
-    const auto stream = streams_.on(StreamRole::Gather);
+    if (landing_bytes_ > 0 && !part_.bytes.defined()) {
+      landing_ = context_.staged.take(landing_bytes_, gather_, unit_.buffer_allocator());
+    }
+    const auto stream = streams_.on(gather_);
     if (part_.bytes.defined()) {
       gather_parts(async);
     } else if (unit_.mesh.shard && unit_.controls.custom_all_gather()) {
@@ -121,9 +163,9 @@ class GatheredWeights final : public Weights {
 
   /// Casts the shards, and brings them to the device.
   void stage() {
-    staged_ = context_.staged.take(share_bytes_, StreamRole::Cast, unit_.buffer_allocator());
+    staged_ = context_.staged.take(share_bytes_, cast_, unit_.buffer_allocator());
     {
-      const auto stream = streams_.on(StreamRole::Cast);
+      const auto stream = streams_.on(cast_);
       if (store_.sharing() == Sharing::Host) {
         for (std::size_t piece = 0; piece < layout_.pieces.size(); ++piece) block(piece).copy_(store_.block(piece));
       } else {
@@ -136,17 +178,17 @@ class GatheredWeights final : public Weights {
         }
       }
     }
-    streams_.follow(StreamRole::Gather, StreamRole::Cast);  // order: the shard is cast before it is gathered
+    streams_.follow(gather_, cast_);  // order: the shard is cast before it is gathered
+    // The host waits for offloaded shards to be read by waiting for the cast stream.
+    if (cast_ == StreamRole::Compute) streams_.follow(StreamRole::Cast, cast_);  // order: that covers these copies
   }
 
   void gather_blocks(bool async) {
-    const std::vector<at::Tensor> segments = whole_segments();
     std::vector<at::Tensor> outputs;
     std::vector<at::Tensor> inputs;
     for (std::size_t index = 0; index < layout_.pieces.size(); ++index) {
-      const Piece& piece = layout_.pieces[index];
-      if (piece.block == 0) continue;
-      outputs.push_back(elements(segments[piece.segment], piece.whole_offset, piece.block * layout_.ranks));
+      if (layout_.pieces[index].block == 0) continue;
+      outputs.push_back(blocks_of(index));
       inputs.push_back(block(index));
       if (!unit_.mesh.shard) outputs.back().copy_(inputs.back());
     }
@@ -185,8 +227,8 @@ class GatheredWeights final : public Weights {
   void keep_part() {
     if (!unit_.mesh.reshard || unit_.options.writes_weights || part_.bytes.defined()) return;
     const std::int64_t bytes = whole_bytes_ / unit_.mesh.reshard->size();
-    part_ = context_.resharded.take(bytes, StreamRole::Gather, unit_.buffer_allocator());
-    const auto stream = streams_.on(StreamRole::Gather);
+    part_ = context_.resharded.take(bytes, gather_, unit_.buffer_allocator());
+    const auto stream = streams_.on(gather_);
     elements(part_.bytes, 0, bytes).copy_(elements(whole_.bytes, bytes * unit_.mesh.reshard->rank(), bytes));
   }
 
@@ -195,32 +237,31 @@ class GatheredWeights final : public Weights {
     if (custom_outputs_.empty() || !custom_outputs_.back().defined()) return;
     const std::size_t segment = custom_outputs_.size() - 1;
     const at::Tensor shares = std::exchange(custom_outputs_.back(), {}).view({layout_.ranks, -1});
-    const at::Tensor whole = whole_segments()[segment];
     for (const std::size_t index : layout_.segments[segment].pieces) {
       const Piece& piece = layout_.pieces[index];
-      elements(whole, piece.whole_offset, piece.block * layout_.ranks)
-          .view({layout_.ranks, piece.block})
-          .copy_(shares.narrow(1, piece.share_offset, piece.block));
+      blocks_of(index).view({layout_.ranks, piece.block}).copy_(shares.narrow(1, piece.share_offset, piece.block));
     }
   }
 
   void finish() {
     try {
-      const auto stream = streams_.on(StreamRole::Gather);
+      const auto stream = streams_.on(gather_);
       collect();
+      if (landing_.bytes.defined()) rearrange();
     } catch (...) {
       give_back();
       throw;
     }
     end_gather();
-    streams_.follow(StreamRole::Compute, StreamRole::Gather);  // order: weights arrive before they are used or stepped
+    streams_.follow(StreamRole::Compute, gather_);  // order: weights arrive before they are used or stepped
   }
 
   void end_gather() {
     if (std::exchange(prefetched_, false)) --context_.prefetches_in_flight;
     pending_.clear();
     custom_outputs_.clear();
-    context_.staged.give(staged_, StreamRole::Gather);
+    context_.staged.give(staged_, gather_);
+    context_.staged.give(landing_, gather_);
   }
 
   void note_release() {
@@ -232,7 +273,10 @@ class GatheredWeights final : public Weights {
     end_gather();
     if (whole_.bytes.defined()) {
       --context_.units_present;
-      if (unit_.has_exported_weight()) exported_ = std::exchange(whole_, {});
+      if (unit_.controls.keep_unsharded_storage || unit_.has_exported_weight()) {
+        kept_ = std::exchange(whole_, {});
+        kept_.last_use = streams_.mark(StreamRole::Compute);
+      }
     }
     context_.gathered.give(whole_, StreamRole::Compute);
     presence_ = Presence::Absent;
@@ -244,17 +288,24 @@ class GatheredWeights final : public Weights {
   Context& context_;
   const Streams& streams_;
 
-  /// Where each segment starts in `whole_` and in `staged_`, in bytes.
+  StreamRole cast_ = StreamRole::Cast;
+  StreamRole gather_ = StreamRole::Gather;
+
+  /// Where each segment starts in `whole_`, `staged_` and `landing_`, in bytes.
   std::vector<std::int64_t> whole_offsets_;
   std::vector<std::int64_t> share_offsets_;
+  std::vector<std::int64_t> landing_offsets_;
+  std::int64_t landing_bytes_ = 0;
   std::int64_t whole_bytes_ = 0;
   std::int64_t share_bytes_ = 0;
   bool staged_first_ = false;
 
   Buffer whole_;
-  /// `whole_` between its uses, while NumPy has an address in it. No other unit may take a turn in it.
-  Buffer exported_;
+  /// `whole_` between its uses, while NumPy has an address in it or the user wants it to stay.
+  Buffer kept_;
   Buffer staged_;
+  /// The interleaved segments, until they are rearranged into `whole_`.
+  Buffer landing_;
   /// This rank's part of `whole_`, kept from forward to backward for Mesh::reshard.
   Buffer part_;
   std::vector<PendingCall> pending_;

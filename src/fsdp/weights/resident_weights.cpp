@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "fsdp/runtime/tensors.hpp"
+#include "fsdp/unit/region.hpp"
 #include "fsdp/unit/unit_state.hpp"
 #include "fsdp/weights/weights.hpp"
 
@@ -15,8 +16,10 @@ class ResidentWeights final : public Weights {
     const ShardStore& store = unit.store;
     for (std::size_t segment = 0; segment < store.layout().segments.size(); ++segment) {
       const c10::ScalarType dtype = store.compute_dtype(segment);
-      holds_copy_ |= dtype != store.dtype(segment);
-      segments_.push_back(dtype == store.dtype(segment) ? store.memory(segment) : store.allocate_whole(segment, dtype));
+      const bool in_place =
+          !store.has_values() || (dtype == store.dtype(segment) && !store.layout().segments[segment].interleaved);
+      holds_copy_ |= !in_place;
+      segments_.push_back(in_place ? store.memory(segment) : store.allocate_whole(segment, dtype));
     }
   }
 
@@ -30,6 +33,11 @@ class ResidentWeights final : public Weights {
     for (std::size_t index = 0; index < store.layout().pieces.size(); ++index) {
       const Piece& piece = store.layout().pieces[index];
       if (segments_[piece.segment].is_same(store.memory(piece.segment))) continue;
+      if (store.layout().is_interleaved(index)) {
+        const at::Tensor whole = elements(segments_[piece.segment], piece.whole_offset, piece.numel);
+        place_shard(store.layout(), index, unit_.mesh.shard_rank(), store.block(index), whole);
+        continue;
+      }
       const std::int64_t first = piece.whole_offset + unit_.mesh.shard_rank() * piece.block;
       elements(segments_[piece.segment], first, piece.block).copy_(store.block(index));
     }

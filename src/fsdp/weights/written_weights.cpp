@@ -28,11 +28,8 @@ void merge_written_weights(UnitState& unit, std::span<const at::Tensor> before, 
     const at::Tensor mean = sums[0].div(sums[1]);
     weight.copy_(at::where(written, mean, weight));
 
-    const ElementRange range = unit.store.layout().owned(parameter, unit.mesh.shard_rank());
     const at::Tensor owned = unit.store.owned(parameter);
-    const auto mine = [&](const at::Tensor& whole) {
-      return whole.narrow(0, range.first, range.count).to(owned.device());
-    };
+    const auto mine = [&](const at::Tensor& whole) { return unit.store.own_part(parameter, whole).to(owned.device()); };
     owned.copy_(at::where(mine(written), mine(mean), owned));
     unit.parameters[parameter].take_written();
   }

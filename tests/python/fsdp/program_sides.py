@@ -74,7 +74,8 @@ def assign(parameter, value):
 
 
 def halve_gradient(parameter):
-    parameter.grad.mul_(0.5)
+    if parameter.requires_grad:  # Torch also calls it for a parameter that was frozen after its use.
+        parameter.grad.mul_(0.5)
 
 
 def fitting(tensor, parameter):
@@ -177,6 +178,7 @@ class Plain:
                 yield
         except Planned:
             if moment == "backward":
+                self.scope["model"].zero_grad(set_to_none=False)  # For their aliases.
                 self.scope["model"].zero_grad()
 
     @contextmanager
@@ -213,6 +215,7 @@ class Plain:
         if kinds[0] != kinds[1]:
             raise Skip
         model.load_state_dict(self.stored)
+        model.zero_grad()  # A checkpoint leaves nothing of the run before it.
 
 
 class Sharded(Plain):

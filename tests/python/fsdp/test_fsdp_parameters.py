@@ -303,7 +303,7 @@ def test_parameters_that_cannot_be_sharded_are_refused_by_name():
 
         model = Net()
         model.head.weight = nn.Parameter(distribute_tensor(model.head.weight.detach(), cpu_mesh(), [Shard(1)]))
-        with pytest.raises(NotImplementedError, match=r"head\.weight.*tensor parallel"):
+        with pytest.raises(ValueError, match=r"head\.weight.*does not combine"):
             shoal.fully_shard(model, mesh=cpu_mesh())
         assert type(model.stem.weight) is nn.Parameter
 

@@ -220,7 +220,7 @@ def test_the_time_summary_blames_waiting_on_the_slow_rank():
         ({"reshard_after_forward": "yes"}, ValueError, "reshard_after_forward"),
         ({"backward_prefetch": "early"}, ValueError, "backward_prefetch"),
         ({"limit_all_gathers": 2}, TypeError, "limit_all_gathers"),
-        ({"shard_placement_fn": lambda p: Shard(p.dim() - 1)}, NotImplementedError, "shard_placement_fn"),
+        ({"shard_placement_fn": lambda p: Shard(p.dim())}, ValueError, "shard_placement_fn"),
         ({"auto_wrap_policy": "blocks"}, TypeError, "auto_wrap_policy"),
     ],
 )

@@ -1,0 +1,142 @@
+"""The steps of Muon and Adafactor on shards. Unlike Adam's, they need more of a matrix than one element at a time.
+
+Each takes the place of the optimizer's `_init_group`: it steps the group's DTensors, and lists only the rest.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from shoal._C import fsdp as native
+from shoal.fsdp._dtensors import Region, cuts_of, cutting_groups, local_of, region_of, take_region
+from shoal.fsdp._mesh import device_of
+
+_Group = dict[str, Any]
+
+
+def step_shards(step: Callable[..., None], reference: Callable[[], Any], group: _Group, *lists: list[Any]) -> Any:
+    optimizer = reference()
+    shards = [each for each in group["params"] if isinstance(each, DTensor) and each.grad is not None]
+    if any(each.is_complex() for each in shards):
+        raise RuntimeError(f"shoal: {type(optimizer).__name__} does not step complex parameters")
+    step(optimizer, group, shards)
+    torch.autograd.graph.increment_version(shards)
+    rest = [each for each in group["params"] if not isinstance(each, DTensor)]
+    return type(optimizer)._init_group(optimizer, group | {"params": rest}, *lists)
+
+
+def _gradient(shard: Any) -> torch.Tensor:
+    if shard.grad.placements != shard.placements:
+        return local_of(shard.grad.redistribute(placements=shard.placements))
+    return local_of(shard.grad)
+
+
+def muon(optimizer: Any, group: _Group, shards: Sequence[DTensor]) -> None:
+    """The momentum stays sharded. Each update is orthogonalised on one rank of its mesh."""
+    from torch.optim import _muon  # noqa: PLC0415
+
+    rate, momentum = float(group["lr"]), group["momentum"]
+    for mesh in dict.fromkeys(each.device_mesh for each in shards):
+        members, updates = [each for each in shards if each.device_mesh == mesh], []
+        for shard in members:
+            state, gradient = optimizer.state[shard], _gradient(shard)
+            if "momentum_buffer" not in state:
+                state["momentum_buffer"] = torch.zeros_like(shard)
+            average = local_of(state["momentum_buffer"]).lerp_(gradient, 1 - momentum)
+            direction = gradient.lerp(average, momentum) if group["nesterov"] else average
+            updates.append(direction.to(torch.bfloat16, copy=True, memory_format=torch.contiguous_format))
+        native.transform_whole_tensors(
+            mesh.get_all_groups(),
+            device_of(mesh),
+            [(update, shard.shape, cuts_of(shard._spec)) for update, shard in zip(updates, members, strict=True)],
+            lambda _, whole: _muon._zeropower_via_newtonschulz(
+                whole, group["ns_coefficients"], group["ns_steps"], group["eps"]
+            ),
+        )
+        for shard, update in zip(members, updates, strict=True):
+            length = _muon._adjust_lr(rate, group["adjust_lr_fn"], shard.shape)
+            local_of(shard).mul_(1 - rate * group["weight_decay"]).add_(update, alpha=-length)
+
+
+def _sum_over_ranks(shards: Sequence[DTensor], parts: Sequence[list[torch.Tensor]]) -> None:
+    """Adds up each shard's `parts`, in place, over the ranks that hold different elements of it."""
+    batches: dict[tuple[Any, ...], list[torch.Tensor]] = {}
+    for shard, tensors in zip(shards, parts, strict=True):
+        batches.setdefault((device_of(shard.device_mesh), *cutting_groups(shard._spec)), []).extend(tensors)
+    for (device, *groups), tensors in batches.items():
+        flat = torch.cat([each.flatten() for each in tensors]).to(device)
+        for group in groups:
+            dist.all_reduce(flat, group=group)
+        for each, summed in zip(tensors, flat.split([each.numel() for each in tensors]), strict=True):
+            each.copy_(summed.view_as(each))
+
+
+def _sum_of_squares(tensor: torch.Tensor, dim: int | None = None) -> torch.Tensor:
+    wide = torch.promote_types(tensor.dtype, torch.float32)
+    squares: torch.Tensor = torch.linalg.vector_norm(tensor, dim=dim, keepdim=dim is not None, dtype=wide).square_()
+    return squares
+
+
+def _collapsed(region: Region, dim: int) -> Region:
+    return [[(0, 1)] if index == dim % len(region) else runs for index, runs in enumerate(region)]
+
+
+_FACTORS = {"row_var": -1, "col_var": -2}
+
+
+def _factor_sums(shard: DTensor) -> list[torch.Tensor]:
+    """This rank's terms of the squared gradient's sums along each of a matrix's two dimensions."""
+    sums = []
+    for dim in _FACTORS.values():
+        own, shape = _sum_of_squares(_gradient(shard), dim), list(shard.shape)
+        shape[dim] = 1
+        sums.append(own.new_zeros(shape))
+        native.copy_into_region(sums[-1], _collapsed(region_of(shard._spec), dim), own)
+    return sums
+
+
+def _scaled_gradient(shard: DTensor, state: dict[str, Any], floor: float) -> torch.Tensor:
+    if shard.dim() < 2:
+        moment = local_of(state["variance"]).clone()
+    else:
+        region = region_of(shard._spec)
+        rows, columns = (take_region(state[key], _collapsed(region, dim)) for key, dim in _FACTORS.items())
+        mean = state["row_var"].mean(-2, keepdim=True).clamp_(min=floor)
+        moment = (rows * columns).div_(take_region(mean, _collapsed(_collapsed(region, -1), -2)))
+    return moment.clamp_(min=floor * floor).rsqrt_().mul_(_gradient(shard))
+
+
+def adafactor(optimizer: Any, group: _Group, shards: Sequence[DTensor]) -> None:
+    """Every rank keeps a matrix's two factors whole, as they are small. Two all-reduces serve the whole group."""
+    if not shards:
+        return
+    floor, least_scale = group["eps"]
+    floor = torch.finfo(shards[0].dtype).eps if floor is None else floor
+    rate, states = float(group["lr"]), [optimizer.state[each] for each in shards]
+    sums = [[_sum_of_squares(local_of(each)), *(_factor_sums(each) if each.dim() > 1 else ())] for each in shards]
+    _sum_over_ranks(shards, sums)
+    for shard, state, (_, *factors) in zip(shards, states, sums, strict=True):
+        steps = state.setdefault("step", torch.zeros((), dtype=torch.float32, device="cpu")).add_(1).item()
+        weight = steps ** group["beta2_decay"]
+        for (key, dim), factor in zip(_FACTORS.items(), factors, strict=False):
+            mean = factor.div_(shard.shape[dim]).to(shard.dtype)
+            state.setdefault(key, torch.zeros_like(mean)).lerp_(mean, weight)
+        if not factors:
+            if "variance" not in state:
+                state["variance"] = torch.zeros_like(shard)
+            local_of(state["variance"]).lerp_(_gradient(shard).square(), weight)
+
+    # An update is computed twice, so that no second copy of the gradients is held.
+    sizes = [[_sum_of_squares(_scaled_gradient(*pair, floor))] for pair in zip(shards, states, strict=True)]
+    _sum_over_ranks(shards, sizes)
+    for shard, state, (own_size, *_), (update_size,) in zip(shards, states, sums, sizes, strict=True):
+        own_rms, update_rms = (math.sqrt(size.item() / max(shard.numel(), 1)) for size in (own_size, update_size))
+        length = max(least_scale, own_rms) * min(rate, state["step"].item() ** -0.5) / max(1, update_rms / group["d"])
+        update = _scaled_gradient(shard, state, floor)
+        local_of(shard).mul_(1 - rate * group["weight_decay"]).add_(
+            update, alpha=length if group["maximize"] else -length
+        )

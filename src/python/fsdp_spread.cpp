@@ -1,0 +1,93 @@
+// Tensors that the ranks of a mesh hold between them: their regions, their norm, and work on whole ones.
+#include <pybind11/functional.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include <optional>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "fsdp/gradients/gradient_norm.hpp"
+#include "fsdp/gradients/whole_tensors.hpp"
+#include "fsdp/runtime/tensors.hpp"
+#include "fsdp/unit/region.hpp"
+#include "python/bindings.hpp"
+
+namespace py = pybind11;
+
+namespace shoal::python {
+namespace {
+
+// As shoal.fsdp._dtensors has them.
+using CutTuple = std::tuple<std::int64_t, int, int, int>;
+using Runs = std::vector<std::vector<std::pair<std::int64_t, std::int64_t>>>;
+using Sizes = std::vector<std::int64_t>;
+using ProcessGroups = std::vector<c10d::ProcessGroup*>;
+
+fsdp::Cut to_cut(const CutTuple& cut) { return std::make_from_tuple<fsdp::Cut>(cut); }
+
+fsdp::Region to_region(const Runs& runs) {
+  fsdp::Region region(runs.size());
+  for (std::size_t dim = 0; dim < runs.size(); ++dim) {
+    for (const auto& [first, count] : runs[dim]) region[dim].push_back({first, count});
+  }
+  return region;
+}
+
+Runs runs_of(const Sizes& shape, const std::vector<CutTuple>& described) {
+  std::vector<fsdp::Cut> cuts(described.size());
+  std::ranges::transform(described, cuts.begin(), to_cut);
+  Runs runs;
+  for (const auto& along_one : fsdp::region_of(shape, cuts)) {
+    runs.emplace_back();
+    for (const auto& [first, count] : along_one) runs.back().emplace_back(first, count);
+  }
+  return runs;
+}
+
+std::vector<Group> groups_for(const ProcessGroups& given, c10::Device device) {
+  std::vector<Group> groups;
+  groups.reserve(given.size());
+  for (c10d::ProcessGroup* group : given) groups.emplace_back(group->getBackend(device.type()));
+  return groups;
+}
+
+at::Tensor norm_of(const std::vector<std::pair<ProcessGroups, std::vector<at::Tensor>>>& described, double norm_type,
+                   c10::Device device) {
+  const fsdp::PlainOps plain;
+  std::vector<fsdp::SpreadGradients> sets;
+  sets.reserve(described.size());
+  for (const auto& [groups, locals] : described) sets.push_back({groups_for(groups, device), locals});
+  fsdp::Collectives collectives(device);
+  return fsdp::gradient_norm(sets, norm_type, device, collectives);
+}
+
+void transform_wholes(const ProcessGroups& mesh, c10::Device device,
+                      const std::vector<std::tuple<at::Tensor, Sizes, std::vector<std::optional<CutTuple>>>>& described,
+                      const std::function<at::Tensor(std::size_t, const at::Tensor&)>& transform) {
+  std::vector<fsdp::SpreadTensor> tensors;
+  for (const auto& [local, shape, cuts] : described) {
+    tensors.push_back({local, shape, {}});
+    for (const auto& cut : cuts) tensors.back().cuts.push_back(cut ? std::optional(to_cut(*cut)) : std::nullopt);
+  }
+  fsdp::transform_whole_tensors(groups_for(mesh, device), device, tensors, transform);
+}
+
+}  // namespace
+
+void bind_spread_tensors(py::module_& module) {
+  const py::call_guard<py::gil_scoped_release> unlocked;
+  module.def("region_of", &runs_of);
+  module.def("copy_from_region", [](const at::Tensor& local, const at::Tensor& whole, const Runs& runs) {
+    fsdp::copy_from_region(local, whole, to_region(runs));
+  });
+  module.def("copy_into_region", [](const at::Tensor& whole, const Runs& runs, const at::Tensor& local) {
+    fsdp::copy_into_region(whole, to_region(runs), local);
+  });
+  module.def("gradient_norm", &norm_of, unlocked);
+  module.def("transform_whole_tensors", &transform_wholes, unlocked);
+}
+
+}  // namespace shoal::python

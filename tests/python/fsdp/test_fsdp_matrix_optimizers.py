@@ -1,0 +1,86 @@
+"""Muon and Adafactor on shards, against one process."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from layouts import Layout, make_model
+from torch.distributed.tensor import Replicate, Shard
+from torch.optim import _muon
+from twins import batch, every_mode, loss_of, run, whole
+
+import shoal
+
+MESHES = [(("shard", 4),), (("replicate", 2), ("shard", 2)), (("shard", 2), ("tensor", 2))]
+SEED = next(seed for seed in range(100) if all(layer.weight.dim() == 2 for layer in make_model(seed)))
+
+
+def layout_on(sizes):
+    cuts = [(Shard(0), 0), (Replicate(), 0), (Shard(1), 0), (Shard(0), 0), (Replicate(), 1), (Shard(0), 0)]
+    return Layout(
+        sizes, False, [({"tensor": cut} if "tensor" in dict(sizes) else None, dim) for cut, dim in cuts], None
+    )
+
+
+def step_alike(models, optimizers, step):
+    """Both get the same bits as gradients, because Muon's low precision would magnify a difference in rounding."""
+    model, reference = models
+    loss_of(model(batch(0, step, (4, 5)))).backward()
+    for ours, other in zip(model.parameters(), reference.parameters(), strict=True):
+        other.grad = whole(ours.grad).clone()
+    for each, optimizer in zip(models, optimizers, strict=True):
+        optimizer.step()
+        each.zero_grad()
+
+
+@every_mode
+def test_muon_orthogonalises_each_matrix_once_in_the_job(mode):
+    def body():
+        stock, calls = _muon._zeropower_via_newtonschulz, []
+
+        def counted(grad, ns_coefficients, ns_steps, eps):
+            calls.append(type(grad))
+            return stock(grad, ns_coefficients, ns_steps, eps)
+
+        _muon._zeropower_via_newtonschulz = counted
+        for sizes, options in zip(MESHES, [{}, {"nesterov": False}, {"adjust_lr_fn": "match_rms_adamw"}], strict=True):
+            models = layout_on(sizes).apply(make_model(SEED)), make_model(SEED)
+            optimizers = [torch.optim.Muon([layer.weight for layer in each], 0.05, **options) for each in models]
+            calls.clear()
+            for step in range(3):
+                step_alike(models, optimizers, step)
+            torch.testing.assert_close([whole(p) for p in models[0].parameters()], list(models[1].parameters()))
+            dist.all_reduce(ours := torch.tensor(len(calls) - 9))
+            assert ours == 9
+            assert set(calls) == {torch.Tensor}
+
+    run(body, mode, 4)
+
+
+def test_muon_with_more_matrices_than_ranks_and_some_that_are_not_sharded():
+    def body():
+        reference = torch.nn.Sequential(*(torch.nn.Linear(5 + index, 6 + index, bias=False) for index in range(8)))
+        model = copy.deepcopy(reference)
+        models = shoal.fully_shard(model, ignored_params={model[3].weight}), reference
+        optimizers = [torch.optim.Muon(each.parameters(), 0.05) for each in models]
+        for step in range(2):
+            step_alike(models, optimizers, step)
+        torch.testing.assert_close([whole(p) for p in model.parameters()], list(reference.parameters()))
+
+    run(body, size=3)
+
+
+@pytest.mark.parametrize("options", [{}, {"maximize": True, "weight_decay": 0.1, "eps": (1e-3, 2.0), "d": 2.0}])
+def test_adafactor_has_the_weights_and_the_state_of_one_process(options):
+    def body():
+        for sizes in MESHES:
+            models = layout_on(sizes).apply(make_model(SEED)), make_model(SEED)
+            optimizers = [torch.optim.Adafactor(each.parameters(), 0.6, **options) for each in models]
+            for step in range(4):
+                step_alike(models, optimizers, step)
+            torch.testing.assert_close([whole(p) for p in models[0].parameters()], list(models[1].parameters()))
+            states = [torch.utils._pytree.tree_map(whole, each.state_dict()["state"]) for each in optimizers]
+            torch.testing.assert_close(*states)
+
+    run(body, size=4)
