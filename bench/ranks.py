@@ -12,6 +12,7 @@ from typing import TypeVar
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # The store warns that namespaces have no host names.
 
 import torch.distributed as dist
 

@@ -52,7 +52,18 @@ bool worth_wide_routes(std::size_t lane_bytes, int hosts, bool even, std::size_t
   return lane_bytes >= std::min(hosts, 64) * (chunk_bytes / 64);
 }
 
+// Filling the chain takes a segment's time for each host in the middle. That is kept to a sixteenth of the whole, with
+// segments that are still worth a hop.
+std::size_t chain_segment_bytes(std::size_t lane_bytes, int hosts, std::size_t chunk_bytes) {
+  const std::size_t segment = hosts == 2 ? lane_bytes : lane_bytes / 16 / (hosts - 2);
+  return segment >= chunk_bytes / 16 ? std::min(segment, (hosts == 2 ? 4 : 1) * chunk_bytes) : 0;
+}
+
 // The shortest messages are one host's part of a window, so it grows with their number, up to a bound on memory.
-std::size_t window_bytes(int hosts, std::size_t chunk_bytes) { return std::clamp(hosts / 8, 4, 32) * chunk_bytes; }
+// Uneven calls load some links only in their first stage and others only in their last, so the time of a few windows is
+// lost at each end.
+std::size_t window_bytes(int hosts, bool even, std::size_t chunk_bytes) {
+  return std::clamp(hosts / 8, even || hosts == 2 ? 4 : 2, 32) * chunk_bytes;
+}
 
 }  // namespace shoal::comm

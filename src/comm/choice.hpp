@@ -27,7 +27,10 @@ bool ride_on_agreement(std::size_t bytes, int phases, int hosts, std::size_t chu
 /// Between hosts, whether a large call should take Fan::Wide. It is `even` if the hosts own about equal parts.
 bool worth_wide_routes(std::size_t lane_bytes, int hosts, bool even, std::size_t chunk_bytes);
 
+/// The segments in which a broadcast should pass along a chain of the hosts, or 0 if it is too small for that.
+std::size_t chain_segment_bytes(std::size_t lane_bytes, int hosts, std::size_t chunk_bytes);
+
 /// Between hosts, how many bytes of partial results one lane takes through a stage of the pipeline at a time.
-std::size_t window_bytes(int hosts, std::size_t chunk_bytes);
+std::size_t window_bytes(int hosts, bool even, std::size_t chunk_bytes);
 
 }  // namespace shoal::comm

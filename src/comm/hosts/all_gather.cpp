@@ -42,11 +42,11 @@ void gather_inside_host(Cluster& cluster, Watch& watch, ByteStream input, const 
 }
 
 void gather_between_hosts(Cluster& cluster, Watch& watch, const ByteStreams& outputs, const Routes& routes) {
-  const std::size_t windows = cluster.windows_for(bytes_in(outputs.all()));
+  const std::size_t windows = cluster.windows_for(bytes_in(outputs.all()), cluster.is_even(outputs));
   WindowCutter cutter(outputs, 1, windows);
   LaneGatherer gatherer(cluster, watch, routes, LaneGatherer::Start::Host);
   cluster.workspace.prepare(LaneGatherer::stages(routes));
-  cluster.exchanger.pipeline(watch, windows, LaneGatherer::stages(routes),
+  cluster.exchanger.pipeline(watch, windows, LaneGatherer::stages(routes), Pacing::Answered,
                              [&](std::size_t index, int stage, Batch& batch) {
                                if (stage == 0) cutter.cut_next(cluster.workspace.window(index).outputs);
                                gatherer.step(index, stage, batch);

@@ -35,7 +35,7 @@ void all_reduce(Cluster& cluster, Watch& watch, Extent input, Extent output, con
 
   const int members = watch.health().members().size();
   const Routes& routes = cluster.routes_for(input.bytes, true);
-  const std::size_t windows = cluster.windows_for(formulas.widen(input.bytes));
+  const std::size_t windows = cluster.windows_for(formulas.widen(input.bytes), true);
   const std::size_t piece = round_up((input.bytes + windows - 1) / windows, 64);
   LaneReducer reducer(cluster, watch, routes, formulas, leaf, false);
   LaneGatherer gatherer(cluster, watch, routes, LaneGatherer::Start::Speakers);
@@ -57,7 +57,7 @@ void all_reduce(Cluster& cluster, Watch& watch, Extent input, Extent output, con
     if (stage >= levels) gatherer.step(index, stage - levels + 1, batch);
   };
   cluster.workspace.prepare(2 * levels + 1);
-  cluster.exchanger.pipeline(watch, windows, 2 * levels + 1, step);
+  cluster.exchanger.pipeline(watch, windows, 2 * levels + 1, Pacing::Answered, step);
 }
 
 }  // namespace shoal::comm

@@ -8,7 +8,7 @@ void exchange_with_all(Cluster& cluster, Watch& watch, const ByteStreams& inputs
   Cursor source(inputs[cluster.me]);
   Cursor target(outputs[cluster.me]);
   cluster.host.kernels.copy(target, source, inputs.bytes(cluster.me));
-  cluster.exchanger.pipeline(watch, 1, 2, [&](std::size_t /*window*/, int stage, Batch& batch) {
+  cluster.exchanger.pipeline(watch, 1, 2, Pacing::None, [&](std::size_t /*window*/, int stage, Batch& batch) {
     // Each rank starts with the next one, so that they do not all send to rank 0 first.
     for (int distance = 1; distance < inputs.size() && stage == 0; ++distance) {
       const int member = (cluster.me + distance) % inputs.size();

@@ -1,11 +1,65 @@
-// Scatter, then all-gather: the root's host lends equal parts to all the others, which spread them. Cost, with b bytes:
-// the agreement, then two hops in which no link carries more than b. Where the routes have several levels it is an
-// all-reduce by "or" to which the others contribute zeros, and a host sends less than 2 b.
+// With h hosts and b bytes, after the agreement:
+//   large     a pipelined chain of the hosts, in segments of s bytes: h - 1 hops, and the time of b + (h - 2) s on a
+//   link medium    scatter, then all-gather: two hops in which no link carries more than b the same, where the routes
+//   have several levels
+//             an all-reduce by "or" to which the others contribute zeros: a host sends less than 2 b
 
 #include "comm/choice.hpp"
 #include "comm/hosts/cluster.hpp"
 
 namespace shoal::comm {
+namespace {
+
+/// Has each lane carry an equal part of `data` from the root's host.
+void scatter_and_gather(Cluster& cluster, Watch& watch, int first_host, ByteStream data, const Routes& routes) {
+  const Topology& topology = cluster.topology;
+  const int last_speaker = topology.members_on(first_host)[topology.lanes() - 1];
+  ByteStreams& parts = cluster.other;
+  parts.clear();
+  Cursor source(data);
+  for (int member = 0; member < watch.health().members().size(); ++member) {
+    parts.open();
+    if (topology.host_of(member) == first_host && member <= last_speaker)
+      parts.add(source, round_up(bytes_in(data) / topology.lanes() + 1, 64));
+  }
+  gather_between_hosts(cluster, watch, parts, routes);
+}
+
+/// A window has one segment for each lane. A host receives it in one stage, and passes it on in the next.
+void pass_along_chain(Cluster& cluster, Watch& watch, int root, Extent data, std::size_t segment) {
+  const int first_host = cluster.topology.host_of(root);
+  const int hosts = cluster.topology.hosts();
+  const int lanes = cluster.topology.lanes();
+  const int next = (cluster.my_host + 1) % hosts;
+  const bool is_first = cluster.my_host == first_host;
+  const auto segment_of = [&](std::size_t window, int lane) {
+    const std::size_t offset = std::min((window * lanes + lane) * segment, data.bytes);
+    return Extent{data.data + offset, lane < lanes ? clip(data.bytes, offset, segment) : 0};
+  };
+  const auto step = [&](std::size_t window, int stage, Batch& batch) {
+    if (cluster.speaks_for_lane() && stage == 0 && !is_first) {
+      const int before = cluster.counterpart_on((cluster.my_host + hosts - 1) % hosts);
+      batch.receive_from(before).add(segment_of(window, cluster.position()));
+    }
+    if (cluster.speaks_for_lane() && stage == 1 && next != first_host)
+      batch.send_to(cluster.counterpart_on(next)).add(segment_of(window, cluster.position()));
+    // The root shares a window with its host before the speakers send it. The other hosts share it once it has come.
+    if (stage != (is_first ? 0 : 2) || cluster.host.channel.size() == 1) return;
+    const std::size_t offset = window * lanes * segment;
+    ByteStreams& streams = cluster.local;
+    streams.clear();
+    for (int position = 0; position < cluster.host.channel.size(); ++position) {
+      streams.open();
+      if (!is_first) streams.add(segment_of(window, position));
+      if (cluster.host.channel.member(position) == root)
+        streams.add({data.data + offset, clip(data.bytes, offset, lanes * segment)});
+    }
+    all_gather(cluster.host, watch, streams[cluster.position()], streams);
+  };
+  cluster.exchanger.pipeline(watch, (data.bytes + segment * lanes - 1) / (segment * lanes), 3, Pacing::None, step);
+}
+
+}  // namespace
 
 void broadcast(Cluster& cluster, Watch& watch, int root, const ByteStreams& outputs) {
   const Topology& topology = cluster.topology;
@@ -15,27 +69,17 @@ void broadcast(Cluster& cluster, Watch& watch, int root, const ByteStreams& outp
     all_gather(cluster, watch, input, outputs);
     return;
   }
-  const Routes& routes = cluster.routes_for(bytes, false);
-  if (routes.size() > 1) {
-    const Extent data = outputs[root].front();
+  const Extent data = outputs[root].front();
+  const std::size_t segment = chain_segment_bytes(bytes / topology.lanes(), topology.hosts(), cluster.host.chunk_bytes);
+  if (segment == 0 && cluster.routes_for(bytes, false).size() > 1) {
     const Extent none{nullptr, bytes};
     all_reduce(cluster, watch, cluster.me == root ? data : none, cluster.me == root ? none : data, kOverlay);
     return;
   }
   agree(cluster, watch);
+  if (segment > 0) return pass_along_chain(cluster, watch, root, data, segment);
   if (topology.host_of(root) == cluster.my_host) gather_inside_host(cluster, watch, input, outputs);
-
-  // All ranks of the root's host have the data now, so each lane can carry a part.
-  const std::vector<int>& senders = topology.members_on(topology.host_of(root));
-  ByteStreams& parts = cluster.other;
-  parts.clear();
-  Cursor source(outputs[root]);
-  for (int member = 0; member < outputs.size(); ++member) {
-    parts.open();
-    if (topology.host_of(member) == topology.host_of(root) && member <= senders[topology.lanes() - 1])
-      parts.add(source, round_up(bytes / topology.lanes() + 1, 64));
-  }
-  gather_between_hosts(cluster, watch, parts, routes);
+  scatter_and_gather(cluster, watch, topology.host_of(root), outputs[root], cluster.routes_for(bytes, false));
 }
 
 }  // namespace shoal::comm

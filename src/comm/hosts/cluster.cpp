@@ -13,7 +13,7 @@ const Routes& Cluster::routes_for(std::size_t bytes, bool even) {
   return routes;
 }
 
-const Routes& Cluster::routes_for(const ByteStreams& members) {
+bool Cluster::is_even(const ByteStreams& members) const {
   std::size_t total = 0;
   std::size_t most = 0;
   for (int each = 0; each < topology.hosts(); ++each) {
@@ -22,11 +22,11 @@ const Routes& Cluster::routes_for(const ByteStreams& members) {
     total += owned;
     most = std::max(most, owned);
   }
-  return routes_for(total, most <= (total + total / 32) / topology.hosts());
+  return most <= (total + total / 32) / topology.hosts();
 }
 
-std::size_t Cluster::windows_for(std::size_t bytes) const {
-  const std::size_t all_lanes = window_bytes(topology.hosts(), host.chunk_bytes) * topology.lanes();
+std::size_t Cluster::windows_for(std::size_t bytes, bool even) const {
+  const std::size_t all_lanes = window_bytes(topology.hosts(), even, host.chunk_bytes) * topology.lanes();
   return std::max<std::size_t>(1, (bytes + all_lanes - 1) / all_lanes);
 }
 

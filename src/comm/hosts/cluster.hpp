@@ -34,10 +34,12 @@ struct Cluster {
     topology.for_each_in_lane(lane, first, last, [&](int member) { streams.add(members[member]); });
   }
 
-  /// The routes for a call of `bytes` in all. It is `even` if the hosts own about equal parts of them.
+  /// Whether the hosts own about equal parts of the members' streams.
+  bool is_even(const ByteStreams& members) const;
+  /// These are for a call of `bytes` in all.
   const Routes& routes_for(std::size_t bytes, bool even);
-  const Routes& routes_for(const ByteStreams& members);
-  std::size_t windows_for(std::size_t bytes) const;
+  const Routes& routes_for(const ByteStreams& members) { return routes_for(bytes_in(members.all()), is_even(members)); }
+  std::size_t windows_for(std::size_t bytes, bool even) const;
 
   /// Reduces one or two streams, in the order given.
   void combine(const Formula& formula, std::initializer_list<ByteStream> operands, ByteStream output);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <span>
 #include <utility>
 
@@ -12,7 +13,7 @@ void Exchanger::swap(Watch& watch, int member, const ByteStream* out, const Byte
   Batch& batch = batches_.front();
   if (out) batch.send_to(member).add(*out);
   if (in) batch.receive_from(member).add(*in);
-  start(watch, batch, true);
+  start(watch, batch);
   finish(watch, batch);
 }
 
@@ -29,17 +30,33 @@ void Exchanger::clear(Batch& batch) {
   batch.started_ = 0;
 }
 
-void Exchanger::start(Watch& watch, Batch& batch, bool empty_legs_too) {
+void Exchanger::drop_empty_legs(Batch& batch) {
+  std::erase_if(batch.addresses_, [&](const Batch::Address& leg) { return batch.streams_.bytes(leg.stream) == 0; });
+}
+
+// A rank that only sends, like the root of a reduce, would fill its sockets with all its windows at once. Its link
+// would then serve some peers long before others, and the call moves at the pace of the last. An empty message in the
+// other direction keeps it a few ticks from each.
+void Exchanger::answer_one_way_legs(Batch& batch) {
+  directions_.clear();
+  for (const Batch::Address& leg : batch.addresses_) directions_.emplace_back(leg.member, leg.is_send);
+  std::ranges::sort(directions_);
+  directions_.erase(std::unique(directions_.begin(), directions_.end()), directions_.end());
+  for (const auto& [member, is_send] : directions_) {
+    if (!std::ranges::binary_search(directions_, std::pair(member, !is_send))) batch.open(!is_send, member);
+  }
+}
+
+void Exchanger::start(Watch& watch, Batch& batch) {
   const Members& members = watch.health().members();
   if (batch.legs_.size() < batch.addresses_.size()) batch.legs_ = std::vector<Batch::Leg>(batch.addresses_.size());
-  for (int index = 0; index < batch.streams_.size(); ++index) {
-    if (batch.streams_.bytes(index) == 0 && !empty_legs_too) continue;
+  for (const auto& [is_send, member, stream] : batch.addresses_) {
     Batch::Leg& leg = *std::construct_at(&batch.legs_[batch.started_++]);
-    leg.member = batch.addresses_[index].member;
-    leg.is_send = batch.addresses_[index].is_send;
-    leg.peer = members.ranks[leg.member];
-    leg.envelope = {members.context, kCollectiveTag, watch.digest(), batch.streams_.bytes(index)};
-    leg.cursor = Cursor(batch.streams_[index]);
+    leg.member = member;
+    leg.is_send = is_send;
+    leg.peer = members.ranks[member];
+    leg.envelope = {members.context, kCollectiveTag, watch.digest(), batch.streams_.bytes(stream)};
+    leg.cursor = Cursor(batch.streams_[stream]);
     leg.reported = messenger_.post(leg, queue_);
     if (leg.reported && leg.state == Transfer::State::Mismatched) watch.report_mismatch(leg.member);
   }
@@ -47,6 +64,10 @@ void Exchanger::start(Watch& watch, Batch& batch, bool empty_legs_too) {
 
 void Exchanger::finish(Watch& watch, Batch& batch) {
   Backoff backoff(watch, Backoff::kForSockets);
+  // Trying a socket again and again answers sooner than sleeping on it, but many sockets are cheaper to poll.
+  constexpr std::size_t kMostLegsToTry = 4;
+  const bool tries_sockets = batch.started_ <= kMostLegsToTry;
+  std::optional<Instant> stalled_since;
   std::uint64_t events = 0;
   // Another thread may end a leg at any time, but the queue holds on to it until a drive has reported that.
   for (auto left = std::span(batch.legs_).first(batch.started_); !left.empty();) {
@@ -62,17 +83,22 @@ void Exchanger::finish(Watch& watch, Batch& batch) {
       if (leg.state == Transfer::State::Mismatched) watch.report_mismatch(leg.member);
     }
     if (left.front().reported) continue;
-    if (events != before || !ended_.empty()) {
+    const bool moved = events != before || !ended_.empty();
+    if (moved) {
       backoff.reset();
+      stalled_since.reset();
       watch.check_while_moving(left.front().member);
-    } else if (!backoff.linger()) {
+    }
+    if (tries_sockets && (moved || backoff.linger())) continue;
+    if (!moved) {
       messenger_.survey(queue_, survey_);
       for (const Messenger::Progress& peer : survey_) {
         if (peer.broken) watch.health().monitor().suspect(peer.peer);
       }
-      watch.check(left.front().member, backoff.since());
-      messenger_.sleep(queue_, kNap);
+      if (!stalled_since) stalled_since = Clock::now();
+      watch.check(left.front().member, *stalled_since);
     }
+    messenger_.sleep(queue_, kNap);
   }
   clear(batch);
 }

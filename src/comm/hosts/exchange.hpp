@@ -2,6 +2,8 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "comm/faults/watch.hpp"
@@ -23,6 +25,7 @@ class Batch {
   struct Address {
     bool is_send;
     int member;
+    int stream;
   };
   struct Leg : Transfer {
     int member = 0;
@@ -30,7 +33,7 @@ class Batch {
   };
 
   ByteStreams& open(bool is_send, int member) {
-    addresses_.push_back({is_send, member});
+    addresses_.push_back({is_send, member, streams_.size()});
     streams_.open();
     return streams_;
   }
@@ -39,6 +42,11 @@ class Batch {
   ByteStreams streams_;
   std::vector<Leg> legs_;
   std::size_t started_ = 0;
+};
+
+enum class Pacing : std::uint8_t {
+  None,
+  Answered,  ///< No rank gets more than a few windows ahead of a peer, even one that has nothing to send it.
 };
 
 /// All that the algorithms between hosts see of the network. Each message carries the call's signature.
@@ -59,7 +67,7 @@ class Exchanger {
   /// links stay busy while a step computes. A step may also wait for the ranks of its host: they are at the same
   /// step, and what they need from other hosts to reach it was sent in a batch that has ended.
   template <class Step>
-  void pipeline(Watch& watch, std::size_t windows, int stages, Step step) {
+  void pipeline(Watch& watch, std::size_t windows, int stages, Pacing pacing, Step step) {
     const Flight flight(*this);
     for (std::size_t tick = 0; tick < windows + kDepth * (stages - 1); ++tick) {
       Batch& batch = batches_[tick % kDepth];
@@ -67,7 +75,9 @@ class Exchanger {
       for (int stage = stages - 1; stage >= 0; --stage) {
         if (tick >= kDepth * stage && tick - kDepth * stage < windows) step(tick - kDepth * stage, stage, batch);
       }
-      start(watch, batch, false);
+      drop_empty_legs(batch);
+      if (pacing == Pacing::Answered && windows > 2 * kDepth) answer_one_way_legs(batch);
+      start(watch, batch);
     }
   }
 
@@ -84,13 +94,16 @@ class Exchanger {
     Exchanger& exchanger_;
   };
 
-  void start(Watch& watch, Batch& batch, bool empty_legs_too);
+  static void drop_empty_legs(Batch& batch);
+  void answer_one_way_legs(Batch& batch);
+  void start(Watch& watch, Batch& batch);
   void finish(Watch& watch, Batch& batch);
   static void clear(Batch& batch);
 
   Messenger& messenger_;
   CompletionQueue queue_;
   std::array<Batch, kDepth> batches_;
+  std::vector<std::pair<int, bool>> directions_;
   std::vector<Transfer*> ended_;
   std::vector<Messenger::Progress> survey_;
 };

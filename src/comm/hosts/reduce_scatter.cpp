@@ -27,7 +27,7 @@ void reduce_scatter(Cluster& cluster, Watch& watch, const ByteStreams& inputs, c
     if (member == cluster.me) outputs.add(output[0]);
   }
   const Routes& routes = cluster.routes_for(inputs);
-  const std::size_t windows = cluster.windows_for(bytes);
+  const std::size_t windows = cluster.windows_for(bytes, cluster.is_even(inputs));
   WindowCutter input_cutter(inputs, size_of(recipe.formula.input), windows);
   WindowCutter output_cutter(outputs, size_of(recipe.formula.output), windows);
   LaneReducer reducer(cluster, watch, routes, formulas, leaf, true);
@@ -39,7 +39,7 @@ void reduce_scatter(Cluster& cluster, Watch& watch, const ByteStreams& inputs, c
     reducer.step(index, stage, batch);
   };
   cluster.workspace.prepare(LaneReducer::stages(routes));
-  cluster.exchanger.pipeline(watch, windows, LaneReducer::stages(routes), step);
+  cluster.exchanger.pipeline(watch, windows, LaneReducer::stages(routes), Pacing::Answered, step);
 }
 
 }  // namespace shoal::comm

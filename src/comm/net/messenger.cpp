@@ -117,7 +117,10 @@ std::uint64_t Messenger::drive(CompletionQueue& queue, std::vector<Transfer*>& e
   const std::lock_guard lock(mutex_);
   // What has ended is reported first, so that it still is if the system keeps refusing what follows.
   if (queue.ended.empty()) {
+    const std::vector<int> ready = std::exchange(queue.ready, {});
+    for (const int peer : ready) serve(peer, links_[peer]);
     for (const auto& [peer, traffic] : queue.peers) {
+      if (!ready.empty()) break;
       if (traffic.pending > 0) for_each_link(queue, peer, [this](int each, DataLink& link) { serve(each, link); });
     }
     send_replies();
@@ -132,9 +135,12 @@ void Messenger::sleep(CompletionQueue& queue, Milliseconds limit) {
   std::vector descriptors = {queue.bell.to_poll()};
   std::unique_lock lock(mutex_);
   if (!queue.ended.empty()) return;
+  std::vector<int> peers(1);  // Whose each descriptor is.
   for (const auto& entry : queue.peers) {
-    for_each_link(queue, entry.first,
-                  [&](int peer, const DataLink& link) { link.append_to(descriptors, mailroom_.wants(peer)); });
+    for_each_link(queue, entry.first, [&](int peer, const DataLink& link) {
+      link.append_to(descriptors, mailroom_.wants(peer));
+      peers.resize(descriptors.size(), peer);
+    });
   }
   for (const int peer : unsent_replies_) descriptors.push_back(reply_writers_[peer].to_poll());
   queue.asleep = true;
@@ -144,7 +150,11 @@ void Messenger::sleep(CompletionQueue& queue, Milliseconds limit) {
   lock.lock();
   queue.asleep = false;
   std::erase(sleepers_, &queue);
-  if (descriptors.front().revents != 0) queue.bell.silence();
+  queue.ready.clear();
+  if (descriptors.front().revents != 0) return queue.bell.silence();
+  for (std::size_t index = 1; index < peers.size(); ++index) {
+    if (descriptors[index].revents != 0) queue.ready.push_back(peers[index]);
+  }
 }
 
 void Messenger::survey(const CompletionQueue& queue, std::vector<Progress>& peers) {

@@ -36,6 +36,7 @@ struct CompletionQueue {
   std::span<const int> candidates;  ///< Who may send to a receive from any peer.
   std::map<int, Traffic> peers;     ///< By the peer that a transfer was posted with.
   std::uint64_t events = 0;         ///< Counts the moments at which a transfer moved, or a peer had none before.
+  std::vector<int> ready;           ///< If not empty, the only peers that the next drive need serve.
   std::vector<Transfer*> ended;
 };
 
