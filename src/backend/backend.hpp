@@ -105,6 +105,7 @@ class Backend final : public c10d::Backend, public FastPaths {
   WorkPtr allgather_coalesced(TensorLists& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) override;
   WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                           const c10d::AllgatherOptions& options) override;
+  WorkPtr gather_shared(Tensors parts) override;
   WorkPtr gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& options) override;
   WorkPtr gather_single(at::Tensor& output, at::Tensor& input,
                         const c10d::GatherOptions& options) SHOAL_OVERRIDE_IF_NEW;
@@ -120,6 +121,7 @@ class Backend final : public c10d::Backend, public FastPaths {
   bool supportsTensorAlloc(c10::DeviceIndex index) override { return index < 0; }
   at::Tensor allocateTensor(long size, at::TensorOptions options) override;
   bool on_one_host() const override;
+  std::int64_t memory_share() const override;
   at::Tensor allocate_shared(std::int64_t bytes) override;
 
   // subgroups.cpp

@@ -12,7 +12,7 @@
 #include <string>
 
 #include "cli/cores.hpp"
-#include "cli/quota.hpp"
+#include "comm/os/limits.hpp"
 
 namespace shoal::cli {
 namespace {
@@ -68,7 +68,7 @@ ReservedPort::ReservedPort()
 std::vector<pid_t> spawn_ranks(const RunOptions& options, int port, Relay& relay) {
   set_job_environment(options.ranks, port);
   const std::vector<Core> cores = usable_cores();
-  const std::optional<int> quota = core_quota();
+  const std::optional<int> quota = comm::core_quota();
   const Descriptor nothing(checked(open("/dev/null", O_RDONLY | O_CLOEXEC), "cannot open /dev/null"));
   const pid_t supervisor = getpid();
   std::vector<pid_t> processes;

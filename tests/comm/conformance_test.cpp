@@ -36,7 +36,7 @@ class Trial {
     const std::array kinds = {&Trial::all_reduce,     &Trial::all_reduce,          &Trial::reduce,
                               &Trial::broadcast,      &Trial::all_gather,          &Trial::all_gather_list,
                               &Trial::reduce_scatter, &Trial::reduce_scatter_list, &Trial::reduce_scatter_list,
-                              &Trial::exchange};
+                              &Trial::exchange,       &Trial::all_gather_shared};
     const std::size_t kind = random_() % kinds.size();
     const Collective call = (this->*kinds.at(kind))();
     if (private_random_() % 4 == 0) {
@@ -142,6 +142,23 @@ class Trial {
         part.outputs.push_back({buffer(DataType::Byte, stays ? values : Bytes(), values), count});
         if (rank == me_) part.input = stays ? part.outputs.back().data : input(values);
       }
+    }
+    return call;
+  }
+
+  Collective all_gather_shared() {
+    AllGatherShared call;
+    for (std::uint64_t parts = random_() % 4; parts > 0; --parts) {
+      const std::size_t block = count_of(DataType::Byte, size_);
+      Bytes all = noise(DataType::Byte, block * size_);
+      const auto region = group_.allocate_shared(all.size() + 2 * kGuard);
+      std::byte* data = region.get() + kGuard;
+      std::copy_n(all.data() + me_ * block, block, data + me_ * block);
+      if (std::ranges::any_of(hosts_, [this](const std::vector<int>& host) { return host.front() == me_; })) {
+        for (std::byte* guard : {region.get(), data + all.size()}) std::fill_n(guard, kGuard, kFill);
+      }
+      call.parts.push_back({data, all.size()});
+      buffers_.push_back({region, data, DataType::Byte, std::move(all)});
     }
     return call;
   }

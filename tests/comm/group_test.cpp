@@ -8,6 +8,7 @@
 #include <numeric>
 #include <random>
 
+#include "comm/os/limits.hpp"
 #include "job.hpp"
 
 namespace shoal::comm::test {
@@ -168,7 +169,38 @@ TEST(SharedMemory, IsOneRegionOrderedByBarriers) {
       group.run(Barrier{});
     }
   });
-  run_job("ab", [](Communicator& group) { EXPECT_THROW(group.allocate_shared(1), std::invalid_argument); });
+}
+
+TEST(SharedMemory, IsOneRegionOnEachHost) {
+  run_job("abab", [](Communicator& group) {
+    const auto region = group.allocate_shared(4);
+    region.get()[group.rank()] = std::byte{1};
+    group.run(Barrier{});
+    for (int rank = 0; rank < 4; ++rank) EXPECT_EQ(region.get()[rank] == std::byte{1}, rank % 2 == group.rank() % 2);
+  });
+}
+
+TEST(SharedMemory, IsGatheredOnlyWhereAllRanksMeanTheSameShared) {
+  run_job("aab", [](Communicator& group) {
+    const auto region = group.allocate_shared(12);
+    std::array<std::byte, 6> own{};
+    for (const Block wrong : {Block{own.data(), 6}, Block{region.get() + 9, 6}, Block{region.get(), 7}})
+      EXPECT_THROW(group.run(AllGatherShared{{wrong}}), std::invalid_argument);
+    const Block part{region.get() + (group.rank() == 1 ? 6 : 0), 6};
+    expect_report(error_of([&] { group.run(AllGatherShared{{part}}); }), ErrorKind::Mismatch, {1},
+                  {"all_gather_shared(count=2", "digest_of_places"});
+  });
+}
+
+TEST(SharedMemory, OfAMachineIsDividedAmongAllRanksOfTheJob) {
+  MemoryStore store;
+  run_job("aaab", [&](Communicator& group) {
+    const std::size_t each = memory_limit() / 4;
+    EXPECT_EQ(group.memory_share(), group.rank() < 3 ? 3 * each : each);
+    if (group.rank() >= 2) return;
+    EXPECT_EQ(group.split({0, 1})->memory_share(), 2 * each);
+    EXPECT_EQ(group.split({0, 1}, store, options_for("aa", group.rank()))->memory_share(), 2 * each);
+  });
 }
 
 TEST(SharedMemory, AllocationsNeverOverlapAndAreReused) {

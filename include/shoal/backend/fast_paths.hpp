@@ -28,9 +28,16 @@ class FastPaths {
   /// Whether all ranks can map the same memory. It is the same on all ranks, and needs no communication.
   virtual bool on_one_host() const = 0;
 
-  /// A collective that returns a zero-filled byte tensor over the same physical memory on every rank. The backend's
-  /// barrier orders accesses to it. Needs on_one_host().
+  /// The bytes of memory that fall to the group's ranks on this host. Needs no communication.
+  virtual std::int64_t memory_share() const = 0;
+
+  /// A collective that returns a zero-filled byte tensor over the same physical memory on every rank of a host. The
+  /// backend's barrier orders accesses to it.
   virtual at::Tensor allocate_shared(std::int64_t bytes) = 0;
+
+  /// Starts an all-gather in place. Each part lies in memory from allocate_shared, and is one equal block for each
+  /// rank, which has written its own. Only blocks of other hosts move, once to each host.
+  virtual c10::intrusive_ptr<c10d::Work> gather_shared(std::vector<at::Tensor> parts) = 0;
 
   /// Sums inputs of `dtype` over all ranks, multiplies by `scale` and leaves each rank its elements, as one
   /// collective with no padding and no temporary. Works on any number of hosts. Unless `async`, it runs on this

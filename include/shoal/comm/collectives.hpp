@@ -23,7 +23,7 @@ struct ConstBlock {
   std::size_t count = 0;
 };
 
-/// Writes before a barrier to memory from Communicator::allocate_shared are visible to all ranks after it.
+/// Writes before a barrier to memory from Communicator::allocate_shared are visible to all ranks of the host after it.
 struct Barrier {};
 
 struct Broadcast {
@@ -79,6 +79,13 @@ struct AllGatherList {
   std::vector<Part> parts;
 };
 
+/// Any number of all-gathers in place, in memory from Communicator::allocate_shared. A part is one equal block for each
+/// rank, and each rank has written its own. A host receives every other host's blocks once, and nothing is copied
+/// inside it. The call is also a Barrier.
+struct AllGatherShared {
+  std::vector<Block> parts;  ///< In bytes.
+};
+
 /// Any number of reduce-scatters as one call, with blocks of any size at any address.
 struct ReduceScatterList {
   struct Part {
@@ -119,6 +126,6 @@ struct AllToAll {
 };
 
 using Collective = std::variant<Barrier, Broadcast, AllReduce, Reduce, AllGather, ReduceScatter, AllGatherList,
-                                ReduceScatterList, Gather, Scatter, AllToAll>;
+                                ReduceScatterList, Gather, Scatter, AllToAll, AllGatherShared>;
 
 }  // namespace shoal::comm

@@ -74,9 +74,12 @@ class Communicator {
   /// Memory of this rank that the others on its host read without staging, in this group and in all that are related
   /// to it by splitting. Not a collective. It is aligned to 64 bytes and may outlive the group.
   std::shared_ptr<std::byte> allocate(std::size_t bytes);
-  /// A collective that maps one zero-filled, page-aligned region into every rank. All ranks must be on one host.
-  /// The region lasts until the last rank drops it.
+  /// A collective that makes one zero-filled, page-aligned region on each host, and maps it into the host's ranks. A
+  /// page takes memory once it is touched. The region lasts until the last of those ranks drops it.
   std::shared_ptr<std::byte> allocate_shared(std::size_t bytes, const CallOptions& options = {});
+  /// The bytes of memory that fall to this group's ranks on this host, if all that the job may use on the machine is
+  /// divided evenly among the job's ranks there.
+  std::size_t memory_share() const;
 
   /// A group of `members`, ranks of this group that are numbered in the order given. It reuses this group's
   /// connections and memory, and may outlive it. Only members call, and an eager split waits only for them. It also

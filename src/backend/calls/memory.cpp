@@ -35,6 +35,8 @@ bool Backend::on_one_host() const {
   return std::ranges::all_of(members, [&](const auto& member) { return member.host == members[0].host; });
 }
 
+std::int64_t Backend::memory_share() const { return static_cast<std::int64_t>(communicator()->memory_share()); }
+
 at::Tensor Backend::allocate_shared(std::int64_t bytes) {
   TORCH_CHECK_VALUE(bytes >= 0, "A shared region cannot have ", bytes, " bytes.");
   staging_.drain();

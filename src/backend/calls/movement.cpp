@@ -165,6 +165,13 @@ Backend::WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tens
   return submit(std::move(work), std::move(call));
 }
 
+Backend::WorkPtr Backend::gather_shared(Tensors parts) {
+  CallPtr work = begin(kAllGatherCoalesced, {}, {.results = parts});
+  comm::AllGatherShared call;
+  for (const at::Tensor& part : parts) call.parts.push_back({work->buffers().update(part).data, part.nbytes()});
+  return submit(std::move(work), std::move(call));
+}
+
 Backend::WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& options) {
   const at::Tensor& input = only("gather", inputs);
   const int root = check_rank("gather", options.rootRank, size_);

@@ -17,8 +17,9 @@ std::uint64_t Signature::digest() const {
 }
 
 std::string Signature::to_string() const {
-  constexpr std::array kNames = {"connect",    "allocate_shared", "barrier", "broadcast", "all_reduce", "reduce",
-                                 "all_gather", "reduce_scatter",  "gather",  "scatter",   "all_to_all"};
+  constexpr std::array kNames = {"connect",        "allocate_shared", "barrier",    "broadcast",
+                                 "all_reduce",     "reduce",          "all_gather", "all_gather_shared",
+                                 "reduce_scatter", "gather",          "scatter",    "all_to_all"};
   std::ostringstream text;
   text.imbue(std::locale::classic());
   text << kNames.at(static_cast<std::size_t>(kind)) << '(';
@@ -36,7 +37,11 @@ std::string Signature::to_string() const {
   if (scale != 1.0) field("scale", scale);
   if (root >= 0) field("root", root);
   if (parts != 1) field("parts", parts);
-  if (parts > 1 || uneven) field("digest_of_sizes", layout % 1'000'000);
+  if (kind == CallKind::AllGatherShared) {
+    field("digest_of_places", layout % 1'000'000);
+  } else if (parts > 1 || uneven) {
+    field("digest_of_sizes", layout % 1'000'000);
+  }
   if (!label.empty()) field("label", '"' + label + '"');
   text << ')';
   return text.str();

@@ -15,6 +15,7 @@ enum class CallKind : std::uint8_t {
   AllReduce,
   Reduce,
   AllGather,
+  AllGatherShared,
   ReduceScatter,
   Gather,
   Scatter,

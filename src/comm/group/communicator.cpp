@@ -10,8 +10,10 @@
 #include "comm/group/call_queue.hpp"
 #include "comm/group/forming.hpp"
 #include "comm/group/point_to_point.hpp"
+#include "comm/group/shared_regions.hpp"
 #include "comm/hash.hpp"
 #include "comm/net/wording.hpp"
+#include "comm/os/limits.hpp"
 
 namespace shoal::comm {
 
@@ -57,6 +59,11 @@ class Communicator::Impl : public std::enable_shared_from_this<Impl> {
 
   Milliseconds timeout_of(const CallOptions& options) const {
     return options.timeout ? checked_timeout(*options.timeout) : timeout.load();
+  }
+
+  void plan_call(CallPlan& plan, const Collective& collective, const CallOptions& options) {
+    make_plan(plan, collective, options.label, members);
+    if (plan.signature.kind == CallKind::AllGatherShared) plan.signature.layout = regions.digest_of(plan.inputs.all());
   }
 
   std::shared_ptr<Request::State> make_request(Completion completion) {
@@ -106,6 +113,7 @@ class Communicator::Impl : public std::enable_shared_from_this<Impl> {
   Executor executor;
   CallQueue queue;
   PointToPoint point_to_point;
+  SharedRegions regions;
 
  private:
   std::mutex splits_mutex_;
@@ -141,7 +149,7 @@ void Communicator::run(const Collective& collective, const CallOptions& options)
   thread_local std::unique_ptr<CallPlan> spare;
   std::unique_ptr<CallPlan> plan = spare ? std::move(spare) : std::make_unique<CallPlan>();
   Impl& impl = impl_->checked();
-  make_plan(*plan, collective, options.label, impl.members);
+  impl.plan_call(*plan, collective, options);
   impl.queue.run(*plan, impl.timeout_of(options));
   spare = std::move(plan);
 }
@@ -150,7 +158,7 @@ Request Communicator::start(const Collective& collective, const CallOptions& opt
   // The completion may destroy this communicator on the progress thread before the queue has returned.
   const std::shared_ptr<Impl> impl = impl_;
   CallPlan plan;
-  make_plan(plan, collective, options.label, impl->checked().members);
+  impl->checked().plan_call(plan, collective, options);
   const auto request = impl->make_request(std::move(completion));
   impl->queue.start(std::move(plan), impl->timeout_of(options), request);
   return Request(request);
@@ -175,12 +183,18 @@ std::shared_ptr<std::byte> Communicator::allocate(std::size_t bytes) { return im
 
 std::shared_ptr<std::byte> Communicator::allocate_shared(std::size_t bytes, const CallOptions& options) {
   Impl& impl = impl_->checked();
-  if (impl.executor.topology().hosts() > 1) throw std::invalid_argument("allocate_shared needs all ranks on one host");
   CallPlan plan;
   make_plan(plan, CallKind::AllocateShared, options.label);
   plan.signature.count = bytes;
   const std::shared_ptr<Mapping> region = impl.queue.run(plan, impl.timeout_of(options));
+  impl.regions.add(plan.signature.number, region);
   return {region, region->data()};
+}
+
+std::size_t Communicator::memory_share() const {
+  const Topology& topology = impl_->executor.topology();
+  const std::size_t here = topology.members_on(topology.host_of(rank())).size();
+  return memory_limit() / std::max(impl_->fabric->ranks_on_machine, here) * here;
 }
 
 std::unique_ptr<Communicator> Communicator::split(const std::vector<int>& members, const GroupOptions& options) {
@@ -197,6 +211,7 @@ std::unique_ptr<Communicator> Communicator::split(const std::vector<int>& member
   Settings settings(chosen.me, chosen.size(), options);
   Impl stand_in(impl_->fabric, std::move(chosen), {}, true);
   auto fabric = form_subgroup(stand_in.health, impl_->fabric->all_monitors, store, std::move(settings), timeout);
+  fabric->ranks_on_machine = impl_->fabric->ranks_on_machine;
   return std::unique_ptr<Communicator>(new Communicator(Impl::of_everyone(std::move(fabric), options.group)));
 }
 

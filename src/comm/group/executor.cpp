@@ -69,6 +69,13 @@ std::shared_ptr<Mapping> Executor::dispatch(const CallPlan& plan, Watch& watch) 
     case CallKind::AllGather:
       gather_all(watch, plan.inputs[0], plan.outputs);
       break;
+    case CallKind::AllGatherShared:
+      if (cluster_) {
+        all_gather_shared(*cluster_, watch, plan.outputs);
+      } else {
+        barrier(watch);
+      }
+      break;
     case CallKind::AllReduce:
     case CallKind::Reduce:
     case CallKind::ReduceScatter: {

@@ -85,6 +85,7 @@ std::shared_ptr<Fabric> Fabric::create(Store& store, Settings settings, Millisec
 Fabric::Fabric(Settings chosen, Membership membership, std::shared_ptr<MonitorSet> joined)
     : settings(std::move(chosen)),
       roster(std::move(membership.roster)),
+      ranks_on_machine(std::ranges::count(roster.cards, roster.cards[roster.rank].machine, &Card::machine)),
       arena(std::make_shared<Arena>(has_local_peer(roster))),
       messenger(roster, *settings.kernels),
       attachments(roster),

@@ -31,6 +31,8 @@ struct Fabric {
   const Birthplace birthplace;
   const Settings settings;
   const Roster roster;
+  /// Of the whole job, so a subgroup with a fabric of its own takes its parent's.
+  std::size_t ranks_on_machine;
   const std::shared_ptr<Arena> arena;
   Messenger messenger;
   Attachments attachments;

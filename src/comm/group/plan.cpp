@@ -107,6 +107,24 @@ class Planner {
     }
   }
 
+  void operator()(const AllGatherShared& call) {
+    begin(CallKind::AllGatherShared, DataType::Byte, 0);
+    signature_.parts = call.parts.size();
+    plan_.inputs.open();
+    for (const Block& part : call.parts) {
+      require(part.count % members_.size() == 0, "a part must have one equal block for each rank");
+      plan_.inputs.add(extent_of(part, DataType::Byte));
+      signature_.count += part.count / members_.size();
+    }
+    for (int member = 0; member < members_.size(); ++member) {
+      plan_.outputs.open();
+      for (const Extent& part : plan_.inputs.all()) {
+        const std::size_t block = part.bytes / members_.size();
+        plan_.outputs.add({part.data + member * block, block});
+      }
+    }
+  }
+
   void operator()(const ReduceScatterList& call) {
     begin(CallKind::ReduceScatter, call.type, 0);
     const DataType output_type = call.output_type.value_or(call.type);

@@ -15,6 +15,7 @@ namespace shoal::comm {
 ///
 ///   kind                        inputs            outputs
 ///   all-gather, broadcast       one stream        one for each member
+///   shared all-gather           the whole parts   one for each member
 ///   reduce-scatter, reduce      one for each      one stream
 ///   all-reduce                  one stream        one stream
 ///   gather, scatter, all-to-all one for each      one for each

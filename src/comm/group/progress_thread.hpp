@@ -14,7 +14,11 @@ namespace shoal::comm {
 class ProgressThread {
  public:
   void ensure_running(const char* name, const std::weak_ptr<void>& group, std::function<void()> body) {
-    if (!thread_.joinable()) thread_ = start_thread(name, [owner = group.lock(), body = std::move(body)] { body(); });
+    if (thread_.joinable()) return;
+    thread_ = start_thread(name, [owner = group.lock(), body = std::move(body)] {
+      ask_for_short_slices();
+      body();
+    });
   }
 
   bool is_current() const { return thread_.get_id() == std::this_thread::get_id(); }

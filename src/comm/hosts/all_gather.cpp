@@ -1,6 +1,8 @@
 // All-gather inside the host, along each lane's routes backwards, and inside the host again, pipelined by window.
 // Cost, with h hosts and b bytes in all: the agreement, then one hop for each level, in which a host sends and receives
 // b (h - 1) / h in all. Between unequal hosts there is a hop more, and no link carries more than b.
+//
+// Where the ranks of a host share the outputs, both all-gathers inside it fall away, and one step takes their place.
 
 #include "comm/choice.hpp"
 #include "comm/hosts/lane_gatherer.hpp"
@@ -9,7 +11,7 @@ namespace shoal::comm {
 namespace {
 
 /// Each rank's bytes, with zeros in the others' places, combine by "or" into the whole output.
-void gather_on_agreement(Cluster& cluster, Watch& watch, ByteStream input, const ByteStreams& outputs) {
+Extent gather_on_agreement(Cluster& cluster, Watch& watch, ByteStream input, const ByteStreams& outputs) {
   std::size_t before = 0;
   for (int member = 0; member < cluster.me; ++member) before += outputs.bytes(member);
   ByteStreams& padded = cluster.other;
@@ -18,15 +20,20 @@ void gather_on_agreement(Cluster& cluster, Watch& watch, ByteStream input, const
   padded.add({nullptr, before});
   padded.add(input);
   padded.add({nullptr, bytes_in(outputs.all()) - padded.bytes(0)});
-  const Extent whole = agree(cluster, watch, padded[0], Formulas(kOverlay));
-  Cursor source({&whole, 1});
-  for (int member = 0; member < outputs.size(); ++member) {
-    Cursor own(input);
+  return agree(cluster, watch, padded[0], Formulas(kOverlay));
+}
+
+/// Copies out of `whole` the streams of the members that are `wanted`.
+template <class Wanted>
+void copy_streams(const Cluster& cluster, Extent whole, const ByteStreams& outputs, Wanted wanted) {
+  for (int member = 0; member < outputs.size(); whole.data += outputs.bytes(member++)) {
     Cursor target(outputs[member]);
-    // What is in place already is not written, since the root of a broadcast may pass constant memory.
-    cluster.host.kernels.copy(target, member == cluster.me ? own : source, outputs.bytes(member));
-    if (member == cluster.me) source.skip(outputs.bytes(member));
+    if (wanted(member)) cluster.host.kernels.unpack(target, whole.data, outputs.bytes(member));
   }
+}
+
+bool gather_rides_on_agreement(const Cluster& cluster, const ByteStreams& outputs) {
+  return ride_on_agreement(bytes_in(outputs.all()), 1, cluster.topology.hosts(), cluster.host.chunk_bytes);
 }
 
 }  // namespace
@@ -41,26 +48,32 @@ void gather_inside_host(Cluster& cluster, Watch& watch, ByteStream input, const 
   all_gather(cluster.host, watch, input, local);
 }
 
-void gather_between_hosts(Cluster& cluster, Watch& watch, const ByteStreams& outputs, const Routes& routes) {
-  const std::size_t windows = cluster.windows_for(bytes_in(outputs.all()), cluster.is_even(outputs));
-  WindowCutter cutter(outputs, 1, windows);
-  LaneGatherer gatherer(cluster, watch, routes, LaneGatherer::Start::Host);
-  cluster.workspace.prepare(LaneGatherer::stages(routes));
-  cluster.exchanger.pipeline(watch, windows, LaneGatherer::stages(routes), Pacing::Answered,
-                             [&](std::size_t index, int stage, Batch& batch) {
-                               if (stage == 0) cutter.cut_next(cluster.workspace.window(index).outputs);
-                               gatherer.step(index, stage, batch);
-                             });
-}
-
 void all_gather(Cluster& cluster, Watch& watch, ByteStream input, const ByteStreams& outputs) {
-  if (ride_on_agreement(bytes_in(outputs.all()), 1, cluster.topology.hosts(), cluster.host.chunk_bytes)) {
-    gather_on_agreement(cluster, watch, input, outputs);
+  if (gather_rides_on_agreement(cluster, outputs)) {
+    const Extent whole = gather_on_agreement(cluster, watch, input, outputs);
+    copy_streams(cluster, whole, outputs, [&](int member) { return member != cluster.me; });
+    // What is in place already is not written, since the root of a broadcast may pass constant memory.
+    Cursor own(input);
+    Cursor target(outputs[cluster.me]);
+    cluster.host.kernels.copy(target, own, outputs.bytes(cluster.me));
     return;
   }
   agree(cluster, watch);
   gather_inside_host(cluster, watch, input, outputs);
   gather_between_hosts(cluster, watch, outputs, cluster.routes_for(outputs));
+}
+
+void all_gather_shared(Cluster& cluster, Watch& watch, const ByteStreams& outputs) {
+  if (gather_rides_on_agreement(cluster, outputs)) {
+    const Extent whole = gather_on_agreement(cluster, watch, outputs[cluster.me], outputs);
+    const auto is_remote = [&](int member) { return cluster.topology.host_of(member) != cluster.my_host; };
+    if (cluster.position() == 0) copy_streams(cluster, whole, outputs, is_remote);
+  } else {
+    agree(cluster, watch);
+    gather_between_hosts(cluster, watch, outputs, cluster.routes_for(outputs), LaneGatherer::Start::Shared);
+  }
+  // No rank reads the outputs, or changes its own, while a speaker of its host is still at work on them.
+  cluster.host.channel.step(watch);
 }
 
 }  // namespace shoal::comm

@@ -1,11 +1,12 @@
-// With h hosts and b bytes, after the agreement:
-//   large     a pipelined chain of the hosts, in segments of s bytes: h - 1 hops, and the time of b + (h - 2) s on a
-//   link medium    scatter, then all-gather: two hops in which no link carries more than b the same, where the routes
-//   have several levels
-//             an all-reduce by "or" to which the others contribute zeros: a host sends less than 2 b
+// Cost, with h hosts and b bytes, after the agreement:
+// - Large: a pipelined chain of the hosts, in segments of s bytes. It takes h - 1 hops, and the time of b + (h - 2) s
+//   on a link.
+// - Medium: a scatter, then an all-gather. In these two hops no link carries more than b.
+// - Medium, where the routes have several levels: an all-reduce by "or", to which the other ranks contribute zeros. A
+//   host sends less than 2 b.
 
 #include "comm/choice.hpp"
-#include "comm/hosts/cluster.hpp"
+#include "comm/hosts/lane_gatherer.hpp"
 
 namespace shoal::comm {
 namespace {

@@ -73,6 +73,8 @@ DataType agree_to_reduce(Cluster& cluster, Watch& watch, const Formulas& formula
 
 /// These are whole calls, which begin with the agreement.
 void all_gather(Cluster& cluster, Watch& watch, ByteStream input, const ByteStreams& outputs);
+/// The ranks of a host share `outputs`, and their own streams are in place.
+void all_gather_shared(Cluster& cluster, Watch& watch, const ByteStreams& outputs);
 void broadcast(Cluster& cluster, Watch& watch, int root, const ByteStreams& outputs);
 void reduce_scatter(Cluster& cluster, Watch& watch, const ByteStreams& inputs, const ByteStreams& output,
                     const Recipe& recipe);
@@ -82,7 +84,6 @@ void all_reduce(Cluster& cluster, Watch& watch, Extent input, Extent output, con
 
 /// These are parts of calls, for after the agreement.
 void gather_inside_host(Cluster& cluster, Watch& watch, ByteStream input, const ByteStreams& outputs);
-void gather_between_hosts(Cluster& cluster, Watch& watch, const ByteStreams& outputs, const Routes& routes);
 void exchange_with_all(Cluster& cluster, Watch& watch, const ByteStreams& inputs, const ByteStreams& outputs);
 
 }  // namespace shoal::comm

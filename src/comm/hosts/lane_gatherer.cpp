@@ -19,7 +19,7 @@ void LaneGatherer::lend(Window& window, Batch& batch) const {
     cluster_.add_lane(window.owned, window.outputs, cluster_.position(), host, host + 1);
     window.counts.push_back(window.owned.bytes(host));
   }
-  window.shares.plan(window.counts, start_ == Start::Host && routes_.size() == 1);
+  window.shares.plan(window.counts, start_ != Start::Speakers && routes_.size() == 1);
   for (const Shares::Loan& loan : window.shares.loans()) {
     if (loan.owner == cluster_.my_host)
       Shares::add_loan(batch.send_to(cluster_.counterpart_on(loan.helper)), loan, window.owned, 1);
@@ -40,7 +40,7 @@ void LaneGatherer::trade(const Window& window, const Level& level, Batch& batch)
 }
 
 void LaneGatherer::share_lanes(const Window& window) const {
-  if (cluster_.host.channel.size() == 1) return;
+  if (cluster_.host.channel.size() == 1 || start_ == Start::Shared) return;
   const int host = cluster_.my_host;
   ByteStreams& lanes = cluster_.local;
   lanes.clear();
@@ -50,6 +50,19 @@ void LaneGatherer::share_lanes(const Window& window) const {
     cluster_.add_lane(lanes, window.outputs, lane, start_ == Start::Host ? host + 1 : host, cluster_.topology.hosts());
   }
   if (!lanes.all().empty()) all_gather(cluster_.host, watch_, lanes[cluster_.position()], lanes);
+}
+
+void gather_between_hosts(Cluster& cluster, Watch& watch, const ByteStreams& outputs, const Routes& routes,
+                          LaneGatherer::Start start) {
+  const std::size_t windows = cluster.windows_for(bytes_in(outputs.all()), cluster.is_even(outputs));
+  WindowCutter cutter(outputs, 1, windows);
+  LaneGatherer gatherer(cluster, watch, routes, start);
+  cluster.workspace.prepare(LaneGatherer::stages(routes));
+  cluster.exchanger.pipeline(watch, windows, LaneGatherer::stages(routes), Pacing::Answered,
+                             [&](std::size_t index, int stage, Batch& batch) {
+                               if (stage == 0) cutter.cut_next(cluster.workspace.window(index).outputs);
+                               gatherer.step(index, stage, batch);
+                             });
 }
 
 }  // namespace shoal::comm

@@ -16,6 +16,7 @@ class LaneGatherer {
   /// Who has a host's own streams at the start.
   enum class Start : std::uint8_t {
     Host,      ///< All its ranks.
+    Shared,    ///< All its ranks, which share the outputs. Then the last stage has nothing to do.
     Speakers,  ///< The speaker of each lane. Then no host lends, and the first stage sends nothing.
   };
 
@@ -35,5 +36,9 @@ class LaneGatherer {
   const Routes& routes_;
   Start start_;
 };
+
+/// Takes all of `outputs` through those stages, window by window. It is a part of a call, for after the agreement.
+void gather_between_hosts(Cluster& cluster, Watch& watch, const ByteStreams& outputs, const Routes& routes,
+                          LaneGatherer::Start start = LaneGatherer::Start::Host);
 
 }  // namespace shoal::comm

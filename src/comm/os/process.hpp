@@ -51,6 +51,9 @@ class Descriptor {
 
 /// Starts a thread with all signals blocked, so that they reach the program's own threads.
 std::thread start_thread(const char* name, std::function<void()> body);
+/// For a thread that works in short bursts beside computation. From Linux 6.12 on it then gets a core as soon as it
+/// wakes, but no greater share of it.
+void ask_for_short_slices();
 
 void fill_random(void* data, std::size_t bytes);
 std::string machine_name();

@@ -1,4 +1,4 @@
-#include "cli/quota.hpp"
+#include "comm/os/limits.hpp"
 
 #include <gtest/gtest.h>
 
@@ -7,10 +7,13 @@
 #include <map>
 #include <string>
 
-namespace shoal::cli {
+namespace shoal::comm::test {
 namespace {
 
-std::optional<int> quota_with(const std::map<std::string, std::string>& files) {
+using Files = std::map<std::string, std::string>;
+
+template <class Limit>
+Limit limit_with(Limit (*find)(const std::filesystem::path&), const Files& files) {
   std::string root = std::filesystem::temp_directory_path() / "shoal-test-XXXXXX";
   if (!mkdtemp(root.data())) throw std::runtime_error("cannot make a folder");
   for (const auto& [name, text] : files) {
@@ -18,10 +21,12 @@ std::optional<int> quota_with(const std::map<std::string, std::string>& files) {
     std::filesystem::create_directories(path.parent_path());
     std::ofstream(path) << text << '\n';
   }
-  const std::optional<int> quota = core_quota(root);
+  const Limit limit = find(root);
   std::filesystem::remove_all(root);
-  return quota;
+  return limit;
 }
+
+std::optional<int> quota_with(const Files& files) { return limit_with(core_quota, files); }
 
 constexpr const char* kVersion2 = "30 23 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate";
 
@@ -65,5 +70,18 @@ TEST(Quota, IsAbsentWithoutALimit) {
             std::nullopt);
 }
 
+TEST(MemoryLimit, IsTheLeastOfTheMachinesAndAllEnclosingGroups) {
+  Files files = {{"proc/self/mountinfo", kVersion2},
+                 {"proc/self/cgroup", "4:memory:/job\n0::/job/task"},
+                 {"sys/fs/cgroup/job/task/memory.max", "max"}};
+  EXPECT_EQ(limit_with(memory_limit, files), limit_with(memory_limit, {}));
+  files["sys/fs/cgroup/job/memory.max"] = "5000000";
+  EXPECT_EQ(limit_with(memory_limit, files), 5'000'000);
+  files["proc/self/mountinfo"] += "\n38 36 0:34 / /sys/fs/memory rw - cgroup cgroup rw,memory";
+  files["sys/fs/memory/memory.limit_in_bytes"] = "9223372036854771712";
+  files["sys/fs/memory/job/memory.limit_in_bytes"] = "3000000";
+  EXPECT_EQ(limit_with(memory_limit, files), 3'000'000);
+}
+
 }  // namespace
-}  // namespace shoal::cli
+}  // namespace shoal::comm::test
