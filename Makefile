@@ -10,7 +10,7 @@ WITH_DEV := . build/env.sh && export PYTHONPATH="$(CURDIR)/build/dev/python" PAT
 CTEST := . build/env.sh && ctest --output-on-failure --no-tests=error --test-dir
 
 .PHONY: help demo build stress lint format bench sources clean
-.PHONY: test test-streams test-gpu test-sanitizers test-install test-launchers test-families test-published test-programs test-engine-asan
+.PHONY: test test-streams test-gpu test-sanitizers test-install test-launchers test-families test-published test-programs test-hosts test-engine-asan
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -38,6 +38,9 @@ test-gpu: ## Run the tests that need a GPU; after `make sources` it needs no net
 
 test-programs: build ## Run 20,000 random programs of user actions against one process
 	@$(WITH_DEV) FSDP_TEST_PROGRAMS=0:20000 "$$PYTHON" -m pytest -s tests/python/fsdp/test_fsdp_programs.py
+
+test-hosts: build ## Run the engine's Python tests across unequal hosts, with ranks delayed at random
+	@$(WITH_DEV) FSDP_TEST_HOSTS=1 "$$PYTHON" -m pytest tests/python/fsdp
 
 test-sanitizers: ## Run the tests of comm under ThreadSanitizer and AddressSanitizer
 	@scripts/setup.sh test

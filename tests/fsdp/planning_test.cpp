@@ -4,6 +4,7 @@
 #include <random>
 #include <vector>
 
+#include "fsdp/runtime/joined_transfers.hpp"
 #include "fsdp/schedule/timeline.hpp"
 #include "fsdp/unit/layout.hpp"
 
@@ -85,6 +86,26 @@ TEST(Timeline, HastenedReductionsKeepTheirOrder) {
   const std::vector<Step> expected{
       {Action::Reduce, 3, 60}, {Action::Reduce, 2, 60}, {Action::Reduce, 1, 60}, {Action::Reduce, 0, 5}};
   EXPECT_EQ(steps, expected);
+}
+
+TEST(Timeline, FullBucketsGoAsSoonAsTheyAreComplete) {
+  const Recording forward{.spans = {{0, {10, 1}, {50, 4}, true}, {1, {20, 2}, {40, 3}, true}}};
+  std::vector<Step> steps = plan_backward(std::vector{&forward}, true);
+  // Piece 0 is used by the unit's first node, piece 1 by none, and piece 2 would be alone in a short bucket.
+  const std::vector<PieceUse> pieces{{9, 10}, {9, kStillOpen}, {1, 12}, {5, 15}, {3, 44}, {3, 47}};
+  add_early_reductions(steps, 0, pieces, 5);
+  const std::vector<Step> expected{
+      {Action::Hold, 0, 50},   {Action::ReduceEarly, 0, 44, {5, 4}}, {Action::Hold, 1, 40},    {Action::Release, 1, 20},
+      {Action::Reduce, 1, 20}, {Action::ReduceEarly, 0, 15, {3}},    {Action::Release, 0, 10}, {Action::Reduce, 0, 10}};
+  EXPECT_EQ(steps, expected);
+}
+
+TEST(JoinedTransfers, AreShortAtBothEndsAndBoundedInBetween) {
+  using Counts = std::vector<std::size_t>;
+  constexpr std::int64_t kMiB = 1 << 20;
+  EXPECT_EQ(join_transfers(std::vector<std::int64_t>(20, kMiB)), (Counts{1, 1, 2, 4, 4, 4, 2, 1, 1}));
+  EXPECT_EQ(join_transfers(std::vector<std::int64_t>(4, 5 * kMiB)), (Counts{1, 1, 1, 1}));
+  EXPECT_EQ(join_transfers({}), Counts{});
 }
 
 }  // namespace

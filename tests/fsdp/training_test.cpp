@@ -111,15 +111,44 @@ TEST(Training, HybridShardingClipsAndPutsOffTheAllReduce) {
   });
 }
 
-TEST(Training, AcrossHosts) {
+TEST(Training, AcrossUnequalHostsWithOneRankDelayed) {
   const auto body = [](const Group& world) {
-    for (const int shard_size : {0, 2}) {
-      Trial trial(world, Mode::Shared, kStack, by_block({.shard_size = shard_size}));
-      EXPECT_EQ(trial.model.shares_weights(), shard_size == 2);
-      trial.train(3, two_batches([](bool /*last*/) {}));
+    std::mt19937 random(7);
+    const auto dawdle = [&](bool /*last*/) {
+      if (static_cast<int>(random() % world.size()) == world.rank())
+        std::this_thread::sleep_for(std::chrono::milliseconds(3));
+    };
+    for (const Mode mode : {Mode::Shared, Mode::Gathered, Mode::Replicated}) {
+      // In pairs, one shard group lies on one host and the other does not.
+      for (const int shard_size : {0, 2}) {
+        Trial trial(world, mode, kStack, by_block({.shard_size = mode == Mode::Replicated ? 0 : shard_size}));
+        EXPECT_EQ(trial.model.shares_weights(), mode == Mode::Shared);
+        trial.train(3, two_batches(dawdle));
+        if (mode != Mode::Shared) continue;
+        EXPECT_EQ(trial.model.counters().all_gathers, 3 * std::ssize(trial.model.unit_names()));
+      }
     }
   };
-  run_ranks(4, body, {.hosts = {0, 0, 1, 1}});
+  run_ranks(4, body, {.hosts = {0, 0, 1, 2}});
+}
+
+TEST(Training, ReducesLargeUnitsInBucketsAcrossHosts) {
+  const NetMaker make = [] {
+    auto net = std::make_shared<Net>();
+    net->body = [first = net->register_module("first", Block(40'000)),
+                 second = net->register_module("second", Block(40'000))](const torch::Tensor& x, int /*rank*/) mutable {
+      return second->forward(first->forward(x));
+    };
+    return net;
+  };
+  const auto body = [&](const Group& world) {
+    for (const Mode mode : {Mode::Shared, Mode::Replicated}) {
+      Trial trial(world, mode, make);
+      trial.tolerance = 1e-3;
+      trial.train(2);
+    }
+  };
+  run_ranks(3, body, {.hosts = {0, 1, 2}});
 }
 
 TEST(Training, KeepsOrReshardsWeightsAfterForward) {

@@ -13,7 +13,7 @@ from shoal.fsdp._unit import unit_of
 class Statistics:
     """This rank's counts since the model's first pass."""
 
-    #: The units whose weights are mapped once per host, and so never gathered.
+    #: The units whose weights are mapped once per host.
     shared_units: int
     all_gathers: int
     #: The all-gathers that started ahead of need.
@@ -48,8 +48,9 @@ class TimeSummary:
 def statistics(module: nn.Module) -> Statistics:
     """The counters of the whole sharded model that `module` belongs to."""
     tree = _tree_of(module)
+    counters = tree.start().counters()
     shared = sum(unit.core.shares_weights() for unit in tree.units)
-    return Statistics(shared_units=shared, **_read(Statistics, tree.start().counters()))
+    return Statistics(shared_units=shared, **_read(Statistics, counters))
 
 
 def time_summary(module: nn.Module) -> TimeSummary:

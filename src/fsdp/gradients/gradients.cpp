@@ -101,17 +101,19 @@ at::Tensor Gradients::take_from_autograd(std::size_t parameter) const {
   return layout.is_interleaved(piece) ? line_up_shards(layout, piece, gradient.resolve_conj().resolve_neg()) : gradient;
 }
 
+at::Tensor Gradients::take_whole(std::size_t parameter) {
+  at::Tensor gradient = take_from_autograd(parameter);
+  if (at::Tensor earlier = std::move(aside_[parameter]); earlier.defined()) {
+    gradient = gradient.defined() ? earlier.add_(gradient) : earlier;
+  }
+  if (!gradient.defined()) return gradient;
+  slots_[unit_.store.layout().locations[parameter].piece].used = true;
+  return gradient.resolve_conj().resolve_neg().contiguous();
+}
+
 std::vector<at::Tensor> Gradients::take_whole() {
   std::vector<at::Tensor> whole(aside_.size());
-  for (std::size_t parameter = 0; parameter < whole.size(); ++parameter) {
-    at::Tensor gradient = take_from_autograd(parameter);
-    if (at::Tensor earlier = std::move(aside_[parameter]); earlier.defined()) {
-      gradient = gradient.defined() ? earlier.add_(gradient) : earlier;
-    }
-    if (!gradient.defined()) continue;
-    whole[parameter] = gradient.resolve_conj().resolve_neg().contiguous();
-    slots_[unit_.store.layout().locations[parameter].piece].used = true;
-  }
+  for (std::size_t parameter = 0; parameter < whole.size(); ++parameter) whole[parameter] = take_whole(parameter);
   unreduced = false;
   has_set_aside_ = false;
   return whole;

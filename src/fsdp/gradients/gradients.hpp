@@ -49,6 +49,8 @@ class Gradients {
   /// Hands over this rank's whole gradients, one for each parameter: dense and in the layout's order, or undefined if
   /// it had none.
   std::vector<at::Tensor> take_whole();
+  /// The same for one parameter, ahead of the rest.
+  at::Tensor take_whole(std::size_t parameter);
 
   struct Target {
     at::Tensor local;

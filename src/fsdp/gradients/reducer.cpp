@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <stdexcept>
+#include <exception>
 #include <utility>
 
 #include "fsdp/runtime/tensors.hpp"
@@ -11,12 +11,12 @@
 namespace shoal::fsdp {
 namespace {
 
-double divide_factor(const UnitState& unit) {
-  const double factor =
-      unit.controls.gradient_divide_factor.value_or(unit.mesh.shard_size() * unit.mesh.replica_count());
-  if (std::isfinite(factor) && factor != 0) return factor;
-  throw std::invalid_argument(c10::str("The gradient divide factor of ", unit.title(), " is ", factor, "."));
-}
+/// Beyond the last two, reductions queue up while they hold at most this many bytes of whole gradients.
+constexpr std::int64_t kQueuedBytes = std::int64_t{32} << 20;
+
+bool queues_reductions(const UnitState& unit) { return unit.hosts.apart && !has_custom_reduction(unit); }
+
+const Layout& layout_of(const ReductionBatch::Part& part) { return part.gradients->unit().store.layout(); }
 
 /// Copies `source` into `rows` from row-major position `first` on. The rows are not adjacent in memory.
 void copy_into_rows(const at::Tensor& rows, std::int64_t first, const at::Tensor& source) {
@@ -34,57 +34,89 @@ void copy_into_rows(const at::Tensor& rows, std::int64_t first, const at::Tensor
 
 }  // namespace
 
-Reducer::Batch Reducer::describe(Gradients& gradients, std::size_t segment, bool set_aside) {
-  const UnitState& unit = gradients.unit();
-  const Layout& layout = unit.store.layout();
-  const c10::ScalarType dtype = gradients.reduce_dtype(segment);
-  Batch batch{.unit = &unit, .gradients = &gradients, .dtype = dtype, .sum_dtype = dtype};
-  batch.scale = 1 / divide_factor(unit);
-  const bool deferred = unit.mesh.replicas && !unit.controls.requires_all_reduce;
-  for (const std::size_t piece : layout.segments[segment].pieces) {
-    if (!gradients.is_owed(piece)) continue;
-    batch.pieces.push_back(piece);
-    batch.offsets.push_back(batch.numel);
-    batch.numel += layout.pieces[piece].block;
-    if (!deferred) batch.targets.push_back(gradients.target(piece, context_.counters));
+void Reducer::start(std::span<const Due> units) {
+  std::vector<ReductionBatch> batches;
+  for (const auto& [gradients, early] : units) {
+    const Layout& layout = gradients->unit().store.layout();
+    const bool set_aside = gradients->has_set_aside();
+    const std::vector<at::Tensor> whole = gradients->take_whole();
+    std::vector<bool> wanted(layout.pieces.size(), true);
+    const auto has_gradient = [&](std::size_t parameter) { return whole[parameter].defined(); };
+    for (const std::size_t piece : early)
+      wanted[piece] = std::ranges::any_of(layout.pieces[piece].parameters, has_gradient);
+    add_to_batches(batches, *gradients, whole, wanted, set_aside, context_.counters);
+    ++context_.counters.reductions;
   }
-  // Shoal's backend sums narrow types in fp32 anyway, so widening them first would only double the traffic.
-  const c10::ScalarType compute = unit.store.compute_dtype(segment);
-  if (unit.fast_reduction() != nullptr && !set_aside && dtype == c10::kFloat && c10::isReducedFloatingType(compute)) {
-    batch.dtype = compute;
-  }
-  return batch;
+  launch(std::move(batches));
 }
 
-void Reducer::start(Gradients& gradients) {
-  const UnitState& unit = gradients.unit();
-  const bool set_aside = gradients.has_set_aside();
-  const std::vector<at::Tensor> whole = gradients.take_whole();
-  ++context_.counters.reductions;
-  for (std::size_t segment = 0; segment < unit.store.layout().segments.size(); ++segment) {
-    Batch batch = describe(gradients, segment, set_aside);
-    if (batch.numel == 0) continue;
+void Reducer::start_early(Gradients& gradients, std::span<const std::size_t> pieces) {
+  const Layout& layout = gradients.unit().store.layout();
+  std::vector<at::Tensor> whole(layout.locations.size());
+  std::vector<bool> wanted(layout.pieces.size());
+  for (const std::size_t piece : pieces) {
+    wanted[piece] = true;
+    for (const std::size_t parameter : layout.pieces[piece].parameters)
+      whole[parameter] = gradients.take_whole(parameter);
+  }
+  std::vector<ReductionBatch> batches;
+  add_to_batches(batches, gradients, whole, wanted, gradients.has_set_aside(), context_.counters);
+  launch(std::move(batches));
+}
+
+void Reducer::launch(std::vector<ReductionBatch> batches) {
+  for (ReductionBatch& described : batches) {
+    Running batch{std::move(described)};
+    const UnitState& unit = batch.unit();
+    const bool queues = queues_reductions(unit);
     if (FastPaths* paths = unit.fast_reduction()) {
-      finish();
-      scatter_in_place(batch, whole, *paths);
+      if (!queues) finish();
+      scatter_in_place(batch, *paths);
     } else {
       // A custom collective may hand out the buffer that the last one is still using.
-      if (unit.controls.custom_reduce_scatter() || unit.controls.custom_all_reduce()) finish();
-      pack(batch, whole);
-      finish();
+      if (has_custom_reduction(unit)) finish();
+      pack(batch);
+      if (!queues) finish();
       streams_.follow(StreamRole::Reduce, StreamRole::Compute);  // order: gradients are packed before they are reduced
       scatter_packed(batch);
     }
-    if (unit.mesh.replicas) sum_replicas(batch);
-    running_ = std::move(batch);
-    // A call that ran on this thread is over, and what it holds can go back to the allocator now.
-    const std::optional<Group>& last = unit.mesh.replicas ? unit.mesh.replicas : unit.mesh.shard;
-    if (!last || !context_.collectives.overlaps(*last)) finish();
+    enqueue(std::move(batch));
   }
 }
 
-void Reducer::allocate_output(Batch& batch) {
-  const UnitState& unit = *batch.unit;
+// What waits here depends on sizes and settings, never on timing, so all ranks make their calls in one order.
+void Reducer::enqueue(Running batch) {
+  const UnitState& unit = batch.unit();
+  const bool queues = queues_reductions(unit);
+  batch.scattering = unit.mesh.replicas.has_value();
+  running_.push_back(std::move(batch));
+  // A scatter between hosts runs beside compute until the next one has been queued behind it.
+  const std::size_t left_scattering = queues && unit.hosts.shards_apart ? 1 : 0;
+  for (std::size_t index = 0; index + left_scattering < running_.size(); ++index) sum_replicas(running_[index]);
+
+  if (!queues) {
+    // A call that ran on this thread is over, and what it holds can go back to the allocator now.
+    const std::optional<Group>& last = unit.mesh.replicas ? unit.mesh.replicas : unit.mesh.shard;
+    if (!last || !context_.collectives.overlaps(*last)) finish();
+    return;
+  }
+  const auto bytes_held = [](const Running& each) {
+    return bytes_of(each.numel * each.unit().mesh.shard_size(), each.dtype);
+  };
+  std::int64_t bytes = 0;
+  for (const Running& each : running_) bytes += bytes_held(each);
+  while (running_.size() > 2 && bytes > kQueuedBytes) {
+    bytes -= bytes_held(running_.front());
+    finish_oldest();
+  }
+}
+
+void Reducer::end_scatters() {
+  for (Running& batch : running_) sum_replicas(batch);
+}
+
+void Reducer::allocate_output(Running& batch) {
+  const UnitState& unit = batch.unit();
   const auto& scatter = unit.controls.custom_reduce_scatter();
   const auto& sum = unit.controls.custom_all_reduce();
   CustomCollective* custom = unit.mesh.shard ? scatter.get() : nullptr;
@@ -101,21 +133,21 @@ void Reducer::allocate_output(Batch& batch) {
   batch.output = carve(batch.output_buffer.bytes, 0, {batch.numel}, batch.sum_dtype);
 }
 
-void Reducer::scatter_in_place(Batch& batch, const std::vector<at::Tensor>& whole, FastPaths& paths) {
-  const UnitState& unit = *batch.unit;
-  const Layout& layout = unit.store.layout();
+void Reducer::scatter_in_place(Running& batch, FastPaths& paths) {
+  const UnitState& unit = batch.unit();
   const Group& group = *unit.mesh.shard;
   const bool direct = !unit.mesh.replicas && !unit.controls.all_reduce_hook;
   if (!direct) allocate_output(batch);
 
   std::vector<ShardReduction> reductions;
-  for (std::size_t index = 0; index < batch.pieces.size(); ++index) {
-    const Piece& piece = layout.pieces[batch.pieces[index]];
-    const at::Tensor block =
-        direct ? batch.targets[index].local : elements(batch.output, batch.offsets[index], piece.block);
-    if (!direct && !layout.is_dense(batch.pieces[index])) block.zero_();
+  for (ReductionBatch::Part& part : batch.parts) {
+    const Layout& layout = layout_of(part);
+    const Piece& piece = layout.pieces[part.piece];
+    const at::Tensor block = direct ? part.target.local : elements(batch.output, part.offset, piece.block);
+    if (!direct && !layout.is_dense(part.piece)) block.zero_();
+    auto whole = part.whole.begin();
     for (const std::size_t parameter : piece.parameters) {
-      ShardReduction reduction{.input = whole[parameter], .accumulate = direct && batch.targets[index].accumulate};
+      ShardReduction reduction{.input = std::move(*whole++), .accumulate = direct && part.target.accumulate};
       if (reduction.input.defined()) {
         if (reduction.input.scalar_type() != batch.dtype) reduction.input = reduction.input.to(batch.dtype);
         if (piece.copied()) reduction.input = reduction.input.repeat({group.size()});
@@ -127,17 +159,16 @@ void Reducer::scatter_in_place(Batch& batch, const std::vector<at::Tensor>& whol
     }
   }
   const double scale = std::exchange(batch.scale, 1);
-  const bool async = !unit.mesh.replicas && context_.collectives.overlaps(group);
-  batch.pending = context_.collectives.start(group, unit.label("reduce"), [&] {
+  const bool async = context_.collectives.overlaps(group);
+  batch.pending = context_.collectives.start(group, batch.label("reduce"), [&] {
     return paths.reduce_shards(std::move(reductions), batch.dtype, scale, async);
   });
 }
 
 /// Runs on the compute stream, so that autograd's gradients never cross streams.
-void Reducer::pack(Batch& batch, const std::vector<at::Tensor>& whole) {
-  const UnitState& unit = *batch.unit;
-  const Layout& layout = unit.store.layout();
-  const std::int64_t numel = batch.numel * layout.ranks;
+void Reducer::pack(Running& batch) {
+  const UnitState& unit = batch.unit();
+  const std::int64_t numel = batch.numel * unit.mesh.shard_size();
   if (unit.mesh.shard && unit.controls.custom_reduce_scatter()) {
     batch.input = allocate_from(*unit.controls.custom_reduce_scatter(), numel, batch.dtype, context_.device);
   } else if (unit.mesh.shard) {
@@ -148,18 +179,19 @@ void Reducer::pack(Batch& batch, const std::vector<at::Tensor>& whole) {
   allocate_output(batch);
   if (!unit.mesh.shard) batch.input = batch.output;
 
-  const at::Tensor shares = batch.input.view({layout.ranks, batch.numel});
-  for (std::size_t index = 0; index < batch.pieces.size(); ++index) {
-    const Piece& piece = layout.pieces[batch.pieces[index]];
-    const at::Tensor rows = shares.narrow(1, batch.offsets[index], piece.block);
-    const auto has_gradient = [&](std::size_t parameter) { return whole[parameter].defined(); };
-    if (!layout.is_dense(batch.pieces[index]) || !std::ranges::all_of(piece.parameters, has_gradient)) rows.zero_();
-    for (const std::size_t parameter : piece.parameters) {
-      if (!has_gradient(parameter)) continue;
+  const at::Tensor shares = batch.input.view({unit.mesh.shard_size(), batch.numel});
+  for (ReductionBatch::Part& part : batch.parts) {
+    const Layout& layout = layout_of(part);
+    const Piece& piece = layout.pieces[part.piece];
+    const at::Tensor rows = shares.narrow(1, part.offset, piece.block);
+    const std::vector<at::Tensor> whole = std::move(part.whole);
+    if (!layout.is_dense(part.piece) || !std::ranges::all_of(whole, &at::Tensor::defined)) rows.zero_();
+    for (std::size_t index = 0; index < whole.size(); ++index) {
+      if (!whole[index].defined()) continue;
       if (piece.copied()) {
-        rows.copy_(whole[parameter]);
+        rows.copy_(whole[index]);
       } else {
-        copy_into_rows(rows, layout.locations[parameter].offset, whole[parameter]);
+        copy_into_rows(rows, layout.locations[piece.parameters[index]].offset, whole[index]);
       }
     }
   }
@@ -171,44 +203,44 @@ void Reducer::pack(Batch& batch, const std::vector<at::Tensor>& whole) {
   }
 }
 
-void Reducer::scatter_packed(Batch& batch) {
-  const UnitState& unit = *batch.unit;
+void Reducer::scatter_packed(Running& batch) {
+  const UnitState& unit = batch.unit();
   if (!unit.mesh.shard) return;
   const Group& group = *unit.mesh.shard;
   const auto stream = streams_.on(StreamRole::Reduce);
   if (const auto& custom = unit.controls.custom_reduce_scatter()) {
     const auto run = [&] { return custom->run(batch.output, batch.input, group); };
-    batch.pending = context_.collectives.start(group, unit.label("reduce"), run);
+    batch.pending = context_.collectives.start(group, batch.label("reduce"), run);
   } else {
-    batch.pending = context_.collectives.reduce_scatter(group, unit.label("reduce"), batch.output, batch.input);
+    batch.pending = context_.collectives.reduce_scatter(group, batch.label("reduce"), batch.output, batch.input);
   }
 }
 
-void Reducer::settle(Batch& batch) {
+void Reducer::settle(Running& batch) {
   context_.collectives.wait(batch.pending);
   if (batch.scale != 1) batch.output.mul_(std::exchange(batch.scale, 1));
 }
 
-void Reducer::sum_replicas(Batch& batch) {
-  const UnitState& unit = *batch.unit;
+void Reducer::sum_replicas(Running& batch) {
+  if (!std::exchange(batch.scattering, false)) return;
+  const UnitState& unit = batch.unit();
   const auto stream = streams_.on(StreamRole::Reduce);
   settle(batch);
-  for (std::size_t index = 0; index < batch.pieces.size(); ++index) {
-    at::Tensor& partial = batch.gradients->partial[batch.pieces[index]];
-    if (!partial.defined() && !batch.targets.empty()) continue;
-    const std::int64_t count = unit.store.layout().pieces[batch.pieces[index]].block;
-    const at::Tensor block = elements(batch.output, batch.offsets[index], count);
-    if (batch.targets.empty()) {
+  for (const ReductionBatch::Part& part : batch.parts) {
+    at::Tensor& partial = part.gradients->partial[part.piece];
+    if (!partial.defined() && !batch.deferred) continue;
+    const at::Tensor block = elements(batch.output, part.offset, layout_of(part).pieces[part.piece].block);
+    if (batch.deferred) {
       partial = partial.defined() ? partial.add_(block) : block.clone();
     } else {
       block.add_(std::exchange(partial, {}));
     }
   }
-  if (batch.targets.empty()) return;
+  if (batch.deferred) return;
 
   const Group& group = *unit.mesh.replicas;
   Collectives& collectives = context_.collectives;
-  const std::string label = unit.label("sum the replicas of");
+  const std::string label = batch.label("sum the replicas of");
   if (const auto& custom = unit.controls.custom_all_reduce()) {
     batch.pending = collectives.start(group, label, [&] { return custom->run(batch.output, batch.output, group); });
   } else {
@@ -217,12 +249,12 @@ void Reducer::sum_replicas(Batch& batch) {
   }
 }
 
-void Reducer::deliver(const Batch& batch) const {
-  if (const auto& hook = batch.unit->controls.all_reduce_hook) hook(batch.output);
-  for (std::size_t index = 0; index < batch.pieces.size(); ++index) {
-    const auto& [local, accumulate] = batch.targets[index];
+void Reducer::deliver(const Running& batch) const {
+  if (const auto& hook = batch.unit().controls.all_reduce_hook) hook(batch.output);
+  for (const ReductionBatch::Part& part : batch.parts) {
+    const auto& [local, accumulate] = part.target;
     const at::Tensor block =
-        carve(batch.output, bytes_of(batch.offsets[index], batch.sum_dtype), local.sizes(), batch.sum_dtype);
+        carve(batch.output, bytes_of(part.offset, batch.sum_dtype), local.sizes(), batch.sum_dtype);
     if (local.device() != block.device()) {
       // Adding on the device spares the host a wait for every unit.
       at::Tensor sum = block.to(local.scalar_type());
@@ -236,13 +268,27 @@ void Reducer::deliver(const Batch& batch) const {
   }
 }
 
+// Each call writes into gradients until it ends, so a failure of one does not spare the wait for the others.
 void Reducer::finish() {
-  if (!running_) return;
-  Batch batch = *std::exchange(running_, std::nullopt);
+  std::exception_ptr error;
+  while (!running_.empty()) {
+    try {
+      finish_oldest();
+    } catch (...) {
+      if (!error) error = std::current_exception();
+    }
+  }
+  if (error) std::rethrow_exception(error);
+}
+
+void Reducer::finish_oldest() {
+  Running batch = std::move(running_.front());
+  running_.pop_front();
+  sum_replicas(batch);
   {
     const auto stream = streams_.on(StreamRole::Reduce);
     settle(batch);
-    if (batch.output.defined() && !batch.targets.empty()) deliver(batch);
+    if (batch.output.defined() && !batch.deferred) deliver(batch);
   }
   context_.packed.give(batch.input_buffer, StreamRole::Reduce);
   context_.reduced.give(batch.output_buffer, StreamRole::Reduce);

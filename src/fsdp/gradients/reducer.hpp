@@ -4,15 +4,18 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <optional>
+#include <deque>
+#include <span>
 #include <vector>
 
 #include "fsdp/gradients/gradients.hpp"
+#include "fsdp/gradients/reduction_batch.hpp"
 #include "fsdp/runtime/context.hpp"
 
 namespace shoal::fsdp {
 
 /// Averages gradients over the ranks and leaves each its shard. One reduction runs beside the next unit's backward.
+/// Between hosts on the CPU several queue up, so that the links do not idle from one to the next.
 ///
 /// Every rank sends every trainable piece, with zeros for the parameters that it did not use, so that the collectives
 /// do not depend on the data.
@@ -20,27 +23,22 @@ class Reducer {
  public:
   explicit Reducer(Context& context) : context_(context), streams_(context.streams) {}
 
-  void start(Gradients& gradients);
-  /// Brings the last reduction to its targets, on the reduce stream.
+  struct Due {
+    Gradients* gradients = nullptr;
+    /// The pieces that have gone ahead. They are left out, unless they have been given more since.
+    std::vector<std::size_t> early;
+  };
+  /// In as few calls as the units' settings allow.
+  void start(std::span<const Due> units);
+  /// For a unit that may_regroup().
+  void start_early(Gradients& gradients, std::span<const std::size_t> pieces);
+  /// Brings every reduction as far as the sum over its replicas, which is started or put off.
+  void end_scatters();
+  /// Brings them to their targets, on the reduce stream.
   void finish();
 
  private:
-  /// The trainable pieces of one segment.
-  struct Batch {
-    const UnitState* unit = nullptr;
-    Gradients* gradients = nullptr;
-    std::vector<std::size_t> pieces;
-    /// Where each piece's block starts in `output`, and the sum of the blocks.
-    std::vector<std::int64_t> offsets;
-    std::int64_t numel = 0;
-    c10::ScalarType dtype = c10::kFloat;
-    /// The dtype of `output`, which may be wider.
-    c10::ScalarType sum_dtype = c10::kFloat;
-    /// Empty if the sum over replicas is put off.
-    std::vector<Gradients::Target> targets;
-    /// What `output` still has to be multiplied by.
-    double scale = 1;
-
+  struct Running : ReductionBatch {
     at::Tensor input;
     /// Undefined if the backend writes straight to the targets.
     at::Tensor output;
@@ -49,20 +47,25 @@ class Reducer {
     /// Buffers from a custom collective belong to the compute stream's allocator.
     bool custom = false;
     PendingCall pending;
+    /// `pending` is the scatter, and the sum over replicas is still to be started.
+    bool scattering = false;
   };
 
-  Batch describe(Gradients& gradients, std::size_t segment, bool set_aside);
-  void allocate_output(Batch& batch);
-  void scatter_in_place(Batch& batch, const std::vector<at::Tensor>& whole, FastPaths& paths);
-  void pack(Batch& batch, const std::vector<at::Tensor>& whole);
-  void scatter_packed(Batch& batch);
-  void sum_replicas(Batch& batch);
-  void settle(Batch& batch);
-  void deliver(const Batch& batch) const;
+  void launch(std::vector<ReductionBatch> batches);
+  void enqueue(Running batch);
+  void finish_oldest();
+  void allocate_output(Running& batch);
+  void scatter_in_place(Running& batch, FastPaths& paths);
+  void pack(Running& batch);
+  void scatter_packed(Running& batch);
+  void sum_replicas(Running& batch);
+  void settle(Running& batch);
+  void deliver(const Running& batch) const;
 
   Context& context_;
   const Streams& streams_;
-  std::optional<Batch> running_;
+  /// Oldest first.
+  std::deque<Running> running_;
 };
 
 }  // namespace shoal::fsdp

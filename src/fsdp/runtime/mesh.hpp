@@ -24,6 +24,11 @@ struct Mesh {
   int replica_count() const { return replicas ? replicas->size() : 1; }
 };
 
+inline bool same_groups(const Mesh& a, const Mesh& b) {
+  const auto backend = [](const std::optional<Group>& group) { return group ? group->backend().get() : nullptr; };
+  return backend(a.shard) == backend(b.shard) && backend(a.replicas) == backend(b.replicas);
+}
+
 /// Gives every rank of the mesh the first rank's `tensor`, in place, whatever its dtype and strides.
 void broadcast_from_first(const Mesh& mesh, const at::Tensor& tensor);
 /// Replaces `tensor`, in place, with its maximum over the mesh, whose groups work on `device`.

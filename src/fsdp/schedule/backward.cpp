@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "fsdp/runtime/tensors.hpp"
+#include "fsdp/schedule/early_reductions.hpp"
 
 namespace shoal::fsdp {
 
@@ -25,6 +26,7 @@ struct Backward::Run {
   State state = State::Planned;
   Recorder::Recordings sources;
   std::vector<Step> steps;
+  EarlyReductions early;
   std::size_t next_step = 0;
   /// For each unit, the Hold steps that are still to come.
   std::vector<int> holds_left;
@@ -77,6 +79,7 @@ void Backward::plan(Run& run, const Graph& graph) const {
   if (!sources.empty() && std::ranges::all_of(sources, &Recording::blanket)) {
     run.steps = hasten_reductions(run.steps, last_uses(graph, units_));
   }
+  if (depth() == 0) run.early = EarlyReductions(graph, units_, run.steps);
   run.holds_left.assign(units_.size(), 0);
   for (const Step& step : run.steps) run.holds_left[step.unit] += step.action == Action::Hold ? 1 : 0;
 }
@@ -151,6 +154,8 @@ void Backward::open(Run& run) {
     unit->gradients.expect();
   }
   check_same_shards(run);
+  run.early.agree_on(run.steps, units_, parts_.context.collectives);
+  parts_.gradients.join_small_reductions(run.steps);
 }
 
 void Backward::check_same_shards(const Run& run) const {
@@ -211,7 +216,10 @@ void Backward::run_step(Run& run) {
       if (implicit && unit.options.backward_prefetch == BackwardPrefetch::Post) prefetch_next(run);
       break;
     case Action::Reduce:
-      parts_.gradients.reduce(unit);
+      parts_.gradients.reduce(unit, step.joins_next);
+      break;
+    case Action::ReduceEarly:
+      parts_.gradients.reduce_early(unit, step.pieces);
       break;
   }
 }
@@ -241,7 +249,7 @@ void Backward::release(Run& run, ScheduledUnit& unit) {
 }
 
 void Backward::prefetch_next(const Run& run) {
-  if (!units_.any_gathered()) return;
+  if (!units_.any_transferred()) return;
   for (const Step& step : std::span(run.steps).subspan(run.next_step)) {
     ScheduledUnit& unit = units_[step.unit];
     if (step.action != Action::Hold || unit.holds > 0) continue;

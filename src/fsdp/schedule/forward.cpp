@@ -51,7 +51,7 @@ void Forward::begin_call(Call& call) {
   const auto hold_for_call = [&](ScheduledUnit& unit) {
     if (unit.phase != Phase::Summoned) call.holds.push_back(hold(unit, call, at::sequence_number::peek()));
   };
-  if (parts_.pass.calls() == Calls::RootOnly && !units_.any_gathered()) {
+  if (parts_.pass.calls() == Calls::RootOnly && !units_.any_transferred()) {
     if (call.outermost) call.recording->blanket = true;
     for (const auto& unit : units_) hold_for_call(*unit);
     return;
@@ -129,7 +129,10 @@ void Forward::end_call(bool failed) {
     }
   }
   if (calls_.empty() && call.backward_depth == 0) {
-    if (call.unit == 0 && !failed) last_order_.swap(order_);
+    if (call.unit == 0 && !failed && order_ != last_order_) {
+      last_order_.swap(order_);
+      parts_.residency.expect_order(last_order_);
+    }
     order_.clear();
     // The step will be started again, and an optimizer's zero_grad cannot reach gradients that were never synced.
     if (failed && call.purpose == Purpose::Training) parts_.start_over(/*release=*/true);
@@ -158,7 +161,7 @@ void Forward::abandon_all() {
 void Forward::arm_touch_watch() {
   // Watching slows every op a little, and a unit with none inside it has no other unit's weights to reach.
   const auto call = std::ranges::find(calls_.rbegin(), calls_.rend(), std::size_t{0}, &Call::backward_depth);
-  touch_watch_.set_armed(units_.any_gathered() && call != calls_.rend() && units_[call->unit].has_children);
+  touch_watch_.set_armed(units_.any_transferred() && call != calls_.rend() && units_[call->unit].has_children);
 }
 
 void Forward::touch(std::span<const std::size_t> touched) {

@@ -4,23 +4,50 @@
 #include <exception>
 #include <utility>
 
+#include "fsdp/runtime/joined_transfers.hpp"
 #include "fsdp/runtime/tensors.hpp"
 
 namespace shoal::fsdp {
-namespace {
 
-bool same_groups(const Mesh& a, const Mesh& b) {
-  const auto backend = [](const std::optional<Group>& group) { return group ? group->backend().get() : nullptr; };
-  return backend(a.shard) == backend(b.shard) && backend(a.replicas) == backend(b.replicas);
+void GradientFlow::join_small_reductions(std::vector<Step>& steps) const {
+  std::vector<Step*> reductions;
+  std::vector<std::int64_t> bytes;
+  for (Step& step : steps) {
+    const ScheduledUnit& unit = units_[step.unit];
+    if (step.action != Action::Reduce || !may_regroup(unit)) continue;
+    reductions.push_back(&step);
+    bytes.push_back(0);
+    const Layout& layout = unit.store.layout();
+    for (std::size_t index = 0; index < layout.pieces.size(); ++index) {
+      const Piece& piece = layout.pieces[index];
+      if (unit.gradients.is_owed(index)) bytes.back() += bytes_of(piece.numel, unit.store.compute_dtype(piece.segment));
+    }
+  }
+  auto next = reductions.begin();
+  for (std::size_t count : join_transfers(bytes)) {
+    while (count-- > 0) (*next++)->joins_next = count > 0;
+  }
 }
 
-}  // namespace
+void GradientFlow::start_due() { reducer_.start(std::exchange(due_, {})); }
 
-void GradientFlow::reduce(ScheduledUnit& unit) {
+void GradientFlow::reduce(ScheduledUnit& unit, bool joins_next) {
   pass_.prepare(unit, Purpose::Backward);
+  std::vector<std::size_t> early = std::exchange(early_[unit.index], {});
   if (!unit.controls.requires_gradient_sync) return unit.gradients.set_aside();
   if (std::ranges::find(reduced_, &unit) == reduced_.end()) reduced_.push_back(&unit);
-  reducer_.start(unit.gradients);
+  if (std::ranges::count(due_, &unit.gradients, &Reducer::Due::gradients) == 0) {
+    due_.push_back({&unit.gradients, std::move(early)});
+  }
+  if (!joins_next) start_due();
+}
+
+void GradientFlow::reduce_early(ScheduledUnit& unit, std::span<const std::size_t> pieces) {
+  pass_.prepare(unit, Purpose::Backward);
+  if (!may_regroup(unit)) return;
+  if (std::ranges::find(reduced_, &unit) == reduced_.end()) reduced_.push_back(&unit);
+  early_[unit.index].insert(early_[unit.index].end(), pieces.begin(), pieces.end());
+  reducer_.start_early(unit.gradients, pieces);
 }
 
 void GradientFlow::wait_for_reductions() {
@@ -38,6 +65,8 @@ void GradientFlow::before_accumulation_into(const c10::TensorImpl* tensor) {
 }
 
 void GradientFlow::publish() {
+  start_due();
+  reducer_.end_scatters();
   // What no step covered: gradients from earlier backwards, and those that came out of turn.
   for (std::size_t index = units_.size(); index-- > 0;) {
     ScheduledUnit& unit = units_[index];
@@ -85,6 +114,8 @@ void GradientFlow::discard() noexcept {
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the group reports its failure again when used.
   }
   reduced_.clear();
+  due_.clear();
+  early_.assign(units_.size(), {});
   const auto is_waiting = [](const auto& unit) {
     return unit->gradients.has_set_aside() || unit->gradients.has_partial();
   };

@@ -28,6 +28,8 @@ class Attempts {
     }
   }
 
+  bool failed() const { return error_ != nullptr; }
+
   void rethrow() const {
     if (error_) std::rethrow_exception(error_);
   }
@@ -74,14 +76,19 @@ void Pass::prepare(std::span<const std::size_t> units, Purpose purpose) {
   const Marker stepped = purpose != Purpose::Backward ? std::exchange(post_optimizer_, nullptr) : nullptr;
   await_shards(stepped && !any_copied ? stepped : context_.streams.mark(StreamRole::Compute));
   std::vector<Group> groups;
+  std::vector<ScheduledUnit*> renewed;
   for (const auto& [unit, changes] : prepared) {
     residency_.renew(*unit, purpose, changes);
     note_shared(*unit, groups);
+    renewed.push_back(unit);
   }
-  for (const Group& group : groups) context_.collectives.barrier(group, label("begin"));
-  for (const auto& [unit, changes] : prepared) {
+  for (const Group& group : groups) residency_.share(renewed, group, label("begin"));
+  for (ScheduledUnit* unit : renewed) {
     note_shared(*unit, groups_);
-    if (unit->weights->resident()) unit->weights->make_present();
+    // A forward waits for each unit's transfer as it comes to hold the unit.
+    const bool can_wait = purpose != Purpose::Backward && !unit->is_pinned() && unit->holds == 0;
+    const bool arriving = unit->weights->presence() == Presence::Arriving;
+    if (unit->weights->resident() && !(arriving && can_wait)) unit->weights->make_present();
     if (purpose != Purpose::Backward) unit->store.watch_shards();
     unit->adapter->expose(true);
   }
@@ -115,12 +122,15 @@ void Pass::after_writes() {
     unit->store.adopt(*unit->adapter);
   }
   await_shards(context_.streams.mark(StreamRole::Compute));
-  for (const auto& unit : units_) {
-    if (unit->phase == Phase::Running) residency_.renew(*unit, unit->last_purpose, {.known = true});
-  }
-  for (const Group& group : groups_) context_.collectives.barrier(group, label("resume"));
+  std::vector<ScheduledUnit*> renewed;
   for (const auto& unit : units_) {
     if (unit->phase != Phase::Running) continue;
+    residency_.renew(*unit, unit->last_purpose, {.known = true});
+    renewed.push_back(unit.get());
+  }
+  for (const Group& group : groups_) residency_.share(renewed, group, label("resume"));
+  for (ScheduledUnit* unit : renewed) {
+    if (unit->weights->resident()) unit->weights->make_present();
     unit->forget_writes();
     unit->store.watch_shards();
   }
@@ -139,8 +149,13 @@ void Pass::end_transfers() const {
   for (const auto& unit : units_) {
     if (unit->phase != Phase::Running || !unit->weights) continue;
     offloaded |= unit->store.home() != context_.device;
-    // A prefetch that was not needed after all still reads shards, which may now be written.
-    if (unit->weights->presence() == Presence::Arriving && !unit->is_pinned()) unit->weights->release(false);
+    // A transfer that was not needed after all still reads shards, which may now be written.
+    if (unit->weights->presence() != Presence::Arriving) continue;
+    if (unit->weights->resident()) {
+      unit->weights->make_present();
+    } else if (!unit->is_pinned()) {
+      unit->weights->release(/*backward_follows=*/false);
+    }
   }
   if (!offloaded) return;
   const Marker copied = context_.streams.mark(StreamRole::Cast);
@@ -195,13 +210,19 @@ void Pass::close(Outcome outcome) {
     const PlainOps plain;
     attempt([&] { end_transfers(); });
     for (const auto& unit : units_) {
-      const bool resident = unit->phase == Phase::Running && unit->weights && unit->weights->resident();
-      if (resident && !unit->is_pinned()) attempt([&] { unit->weights->release(/*backward_follows=*/false); });
+      if (unit->phase != Phase::Running || !unit->weights || !unit->weights->resident()) continue;
+      const bool stays = unit->is_pinned() && unit->weights->presence() == Presence::Present;
+      if (!stays) attempt([&] { unit->weights->release(/*backward_follows=*/false); });
     }
     attempt([&] { check_for_writes(outcome != Outcome::Abandoned); });
     for (const auto& unit : units_) {
       if (unit->phase == Phase::Running) attempt([&] { put_back(*unit); });
     }
+  }
+  // A write that was refused has still reached this host's mirror, and no other.
+  for (const auto& unit : units_) {
+    MirroredWeights* mirror = outcome != Outcome::Done || attempt.failed() ? unit->mirror() : nullptr;
+    if (mirror != nullptr) mirror->distrust();
   }
   groups_.clear();
   context_.collectives.end_pass();

@@ -25,7 +25,8 @@ enum class Outcome : std::uint8_t {
 ///
 /// A unit is prepared before its first use in a pass, which takes in what the user has done to its tensors. Closing
 /// the pass hands on, or refuses, what was done to them meanwhile. Ranks write their shards between passes without
-/// notice, so where weights are shared a barrier follows the preparing, and another ends the pass.
+/// notice, so where weights are shared a barrier follows the preparing, and another ends the pass. Between hosts
+/// the first also finds out which shards have changed, and those are sent before the pass ends.
 class Pass {
  public:
   Pass(UnitTree& units, Context& context, Residency& residency, Calls calls)

@@ -14,22 +14,31 @@ constexpr std::int64_t kMaxPrefetches = 2;
 /// Enough for the root, the unit that runs and the next one.
 constexpr std::size_t kBuffersKeptByReshard = 3;
 
+std::unique_ptr<Weights> make_weights(ScheduledUnit& unit, Context& context) {
+  if (unit.needs_gathering()) return make_gathered_weights(unit, context);
+  if (unit.is_shared_across_hosts()) return std::make_unique<MirroredWeights>(unit, context);
+  return std::make_unique<ResidentWeights>(unit);
+}
+
 }  // namespace
 
 void Residency::renew(ScheduledUnit& unit, Purpose purpose, const Changes& changes) {
   bool changed = changes.known;
   if (unit.weights && unit.weights->resident() == unit.needs_gathering()) unit.end_weights();
   if (!unit.weights) {
-    unit.weights = unit.needs_gathering() ? make_gathered_weights(unit, context_) : make_resident_weights(unit);
+    units_.weigh_copies();
+    unit.weights = make_weights(unit, context_);
     units_.note_weights(unit.index);
     changed = true;
   }
   const Purpose previous = std::exchange(unit.last_purpose, purpose);
+  // The user reads a pinned mirror between passes, when other hosts' blocks do not follow their shards.
+  const bool follows = unit.weights->resident() && !(unit.mirror() != nullptr && unit.is_pinned());
   if (purpose == Purpose::Backward) {
     // Each rank casts its own blocks, so it may decide alone. Only a forward with gradients leaves them watched.
-    changed |= unit.weights->resident() && (previous != Purpose::Training || changes.written);
+    changed |= follows && (previous != Purpose::Training || changes.written);
   } else {
-    changed |= unit.retention == Retention::None || unit.weights->resident();
+    changed |= unit.retention == Retention::None || follows;
     if (unit.retention == Retention::Carried) unit.retention = Retention::None;
   }
   if (!changed && changes.written && unit.weights->holds_copy()) {
@@ -39,12 +48,31 @@ void Residency::renew(ScheduledUnit& unit, Purpose purpose, const Changes& chang
                 " were kept, so they are out of date. ",
                 "Reshard the unit first, or make the change before forward or after backward.");
   }
-  if (!changed) return;
+  // A mirror finds out for itself what has changed.
+  if (!changed && unit.mirror() == nullptr) return;
   const bool was_present = unit.weights->presence() == Presence::Present;
   unit.weights->renew();
   if (was_present && unit.has_gathered_weights() && (unit.is_pinned() || unit.holds > 0)) {
     unit.weights->make_present();
   }
+}
+
+void Residency::share(std::span<ScheduledUnit* const> units, const Group& group, const std::string& label) {
+  std::vector<MirroredWeights*> mirrors;
+  for (const ScheduledUnit* unit : units) {
+    MirroredWeights* mirror = unit->mirror();
+    if (mirror == nullptr || unit->mesh.shard->backend() != group.backend()) continue;
+    const std::size_t leader = unit->leader().index;
+    mirror->set_turn(turns_.empty() ? leader : turns_[leader]);
+    mirrors.push_back(mirror);
+  }
+  if (mirrors.empty()) return context_.collectives.barrier(group, label);
+  MirroredWeights::update(mirrors, label);
+}
+
+void Residency::expect_order(std::span<const std::size_t> order) {
+  turns_.assign(units_.size(), order.size());
+  for (std::size_t turn = order.size(); turn-- > 0;) turns_[order[turn]] = turn;
 }
 
 void Residency::prefetch(ScheduledUnit& unit) {

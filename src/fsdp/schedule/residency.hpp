@@ -1,6 +1,9 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
+#include <string>
+#include <vector>
 
 #include "fsdp/runtime/context.hpp"
 #include "fsdp/schedule/recorder.hpp"
@@ -16,6 +19,11 @@ class Residency {
 
   /// Gives the unit weights of the right kind, and drops what they hold of older shards.
   void renew(ScheduledUnit& unit, Purpose purpose, const Changes& changes);
+
+  /// A collective, and a barrier, for renewed units whose weights `group` shares. Starts the transfers between hosts.
+  void share(std::span<ScheduledUnit* const> units, const Group& group, const std::string& label);
+  /// Transfers between hosts follow this order of first use, and the units that it lacks come last.
+  void expect_order(std::span<const std::size_t> order);
 
   /// Starts the gather of a running unit, unless too many are in flight.
   void prefetch(ScheduledUnit& unit);
@@ -34,6 +42,8 @@ class Residency {
   UnitTree& units_;
   Context& context_;
   Recorder& recorder_;
+  /// For each unit, once a forward has shown their order.
+  std::vector<std::size_t> turns_;
 };
 
 }  // namespace shoal::fsdp

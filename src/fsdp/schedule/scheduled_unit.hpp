@@ -13,6 +13,7 @@
 #include "fsdp/gradients/gradients.hpp"
 #include "fsdp/schedule/timeline.hpp"
 #include "fsdp/unit/unit_state.hpp"
+#include "fsdp/weights/mirrored_weights.hpp"
 #include "fsdp/weights/weights.hpp"
 
 namespace shoal::fsdp {
@@ -56,6 +57,10 @@ struct ScheduledUnit : UnitState {
   /// The leader, and then its companions. They are needed together.
   c10::SmallVector<ScheduledUnit*, 3> party();
   bool has_gathered_weights() const { return weights && !weights->resident(); }
+  /// Whether each host would need a copy of its own to share the weights.
+  bool is_shared_across_hosts() const { return hosts.shards_apart && store.sharing() == Sharing::Host; }
+  /// Null for other kinds of weights.
+  MirroredWeights* mirror() const { return dynamic_cast<MirroredWeights*>(weights.get()); }
   /// A collective, after ModelAdapter::refresh. Takes in all that the user has done to the unit's tensors. New dtypes
   /// end `weights`.
   Changes take_in_changes();

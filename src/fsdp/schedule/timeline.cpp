@@ -44,4 +44,27 @@ std::vector<Step> hasten_reductions(std::span<const Step> steps, std::span<const
   return result;
 }
 
+void add_early_reductions(std::vector<Step>& steps, std::size_t unit, std::span<const PieceUse> pieces,
+                          std::int64_t bucket_bytes) {
+  const auto reduces_unit = [&](const Step& step) { return step.action == Action::Reduce && step.unit == unit; };
+  const std::uint64_t due = std::ranges::find_if(steps, reduces_unit)->node;
+  std::vector<std::size_t> order;
+  for (std::size_t piece = 0; piece < pieces.size(); ++piece) {
+    if (pieces[piece].last_use != kStillOpen && pieces[piece].last_use > due) order.push_back(piece);
+  }
+  std::ranges::stable_sort(order, std::greater<>(), [&](std::size_t piece) { return pieces[piece].last_use; });
+
+  std::vector<std::size_t> bucket;
+  std::int64_t bytes = 0;
+  for (const std::size_t piece : order) {
+    bucket.push_back(piece);
+    bytes += pieces[piece].bytes;
+    if (bytes < bucket_bytes) continue;
+    const std::uint64_t node = pieces[piece].last_use;
+    const auto later = std::find_if(steps.begin() + 1, steps.end(), [&](const Step& step) { return step.node < node; });
+    steps.insert(later, {Action::ReduceEarly, unit, node, std::exchange(bucket, {})});
+    bytes = 0;
+  }
+}
+
 }  // namespace shoal::fsdp

@@ -66,13 +66,17 @@ struct Hold {
   bool with_grad = false;
 };
 
-enum class Action : std::uint8_t { Hold, Release, Reduce };
+enum class Action : std::uint8_t { Hold, Release, Reduce, ReduceEarly };
 
 struct Step {
   Action action = Action::Hold;
   std::size_t unit = 0;
   /// The step is due before any node with a lower number runs.
   std::uint64_t node = 0;
+  /// Those that ReduceEarly sends ahead of the unit's Reduce.
+  std::vector<std::size_t> pieces;
+  /// This Reduce waits for the next, to share its call.
+  bool joins_next = false;
   bool operator==(const Step&) const = default;
 };
 
@@ -82,5 +86,16 @@ std::vector<Step> plan_backward(std::span<const Recording* const> recordings, bo
 /// For a plan made from blanket recordings: keeps the order of the reductions, but makes each due as soon as the
 /// nodes down to `last_use[unit]` have run. Ranks may differ in those, since reductions are then the only collectives.
 std::vector<Step> hasten_reductions(std::span<const Step> steps, std::span<const std::uint64_t> last_use);
+
+struct PieceUse {
+  std::int64_t bytes = 0;
+  /// The lowest node that sends the piece a gradient, if any is known to.
+  std::uint64_t last_use = kStillOpen;
+};
+
+/// Puts the unit's pieces into buckets of at least `bucket_bytes`, in the order in which their gradients are complete.
+/// Adds a step for each bucket that is complete before the unit's reduction is due.
+void add_early_reductions(std::vector<Step>& steps, std::size_t unit, std::span<const PieceUse> pieces,
+                          std::int64_t bucket_bytes);
 
 }  // namespace shoal::fsdp

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "fsdp/runtime/storages.hpp"
+#include "fsdp/runtime/tensors.hpp"
 
 namespace shoal::fsdp {
 
@@ -14,6 +15,24 @@ UnitTree::UnitTree(std::vector<std::shared_ptr<ScheduledUnit>> units) : units_(s
     for (const WholeParameter& whole : units_[unit]->parameters) {
       tensor_owners_[whole.tensor().unsafeGetTensorImpl()] = unit;
     }
+  }
+  weigh_copies();
+}
+
+void UnitTree::weigh_copies() {
+  // A transfer writes whole blocks in place, and an interleaved parameter does not consist of those.
+  const auto wants_mirror = [](const ScheduledUnit& unit) {
+    return unit.is_shared_across_hosts() && !unit.store.layout().any_interleaved();
+  };
+  std::int64_t bytes = 0;
+  for (const auto& unit : units_) {
+    const std::vector<Segment>& segments = unit->store.layout().segments;
+    for (std::size_t segment = 0; wants_mirror(*unit) && segment < segments.size(); ++segment) {
+      bytes += bytes_of(segments[segment].whole_numel, unit->store.compute_dtype(segment));
+    }
+  }
+  for (const auto& unit : units_) {
+    unit->lacks_mirror = unit->is_shared_across_hosts() && (!wants_mirror(*unit) || bytes > unit->hosts.room);
   }
 }
 
@@ -47,7 +66,8 @@ std::optional<std::size_t> UnitTree::owner_of(const c10::TensorImpl* tensor) con
 }
 
 void UnitTree::note_weights(std::size_t unit) {
-  any_gathered_ = std::ranges::any_of(units_, &UnitState::needs_gathering);
+  any_transferred_ = std::ranges::any_of(
+      units_, [](const auto& each) { return each->needs_gathering() || each->is_shared_across_hosts(); });
   std::erase_if(storage_owners_, [&](const auto& owner) { return owner.second == unit; });
   for (const WholeParameter& whole : units_[unit]->parameters) {
     storage_owners_[whole.values().storage().unsafeGetStorageImpl()] = unit;

@@ -24,7 +24,10 @@ class UnitTree {
   bool has(const ScheduledUnit& unit) const { return unit.index < size() && units_[unit.index].get() == &unit; }
   std::optional<std::size_t> parent(std::size_t unit) const { return parents_[unit]; }
   bool is_within(std::size_t unit, std::size_t ancestor) const;
-  bool any_gathered() const { return any_gathered_; }
+  /// Whether any unit's weights may still be on their way when a pass needs them.
+  bool any_transferred() const { return any_transferred_; }
+  /// Decides whether the hosts have room for their copies, alike on all ranks. Comes before weights are made.
+  void weigh_copies();
 
   /// Throws if a shard of `unit` has the memory of another shard, which a write to its whole parameter would miss.
   void check_has_own_memory(const ScheduledUnit& unit) const;
@@ -40,7 +43,7 @@ class UnitTree {
   std::vector<std::optional<std::size_t>> parents_;
   std::unordered_map<const c10::TensorImpl*, std::size_t> tensor_owners_;
   StorageOwners storage_owners_;
-  bool any_gathered_ = false;
+  bool any_transferred_ = false;
 };
 
 }  // namespace shoal::fsdp

@@ -3,33 +3,23 @@
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <stdexcept>
-#include <string_view>
 #include <utility>
 
 #include "fsdp/runtime/collectives.hpp"
 #include "fsdp/runtime/storages.hpp"
 #include "fsdp/runtime/tensors.hpp"
 #include "fsdp/unit/region.hpp"
+#include "fsdp/unit/settings.hpp"
 
 namespace shoal::fsdp {
 namespace {
 
-bool may_share(const UnitOptions& options) {
-  if (options.shared_weights) return *options.shared_weights;
-  const char* variable = std::getenv("SHOAL_SHARED_WEIGHTS");
-  const std::string_view value = variable != nullptr ? variable : "";
-  if (value.empty() || value == "0" || value == "1") return value != "0";
-  throw std::invalid_argument(c10::str("SHOAL_SHARED_WEIGHTS must be 0 or 1, not '", value, "'."));
-}
-
 Sharing choose_sharing(const Mesh& mesh, const UnitOptions& options, c10::Device device) {
-  const bool allowed = may_share(options);
+  const bool allowed = sharing_wish(options).value_or(true);
   if (options.writes_weights || (options.offload && !device.is_cpu())) return Sharing::Private;
   if (!mesh.shard) return Sharing::Alone;
-  const FastPaths* paths = fast_paths(*mesh.shard);
-  return allowed && device.is_cpu() && paths != nullptr && paths->on_one_host() ? Sharing::Host : Sharing::Private;
+  return allowed && device.is_cpu() && fast_paths(*mesh.shard) != nullptr ? Sharing::Host : Sharing::Private;
 }
 
 int kind_of(c10::ScalarType dtype, bool keeps_dtype, bool frozen = false, bool meta = false) {

@@ -23,7 +23,7 @@ namespace shoal::fsdp {
 enum class Sharing : std::uint8_t {
   Private,  ///< A rank has memory for its own blocks.
   Alone,    ///< The same, but there is no shard group, so the blocks are the whole unit and compute can use them.
-  Host,     ///< All ranks map the whole unit, and each writes its own blocks of it.
+  Host,     ///< The ranks of a host map the whole unit, and each writes its own blocks. Untouched pages cost nothing.
 };
 
 /// The memory behind a unit's shards.

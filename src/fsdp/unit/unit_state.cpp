@@ -65,6 +65,7 @@ UnitState::UnitState(std::string unit_name, const std::vector<Parameter>& descri
       options(settings),
       device(check_and_choose_device(described, options)),
       id(agree_on_id(*this, described)),
+      hosts(survey_hosts(mesh, device, "find the hosts of a unit", sharing_wish(options).value_or(false))),
       shared_controls(sibling != nullptr ? sibling->shared_controls : make_controls(options)),
       store(described, mesh, options, device),
       parameters(described.begin(), described.end()),
@@ -112,7 +113,7 @@ bool UnitState::syncs_gradients() const {
 bool UnitState::needs_gathering() const {
   const auto has_elements = [](const Segment& segment) { return segment.whole_numel > 0; };
   if (std::ranges::none_of(store.layout().segments, has_elements)) return false;
-  return store.sharing() == Sharing::Private || (mesh.shard && controls.custom_all_gather());
+  return store.sharing() == Sharing::Private || lacks_mirror || (mesh.shard && controls.custom_all_gather());
 }
 
 bool UnitState::computes_on_shard(std::size_t parameter) const {

@@ -11,6 +11,7 @@
 #include <string_view>
 #include <vector>
 
+#include "fsdp/runtime/hosts.hpp"
 #include "fsdp/unit/model_adapter.hpp"
 #include "fsdp/unit/shard_store.hpp"
 #include "fsdp/unit/whole_parameter.hpp"
@@ -69,6 +70,9 @@ struct UnitState {
   c10::Device device;
   /// The same on all ranks of the mesh, and different for all their units.
   std::int64_t id;
+  Hosts hosts;
+  /// Its shard group spans hosts, and those can keep no copy of it.
+  bool lacks_mirror = false;
   std::shared_ptr<UnitControls> shared_controls;
   UnitControls& controls = *shared_controls;
   std::shared_ptr<ModelAdapter> adapter = std::make_shared<ModelAdapter>();

@@ -15,7 +15,7 @@ class Weights {
  public:
   virtual ~Weights() = default;
 
-  /// Resident weights cost nothing to make present, so they are for the whole of a pass. Others are gathered.
+  /// Resident weights have memory of their own, so they stay until a pass ends. Others are gathered.
   virtual bool resident() const = 0;
   Presence presence() const { return presence_; }
 
@@ -34,8 +34,6 @@ class Weights {
   Presence presence_ = Presence::Absent;
 };
 
-/// The shards' own memory, or a copy of it in the compute dtype. With Sharing::Host, a collective.
-std::unique_ptr<Weights> make_resident_weights(UnitState& unit);
 std::unique_ptr<Weights> make_gathered_weights(UnitState& unit, Context& context);
 
 }  // namespace shoal::fsdp

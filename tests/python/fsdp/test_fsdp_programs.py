@@ -17,7 +17,7 @@ from twins import run
 FIRST, END = map(int, os.environ.get("FSDP_TEST_PROGRAMS", "0:240").split(":"))
 # Each job takes every twelfth seed, and has as many of those as its share says.
 JOBS = [("shared", 2, range(4)), ("gathered", 2, range(4, 8)), ("gloo", 2, [8]), ("shared", 1, [9])]
-JOBS += [("shared", 3, [10]), ("gathered", 4, [11])]
+JOBS += [("shared", 3, [10]), ("gathered", 4, [11]), ("mirrored", 2, [0]), ("mirrored", 3, [4]), ("mirrored", 4, [8])]
 MOST_REFUSED = 0.05
 MOST_FAILURES_SHOWN = 5
 
@@ -45,16 +45,17 @@ def try_programs(seeds, folder):
 
 
 def test_random_programs_match_one_process_or_are_refused(tmp_path):
-    refusals, failures = [], []
+    refusals, failures, programs = [], [], 0
     for mode, size, share in JOBS:
         seeds = [seed for seed in range(FIRST, END) if seed % 12 in share]
         found = run(lambda seeds=seeds: try_programs(seeds, tmp_path), mode, size, deadline=120 + 2 * len(seeds))
         print(f"{len(seeds)} programs with {mode} weights on {size} ranks:", *found[0][1] or ["no failure"], flush=True)
+        programs += len(seeds)
         refusals += found[0][0]
         failures += [f"With {mode} weights on {size} ranks: {failure}" for failure in found[0][1]]
-    print(f"{END - FIRST} programs: {len(failures)} failed, {len(refusals)} were refused")
+    print(f"{programs} programs: {len(failures)} failed, {len(refusals)} were refused")
     for reason, count in collections.Counter(refusals).most_common():
         print(f"{count:6} {reason}")
     if failures:
         pytest.fail("\n\n".join(failures), pytrace=False)
-    assert len(refusals) < MOST_REFUSED * (END - FIRST)
+    assert len(refusals) < MOST_REFUSED * programs

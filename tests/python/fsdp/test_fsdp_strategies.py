@@ -339,6 +339,6 @@ def test_an_overflow_in_one_shard_skips_the_step_everywhere(mode):
 def test_two_hosts(replicas):
     def body():
         twins = Twins(Net(), mesh=hybrid_mesh(replicas)).train()
-        assert shoal.statistics(twins.model).shared_units == (4 if replicas == 2 else 0)
+        assert shoal.statistics(twins.model).shared_units == 4
 
     run(body, size=4, hosts=[0, 0, 1, 1])

@@ -2,6 +2,10 @@
 
 import copy
 import gc
+import os
+import random
+import signal
+import time
 
 import pytest
 import torch
@@ -19,21 +23,40 @@ torch.optim.SGD([nn.Parameter(torch.zeros(1))])
 
 WIDTH = 7
 MODES = ("shared", "gathered", "gloo")
+# `make test-hosts` spreads the ranks of every test as those of the mode "mirrored" are.
+SPREAD = os.environ.get("FSDP_TEST_HOSTS") == "1"
+UNEVEN_HOSTS = {2: [0, 1], 3: [0, 0, 1], 4: [0, 1, 1, 2]}
 every_mode = pytest.mark.parametrize("mode", MODES)
 both_residencies = pytest.mark.parametrize("mode", MODES[:2])
 when_gathered = pytest.mark.parametrize("mode", MODES[1:])
 
 
 def run(body, mode="shared", size=2, **arguments):
-    """Calls `body()` on every rank, with the same seed."""
+    """Calls `body()` on every rank, with the same seed. In the mode "mirrored" they are on several hosts."""
+    spread = mode == "mirrored" or (SPREAD and mode != "gloo")
+    if spread:
+        arguments.setdefault("hosts", UNEVEN_HOSTS.get(size))
 
-    def seeded(_rank):
+    def seeded(rank):
+        if spread:
+            _dawdle(random.Random(rank))
         gc.freeze()  # A collection would copy every page that the fork shares.
         torch.default_generator.manual_seed(0)
         return body()
 
     env = {"SHOAL_SHARED_WEIGHTS": "0"} if mode == "gathered" else {}
     return harness.run(seeded, size, backend="gloo" if mode == "gloo" else "shoal", env=env, **arguments)
+
+
+def _dawdle(choices):
+    """Now and then this rank falls behind, wherever its Python code is."""
+
+    def pause(*_):
+        time.sleep(choices.random() ** 2 / 100)
+        signal.setitimer(signal.ITIMER_REAL, 0.001 + choices.random() / 10)
+
+    signal.signal(signal.SIGALRM, pause)
+    pause()
 
 
 def hybrid_mesh(replicas):

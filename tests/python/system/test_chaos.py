@@ -75,7 +75,9 @@ def test_chaos(seed):
 
     doomed = [] if fault == "mislead" else [victim]
     # The group's own timeout lies beyond the deadline, so only a freeze can be found by waiting for it.
-    errors = run(body, size, hosts=hosts, env={"SHOAL_SHARED_WEIGHTS": draw.choice("01")}, doomed=doomed, deadline=30)
+    errors = run(
+        body, size, hosts=hosts, env={"SHOAL_SHARED_WEIGHTS": draw.choice(["0", ""])}, doomed=doomed, deadline=30
+    )
     culprits = {0, 1} if fault == "mislead" and size == 2 else {victim}
     for rank in set(range(size)) - set(doomed):
         assert blamed(errors[rank]) == culprits, f"on rank {rank}: {errors[rank]}"
