@@ -21,7 +21,7 @@ import training
 import torch
 
 import plots
-from namespaces import UnavailableError, network
+from namespaces import UnavailableError
 from training import ALONE, SHAPES, Shape
 
 Results = dict[str, Any]
@@ -104,22 +104,6 @@ def memory() -> Results:
     return results
 
 
-def overlap() -> Results:
-    """Two hosts, on links whose transfers take less time than the compute, and more."""
-    results = {}
-    for megabits in (4000, 2000, 1000):
-        with network(2, megabits=megabits) as hosts:
-            runs = {e: training.step_time(e, SHAPES["batch"], 2, hosts) for e in (ALONE, "FSDP2 on Gloo", "Shoal")}
-        check_losses(runs)
-        results[f"{megabits / 1000:g} Gb/s"] = runs
-        rows = []
-        for engine, run in runs.items():
-            wire = run["bytes"] * 8 / megabits / 1e3
-            rows.append([engine, run["ms"], wire, run["ms"] / (runs[ALONE]["ms"] + wire)])
-        print_table([f"batch at {megabits} Mb/s", "ms", "ms on the wire", "time over compute plus wire"], rows)
-    return results
-
-
 def scale() -> Results:
     """Four ranks. It needs 16 GiB."""
     results = {}
@@ -146,7 +130,6 @@ def main() -> None:
         "mpi": lambda: beside_mpi(options.mpi),
         "steps": steps,
         "memory": memory,
-        "overlap": overlap,
         "scale": scale,
     }
     parser = argparse.ArgumentParser(description=__doc__)

@@ -71,8 +71,6 @@ def draw(results: dict[str, Any], folder: Path) -> None:
                 _curves(axes, times, op, f"{op}\n{job}")
     if "steps" in results:
         _bars(panels("steps", 1, 1)[0, 0], _milliseconds(results["steps"]), "A GPT's training step, 2 ranks", "ms")
-    if "overlap" in results:
-        _bars(panels("overlap", 1, 1)[0, 0], _milliseconds(results["overlap"]), "A step across a slowed link", "ms")
 
     for name, figure in figures.items():
         for axes in figure.axes:

@@ -92,9 +92,12 @@ def _spread(engine: str, model: Gpt) -> nn.Module:
     if engine == "DDP on Gloo":
         return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     if engine != ALONE:
-        os.environ["SHOAL_SHARED_WEIGHTS"] = "0" if engine == "Shoal, gathered" else "1"
+        os.environ["SHOAL_SHARED_WEIGHTS"] = "0" if engine == "Shoal, gathered" else ""
         fully_shard: Any = shoal.fully_shard if engine.startswith("Shoal") else fsdp.fully_shard
-        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        if engine == "Shoal, replicated":
+            fully_shard = shoal.replicate
+        ranks = dist.get_world_size()
+        mesh = init_device_mesh("cpu", (2, ranks // 2) if engine == "Shoal, hybrid" else (ranks,))
         for unit in (*model.layers, model):
             fully_shard(unit, mesh=mesh)
     return model
@@ -129,7 +132,9 @@ def _import_what_optimizers_import() -> None:
     shoal.fully_shard  # noqa: B018
 
 
-def step_time(engine: str, shape: Shape, ranks: int, network: Network | None = None) -> dict[str, float]:
+def step_time(
+    engine: str, shape: Shape, ranks: int, network: Network | None = None, places: list[int] | None = None
+) -> dict[str, float]:
     """Rank 0's median step, its last loss, and on a network the bytes that its host sends in a step."""
 
     def measure() -> dict[str, float]:
@@ -146,7 +151,7 @@ def step_time(engine: str, shape: Shape, ranks: int, network: Network | None = N
         return {**result, "bytes": bytes_sent() - sent} if network else result
 
     _import_what_optimizers_import()
-    return run_ranks(measure, ranks, ENGINES[engine], network=network)
+    return run_ranks(measure, ranks, ENGINES[engine.partition(",")[0]], network=network, places=places)
 
 
 def _proportional_bytes(process: int) -> int:
