@@ -10,7 +10,8 @@ WITH_DEV := . build/env.sh && export PYTHONPATH="$(CURDIR)/build/dev/python" PAT
 CTEST := . build/env.sh && ctest --output-on-failure --no-tests=error --test-dir
 
 .PHONY: help demo build stress lint format bench sources clean
-.PHONY: test test-streams test-gpu test-sanitizers test-install test-launchers test-families test-published test-programs test-hosts test-engine-asan
+.PHONY: test test-streams test-gpu test-sanitizers test-install test-launchers test-families test-published test-programs
+.PHONY: test-hosts test-layouts test-engine-asan
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -45,6 +46,9 @@ test-hosts: build ## Run the engine's Python tests across unequal hosts, with ra
 test-sanitizers: ## Run the tests of comm under ThreadSanitizer and AddressSanitizer
 	@scripts/setup.sh test
 	@for preset in tsan asan; do scripts/build.sh $$preset; $(CTEST) build/$$preset; done
+
+test-layouts: build ## Train and resume in 1,800 pairs of random meshes and placements, against one process
+	@$(WITH_DEV) FSDP_TEST_LAYOUTS=300 "$$PYTHON" -m pytest tests/python/fsdp/test_fsdp_layouts.py
 
 test-engine-asan: ## Run the engine's C++ tests under AddressSanitizer
 	@scripts/setup.sh test

@@ -15,6 +15,7 @@ from statistics import geometric_mean
 from typing import Any
 
 import collectives
+import tensor_parallel
 import training
 
 # isort: split
@@ -90,6 +91,16 @@ def steps() -> Results:
     return results
 
 
+def tensor_parallel_steps() -> Results:
+    runs = {engine: tensor_parallel.step_time(engine) for engine in tensor_parallel.COMPARED}
+    check_losses(runs)
+    print_table(
+        ["deep, 2 by 2", "ms", "times faster than FSDP2 on Gloo"],
+        ([engine, run["ms"], runs["FSDP2 on Gloo"]["ms"] / run["ms"]] for engine, run in runs.items()),
+    )
+    return runs
+
+
 def memory() -> Results:
     least = BYTES_PER_PARAMETER * SHAPES["wide"].parameters()
     engines = ("DDP on Gloo", "FSDP2 on Gloo", "Shoal, gathered", "Shoal")
@@ -129,6 +140,7 @@ def main() -> None:
         "crowded": lambda: beside_gloo([(4, "auto"), (8, "auto")]),
         "mpi": lambda: beside_mpi(options.mpi),
         "steps": steps,
+        "tensor": tensor_parallel_steps,
         "memory": memory,
         "scale": scale,
     }

@@ -9,7 +9,7 @@ shoal_use_precompiled(shoal_checkpoint library)
 
 file(GLOB without_torch CONFIGURE_DEPENDS format/*.cpp)
 set_source_files_properties(${without_torch} PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
-# Only checksums and recipes touch every byte. The rest waits for the disk, and optimising it would double its compile time.
+# Only these touch every byte or every row. The rest waits for the disk, and optimising it would double its compile time.
 file(GLOB_RECURSE bookkeeping CONFIGURE_DEPENDS *.cpp)
-list(FILTER bookkeeping EXCLUDE REGEX "/(checksum|recipe)\\.cpp$")
+list(FILTER bookkeeping EXCLUDE REGEX "/(checksum|recipe|selection)\\.cpp$")
 set_source_files_properties(${bookkeeping} PROPERTIES COMPILE_OPTIONS -Og)

@@ -19,6 +19,7 @@ void Outgoing::add(std::string_view prefix, const LocalTensor& local) {
     for (const std::string& name : part.names) offer.names.push_back(std::string(prefix) + name);
     offer.type = {stored_dtype(local.tensor.scalar_type(), part.names[0]), part.shape};
     offer.range = part.range;
+    offer.grid = part.grid;
     const Source& source = sources_.emplace_back(Source{local.tensor, {part.offset, part.range.count}});
     if (compare_ && !local.synchronized)
       offer.checksum = checksum(bytes_of(host_elements(source.tensor, source.range)));
@@ -68,18 +69,22 @@ at::Tensor Incoming::read_whole(const StoredTensor& stored) const {
   return tensor;
 }
 
-std::optional<Document> Incoming::read_document(const std::string& name) const {
-  const StoredTensor* stored = find(name);
+std::optional<Document> Incoming::read_document(const std::string& name, std::optional<int> rank) const {
+  const auto find_value = [&](const std::string& wanted) {
+    const StoredTensor* own = rank ? find_common(own_name(*rank, wanted)) : find(wanted);
+    return own != nullptr ? own : find_common(wanted);
+  };
+  const StoredTensor* stored = find_value(name);
   if (stored == nullptr) return std::nullopt;
   Document document{read_bytes(checkpoint_, *stored)};
-  while ((stored = find(attachment_name(name, document.tensors.size()))) != nullptr) {
+  while ((stored = find_value(attachment_name(name, document.tensors.size()))) != nullptr) {
     document.tensors.push_back(read_whole(*stored));
   }
   return document;
 }
 
 void Incoming::queue(const StoredTensor& stored, const at::Tensor& tensor, const Part& part) {
-  add_reads(extents_, stored, part.range, filler_.sink(tensor, part.offset, torch_dtype(stored.type.dtype)));
+  add_reads(extents_, stored, part.range, filler_.sink(tensor, part.offset, torch_dtype(stored.type.dtype)), part.grid);
 }
 
 void Incoming::read_queued(const std::string& what) {

@@ -61,7 +61,8 @@ class Incoming {
   const StoredTensor* find(const std::string& name, bool synchronized = false) const;
 
   at::Tensor read_whole(const StoredTensor& stored) const;
-  std::optional<Document> read_document(const std::string& name) const;
+  /// With a `rank`, the one that it saved.
+  std::optional<Document> read_document(const std::string& name, std::optional<int> rank = {}) const;
 
   /// Has the next read_queued() copy the part's range of `stored` into `tensor`.
   void queue(const StoredTensor& stored, const at::Tensor& tensor, const Part& part);

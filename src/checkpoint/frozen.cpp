@@ -1,5 +1,6 @@
 #include "checkpoint/frozen.hpp"
 
+#include <ATen/ops/cat.h>
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
@@ -13,7 +14,14 @@ constexpr std::int64_t kSampledElements = 16;
 
 Part sample_of(const Part& part) {
   const auto count = std::min(kSampledElements, c10::multiply_integers(part.shape));
-  return {part.names, {count}, intersect(part.range, {0, count}), part.offset};
+  const Selection held = part.selection();
+  Grid grid(1);
+  held.for_each_run(held.positions_in({0, count}), [&](Range run, std::int64_t /*position*/) {
+    const bool adjoins = !grid[0].empty() && grid[0].back().end() == run.first;
+    (adjoins ? grid[0].back() : grid[0].emplace_back(Range{run.first, 0})).count += run.count;
+  });
+  const Holding sampled = holding_of(grid, {count});
+  return {part.names, {count}, sampled.range, part.offset, sampled.grid};
 }
 
 }  // namespace
@@ -49,7 +57,12 @@ std::string compare_with_sample(const Incoming& incoming, const StoredTensor& sa
   if (local.tensor.is_meta()) return part.names[0] + " was frozen and left out, and has no values in the model";
   bool matches = sample.type.shape == held.shape;
   if (matches && held.range.count > 0) {
-    const at::Tensor then = incoming.read_whole(sample).narrow(0, held.range.first, held.range.count);
+    const at::Tensor all = incoming.read_whole(sample);
+    std::vector<at::Tensor> runs;
+    held.selection().for_each_run({0, held.range.count}, [&](Range run, std::int64_t /*position*/) {
+      runs.push_back(all.narrow(0, run.first, run.count));
+    });
+    const at::Tensor then = at::cat(runs);
     const at::Tensor now = host_elements(local.tensor, {held.offset, held.range.count});
     // The same weights in another dtype differ by the rounding of bfloat16, or by float16's loss of tiny values.
     matches = then.dtype() == now.dtype() ? bytes_of(then) == bytes_of(now)

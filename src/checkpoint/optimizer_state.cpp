@@ -10,6 +10,7 @@
 
 #include "checkpoint/format/fail.hpp"
 #include "checkpoint/format/json.hpp"
+#include "checkpoint/stage_union.hpp"
 
 namespace shoal::checkpoint {
 namespace {
@@ -64,7 +65,7 @@ class OptimizerReader {
     saved_ = parse_json(document.text);
     if (saved_.contains("share")) {
       unite_shares(live);
-    } else {
+    } else if (!unite_stages(document)) {
       check_resizable(document);
     }
     if (const auto& kind = as_string(member(saved_, "kind"), "kind"); kind != live.kind && kind != live.wrapper) {
@@ -116,6 +117,24 @@ class OptimizerReader {
     }
   }
 
+  /// The stages of a pipeline save different parameters under the same settings, and this job may cut the model in
+  /// other places. Returns false, and changes nothing, if the ranks differed in any other way.
+  bool unite_stages(Document& document) {
+    if (!incoming_.varies(name_)) return false;
+    StageUnion stages;
+    for (int rank = 0; rank < std::ssize(incoming_.checkpoint().manifest.files); ++rank) {
+      if (!stages.add(*incoming_.read_document(name_, rank))) return false;
+    }
+    saved_ = std::move(stages.saved);
+    document.tensors = std::move(stages.tensors);
+    return true;
+  }
+
+  bool is_in_model(const std::string& name) const {
+    const auto is_it = [&](const StoredTensor* stored) { return name_in_model(*stored) == name; };
+    return std::ranges::any_of(matches_, [&](const auto& parts) { return std::ranges::any_of(parts, is_it); });
+  }
+
   bool keeps_state_of(const OptimizerState& live, const std::string& name) const {
     return !live.share || std::ranges::any_of(*live.share, [&](auto index) { return saved_name(index, 0) == name; });
   }
@@ -145,7 +164,7 @@ class OptimizerReader {
       }
     }
     for (const std::string& name : saved) {
-      if (!live.contains(name) && member(saved_, "state").contains(name)) {
+      if (!live.contains(name) && member(saved_, "state").contains(name) && is_in_model(name)) {
         fail(Kind::Unfit, name, " was saved with state in parameter group ", number, ", but is not in that group now");
       }
     }

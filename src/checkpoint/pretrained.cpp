@@ -60,7 +60,9 @@ class PretrainedLoad {
       for (const Part& part : local.parts) {
         const std::vector<std::string> given = given_names(state, part);
         for (std::size_t i = 1; i < given.size(); ++i) {
-          if (are_equal(recipes_.at(given[0]), recipes_.at(given[i]), part.range, local.tensor.scalar_type())) continue;
+          if (are_equal(recipes_.at(given[0]), recipes_.at(given[i]), part.selection().span(),
+                        local.tensor.scalar_type()))
+            continue;
           if (!state.separable.contains(given[i])) refuse_misfits(source_.paths[0], {describe_tie(given[0], given[i])});
           untied.insert(given[i]);
         }
@@ -95,7 +97,7 @@ class PretrainedLoad {
     for (const Copy& copy : copies) {
       const auto dtype = copy.local->tensor.scalar_type();
       const Sink sink = filler.sink(copy.local->tensor, copy.part->offset, dtype);
-      make(*copy.recipe, copy.part->range, dtype, [&](std::int64_t done, std::string_view portion) {
+      make_part(*copy.recipe, *copy.part, dtype, [&](std::int64_t done, std::string_view portion) {
         sink(done, portion);
         progress.advance(std::ssize(portion));
       });
@@ -171,6 +173,20 @@ class PretrainedLoad {
           .copy_(at::from_blob(unconverted_.data(), {wanted.count}, stored));
     };
     assemble(recipe, range, static_cast<std::int64_t>(c10::elementSize(dtype)), read, sink);
+  }
+
+  void make_part(const Recipe& recipe, const Part& part, at::ScalarType dtype, const Sink& sink) {
+    constexpr std::int64_t kShortestRead = 1024;
+    const auto width = static_cast<std::int64_t>(c10::elementSize(dtype));
+    const Selection held = part.selection();
+    // A recipe that rearranges its source would read much of it again for each run.
+    if (part.grid.empty() || recipe.step != Recipe::Step::Source || part.grid.back()[0].count * width < kShortestRead) {
+      return make(recipe, held.span(), dtype, held.sieve(held.span().first, width, sink));
+    }
+    held.for_each_run({0, part.range.count}, [&](Range run, std::int64_t position) {
+      make(recipe, run, dtype,
+           [&](std::int64_t done, std::string_view bytes) { sink(position * width + done, bytes); });
+    });
   }
 
   bool are_equal(const Recipe& first, const Recipe& second, Range range, at::ScalarType dtype) {

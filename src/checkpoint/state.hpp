@@ -9,13 +9,14 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/format/selection.hpp"
 #include "checkpoint/format/tensor.hpp"
 
 /// One rank's training state in plain terms. The C++ and Python fronts translate their models and optimizers to and
 /// from it, and all the rest is common to them.
 namespace shoal::checkpoint {
 
-/// The range of one of the model's tensors that a rank holds.
+/// The elements of one of the model's tensors that a rank holds. See Holding.
 struct Part {
   /// Tied weights have several.
   std::vector<std::string> names;
@@ -24,6 +25,9 @@ struct Part {
   Range range;
   /// Where the range starts among the elements of the local tensor.
   std::int64_t offset = 0;
+  Grid grid;
+
+  Selection selection() const { return {shape, {range, grid}}; }
 };
 
 /// A shard of a parameter, a flat shard of several, or a buffer.

@@ -60,7 +60,7 @@ void check_parts(const LocalTensor& local) {
     const TensorType type{stored_dtype(local.tensor.scalar_type(), name), part.shape};
     if (part.range.count == 0) continue;
     if (std::min({part.range.first, part.range.count, part.offset}) < 0 || part.range.end() > type.elements() ||
-        part.offset + part.range.count > local.tensor.numel()) {
+        (!part.grid.empty() && !fits(part.grid, part.shape)) || part.offset + part.range.count > local.tensor.numel()) {
       fail(Kind::Unfit, "this rank's shard of ", name, " does not fit its shape ", to_string(part.shape));
     }
   }

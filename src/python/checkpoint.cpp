@@ -38,10 +38,16 @@ void translate_checkpoint_error(std::exception_ptr thrown) {
 
 void bind_job_state(py::module_& module) {
   py::class_<Part>(module, "Part")
-      .def(py::init(
-          [](std::vector<std::string> names, Shape shape, std::int64_t first, std::int64_t count, std::int64_t offset) {
-            return Part{std::move(names), std::move(shape), {first, count}, offset};
-          }));
+      .def(py::init([](std::vector<std::string> names, const Shape& shape, std::int64_t first, std::int64_t count,
+                       std::int64_t offset,
+                       const std::vector<std::vector<std::pair<std::int64_t, std::int64_t>>>& runs) {
+        Grid grid(runs.size());
+        for (std::size_t dim = 0; dim < runs.size(); ++dim) {
+          for (const auto& [start, length] : runs[dim]) grid[dim].push_back({start, length});
+        }
+        Holding held = grid.empty() ? Holding{{first, count}} : holding_of(grid, shape);
+        return Part{std::move(names), shape, held.range, offset, std::move(held.grid)};
+      }));
   py::class_<LocalTensor>(module, "LocalTensor")
       .def(py::init<at::Tensor, std::vector<Part>, bool, bool>())
       .def_readwrite("resizable", &LocalTensor::resizable);

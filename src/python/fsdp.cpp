@@ -87,6 +87,8 @@ void bind_controls(py::module_& module) {
       .def_readwrite("unshard_in_backward", &UnitControls::unshard_in_backward)
       .def_readwrite("keep_unsharded_storage", &UnitControls::keep_unsharded_storage)
       .def_readwrite("unshard_in_current_stream", &UnitControls::unshard_in_current_stream)
+      .def_readwrite("force_sum_reduction", &UnitControls::force_sum_reduction)
+      .def_readwrite("max_reductions_in_flight", &UnitControls::max_reductions_in_flight)
       .def_readwrite("gradient_divide_factor", &UnitControls::gradient_divide_factor)
       .def("allocates_from_group", &UnitControls::allocates_from_group)
       .def("set_all_reduce_hook", &set_all_reduce_hook)
@@ -158,6 +160,9 @@ void bind_unit(py::module_& module) {
       .def("agree_on_values", &Unit::agree_on_values, Unlocked())
       .def("set_requires_gradient_sync", &Unit::set_requires_gradient_sync)
       .def("discard_unsynced_gradients", &Unit::discard_unsynced_gradients, Unlocked())
+      .def("set_scatter_group", [](Unit& unit, c10d::ProcessGroup* group,
+                                   c10::Device device) { unit.set_scatter_group(group_for(group, device)); })
+      .def("set_reworks_gradients", &Unit::set_reworks_gradients)
       .def("expect_gradients", &Unit::expect_gradients)
       .def("is_running", &Unit::is_running)
       .def("is_unsharded", &Unit::is_unsharded)

@@ -125,6 +125,17 @@ at::Tensor PythonAdapter::unwrap_whole_gradient(std::size_t parameter, const at:
   return owner_.require().attr("unwrap_whole_gradient")(parameter, gradient).cast<at::Tensor>();
 }
 
+void PythonAdapter::rework_gradients(std::vector<at::Tensor>& whole) {
+  const py::gil_scoped_acquire gil;
+  py::dict given;
+  for (std::size_t i = 0; i < whole.size(); ++i) {
+    if (whole[i].defined()) given[py::int_(i)] = whole[i];
+  }
+  for (const auto [index, gradient] : py::dict(owner_.require().attr("rework_gradients")(given))) {
+    whole.at(index.cast<std::size_t>()) = gradient.cast<at::Tensor>();
+  }
+}
+
 void PythonAdapter::backward_begins() {
   const py::gil_scoped_acquire gil;
   if (const py::object owner = owner_.get(); !owner.is_none()) owner.attr("tree").attr("end_loans")();

@@ -147,7 +147,7 @@ TEST(Format, ManifestsThatAreSealedButUnsoundAreRefused) {
     seal_manifest(changed);
     return [changed] { parse_manifest(changed); };
   };
-  EXPECT_TRUE(refuses(with("\"version\": 1", "\"version\": 2"), Unfit, "version 2 is newer"));
+  EXPECT_TRUE(refuses(with("\"version\": 1", "\"version\": 3"), Unfit, "version 3 is newer"));
   EXPECT_TRUE(refuses(with("rank-00001", "../secret"), Damaged, "not rank-00001"));
   EXPECT_TRUE(refuses(with("[5,2]", "[5,3]"), Damaged, "exactly once"));
   EXPECT_TRUE(refuses(with("[5,2]", "[4294967296,4294967296]"), Damaged, "too large"));
@@ -182,7 +182,10 @@ TEST(Format, UnsoundSafetensorsFilesAreRefused) {
   EXPECT_TRUE(refuses([] { parse_index(R"({"weight_map":{"a":"../b"}})"); }, Damaged, "own folder"));
 }
 
-TEST(Format, TheVersion1FixtureIsWhole) { EXPECT_NO_THROW(verify_checkpoint(FIXTURES "/version1")); }
+TEST(Format, TheFixturesAreWhole) {
+  EXPECT_NO_THROW(verify_checkpoint(FIXTURES "/version1"));
+  EXPECT_NO_THROW(verify_checkpoint(FIXTURES "/version2"));
+}
 
 }  // namespace
 }  // namespace shoal::checkpoint

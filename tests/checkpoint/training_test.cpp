@@ -116,6 +116,25 @@ TEST(Training, ResumingIsBitIdenticalWithDropoutForEveryOptimizer) {
   });
 }
 
+// Python saved the fixture with tensor parallelism on 2 by 2 ranks. Each parameter counts up from 100 times its number.
+TEST(Training, TheVersion2FixtureOpensOnThreeRanks) {
+  run_ranks(3, [](const Group& world) {
+    const auto model = fully_shard(nn::Sequential(nn::Linear(5, 7), nn::Tanh(), nn::Linear(7, 3)), world);
+    optim::AdamW optimizer(model.parameters());
+    load(FIXTURES "/version2", model, optimizer);
+    double start = 0;
+    for (const Shard& shard : model.shards()) {
+      const torch::Tensor expected =
+          torch::arange(shard.slices[0].count) + (start + static_cast<double>(shard.slices[0].first));
+      const auto& state =
+          static_cast<optim::AdamWParamState&>(*optimizer.state().at(shard.parameter.unsafeGetTensorImpl()));
+      EXPECT_TRUE(shard.local.flatten().equal(expected));
+      EXPECT_TRUE(state.exp_avg().flatten().allclose(expected / 10));
+      start += 100;
+    }
+  });
+}
+
 TEST(Training, TwoRanksSaveAndAnyJobCarriesOnLikeOneProcess) {
   const auto reference = seeded_net(0);
   auto untied = reference->parameters();

@@ -15,9 +15,19 @@ auto turn_off(bool UnitControls::*control, bool at_last) {
   };
 }
 
+auto turn_on(bool UnitControls::*control) {
+  return [=](const ShardedModel& model, bool /*last*/) {
+    for (const std::string& unit : model.unit_names()) model.controls(unit).*control = true;
+  };
+}
+
 void prefetch_two_ahead(const ShardedModel& model, bool /*last*/) {
   model.set_forward_prefetch("block0", {"block1", "block2"});
   model.set_backward_prefetch("block3", {"block2", "block1"});
+}
+
+void let_three_reductions_run(const ShardedModel& model, bool /*last*/) {
+  for (const std::string& unit : model.unit_names()) model.controls(unit).max_reductions_in_flight = 3;
 }
 
 void summon_and_write_back(const ShardedModel& model, bool /*last*/) {
@@ -64,6 +74,9 @@ std::vector<Training> base_trainings() {
       {.name = "Summon", .prepare = summon_and_write_back},
       {.name = "CustomCollectives", .prepare = use_custom_collectives},
       {.name = "KeptWeights", .settings = {.reshard_after_forward = false}},
+      {.name = "KeptStorage", .prepare = turn_on(&UnitControls::keep_unsharded_storage)},
+      {.name = "CurrentStream", .prepare = turn_on(&UnitControls::unshard_in_current_stream), .interruptions = true},
+      {.name = "ThreeReductions", .prepare = let_three_reductions_run},
       {.name = "WrittenWeights", .settings = {.writes_weights = true}},
       {.name = "FlatShards", .settings = {.use_orig_params = false}, .keep_gradient_memory = true},
       {.name = "FrozenAndClipped", .clip = true, .freeze_a_block = true},

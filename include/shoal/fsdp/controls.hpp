@@ -47,6 +47,10 @@ class UnitControls {
   std::optional<double> gradient_divide_factor;
   /// Called with this rank's reduced gradients, as a flat tensor that it may change, before they reach the shards.
   std::function<void(const at::Tensor&)> all_reduce_hook;
+  /// True divides after that hook instead of before it, unless the reduction is in float16.
+  bool force_sum_reduction = false;
+  /// How many reductions may run beside compute. Each holds a buffer as large as its unit's gradients.
+  int max_reductions_in_flight = 1;
 
   /// A unit with a custom all-gather gathers its weights, even where they could be shared. Null restores the default.
   void set_custom_all_gather(std::shared_ptr<CustomCollective> custom) { all_gather_ = std::move(custom); }

@@ -5,7 +5,16 @@ import torch
 from torch._C._distributed_c10d import Backend
 
 class Part:
-    def __init__(self, names: Sequence[str], shape: Sequence[int], first: int, count: int, offset: int, /) -> None: ...
+    def __init__(
+        self,
+        names: Sequence[str],
+        shape: Sequence[int],
+        first: int,
+        count: int,
+        offset: int,
+        region: Sequence[Sequence[tuple[int, int]]],
+        /,
+    ) -> None: ...
 
 class LocalTensor:
     resizable: bool

@@ -7,11 +7,11 @@ from typing import Any
 from torch import nn
 
 from shoal._C import checkpoint as native
-from shoal.checkpoint import _model, _optimizer, _overrides, _ties, _values
+from shoal.checkpoint import _model, _optimizer, _overrides, _quantized_state, _ties, _values
 from shoal.checkpoint._errors import CheckpointError
 from shoal.checkpoint._hugging_face import _initial_values, _origin
 
-_DOCUMENTS = ("extra", "modules", "state_dict", "origin", "random/python")
+_DOCUMENTS = ("extra", "modules", "state_dict", "origin", "random/python", _quantized_state.DOCUMENT)
 
 
 class Loading:
@@ -71,7 +71,11 @@ class CheckpointLoading(Loading):
         self._entries = loaded.resized | self._values.get("state_dict", {})
         _overrides.check_places(self._model, self._entries)
         pairs = zip(_optimizer.listed(self._optimizer), loaded.optimizers, strict=True)
-        self._installers = [_optimizer.prepare(optimizer, state, self._held) for optimizer, state in pairs]
+        codes = self._values.pop(_quantized_state.DOCUMENT, {})
+        self._installers = []
+        for number, (optimizer, state) in enumerate(pairs):
+            own = {key.partition("/")[2]: value for key, value in codes.items() if key.startswith(f"{number}/")}
+            self._installers.append(_optimizer.prepare(optimizer, state, self._held, own.get))
 
     def install(self) -> None:
         super().install()

@@ -1,30 +1,37 @@
 """A module's tensors, and the ranges of them that this rank holds."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor
 
 from shoal._C import checkpoint as native
 from shoal.checkpoint import _fsdp2
 from shoal.fsdp import _checkpointing
+from shoal.fsdp._dtensors import Region, region_of
+from shoal.fsdp._wrappers import inner_tensors, is_wrapper, skeleton_of
 
 # What torch.compile and activation checkpointing put into names. A checkpoint does not depend on either.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 class Part(NamedTuple):
-    """This rank's `length` elements of a whole tensor, from element `first`, which lie at `offset` in the local one."""
+    """This rank's `length` elements of a whole tensor, from element `first`, which lie at `offset` in the local one.
+
+    A `region` that is not empty tells the elements in the place of `first`.
+    """
 
     names: list[str]
     shape: tuple[int, ...]
     first: int
     length: int
     offset: int
+    region: Region
 
 
 @dataclass
@@ -37,11 +44,23 @@ class Held:
     is_parameter: bool
     is_flat: bool = False
     is_shoals: bool = False
+    # For one of the inner tensors of a subclass: this rank's values, whether the subclass requires a gradient, and its
+    # own names if this item stands for it.
+    inner: torch.Tensor | None = None
+    is_trained: bool = False
+    subclass_names: list[str] = field(default_factory=list)
+
+    def values(self) -> torch.Tensor:
+        if self.inner is None:
+            return local(self.tensor, self.name)
+        return local(self.inner, self.name).detach().requires_grad_(self.is_trained and self.inner.is_floating_point())
 
     def describe(self, *, resizable: bool = False) -> native.LocalTensor:
         synchronized = self.is_flat or isinstance(self.tensor, DTensor)
         parts = [native.Part(*part) for part in self.parts]
-        described = native.LocalTensor(local(self.tensor, self.name), parts, self.is_parameter, synchronized)
+        # Integers need no gradient, and must not pass for frozen if they are trained.
+        is_parameter = self.is_parameter and (not self.is_trained or self.values().requires_grad)
+        described = native.LocalTensor(self.values(), parts, is_parameter, synchronized)
         described.resizable = resizable
         return described
 
@@ -58,7 +77,7 @@ def unwrap(model: nn.Module) -> nn.Module:
 def local(tensor: torch.Tensor, name: str) -> torch.Tensor:
     inner = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
     if type(inner).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or nn.parameter.is_lazy(inner):
-        raise TypeError(f"{name} is a {type(inner).__name__}; a checkpoint holds only plain tensors and DTensors")
+        raise TypeError(f"{name} is a {type(inner).__name__}; a checkpoint holds a subclass only by __tensor_flatten__")
     return inner.detach().requires_grad_(tensor.requires_grad)
 
 
@@ -67,9 +86,13 @@ def held_tensors(model: nn.Module) -> list[Held]:
     held = []
     for shard in _checkpointing.shards(model):
         pieces = shard.pieces
-        parts = [Part([clean(name) for name in p.names], tuple(p.shape), p.start, p.count, p.offset) for p in pieces]
-        is_flat = len(pieces) > 1 or tuple(pieces[0].shape) != shard.parameter.shape
-        held.append(Held(shard.parameter, parts[0].names[0], parts, True, is_flat, is_shoals=True))
+        parts = [
+            Part([clean(name) for name in p.names], tuple(p.shape), p.start, p.count, p.offset, []) for p in pieces
+        ]
+        if len(pieces) > 1 or tuple(pieces[0].shape) != shard.parameter.shape:
+            held.append(Held(shard.parameter, parts[0].names[0], parts, True, is_flat=True, is_shoals=True))
+        else:
+            held += _hold(shard.parameter, parts[0].names, True, is_shoals=True)
 
     managed = {id(item.tensor) for item in held}
     others: dict[int, tuple[torch.Tensor, list[str]]] = {}
@@ -78,9 +101,7 @@ def held_tensors(model: nn.Module) -> list[Held]:
             if tensor is not None and id(tensor) not in managed and key not in module._non_persistent_buffers_set:
                 others.setdefault(id(tensor), (tensor, []))[1].append(prefix + key)
     for tensor, names in others.values():
-        count = local(tensor, names[0]).numel()
-        part = Part(names, tuple(tensor.shape), _first_element(tensor, names[0]), count, 0)
-        held.append(Held(tensor, names[0], [part], isinstance(tensor, nn.Parameter)))
+        held += _hold(tensor, names, isinstance(tensor, nn.Parameter))
     return held
 
 
@@ -182,19 +203,33 @@ def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         yield (f"{cleaned}." if (cleaned := clean(name)) else ""), module
 
 
-def _first_element(tensor: torch.Tensor, name: str) -> int:
+def _part_of(tensor: torch.Tensor, names: list[str]) -> Part:
     if not isinstance(tensor, DTensor):
-        return 0
-    mesh = tensor.device_mesh
-    first, rows = 0, tensor.shape[0] if tensor.dim() else 1
-    for dimension, placement in enumerate(tensor.placements):
-        if type(placement) is Shard and placement.dim == 0:
-            chunk = -(-rows // mesh.size(dimension))
-            skipped = min(rows, chunk * mesh.get_local_rank(dimension))
-            first, rows = first + skipped, min(chunk, rows - skipped)
-        elif not isinstance(placement, Replicate):
-            raise ValueError(
-                f"{name} is placed as {tensor.placements}, but a checkpoint holds only Shard(0) and Replicate(). "
-                "Use torch.distributed.checkpoint for this model"
-            )
-    return first * tensor.shape[1:].numel()
+        return Part(names, tuple(tensor.shape), 0, tensor.numel(), 0, [])
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise ValueError(f"{names[0]} is placed as {tensor.placements}, so no rank has its values. Redistribute it")
+    region, own = region_of(tensor._spec), tensor._local_tensor
+    if own.numel() != math.prod(sum(length for _, length in runs) for runs in region):
+        raise ValueError(
+            f"this rank's part of {names[0]}, {tuple(own.shape)}, is not what {tensor.placements} gives it"
+        )
+    return Part(names, tuple(tensor.shape), 0, own.numel(), 0, region)
+
+
+def _hold(tensor: torch.Tensor, names: list[str], is_parameter: bool, *, is_shoals: bool = False) -> list[Held]:
+    """A tensor subclass is stored as its inner tensors. The first of the results stands for it."""
+    own = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    if not is_wrapper(own) or skeleton_of(own) is None:
+        local(tensor, names[0])
+        return [Held(tensor, names[0], [_part_of(tensor, names)], is_parameter, is_shoals=is_shoals)]
+    inner = {path: each for path, each in inner_tensors(own).items() if not path.endswith("._precomputed_scale")}
+    held: list[Held] = []
+    for path, values in sorted(inner.items(), key=lambda pair: pair[1].shape != own.shape):
+        is_all = len(inner) == 1 and values.shape == own.shape and values.dtype == own.dtype
+        inner_names = names if is_all else [name + path for name in names]
+        spread = tensor if is_all else _checkpointing.spread_inner(tensor, names[0], path, values)
+        part = _part_of(spread, inner_names)
+        item = Held(spread if held else tensor, inner_names[0], [part], is_parameter, is_shoals=is_shoals, inner=values)
+        item.is_trained, item.subclass_names = tensor.requires_grad, [] if held else names
+        held.append(item)
+    return held

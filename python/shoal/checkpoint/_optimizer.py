@@ -10,8 +10,11 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from shoal._C import checkpoint as native
+from shoal.checkpoint import _quantized_state
 from shoal.checkpoint._model import Held, local
 from shoal.checkpoint._values import decode, encode
+from shoal.fsdp._dtensors import local_of
+from shoal.fsdp._wrappers import inner_tensors
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
@@ -40,12 +43,13 @@ def describe(optimizer: Optimizer, held: list[Held], *, with_values: bool) -> na
 
     tensors: list[torch.Tensor] = []
     groups, states = [], {}
+    quantizes = _quantized_state.quantizer_in(optimizer) is not None
     for number, (indices, group) in enumerate(zip(members, settings, strict=True)):
         chosen = {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
         groups.append(native.ParameterGroup(indices, encode(chosen, tensors, f"param_groups[{number}]")))
         for index in indices:
             if held[index].tensor in by_parameter:
-                states[index] = _describe_state(by_parameter[held[index].tensor], held[index], tensors)
+                states[index] = _describe_state(by_parameter[held[index].tensor], held[index], tensors, quantizes)
     name = type(optimizer).__name__
     rest_text = encode(rest, tensors, f"the state_dict() of {name}")
 
@@ -56,8 +60,10 @@ def describe(optimizer: Optimizer, held: list[Held], *, with_values: bool) -> na
     return described
 
 
-def prepare(optimizer: Optimizer, loaded: native.OptimizerState, held: list[Held]) -> Callable[[], None]:
-    """Decodes what was loaded. The optimizer changes only when the result is called."""
+def prepare(
+    optimizer: Optimizer, loaded: native.OptimizerState, held: list[Held], codes: Callable[[str], Any]
+) -> Callable[[], None]:
+    """Decodes what was loaded, with the `codes` of quantized state. The optimizer changes when the result is called."""
     tensors = loaded.tensors
     rest = decode(loaded.rest, tensors)
     if "whole" in rest:
@@ -73,13 +79,18 @@ def prepare(optimizer: Optimizer, loaded: native.OptimizerState, held: list[Held
             step_on_device.update(map(id, group["params"]))
 
     states: dict[torch.Tensor, Any] = {}
+    quantizer = _quantized_state.quantizer_in(optimizer)
     for index, saved in loaded.states.items():
         item = held[index]
         state = states[item.tensor] = {}
         for key, value in decode(saved.values, tensors).items():
             stays = not isinstance(value, torch.Tensor) or (key == "step" and id(item.tensor) not in step_on_device)
             state[key] = value if stays else _place_whole(value, key, item)
-        state.update((key, _like_parameter(shard, item.tensor)) for key, shard in saved.elementwise.items())
+        for key, shard in saved.elementwise.items():
+            if quantizer and _quantized_state.is_moment(key):
+                state[key] = _quantized_state.quantized(quantizer, item, key, shard, codes(f"{item.name}/{key}"))
+            else:
+                state[key] = _like_parameter(shard, item.tensor)
 
     def install_directly() -> None:
         keeper = _keeper(optimizer)
@@ -205,7 +216,9 @@ def _position(parameter: torch.Tensor, positions: dict[int, int]) -> int:
     return positions[id(parameter)]
 
 
-def _describe_state(state: dict[Any, Any], item: Held, tensors: list[torch.Tensor]) -> native.ParameterState:
+def _describe_state(
+    state: dict[Any, Any], item: Held, tensors: list[torch.Tensor], quantizes: bool
+) -> native.ParameterState:
     placements = getattr(item.tensor, "placements", None)
     elementwise, values = {}, {}
     for key, value in state.items():
@@ -217,12 +230,21 @@ def _describe_state(state: dict[Any, Any], item: Held, tensors: list[torch.Tenso
         ):
             values[key] = value
         elif value.shape == item.tensor.shape and getattr(value, "placements", None) == placements:
-            elementwise[key] = local(value, name)
+            is_moment = quantizes and _quantized_state.is_moment(key)
+            elementwise[key] = _quantized_state.dequantized(value) if is_moment else _plain(value, item, name)
         elif isinstance(value, DTensor) or (item.is_flat and value.dim() > 0):
             raise ValueError(f"{name} is not sharded like that parameter, so it cannot be saved")
         else:
             values[key] = value
     return native.ParameterState(elementwise, encode(values, tensors, f"optimizer.state[{item.name}]"))
+
+
+def _plain(value: torch.Tensor, item: Held, name: str) -> torch.Tensor:
+    if item.inner is not None and item.inner.shape != local_of(item.tensor).shape:
+        raise ValueError(f"{name} cannot be saved, because no inner tensor of that parameter has its shape")
+    inner = inner_tensors(local_of(value))
+    only = next(iter(inner.values()))
+    return local(only if len(inner) == 1 and only.shape == local_of(value).shape else value, name)
 
 
 def _like_parameter(shard: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:

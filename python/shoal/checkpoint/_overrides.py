@@ -91,10 +91,11 @@ class _Known:
         self._named = {name: item for item in held for part in item.parts for name in part.names}
         self._addresses = {_address(item.tensor) for item in held}
         self._flat = tuple(f".{name}" for name, item in self._named.items() if item.is_flat)
+        self._subclasses = {name for item in held for name in item.subclass_names}
         self._extra = {f"{name}._extra_state".removeprefix(".") for name in stateful_modules(model)}
 
     def holds(self, name: str, value: Any) -> bool:
-        if name in self._extra:
+        if name in self._extra or name in self._subclasses:
             return True
         # The engine cuts these anew from a flat shard, so only the name tells them, perhaps under another prefix.
         if isinstance(value, DTensor) and f".{name}".endswith(self._flat):
@@ -104,7 +105,7 @@ class _Known:
     def original_of(self, name: str, value: Any) -> torch.Tensor | None:
         """The tensor of that name, if `value` is the same or a copy in some dtype."""
         item = self._named.get(name)
-        if item is None or item.is_flat or not _is_dense(value):
+        if item is None or item.is_flat or item.inner is not None or not _is_dense(value):
             return None
         ours, theirs = _local(item.tensor), _local(value)
         if _address(ours) == _address(theirs):

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from shoal._C import checkpoint as native
-from shoal.checkpoint import _model, _optimizer, _overrides
+from shoal.checkpoint import _model, _optimizer, _overrides, _quantized_state
 from shoal.checkpoint._hugging_face import _export, _initial_values, _origin
 from shoal.checkpoint._values import document
 
@@ -33,6 +33,8 @@ def describe(
         documents["state_dict"] = document(foreign, "the model's state_dict()")
     if origin := _origin.describe(model):
         documents["origin"] = document(origin, "the generation config")
+    if codes := _quantized_state.codes(_optimizer.listed(optimizer), held):
+        documents[_quantized_state.DOCUMENT] = document(codes, "the optimizer's quantized state")
 
     export = _export.plan(model, held, list(foreign))
     if export.plan is not None:

@@ -14,6 +14,7 @@ from shoal import fsdp
 from shoal.checkpoint._hugging_face._skeleton import base_layer, is_pretrained
 from shoal.checkpoint._model import Held, local, named_modules, without_wrappers
 from shoal.fsdp._checkpointing import allocate_shards
+from shoal.fsdp._parameters import managed_of
 
 
 class Tie(NamedTuple):
@@ -48,7 +49,9 @@ def separable_ties(model: nn.Module, held: list[Held]) -> dict[str, Tie]:
             item = tied.get(name)
             if item is None or item.is_flat or len(prefixes[owner]) > 1 or key not in owner._parameters:
                 continue
-            if not isinstance(item.tensor, DTensor) or (is_sharded and _can_be_replaced(owner)):
+            if item.inner is not None:
+                continue
+            if not isinstance(item.tensor, DTensor) or (is_sharded and _can_be_replaced(owner, item.tensor)):
                 ties.setdefault(name, Tie(owner, key, item, [])).records.append((record, target))
     return ties
 
@@ -73,10 +76,15 @@ def untie(model: nn.Module, ties: dict[str, Tie]) -> None:
             )
 
 
-def _can_be_replaced(owner: nn.Module) -> bool:
+def _can_be_replaced(owner: nn.Module, shard: DTensor) -> bool:
     """A unit's parameters are fixed, so its module gives way to a copy that is a unit itself."""
     parameters = [parameter for parameter in owner._parameters.values() if parameter is not None]
     is_bound = isinstance(owner, fsdp2.FSDPModule) or "forward" in vars(owner)
+    *outer, last = shard.placements
+    managed = managed_of(shard)
+    by_rows = all(each.is_replicate() for each in outer) and (last.is_replicate() or last.is_shard(0))
+    if not by_rows or (managed and managed.placing.outer is not None):
+        return False
     return len(parameters) == 1 and not owner._modules and not owner._buffers and not is_bound
 
 

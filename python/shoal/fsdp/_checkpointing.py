@@ -4,14 +4,19 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor, Replicate
 
+from shoal.fsdp._dtensors import make_dtensor, make_spec
 from shoal.fsdp._parameters import Managed, keys_of, managed_at, managed_in, managed_of
 from shoal.fsdp._tree import tree_of
 from shoal.fsdp._unit import Unit, owner_of, units_in
 
 
 class Piece(NamedTuple):
-    """This rank's `count` elements of a parameter, from element `start` in row-major order, at `offset` in a shard."""
+    """This rank's `count` elements of a parameter, from element `start` in row-major order, at `offset` in a shard.
+
+    Only a flat shard needs these. Another's placements tell its elements, which need not be consecutive.
+    """
 
     names: tuple[str, ...]
     shape: tuple[int, ...]
@@ -40,8 +45,6 @@ def shards(model: nn.Module) -> list[Shard]:
                 names.setdefault(managed, []).append(state_dict_name(f"{path}.{key}".removeprefix(".")))
 
     def pieces(managed: Managed) -> list[Piece]:
-        if managed.placing.dim or managed.placing.outer is not None:
-            raise ValueError(f"{managed.names[0]} is not sharded by rows alone. Use torch.distributed.checkpoint")
         return [
             Piece(tuple(names.get(each, each.names)), tuple(each.shape), *extent) for each, *extent in managed.slices
         ]
@@ -54,6 +57,21 @@ def shards(model: nn.Module) -> list[Shard]:
             "module, or make this one a unit of its own"
         )
     return [Shard(each, pieces(managed)) for managed, each in found.items()]
+
+
+def spread_inner(tensor: torch.Tensor, name: str, path: str, values: torch.Tensor) -> torch.Tensor:
+    """One of the inner tensors of a subclass, as a DTensor if `tensor` is one around that subclass."""
+    if not isinstance(tensor, DTensor):
+        return values
+    managed = managed_of(tensor)
+    encoding = owner_of(managed).entries[managed].encoding if managed else None
+    if managed is None or encoding is None or path not in encoding.whole_shapes or managed.placing.outer is not None:
+        raise TypeError(f"shoal: only shoal.fully_shard, on its own, can tell how the parts of {name} lie on the ranks")
+    dim = encoding.dims[path]
+    cut = Replicate() if dim is None or values.dim() == 0 else torch.distributed.tensor.Shard(dim)
+    placements = [cut if each.is_shard() else each for each in tensor.placements]
+    spec = make_spec(tensor.device_mesh, placements, encoding.whole_shapes[path], values.dtype)
+    return make_dtensor(values.detach(), spec)
 
 
 def forget_passes(model: nn.Module) -> None:

@@ -1,5 +1,6 @@
 """Lets the engine call the objects that FSDP2 takes for custom communication."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from shoal.fsdp._mesh import Groups
+from shoal.fsdp._placing import Placing
 
 
 class Collective:
@@ -36,7 +38,7 @@ class Collective:
 
 
 def symmetric_memory_collectives(groups: Groups, backend: str) -> dict[str, Any]:
-    from torch.distributed.fsdp._fully_shard import _fsdp_collectives  # noqa: PLC0415
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 
     kinds = {"all_gather": "SymmMemAllGather", "reduce_scatter": "SymmMemReduceScatter"}
     if not all(hasattr(_fsdp_collectives, name) for name in kinds.values()):
@@ -52,3 +54,27 @@ def call_on(stream: Any, hook: Callable[[torch.Tensor], None], reduced: torch.Te
     with runtime.stream(stream):
         hook(reduced)
     current.wait_stream(stream)
+
+
+def through_input_function(
+    function: Any, gradients: list[torch.Tensor], placings: list[Placing], dtype: torch.dtype | None
+) -> list[torch.Tensor]:
+    """Has FSDP2's `set_reduce_scatter_input_fn` fill a buffer in its layout. Gradients come and go shard by shard."""
+    if not gradients:
+        return []
+    ranks = placings[0].groups.shard_size
+    shards = [torch.empty(each.whole_shape or 1, device="meta").chunk(ranks, each.dim) for each in placings]
+    wholes = []
+    for gradient, placing, parts in zip(gradients, placings, shards, strict=True):
+        flat = gradient.flatten().split([part.numel() for part in parts])
+        wholes.append(torch.cat([each.view(part.shape) for each, part in zip(flat, parts, strict=True)], placing.dim))
+    fill = function(wholes, shard_dims=[each.dim for each in placings], world_size=ranks)
+    widths = [parts[0].numel() for parts in shards]
+    dtype = dtype or functools.reduce(torch.promote_types, (each.dtype for each in gradients))
+    fill(buffer := gradients[0].new_empty(ranks * sum(widths), dtype=dtype))
+    results = []
+    for rows, placing, parts in zip(buffer.view(ranks, -1).split(widths, 1), placings, shards, strict=True):
+        pairs = zip(rows, parts, strict=False)
+        unpadded = [row.view(parts[0].shape).narrow(placing.dim, 0, part.shape[placing.dim]) for row, part in pairs]
+        results.append(torch.cat([each.flatten() for each in unpadded]))
+    return results

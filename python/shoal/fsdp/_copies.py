@@ -23,6 +23,7 @@ from shoal.fsdp._wrappers import compact_copy, is_wrapper
 _CONTROLS = (
     *("requires_gradient_sync", "requires_all_reduce", "reshard_after_forward", "reshard_after_backward"),
     *("unshard_in_backward", "gradient_divide_factor", "keep_unsharded_storage", "unshard_in_current_stream"),
+    *("force_sum_reduction", "max_reductions_in_flight"),
 )
 
 
@@ -49,6 +50,8 @@ def copy_sharded(module: nn.Module, memo: dict[int, Any], attach: Callable[[Unit
             attach(copies[unit])
             siblings = []
     for unit, new in copies.items():
+        new.set_separate_group(unit.has_separate_group)
+        new.set_input_function(unit.input_function)
         if unit.leads:
             _copy_controls(unit, new, copies)
         tree_of(new).uninitialised.copy_marks(tree_of(unit).uninitialised, parameters, memo)

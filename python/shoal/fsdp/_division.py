@@ -88,8 +88,8 @@ def _place(name: str, parameter: nn.Parameter, settings: Settings, meshes: dict[
     dims = max(parameter.dim(), 1)
     if placement is not None and not (type(placement) is Shard and -dims <= placement.dim < dims):
         raise ValueError(
-            f"shoal: shard_placement_fn returned {answer} for {name}, of shape {tuple(parameter.shape)}. It must return "
-            "None, Shard on one of those dimensions, or a ShardPlacementResult with either."
+            f"shoal: shard_placement_fn returned {answer} for {name}, of shape {tuple(parameter.shape)}. It must "
+            "return None, Shard on one of those dimensions, or a ShardPlacementResult with either."
         )
     placing = place(name, parameter, groups, placement.dim % dims if placement else 0)
     if not settings.use_orig_params and (placing.dim or placing.outer is not None or groups is not meshes[0]):

@@ -30,6 +30,7 @@ class Encoding(NamedTuple):
     skeleton: Skeleton | None
     #: For each inner tensor, the dimension on which the shards' are joined. None if all ranks hold all of it.
     dims: dict[str, int | None]
+    whole_shapes: dict[str, torch.Size]
     extended: bool
 
     def encode(
@@ -146,4 +147,5 @@ def find_encoding(name: str, whole: torch.Tensor, placing: Placing) -> Encoding 
         if not extended:
             return None
         raise ValueError(f"shoal: parameter {name}, a {type(whole).__name__}, cannot be cut: {error}") from error
-    return Encoding(skeleton, dims, extended) if extended or set(dims.values()) - {None} else None
+    shapes = {path: each.shape for path, each in inner.items()}
+    return Encoding(skeleton, dims, shapes, extended) if extended or set(dims.values()) - {None} else None

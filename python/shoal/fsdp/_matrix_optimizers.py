@@ -37,7 +37,7 @@ def _gradient(shard: Any) -> torch.Tensor:
 
 def muon(optimizer: Any, group: _Group, shards: Sequence[DTensor]) -> None:
     """The momentum stays sharded. Each update is orthogonalised on one rank of its mesh."""
-    from torch.optim import _muon  # noqa: PLC0415
+    from torch.optim import _muon
 
     rate, momentum = float(group["lr"]), group["momentum"]
     for mesh in dict.fromkeys(each.device_mesh for each in shards):

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -23,6 +23,12 @@ def default_mesh() -> DeviceMesh:
     return init_device_mesh(accelerator.type if accelerator else "cpu", (dist.get_world_size(),))
 
 
+def _new_group(ranks: list[int], backend: str | None = None) -> dist.ProcessGroup:
+    """Only its members take part in making it."""
+    group: Any = dist.new_group(ranks, backend=backend, use_local_synchronization=True)
+    return cast(dist.ProcessGroup, group)
+
+
 def _regroup(mesh: DeviceMesh, size: int) -> dist.ProcessGroup:
     """This rank's group, when the mesh's ranks are taken `size` at a time."""
     ranks = mesh.mesh.reshape(-1, size)
@@ -31,16 +37,15 @@ def _regroup(mesh: DeviceMesh, size: int) -> dist.ProcessGroup:
         made[key] = DeviceMesh(mesh.device_type, ranks).get_group(1)
     elif key not in made:
         mine = next(row for row in ranks.tolist() if dist.get_rank() in row)
-        made[key] = dist.new_group(mine, use_local_synchronization=True)
+        made[key] = _new_group(mine)
     return made[key]
 
 
 def twin_of(group: dist.ProcessGroup) -> dist.ProcessGroup:
-    """A second group of the same ranks, which only they take part in making."""
+    """A second group of the same ranks."""
     made = _further_groups.setdefault(group, {})
     if "twin" not in made:
-        ranks = dist.get_process_group_ranks(group)
-        made["twin"] = dist.new_group(ranks, backend=dist.get_backend(group), use_local_synchronization=True)
+        made["twin"] = _new_group(dist.get_process_group_ranks(group), dist.get_backend(group))
     return made["twin"]
 
 

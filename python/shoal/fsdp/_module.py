@@ -153,7 +153,8 @@ class FSDPModule(fsdp2.FSDPModule):
         self.set_gradient_divide_factor(factor)
 
     def set_force_sum_reduction_for_comms(self, enable: bool) -> None:
-        """Shoal's reductions always sum, which either value allows."""
+        """Reductions always sum. True also shows the all-reduce hook the sum, and divides after it."""
+        self._shoal_unit.core.controls.force_sum_reduction = enable
 
     def set_reduce_scatter_unused_params(self, reduce_scatter_unused_params: bool, *, recurse: bool = True) -> None:
         """A rank that did not use a parameter always adds zero to its gradient, which either value allows."""
@@ -208,19 +209,21 @@ class FSDPModule(fsdp2.FSDPModule):
             unit.core.controls.keep_unsharded_storage = keep
 
     def set_reduce_scatter_input_fn(self, fn: Any, /, *, recurse: bool = True) -> None:
-        """Anything but None is refused."""
-        if fn is not None:
-            _refuse("set_reduce_scatter_input_fn", "the engine lays gradients out itself")
+        """Passes each unit's gradients through `fn`, and through the buffer that its result fills. None ends that."""
+        for unit in self._shoal_units(recurse):
+            unit.set_input_function(fn)
 
     def set_reduce_scatter_max_input_buffers(self, max_input_buffers: int, *, recurse: bool = True) -> None:
-        """Anything but FSDP2's default is refused."""
-        if max_input_buffers != 1:
-            _refuse("set_reduce_scatter_max_input_buffers", "the ring of reduction buffers has a fixed size")
+        """Lets that many reductions run beside compute."""
+        if type(max_input_buffers) is not int or max_input_buffers < 1:
+            raise ValueError(f"shoal: max_input_buffers must be a positive int, not {max_input_buffers!r}")
+        for unit in self._shoal_units(recurse):
+            unit.core.controls.max_reductions_in_flight = max_input_buffers
 
     def set_separate_reduce_scatter_group(self, enable: bool = True, *, recurse: bool = True) -> None:
-        """True is refused."""
-        if enable:
-            _refuse("set_separate_reduce_scatter_group", "use set_custom_reduce_scatter with a group of your own")
+        """Reduces on a second group of the same ranks, so that gathers and reductions do not wait for each other."""
+        for unit in self._shoal_units(recurse):
+            unit.set_separate_group(enable)
 
     def set_symm_mem_for_comm(self, backend: str = "NCCL") -> None:
         """Gathers and reduces this unit through PyTorch's symmetric memory, which the CPU does not have."""

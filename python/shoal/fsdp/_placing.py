@@ -99,8 +99,8 @@ def place(name: str, parameter: nn.Parameter, groups: Groups, dim: int) -> Placi
 
     if any(each.is_partial() for each in outer.placements):
         raise ValueError(f"shoal: parameter {name} is placed as {outer.placements}, so no rank has its values")
-    mesh, placements = (_within_full_mesh if on_full_mesh else _beside_other_mesh)(name, outer, groups, dim)
-    spec = make_spec(mesh, placements, outer.shape, parameter.dtype)
+    mesh, combined = (_within_full_mesh if on_full_mesh else _beside_other_mesh)(name, outer, groups, dim)
+    spec = make_spec(mesh, combined, outer.shape, parameter.dtype)
     placing = Placing(groups, dim, spec, outer, isinstance(parameter, DTensor), gradient)
     _check_describes_shards(name, placing)
     if list(local_of(parameter).shape) != placing.whole_shape:
@@ -161,10 +161,7 @@ def _check_describes_shards(name: str, placing: Placing) -> None:
     assert placing.outer is not None
     if placing.groups.shard is None or not placing.spec.shape:
         return
-    before, declared = (
-        tuple(cut._replace(dim=0, rank=0) for cut in cuts_of(spec) if cut and cut.dim == placing.dim)
-        for spec in (placing.outer, placing.spec)
-    )
+    declared = tuple(cut._replace(dim=0, rank=0) for cut in cuts_of(placing.spec) if cut and cut.dim == placing.dim)
     pairs = zip(placing.spec.mesh.mesh_dim_names or (), placing.spec.placements, strict=True)
     cutting = [each for each, placement in pairs if cut_dim(placement) == placing.dim]
     position = cutting.index((placing.groups.mesh.mesh_dim_names or ())[-1])

@@ -13,11 +13,12 @@ from torch.distributed.tensor import DTensor
 from shoal._C import fsdp as native
 from shoal.fsdp._assignments import give_data
 from shoal.fsdp._census import Census
-from shoal.fsdp._collectives import Collective
+from shoal.fsdp._collectives import Collective, through_input_function
 from shoal.fsdp._division import Entry, Share
 from shoal.fsdp._dtensors import local_of, make_dtensor
 from shoal.fsdp._encodings import cut_shard
 from shoal.fsdp._loans import Loan
+from shoal.fsdp._mesh import twin_of
 from shoal.fsdp._parameters import Managed, Slice, keys_of, managed_at, outside_units
 from shoal.fsdp._payloads import Payloads
 from shoal.fsdp._placing import plain_placing
@@ -48,6 +49,8 @@ class Unit:
     companions. `options` are given for the copy of a unit.
     """
 
+    core: native.Unit
+
     def __init__(
         self,
         modules: Sequence[nn.Module],
@@ -75,6 +78,8 @@ class Unit:
         self.summoned = False
         self.tree: object = None
         self.prefetches: dict[str, list[Unit]] = {}
+        self.has_separate_group = False
+        self.input_function: Any = None
         # The engine holds these weakly.
         self.collectives: dict[str, Collective | None] = {}
         self.all_reduce_hook: Callable[[torch.Tensor], None] | None = None
@@ -131,8 +136,8 @@ class Unit:
             managed = managed_at(module._parameters, key)
             if managed is None:
                 unique = name if len(self.modules) == 1 else f"{self.modules.index(top)}.{name}"
-                entry = share.entries[parameter := module._parameters[key]]
-                managed = Managed(self, unique, parameter, entry.placing, keeps_dtype=entry.keeps_dtype)
+                entry = share.entries[new := cast(nn.Parameter, module._parameters[key])]
+                managed = Managed(self, unique, new, entry.placing, keeps_dtype=entry.keeps_dtype)
                 self.parameters.append(managed)
                 self.entries[managed] = entry
             elif managed.owner not in (self, *self.lenders):
@@ -153,9 +158,9 @@ class Unit:
         described = [self._describe(managed, entry) for managed, entry in self.entries.items()]
         sibling = siblings[0].core if siblings else None
         self.core = native.Unit(self, self.name, described, self.groups.core(), self.options, sibling)
-        for index, (managed, entry) in enumerate(self.entries.items()):
+        for index, entry in enumerate(self.entries.values()):
             if entry.placing.wrapped and not entry.encoding:
-                self.core.set_wrapper(index, managed.whole)
+                self.core.set_wrapper(index, originals[index])
         self.rewrap()
         self._make_shards(dict(zip(self.parameters, originals, strict=True)))
         encoded = [
@@ -234,7 +239,7 @@ class Unit:
                     unit.core.set_wrapper(index, whole)
                     unit.parameters[index].set_whole(whole)
                 unit.list_places()
-                self.core.accompany(unit.payloads.core)
+                self.core.accompany(unit.cores()[-1])
 
     def cores(self) -> list[native.Unit]:
         return [self.core, *([self.payloads.core] if self.payloads and self.payloads.core else [])]
@@ -335,6 +340,21 @@ class Unit:
         self.require_one_mesh("set_all_reduce_hook")
         self.all_reduce_hook = hook
         self.core.controls.set_all_reduce_hook(self)
+
+    def set_separate_group(self, enable: bool) -> None:
+        self.has_separate_group = enable
+        group = twin_of(self.groups.shard) if enable and self.groups.shard else None
+        self.core.set_scatter_group(group, self.groups.device)
+
+    def set_input_function(self, function: Any) -> None:
+        self.input_function = function
+        self.core.set_reworks_gradients(function is not None)
+
+    def rework_gradients(self, gradients: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+        placings = [self.parameters[index].placing for index in gradients]
+        dtype = self.settings.mp_policy.reduce_dtype
+        reworked = through_input_function(self.input_function, list(gradients.values()), placings, dtype)
+        return dict(zip(gradients, reworked, strict=True))
 
     def set_prefetch(self, direction: str, following: list[Unit]) -> None:
         getattr(self.core, f"set_{direction}_prefetch")([unit.core for unit in following])

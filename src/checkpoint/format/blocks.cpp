@@ -39,15 +39,27 @@ std::vector<std::uint64_t> BlockWriter::finish() {
   return std::move(checksums_);
 }
 
-void add_reads(std::vector<FileRead>& reads, const StoredTensor& tensor, Range range, const Sink& sink) {
+void add_reads(std::vector<FileRead>& reads, const StoredTensor& tensor, Range range, const Sink& sink,
+               const Grid& grid) {
   const auto width = tensor.type.element_bytes();
+  const Selection wanted(tensor.type.shape, {range, grid});
+  const Range span = wanted.span();
   for (const Piece& piece : tensor.pieces) {
-    const Range common = intersect(piece.range, range);
-    if (common.count == 0) continue;
-    const auto before = (common.first - range.first) * width;
-    reads.push_back({piece.file,
-                     {piece.offset + (common.first - piece.range.first) * width, common.count * width},
-                     [sink, before](std::int64_t done, std::string_view bytes) { sink(before + done, bytes); }});
+    if (piece.grid.empty() ? intersect(piece.range, span).count == 0 : are_apart(piece.grid, grid)) continue;
+    const Selection stored(tensor.type.shape, {piece.range, piece.grid});
+    const Range positions = stored.positions_in(span);
+    if (positions.count == 0) continue;
+    // Takes the piece's bytes run by run, each at its place in the whole tensor.
+    const auto scatter = [stored, positions, width, whole = wanted.sieve(0, width, sink)](std::int64_t done,
+                                                                                          std::string_view bytes) {
+      const Range given{positions.first + done / width, std::ssize(bytes) / width};
+      stored.for_each_run(given, [&](Range run, std::int64_t position) {
+        whole(run.first * width, bytes.substr((position - given.first) * width, run.count * width));
+      });
+    };
+    const bool same = !grid.empty() && piece.grid == grid;
+    reads.push_back(
+        {piece.file, {piece.offset + positions.first * width, positions.count * width}, same ? sink : Sink(scatter)});
   }
 }
 

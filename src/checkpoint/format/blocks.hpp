@@ -43,8 +43,9 @@ struct FileRead {
   Sink sink;
 };
 
-/// The reads that hold `range` of a tensor. The sink's `done` counts from the start of the range.
-void add_reads(std::vector<FileRead>& reads, const StoredTensor& tensor, Range range, const Sink& sink);
+/// The reads that hold `range` of a tensor, or `grid`. The sink's `done` counts among those elements.
+void add_reads(std::vector<FileRead>& reads, const StoredTensor& tensor, Range range, const Sink& sink,
+               const Grid& grid = {});
 
 /// Reads in any order, and keeps the file and the block that it read last.
 class CheckpointReader {

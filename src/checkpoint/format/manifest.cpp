@@ -45,18 +45,41 @@ StoredFile parse_stored_file(const Json& entry, const Manifest& manifest) {
   return file;
 }
 
+Grid parse_grid(const Json& entry, const StoredTensor& tensor) {
+  Grid grid;
+  for (const Json& along_one : entry) {
+    grid.emplace_back();
+    for (const Json& run : as_array(along_one, "a grid's dimension")) {
+      if (as_array(run, "a run").size() != 2) fail(Kind::Damaged, "a run of ", tensor.names[0], " is not two numbers");
+      grid.back().push_back({as_size(run[0], "a run's start"), as_size(run[1], "a run's length")});
+    }
+  }
+  if (!fits(grid, tensor.type.shape)) fail(Kind::Damaged, "a grid of ", tensor.names[0], " does not fit its shape");
+  return grid;
+}
+
+Json print_piece(const Piece& piece) {
+  if (piece.grid.empty()) return {piece.file, piece.offset, piece.range.first, piece.range.count};
+  return {piece.file, piece.offset, piece.grid};
+}
+
 Piece parse_piece(const Json& entry, const StoredTensor& tensor, const Manifest& manifest) {
   const auto& numbers = as_array(entry, "a piece");
-  if (numbers.size() != 4) fail(Kind::Damaged, "a piece of ", tensor.names[0], " is not four numbers");
+  const bool has_grid = numbers.size() == 3 && numbers[2].is_array();
+  if (numbers.size() != 4 && !has_grid) {
+    fail(Kind::Damaged, "a piece of ", tensor.names[0], " is neither four numbers, nor two and a grid");
+  }
   const auto file = as_size(numbers[0], "a piece's file");
   const auto offset = as_size(numbers[1], "a piece's offset");
-  const Range range{as_size(numbers[2], "a piece's start"), as_size(numbers[3], "a piece's length")};
+  auto [range, grid] = has_grid
+                           ? holding_of(parse_grid(numbers[2], tensor), tensor.type.shape)
+                           : Holding{{as_size(numbers[2], "a piece's start"), as_size(numbers[3], "a piece's length")}};
   const auto width = tensor.type.element_bytes();
   if (file >= std::ssize(manifest.files) || range.count == 0 || offset % width != 0 ||
       offset + range.count * width > manifest.files[file].bytes) {
     fail(Kind::Damaged, "a piece of ", tensor.names[0], " is empty, misaligned or outside its file");
   }
-  return {static_cast<int>(file), offset, range};
+  return {static_cast<int>(file), offset, range, std::move(grid)};
 }
 
 StoredTensor parse_stored_tensor(const Json& entry, const Manifest& manifest) {
@@ -64,11 +87,13 @@ StoredTensor parse_stored_tensor(const Json& entry, const Manifest& manifest) {
   for (const Json& name : as_array(member(entry, "names"), "names")) tensor.names.push_back(as_string(name, "a name"));
   if (tensor.names.empty()) fail(Kind::Damaged, "a tensor has no name");
   tensor.type.element_bytes();
-  std::vector<Range> ranges;
+  tensor.type.elements();
+  std::vector<Holding> holdings;
   for (const Json& piece : as_array(member(entry, "pieces"), "pieces")) {
-    ranges.push_back(tensor.pieces.emplace_back(parse_piece(piece, tensor, manifest)).range);
+    const Piece& parsed = tensor.pieces.emplace_back(parse_piece(piece, tensor, manifest));
+    holdings.push_back({parsed.range, parsed.grid});
   }
-  if (!tiles(ranges, tensor.type.elements())) {
+  if (!tiles(holdings, tensor.type.shape)) {
     fail(Kind::Damaged, "the pieces of ", tensor.names[0], " do not cover it exactly once");
   }
   return tensor;
@@ -129,15 +154,18 @@ std::string print_manifest(const Manifest& manifest) {
     files.push_back({{"name", name}, {"bytes", file.bytes}, {"checksums", checksums}});
   }
   Json::array_t tensors;
+  int version = 1;
   for (const auto& [names, type, stored] : manifest.tensors) {
     Json::array_t pieces;
-    for (const Piece& piece : stored)
-      pieces.push_back({piece.file, piece.offset, piece.range.first, piece.range.count});
+    for (const Piece& piece : stored) {
+      pieces.push_back(print_piece(piece));
+      if (!piece.grid.empty()) version = kFormatVersion;
+    }
     tensors.push_back({{"names", names}, {"dtype", type.dtype}, {"shape", type.shape}, {"pieces", pieces}});
   }
-  std::string text = concat(kOpening, to_hex(0), "\",\n \"format\": \"", kFormatName,
-                            "\",\n \"version\": ", kFormatVersion, ",\n \"block_bytes\": ", manifest.block_bytes,
-                            ",\n \"files\": ", print_lines(files), ",\n \"tensors\": ", print_lines(tensors), "}\n");
+  std::string text = concat(kOpening, to_hex(0), "\",\n \"format\": \"", kFormatName, "\",\n \"version\": ", version,
+                            ",\n \"block_bytes\": ", manifest.block_bytes, ",\n \"files\": ", print_lines(files),
+                            ",\n \"tensors\": ", print_lines(tensors), "}\n");
   seal_manifest(text);
   return text;
 }

@@ -6,12 +6,14 @@
 #include <string_view>
 #include <vector>
 
+#include "checkpoint/format/selection.hpp"
 #include "checkpoint/format/tensor.hpp"
 
 /// The manifest, as docs/checkpoint-format.md defines it.
 namespace shoal::checkpoint {
 
-inline constexpr int kFormatVersion = 1;
+/// A manifest without grids is written as version 1.
+inline constexpr int kFormatVersion = 2;
 inline constexpr std::int64_t kMaxManifestBytes = std::int64_t{256} << 20;
 inline constexpr std::int64_t kMaxBlockBytes = std::int64_t{64} << 20;
 inline constexpr const char* kManifestName = "manifest.json";
@@ -23,12 +25,13 @@ inline constexpr const char* kExportName = "export";
 inline constexpr const char* kExtraName = "extra";
 inline constexpr const char* kConfigName = "config";
 
-/// A stored range of a tensor's elements.
+/// Some of a tensor's elements, stored in a row. See Holding.
 struct Piece {
   int file = 0;
   /// In bytes from the start of the file.
   std::int64_t offset = 0;
   Range range;
+  Grid grid;
 };
 
 struct StoredTensor {

@@ -20,7 +20,7 @@ struct Holder {
 struct Offered {
   const Offer* first = nullptr;
   int first_rank = 0;
-  std::map<Range, std::vector<Holder>> holders;
+  std::map<Holding, std::vector<Holder>> holders;
 };
 
 std::vector<std::string> stored_names(int rank, const Offer& offer, char duty) {
@@ -33,6 +33,7 @@ std::vector<std::string> stored_names(int rank, const Offer& offer, char duty) {
 
 /// Whole rows keep their shape, so that other tools show a shard as one.
 Shape piece_shape(const Offer& offer) {
+  if (!offer.grid.empty()) return shape_of(offer.grid);
   const auto elements = offer.type.elements();
   if (offer.range.count == elements) return offer.type.shape;
   const auto row = elements / offer.type.shape[0];
@@ -67,7 +68,7 @@ std::vector<Offered> collect_offers(const std::vector<std::vector<Offer>>& offer
         fail(Kind::Unfit, offer.names[0], " is ", first.type.dtype, to_string(first.type.shape), " on rank ",
              tensor.first_rank, " but ", offer.type.dtype, to_string(offer.type.shape), " on rank ", rank);
       } else if (offer.range.count > 0) {
-        tensor.holders[offer.range].push_back({rank, i});
+        tensor.holders[{offer.range, offer.grid}].push_back({rank, i});
       }
     }
   }
@@ -77,15 +78,15 @@ std::vector<Offered> collect_offers(const std::vector<std::vector<Offer>>& offer
 void choose_writers(const std::vector<Offered>& tensors, std::vector<std::string>& duties) {
   std::vector<std::int64_t> burden(duties.size());
   for (const Offered& tensor : tensors) {
-    std::vector<Range> ranges;
-    for (const auto& [range, holders] : tensor.holders) {
+    std::vector<Holding> holdings;
+    for (const auto& [holding, holders] : tensor.holders) {
       const Holder writer = *std::min_element(holders.begin(), holders.end(),
                                               [&](Holder a, Holder b) { return burden[a.rank] < burden[b.rank]; });
-      burden[writer.rank] += range.count * tensor.first->type.element_bytes();
+      burden[writer.rank] += holding.range.count * tensor.first->type.element_bytes();
       duties[writer.rank][writer.offer] = kWrite;
-      ranges.push_back(range);
+      holdings.push_back(holding);
     }
-    if (!tiles(ranges, tensor.first->type.elements())) {
+    if (!tiles(holdings, tensor.first->type.shape)) {
       fail(Kind::Unfit, "the ranks' shards of ", tensor.first->names[0],
            " do not make up the tensor exactly once; save over a group of all the ranks that hold the model");
     }
@@ -96,8 +97,9 @@ void choose_writers(const std::vector<Offered>& tensors, std::vector<std::string
 
 std::string print_offers(const std::vector<Offer>& offers) {
   Json::array_t list;
-  for (const auto& [names, type, range, checksum] : offers) {
-    list.push_back({names, type.dtype, type.shape, range.first, range.count, checksum ? Json(*checksum) : Json()});
+  for (const auto& [names, type, range, checksum, grid] : offers) {
+    list.push_back(
+        {names, type.dtype, type.shape, range.first, range.count, checksum ? Json(*checksum) : Json(), grid});
   }
   return Json(list).dump();
 }
@@ -112,6 +114,7 @@ std::vector<Offer> parse_offers(std::string_view text) {
     item.at(3).get_to(offer.range.first);
     item.at(4).get_to(offer.range.count);
     if (!item.at(5).is_null()) offer.checksum = item.at(5).get<std::uint64_t>();
+    item.at(6).get_to(offer.grid);
   }
   return offers;
 }
@@ -152,7 +155,7 @@ SavePlan plan_save(const std::vector<std::vector<Offer>>& offers_by_rank) {
     for (const auto& [i, offset] : layout.slots) {
       const Offer& offer = offers_by_rank[rank][i];
       StoredTensor& tensor = stored(stored_names(rank, offer, plan.duties[rank][i]), offer.type);
-      if (offer.range.count > 0) tensor.pieces.push_back({rank, offset, offer.range});
+      if (offer.range.count > 0) tensor.pieces.push_back({rank, offset, offer.range, offer.grid});
     }
   }
   return plan;

@@ -12,13 +12,14 @@
 /// Which rank writes what, and where in its file. These are pure functions.
 namespace shoal::checkpoint {
 
-/// A range of a tensor that a rank could write.
+/// Elements of a tensor that a rank could write. See Holding.
 struct Offer {
   std::vector<std::string> names;
   TensorType type;
   Range range;
   /// Of the contents, for a whole tensor that nothing keeps equal on all ranks.
   std::optional<std::uint64_t> checksum;
+  Grid grid;
 };
 
 std::string print_offers(const std::vector<Offer>& offers);

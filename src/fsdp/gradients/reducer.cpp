@@ -39,7 +39,8 @@ void Reducer::start(std::span<const Due> units) {
   for (const auto& [gradients, early] : units) {
     const Layout& layout = gradients->unit().store.layout();
     const bool set_aside = gradients->has_set_aside();
-    const std::vector<at::Tensor> whole = gradients->take_whole();
+    std::vector<at::Tensor> whole = gradients->take_whole();
+    if (gradients->unit().reworks_gradients) gradients->unit().adapter->rework_gradients(whole);
     std::vector<bool> wanted(layout.pieces.size(), true);
     const auto has_gradient = [&](std::size_t parameter) { return whole[parameter].defined(); };
     for (const std::size_t piece : early)
@@ -68,20 +69,27 @@ void Reducer::launch(std::vector<ReductionBatch> batches) {
   for (ReductionBatch& described : batches) {
     Running batch{std::move(described)};
     const UnitState& unit = batch.unit();
-    const bool queues = queues_reductions(unit);
+    if (unit.controls.all_reduce_hook && unit.controls.force_sum_reduction && batch.dtype != c10::kHalf) {
+      batch.late_scale = std::exchange(batch.scale, 1);
+    }
     if (FastPaths* paths = unit.fast_reduction()) {
-      if (!queues) finish();
+      make_room(unit);
       scatter_in_place(batch, *paths);
     } else {
       // A custom collective may hand out the buffer that the last one is still using.
       if (has_custom_reduction(unit)) finish();
       pack(batch);
-      if (!queues) finish();
+      make_room(unit);
       streams_.follow(StreamRole::Reduce, StreamRole::Compute);  // order: gradients are packed before they are reduced
       scatter_packed(batch);
     }
     enqueue(std::move(batch));
   }
+}
+
+void Reducer::make_room(const UnitState& unit) {
+  if (queues_reductions(unit)) return;
+  while (std::ssize(running_) >= std::max(unit.controls.max_reductions_in_flight, 1)) finish_oldest();
 }
 
 // What waits here depends on sizes and settings, never on timing, so all ranks make their calls in one order.
@@ -135,7 +143,7 @@ void Reducer::allocate_output(Running& batch) {
 
 void Reducer::scatter_in_place(Running& batch, FastPaths& paths) {
   const UnitState& unit = batch.unit();
-  const Group& group = *unit.mesh.shard;
+  const Group& group = unit.mesh.scatter_group();
   const bool direct = !unit.mesh.replicas && !unit.controls.all_reduce_hook;
   if (!direct) allocate_output(batch);
 
@@ -206,7 +214,7 @@ void Reducer::pack(Running& batch) {
 void Reducer::scatter_packed(Running& batch) {
   const UnitState& unit = batch.unit();
   if (!unit.mesh.shard) return;
-  const Group& group = *unit.mesh.shard;
+  const Group& group = unit.mesh.scatter_group();
   const auto stream = streams_.on(StreamRole::Reduce);
   if (const auto& custom = unit.controls.custom_reduce_scatter()) {
     const auto run = [&] { return custom->run(batch.output, batch.input, group); };
@@ -251,6 +259,7 @@ void Reducer::sum_replicas(Running& batch) {
 
 void Reducer::deliver(const Running& batch) const {
   if (const auto& hook = batch.unit().controls.all_reduce_hook) hook(batch.output);
+  if (batch.late_scale != 1) batch.output.mul_(batch.late_scale);
   for (const ReductionBatch::Part& part : batch.parts) {
     const auto& [local, accumulate] = part.target;
     const at::Tensor block =

@@ -46,6 +46,8 @@ class Reducer {
     Buffer output_buffer;
     /// Buffers from a custom collective belong to the compute stream's allocator.
     bool custom = false;
+    /// The part of `scale` that waits for the user's hook.
+    double late_scale = 1;
     PendingCall pending;
     /// `pending` is the scatter, and the sum over replicas is still to be started.
     bool scattering = false;
@@ -53,6 +55,7 @@ class Reducer {
 
   void launch(std::vector<ReductionBatch> batches);
   void enqueue(Running batch);
+  void make_room(const UnitState& unit);
   void finish_oldest();
   void allocate_output(Running& batch);
   void scatter_in_place(Running& batch, FastPaths& paths);

@@ -50,7 +50,7 @@ bool has_custom_reduction(const UnitState& unit) {
 bool may_regroup(const UnitState& unit) {
   const UnitControls& controls = unit.controls;
   return unit.hosts.apart && controls.requires_gradient_sync && !controls.all_reduce_hook &&
-         !has_custom_reduction(unit);
+         !has_custom_reduction(unit) && !unit.reworks_gradients;
 }
 
 void add_to_batches(std::vector<ReductionBatch>& batches, Gradients& gradients, const std::vector<at::Tensor>& whole,

@@ -180,6 +180,10 @@ void Unit::set_requires_gradient_sync(bool sync) {
   state_->controls.requires_all_reduce |= sync;
 }
 
+void Unit::set_scatter_group(std::optional<Group> group) { state_->mesh.scatter = std::move(group); }
+
+void Unit::set_reworks_gradients(bool reworks) { state_->reworks_gradients = reworks; }
+
 void Unit::expect_gradients() { state_->gradients.unreduced = true; }
 
 void Unit::discard_unsynced_gradients() {

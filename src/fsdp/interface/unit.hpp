@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -59,6 +60,9 @@ class Unit {
   UnitControls& controls();
   /// True also asks for the all-reduce between replicas, so that the next backward leaves gradients in the shards.
   void set_requires_gradient_sync(bool sync);
+  /// Between passes. See Mesh::scatter and UnitState::reworks_gradients.
+  void set_scatter_group(std::optional<Group> group);
+  void set_reworks_gradients(bool reworks);
   /// Has the next backward reduce the unit, although it names its inputs and this rank may not reach them.
   void expect_gradients();
   /// Drops the gradients that wait for a sync. It does nothing during a backward.

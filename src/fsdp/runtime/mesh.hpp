@@ -17,7 +17,10 @@ struct Mesh {
   std::optional<Group> replicas;
   /// The part of `shard` over which weights are resharded after forward.
   std::optional<Group> reshard;
+  /// A second group of the ranks of `shard`, for reduce-scatters that should not wait for gathers.
+  std::optional<Group> scatter;
 
+  const Group& scatter_group() const { return scatter ? *scatter : *shard; }
   int shard_rank() const { return shard ? shard->rank() : 0; }
   int shard_size() const { return shard ? shard->size() : 1; }
   int replica_rank() const { return replicas ? replicas->rank() : 0; }

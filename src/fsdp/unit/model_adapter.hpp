@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <span>
+#include <vector>
 
 #include "shoal/fsdp/shard.hpp"
 
@@ -38,6 +39,8 @@ class ModelAdapter {
 
   /// Makes a plain tensor of what autograd left on a whole parameter. It may communicate on other groups.
   virtual at::Tensor unwrap_whole_gradient(std::size_t /*parameter*/, const at::Tensor& gradient) { return gradient; }
+  /// May replace the whole gradients, as Gradients::take_whole gives them, just before they are reduced.
+  virtual void rework_gradients(std::vector<at::Tensor>& /*whole*/) {}
   /// Makes what is stored in the grad of shard `index`. It must alias `local`.
   virtual at::Tensor wrap_gradient(std::size_t /*index*/, const at::Tensor& local) { return local; }
   /// The local tensor of a gradient for shard `index` that wrap_gradient did not make.

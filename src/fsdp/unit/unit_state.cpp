@@ -127,7 +127,8 @@ const Group* UnitState::buffer_allocator() const {
 }
 
 FastPaths* UnitState::fast_reduction() const {
-  return device.is_cpu() && mesh.shard && !controls.custom_reduce_scatter() ? fast_paths(*mesh.shard) : nullptr;
+  return device.is_cpu() && mesh.shard && !controls.custom_reduce_scatter() ? fast_paths(mesh.scatter_group())
+                                                                            : nullptr;
 }
 
 void UnitState::reset_weights() {

@@ -78,6 +78,8 @@ struct UnitState {
   std::shared_ptr<ModelAdapter> adapter = std::make_shared<ModelAdapter>();
   ShardStore store;
   std::vector<WholeParameter> parameters;
+  /// Whether ModelAdapter::rework_gradients is called.
+  bool reworks_gradients = false;
   /// The parameters that this rank has written on its own, since its replicas last compared them.
   std::set<std::size_t> written_alone;
 

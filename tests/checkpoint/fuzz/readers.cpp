@@ -33,6 +33,13 @@ void fuzz_manifest(std::string_view input) {
       require(piece.offset >= 0 && end <= file.bytes && (end - 1) / manifest.block_bytes < std::ssize(file.checksums));
       require(piece.range.first >= 0 && piece.range.end() <= tensor.type.elements());
       elements += piece.range.count;
+      const Selection stored(tensor.type.shape, {piece.range, piece.grid});
+      require(stored.positions_in({0, tensor.type.elements()}) == Range{0, piece.range.count});
+      stored.for_each_run(intersect({piece.range.count / 3, 50}, {0, piece.range.count}),
+                          [&](Range run, auto position) {
+                            require(run.first >= 0 && run.end() <= tensor.type.elements());
+                            require(stored.positions_in(run) == Range{position, run.count});
+                          });
     }
     require(elements == tensor.type.elements());
   }

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from checkpoint_jobs import PROGRAMS, Net, make_job, train, weights
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial
 
 import shoal
 from harness import run
@@ -36,7 +36,7 @@ DAMAGES = [
     ("manifest.json", lambda path: os.truncate(path, 100), "cut short"),
     ("manifest.json", lambda path: flip(path, path.read_text().index("first")), "does not match its checksum"),
     ("manifest.json", lambda path: flip(path, path.read_text().index('"version": 1') + 11), "no format version 0"),
-    ("manifest.json", lambda path: path.write_text('{"format": "shoal-checkpoint", "version": 2}'), "2 is newer"),
+    ("manifest.json", lambda path: path.write_text('{"format": "shoal-checkpoint", "version": 3}'), "3 is newer"),
 ]
 
 
@@ -166,7 +166,7 @@ def test_bad_arguments_get_clear_errors(tmp_path):
         loop = []
         loop.append(loop)
         columns = nn.Linear(2, 2)
-        columns.weight = nn.Parameter(distribute_tensor(columns.weight, init_device_mesh("cpu", (2,)), [Shard(1)]))
+        columns.weight = nn.Parameter(DTensor.from_local(torch.ones(2, 2), init_device_mesh("cpu", (2,)), [Partial()]))
         alone, _ = dist.new_subgroups(1)
         for error, words, call in [
             (ValueError, "keep_last", lambda: shoal.save(tmp_path, model, keep_last=0)),
@@ -176,7 +176,7 @@ def test_bad_arguments_get_clear_errors(tmp_path):
             (ValueError, "not a parameter of the model", lambda: shoal.save(tmp_path, Net(), optimizer)),
             (ValueError, "contains itself", lambda: shoal.save(tmp_path, model, extra={"loop": loop})),
             (TypeError, "is a DTensor", lambda: shoal.save(tmp_path, model, extra={"copy": model.state_dict()})),
-            (ValueError, r"only Shard\(0\)", lambda: shoal.save(tmp_path, columns)),
+            (ValueError, "no rank has its values", lambda: shoal.save(tmp_path, columns)),
             (shoal.CheckpointError, "meta device", lambda: shoal.save(tmp_path, nn.Linear(1, 1, device="meta"))),
             (shoal.CheckpointError, "do not make up", lambda: shoal.save(tmp_path, model, group=alone)),
         ]:

@@ -75,7 +75,7 @@ class Layout(NamedTuple):
 
     sizes: tuple
     on_full_mesh: bool
-    # For each parameter: its placements on the other dimensions, or None for a plain tensor, and the dimension to shard.
+    # For each parameter: its placements on the other dimensions, or None if it is plain, and the dimension to shard.
     parameters: list
     reshard_after_forward: bool | None
 

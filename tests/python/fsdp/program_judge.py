@@ -73,7 +73,8 @@ def _compare_sides(sharded, plain):
 
 def _run_line(line, sharded, plain):
     """Returns False if the program cannot go on in one process either."""
-    if plain.unsynced and NEEDS_SYNCED_GRADIENTS.search(line):
+    drops_from_aliases = "zero_grad" in line and plain.scope["kept"]
+    if plain.unsynced and (NEEDS_SYNCED_GRADIENTS.search(line) or drops_from_aliases):
         _run_line("train(model, 0)", sharded, plain)
     code = compile(line, "<program>", "exec")
     try:

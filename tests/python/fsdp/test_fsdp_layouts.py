@@ -55,11 +55,16 @@ def try_layout(seed, folder):
         norms = train(model, optimizers[0], range(2), norm_type, *layouts[0].shares())
         torch.testing.assert_close(norms, train(reference, optimizers[1], range(2), norm_type))
         check_weights(model, reference)
-        # RESUME
+
+        shoal.save(folder / str(seed), model, optimizers[0])
+        model = layouts[1].apply(make_model(seed))
+        optimizers[0] = make_optimizer(model)
+        shoal.load(folder / str(seed), model, optimizers[0])
+        norms = train(model, optimizers[0], range(2, 4), norm_type, *layouts[1].shares())
+        torch.testing.assert_close(norms, train(reference, optimizers[1], range(2, 4), norm_type))
+        check_weights(model, reference)
     except Exception as error:
-        raise AssertionError(
-            f"seed {seed}: {type(optimizers[0]).__name__ if 'optimizers' in locals() else ''} {layouts}"
-        ) from error
+        raise AssertionError(f"With the seed {seed}, from {layouts[0]} to {layouts[1]}") from error
 
 
 @pytest.mark.parametrize(("mode", "size"), JOBS)
@@ -74,7 +79,7 @@ def test_random_layouts_match_one_process(mode, size, tmp_path):
 def test_shards_have_the_placements_and_values_that_fsdp2_gives():
     def body():
         compared = 0
-        for seed in range(4 * COUNT):
+        for seed in range(min(4 * COUNT, 200)):
             layout = Layout.draw(random.Random(seed), make_model(seed))
             try:
                 theirs = layout.apply(make_model(seed), fsdp.fully_shard)

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from shoal.checkpoint._hugging_face._skeleton import Skeleton, is_pretrained
-from shoal.checkpoint._model import Held, accelerator_of, local, named_modules
+from shoal.checkpoint._model import Held, accelerator_of, named_modules
+from shoal.fsdp._dtensors import take_region
 
 # An attribute of a module: the keys of its tensors that Shoal initialised.
 _MARK = "_shoal_initialised"
@@ -38,11 +39,13 @@ def compute(
 def put(model: nn.Module, held: list[Held], values: dict[str, torch.Tensor]) -> None:
     """Copies this rank's part of each whole value into the model."""
     for item in held:
-        for names, _, first, length, offset in item.parts:
+        for names, _, first, length, offset, region in item.parts:
             if (whole := next((values[name] for name in names if name in values), None)) is None:
                 continue
-            target = local(item.tensor, item.name).detach()
-            if target.is_contiguous():
+            target = item.values().detach()
+            if region:
+                target.copy_(take_region(whole, region).view(target.shape))
+            elif target.is_contiguous():
                 target.view(-1)[offset : offset + length].copy_(whole.detach().reshape(-1)[first : first + length])
             else:
                 target.copy_(whole.detach().reshape(-1)[first : first + length].view(target.shape))

@@ -56,10 +56,11 @@ class Skeleton:
         self._made: dict[nn.Module, nn.Module] = {}
         self._blanks: dict[str, torch.Tensor] = {}
         for item in held:
-            for part in item.parts:
-                blank = torch.empty(part.shape, dtype=item.tensor.dtype, device="meta")
+            wholes = [(part.names, part.shape) for part in item.parts]
+            for names, shape in [(item.subclass_names, item.tensor.shape)] if item.subclass_names else wholes:
+                blank = torch.empty(shape, dtype=item.tensor.dtype, device="meta")
                 blank = nn.Parameter(blank, item.tensor.requires_grad) if item.is_parameter else blank
-                self._blanks.update(dict.fromkeys(part.names, blank))
+                self._blanks.update(dict.fromkeys(names, blank))
         top = base_model(model) if bare else model
         self.root: Any = self._copy(top, "", [_path_to(top, model)])
         if is_pretrained(self.root):

@@ -1,0 +1,177 @@
+#include "checkpoint/format/selection.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+#include <set>
+#include <span>
+#include <string>
+#include <utility>
+
+namespace shoal::checkpoint {
+namespace {
+
+std::int64_t elements_in(std::span<const std::int64_t> sizes) {
+  return std::reduce(sizes.begin(), sizes.end(), std::int64_t{1}, std::multiplies<>());
+}
+
+bool is_whole(const std::vector<Range>& runs, std::int64_t size) { return runs == std::vector<Range>{{0, size}}; }
+
+/// Empty unless the range is whole rows.
+Grid rows_as_grid(Range range, const Shape& shape) {
+  const std::int64_t row = elements_in(std::span(shape).subspan(1));
+  if (range.first % row != 0 || range.count % row != 0) return {};
+  Grid grid{{{range.first / row, range.count / row}}};
+  for (const std::int64_t size : std::span(shape).subspan(1)) grid.push_back({{0, size}});
+  return grid;
+}
+
+}  // namespace
+
+bool fits(const Grid& grid, const Shape& shape) {
+  const auto runs_fit = [](const std::vector<Range>& runs, std::int64_t size) {
+    std::int64_t end = -1;
+    for (const Range& run : runs) {
+      if (run.first <= end || run.count <= 0 || run.count > size - run.first) return false;
+      end = run.end();
+    }
+    return !runs.empty();
+  };
+  return !grid.empty() && std::equal(grid.begin(), grid.end(), shape.begin(), shape.end(), runs_fit);
+}
+
+Shape shape_of(const Grid& grid) {
+  Shape shape;
+  for (const std::vector<Range>& runs : grid) {
+    shape.push_back(0);
+    for (const Range& run : runs) shape.back() += run.count;
+  }
+  return shape;
+}
+
+Holding holding_of(const Grid& grid, const Shape& shape) {
+  const std::int64_t count = elements_in(shape_of(grid));
+  if (count == 0 || grid.empty()) return {{0, count}, {}};
+  if (grid[0].size() > 1 || !std::equal(grid.begin() + 1, grid.end(), shape.begin() + 1, shape.end(), is_whole)) {
+    return {{0, count}, grid};
+  }
+  return {{grid[0][0].first * (count / grid[0][0].count), count}, {}};
+}
+
+bool tiles(const std::vector<Holding>& holdings, const Shape& shape) {
+  if (std::all_of(holdings.begin(), holdings.end(), [](const Holding& holding) { return holding.grid.empty(); })) {
+    std::vector<Range> ranges(holdings.size());
+    std::transform(holdings.begin(), holdings.end(), ranges.begin(),
+                   [](const Holding& holding) { return holding.range; });
+    return tiles(std::move(ranges), elements_in(shape));
+  }
+  std::set<Grid> grids;
+  for (const auto& [range, grid] : holdings) {
+    const auto [added, is_new] = grids.insert(grid.empty() ? rows_as_grid(range, shape) : grid);
+    if (!is_new || !fits(*added, shape)) return false;
+  }
+  // The different runs along each dimension must tile it, and every combination of them must be there.
+  std::size_t combinations = 1;
+  for (std::size_t dim = 0; dim < shape.size() && combinations <= grids.size(); ++dim) {
+    std::set<std::vector<Range>> different;
+    for (const Grid& grid : grids) different.insert(grid[dim]);
+    std::vector<Range> all;
+    for (const std::vector<Range>& runs : different) all.insert(all.end(), runs.begin(), runs.end());
+    if (!tiles(std::move(all), shape[dim])) return false;
+    combinations *= different.size();
+  }
+  return combinations == grids.size();
+}
+
+bool are_apart(const Grid& a, const Grid& b) {
+  for (std::size_t dim = 0; dim < std::min(a.size(), b.size()); ++dim) {
+    if (a[dim].back().end() <= b[dim].front().first || b[dim].back().end() <= a[dim].front().first) return true;
+  }
+  return false;
+}
+
+Selection::Selection(const Shape& shape, Holding holding)
+    : shape_(shape), grid_(std::move(holding.grid)), count_(holding.range.count) {
+  if (grid_.empty()) {
+    shape_ = {std::numeric_limits<std::int64_t>::max()};
+    grid_ = {{holding.range}};
+  }
+  // Dimensions at the end that are not cut only make the runs of the one before them longer.
+  while (grid_.size() > 1 && is_whole(grid_.back(), shape_.back())) {
+    const std::int64_t size = shape_.back();
+    grid_.pop_back();
+    shape_.pop_back();
+    shape_.back() *= size;
+    for (Range& run : grid_.back()) run = {run.first * size, run.count * size};
+  }
+  lengths_ = shape_of(grid_);
+}
+
+Range Selection::span() const {
+  if (count_ == 0) return {};
+  const std::int64_t first = run_from(0).first;
+  return {first, run_from(count_ - 1).first + 1 - first};
+}
+
+std::int64_t Selection::count_before(std::int64_t index) const {
+  // From the last dimension to the first: `before` counts within the `inside` elements that one index of it has.
+  std::int64_t before = 0;
+  std::int64_t inside = 1;
+  for (std::size_t dim = grid_.size(); dim-- > 0;) {
+    const std::int64_t at = dim == 0 ? index : index % shape_[dim];
+    index /= shape_[dim];
+    std::int64_t passed = 0;
+    bool held = false;
+    for (const Range& run : grid_[dim]) {
+      passed += std::clamp<std::int64_t>(at - run.first, 0, run.count);
+      held = held || (run.first <= at && at < run.end());
+    }
+    before = passed * inside + (held ? before : 0);
+    inside *= lengths_[dim];
+  }
+  return before;
+}
+
+Range Selection::positions_in(Range indices) const {
+  const std::int64_t first = count_before(indices.first);
+  return {first, count_before(indices.end()) - first};
+}
+
+Range Selection::run_from(std::int64_t position) const {
+  Range found;
+  std::int64_t stride = 1;
+  for (std::size_t dim = grid_.size(); dim-- > 0;) {
+    std::int64_t skipped = position % lengths_[dim];
+    position /= lengths_[dim];
+    auto run = grid_[dim].begin();
+    for (; skipped >= run->count; ++run) skipped -= run->count;
+    found.first += (run->first + skipped) * stride;
+    if (dim + 1 == grid_.size()) found.count = run->count - skipped;
+    if (dim > 0) stride *= shape_[dim];
+  }
+  return found;
+}
+
+void Selection::for_each_run(Range positions, const std::function<void(Range, std::int64_t)>& visit) const {
+  for (std::int64_t position = positions.first; position < positions.end();) {
+    Range run = run_from(position);
+    run.count = std::min(run.count, positions.end() - position);
+    visit(run, position);
+    position += run.count;
+  }
+}
+
+Sink Selection::sieve(std::int64_t first, std::int64_t width, Sink sink) const {
+  return [selection = *this, first, width, sink = std::move(sink)](std::int64_t done, std::string_view bytes) {
+    const Range indices{first + done / width, std::ssize(bytes) / width};
+    const Range positions = selection.positions_in(indices);
+    if (positions.count == indices.count) return sink(positions.first * width, bytes);
+    std::string kept;
+    selection.for_each_run(positions, [&](Range run, std::int64_t /*position*/) {
+      kept += bytes.substr((run.first - indices.first) * width, run.count * width);
+    });
+    if (!kept.empty()) sink(positions.first * width, kept);
+  };
+}
+
+}  // namespace shoal::checkpoint

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "checkpoint/format/tensor.hpp"
+
+/// The elements of a tensor that a rank holds, when they need not be consecutive.
+namespace shoal::checkpoint {
+
+/// For each of a tensor's dimensions, runs of indices in rising order. It stands for all their combinations.
+using Grid = std::vector<std::vector<Range>>;
+
+/// Wherever a range comes with a grid that is not empty, the grid tells the elements and the range is {0, their
+/// number}.
+struct Holding {
+  Range range;
+  Grid grid;
+
+  auto operator<=>(const Holding&) const = default;
+};
+
+/// Whether the grid has runs for each dimension, which are not empty, lie inside it, and rise with gaps between them.
+bool fits(const Grid& grid, const Shape& shape);
+Shape shape_of(const Grid& grid);
+/// A plain range where the grid is empty or whole rows that follow each other. Otherwise the grid must fit.
+Holding holding_of(const Grid& grid, const Shape& shape);
+/// Whether every element lies in exactly one of the holdings. Those with grids must cut each dimension in the same
+/// places.
+bool tiles(const std::vector<Holding>& holdings, const Shape& shape);
+
+/// Converts between an element's *index* in the whole tensor and its *position* in a holding. Both are row-major.
+class Selection {
+ public:
+  Selection(const Shape& shape, Holding holding);
+
+  /// From the first element to the last.
+  Range span() const;
+  /// The positions of the elements among `indices`.
+  Range positions_in(Range indices) const;
+  /// Calls `visit` for each run of consecutive elements among `positions`, with their indices and the first position.
+  void for_each_run(Range positions, const std::function<void(Range, std::int64_t)>& visit) const;
+  /// Turns a sink for the holding into one for the bytes of the whole tensor from element `first` on.
+  Sink sieve(std::int64_t first, std::int64_t width, Sink sink) const;
+
+ private:
+  std::int64_t count_before(std::int64_t index) const;
+  /// The run that starts at `position`.
+  Range run_from(std::int64_t position) const;
+
+  Shape shape_;
+  Grid grid_;
+  /// For each dimension, the number of indices that the grid has.
+  Shape lengths_;
+  std::int64_t count_;
+};
+
+/// Whether two holdings of one tensor are known to have no element in common, although their spans may overlap.
+bool are_apart(const Grid& a, const Grid& b);
+
+}  // namespace shoal::checkpoint

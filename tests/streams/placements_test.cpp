@@ -1,0 +1,147 @@
+// Units as Python's side makes them: cut on any dimension, and with a companion on another mesh.
+#include <c10/core/StreamGuard.h>
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+#include <torch/torch.h>
+
+#include <memory>
+#include <tuple>
+#include <vector>
+
+#include "fsdp/gradients/whole_tensors.hpp"
+#include "fsdp/interface/root.hpp"
+#include "fsdp/unit/region.hpp"
+#include "streams/bare_backend.hpp"
+#include "streams/device.hpp"
+#include "support/ranks.hpp"
+
+namespace shoal::test {
+namespace {
+
+constexpr int kLayers = 4;
+constexpr double kRate = 0.1;
+
+/// A layer has two weights that are cut, on their last and middle dimensions, and a bias that is replicated.
+std::vector<at::Tensor> make_weights() {
+  torch::manual_seed(1);
+  std::vector<at::Tensor> weights;
+  for (int layer = 0; layer < kLayers; ++layer) {
+    for (const auto& shape : std::vector<std::vector<std::int64_t>>{{7, 5}, {2, 5, 7}, {7}}) {
+      weights.push_back((at::randn(shape) / 3).to(sim::device()).requires_grad_());
+    }
+  }
+  return weights;
+}
+
+at::Tensor run_layer(const std::vector<at::Tensor>& weights, int layer, const at::Tensor& x) {
+  const at::Tensor* own = &weights[3 * static_cast<std::size_t>(layer)];
+  return (x.matmul(own[0]).tanh().matmul(own[1].sum(0)) + own[2]).tanh();
+}
+
+at::Tensor own_region(const at::Tensor& whole, std::int64_t dim, const Group& world) {
+  const fsdp::ElementRange rows = fsdp::owned_rows(whole.size(dim), world.size(), world.rank());
+  return whole.narrow(dim, rows.first, rows.count);
+}
+
+void descend(const at::Tensor& tensor) {
+  const at::NoGradGuard no_grad;
+  tensor.sub_(tensor.grad(), kRate);
+  tensor.mutable_grad().reset();
+}
+
+std::vector<at::Tensor> train_alone(const at::Tensor& batches, c10::ScalarType dtype) {
+  std::vector<at::Tensor> weights = make_weights();
+  for (const at::Tensor& step : batches.unbind()) {
+    std::vector<at::Tensor> cast;
+    for (const at::Tensor& weight : weights) cast.push_back(weight.to(dtype));
+    at::Tensor x = step.to(dtype);
+    for (int layer = 0; layer < kLayers; ++layer) x = run_layer(cast, layer, x);
+    x.square().mean().backward();
+    std::ranges::for_each(weights, descend);
+  }
+  return weights;
+}
+
+void expect_to_match(const Group& world, const UnitOptions& options) {
+  const c10::ScalarType dtype = options.mixed_precision.param_dtype.value_or(at::kFloat);
+  torch::manual_seed(2);
+  const at::Tensor batches = at::randn({3, world.size(), 4, 7}).to(sim::device());
+  const std::vector<at::Tensor> expected = train_alone(batches, dtype);
+
+  const std::vector<at::Tensor> weights = make_weights();
+  std::vector units{
+      std::make_shared<fsdp::Unit>("", std::vector<fsdp::Parameter>(), fsdp::Mesh{.shard = world}, options)};
+  for (std::size_t first = 0; first < weights.size(); first += 3) {
+    const std::vector<fsdp::Parameter> cut{{.names = {"up"}, .tensor = weights[first], .dim = 1},
+                                           {.names = {"down"}, .tensor = weights[first + 1], .dim = 1}};
+    const auto leader =
+        units.emplace_back(std::make_shared<fsdp::Unit>("layer", cut, fsdp::Mesh{.shard = world}, options));
+    const std::vector<fsdp::Parameter> bias{{{"bias"}, weights[first + 2]}};
+    leader->accompany(units.emplace_back(
+        std::make_shared<fsdp::Unit>("layer", bias, fsdp::Mesh{.replicas = world}, options, leader.get())));
+    units.front()->contain(leader);
+  }
+  std::vector<at::Tensor> shards;
+  for (const auto& unit : units) {
+    unit->use_plain_shards();
+    for (const Shard& shard : unit->shards()) shards.push_back(shard.parameter);
+  }
+
+  fsdp::Root root(units, fsdp::Calls::EachUnit);
+  for (const at::Tensor& step : batches.unbind()) {
+    at::Tensor x = step[world.rank()].to(dtype);
+    root.enter(*units.front());
+    for (int layer = 0; layer < kLayers; ++layer) {
+      root.enter(*units[1 + 2 * layer]);
+      x = run_layer(weights, layer, x);
+      root.leave(*units[1 + 2 * layer]);
+    }
+    root.leave(*units.front());
+    x.square().mean().backward();
+    std::ranges::for_each(shards, descend);
+  }
+  for (std::size_t index = 0; index < shards.size(); ++index) {
+    const at::Tensor whole = expected[index].detach().cpu();
+    const at::Tensor mine = index % 3 == 2 ? whole : own_region(whole, 1, world);
+    EXPECT_LT((shards[index].detach().cpu() - mine).abs().max().item<double>(), dtype == at::kFloat ? 1e-5 : 2e-3)
+        << index;
+  }
+  EXPECT_GT(root.counters().prefetches, 0);
+  EXPECT_THAT(sim::take_races(), testing::IsEmpty());
+}
+
+class Placements : public testing::TestWithParam<std::tuple<bool, bool>> {};
+
+TEST_P(Placements, TrainAsOneProcessWithNoRace) {
+  const auto [mixed, offload] = GetParam();
+  UnitOptions options{.device = sim::device(), .offload = offload, .limit_all_gathers = false};
+  if (mixed) options.mixed_precision = {.param_dtype = at::kBFloat16, .reduce_dtype = at::kFloat};
+  run_ranks(2, [&](const Group& world) {
+    expect_to_match(world, options);
+    const c10::StreamGuard guard(sim::new_stream());
+    expect_to_match(sim::bare_group(world), options);
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Engine, Placements, testing::Combine(testing::Bool(), testing::Bool()));
+
+TEST(Engine, WholeTensorsReachTheirOwnersWithNoRace) {
+  run_ranks(2, [](const Group& world) {
+    const at::Tensor whole = at::arange(15.0F).view({3, 5}).to(sim::device());
+    std::vector<fsdp::SpreadTensor> tensors;
+    for (const std::int64_t dim : {0, 1, 1}) {
+      tensors.push_back(
+          {own_region(whole, dim, world).clone(at::MemoryFormat::Contiguous), {3, 5}, {fsdp::Cut{dim, 2}}});
+    }
+    fsdp::transform_whole_tensors({&world, 1}, sim::device(), tensors, [](std::size_t, const at::Tensor& matrix) {
+      return matrix.flip({0, 1});
+    });
+    for (const fsdp::SpreadTensor& tensor : tensors) {
+      EXPECT_TRUE(tensor.local.cpu().equal(own_region(whole.cpu().flip({0, 1}), tensor.cuts[0]->dim, world)));
+    }
+    EXPECT_THAT(sim::take_races(), testing::IsEmpty());
+  });
+}
+
+}  // namespace
+}  // namespace shoal::test
