@@ -87,11 +87,12 @@ void Work::complete_async(c10::intrusive_ptr<Work> work, std::exception_ptr erro
   lock.unlock();
   const std::shared_ptr<Tracker> tracker = work->tracker_;
   // Dropping the last reference may take Python's lock, so this thread must not be left with it.
-  const bool reports = tracker->has_completion_hook() || (!futures_are_owed && work.use_count() == 1);
-  if (reports)
-    tracker->post(Tracker::Job::InOrder,
-                  [work = futures_are_owed ? work : std::move(work)] { work->report_completion(); });
-  if (!futures_are_owed) return;
+  if (!futures_are_owed) {
+    if (tracker->has_completion_hook() || work.use_count() == 1)
+      tracker->post(Tracker::Job::InOrder, [work = std::move(work)] { work->report_completion(); });
+    return;
+  }
+  if (tracker->has_completion_hook()) tracker->post(Tracker::Job::InOrder, [work] { work->report_completion(); });
   const auto kind = work->issued_by_callback_ ? Tracker::Job::UrgentFutures : Tracker::Job::Futures;
   tracker->post(kind, [work = std::move(work)] { work->mark_futures(); });
 }

@@ -55,7 +55,7 @@ std::int64_t digest_of_plan(const Graph& graph, const std::vector<Step>& steps) 
                                static_cast<std::uint64_t>(later - graph.operations.begin())});
     words.insert(words.end(), step.pieces.begin(), step.pieces.end());
   }
-  return static_cast<std::int64_t>(digest_of(words.data(), words.size() * sizeof(std::uint64_t)) >> 1U);
+  return static_cast<std::int64_t>(fsdp::digest_of(words.data(), words.size() * sizeof(std::uint64_t)) >> 1U);
 }
 
 }  // namespace
