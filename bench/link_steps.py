@@ -22,7 +22,8 @@ def measure(case: str, megabits: int, launches: int) -> tuple[float, float, floa
     count = places[-1] + 1
     least_bytes = 2 * 4 * shape.parameters() * (count - 1) / count
     wire_ms = 8e-3 * least_bytes / megabits / PAYLOAD
-    runs, alone = [], []
+    runs: list[dict[str, float]] = []
+    alone: list[float] = []
     with network(count, megabits=megabits) as hosts:
         for _ in range(launches):
             runs.append(training.step_time(", ".join(["Shoal", *strategy]), shape, len(places), hosts, places))
