@@ -273,7 +273,8 @@ TEST(ConformanceAtScale, ManyWindowsAtEveryHostCount) {
   for (int hosts = 2; hosts <= 16; ++hosts) {
     std::string equal;
     std::string unequal;
-    for (char host = 'a'; host < 'a' + hosts; ++host) {
+    for (int number = 0; number < hosts; ++number) {
+      const auto host = static_cast<char>('a' + number);
       equal += host;
       unequal.append(hosts < 6 ? 2 + random() % 3 : 1 + random() % 5 / 3, host);
     }
