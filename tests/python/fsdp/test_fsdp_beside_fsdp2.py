@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from layouts import make_mesh
+from mesh_layouts import make_mesh
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.tensor import Shard

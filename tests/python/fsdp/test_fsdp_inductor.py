@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch._inductor.compile_fx  # Each forked rank would otherwise import it anew.
 import torch.distributed as dist
-from layouts import make_mesh
+from mesh_layouts import make_mesh
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.distributed.tensor import Shard

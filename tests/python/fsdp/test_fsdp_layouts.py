@@ -10,7 +10,7 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
-from layouts import Layout, make_model
+from mesh_layouts import Layout, make_model
 from torch import nn
 from torch.distributed import fsdp
 from twins import batch, loss_of, run, whole

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from layouts import Layout, make_model
+from mesh_layouts import Layout, make_model
 from torch.distributed.tensor import Replicate, Shard
 from torch.optim import _muon
 from twins import batch, every_mode, loss_of, run, whole

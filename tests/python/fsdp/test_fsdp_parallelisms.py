@@ -7,7 +7,7 @@ import spmd_types as spmd
 import torch
 import torch.distributed as dist
 import torch.distributed.nn.functional as differentiable
-from layouts import HAS_DP_MESH_DIMS, make_mesh
+from mesh_layouts import HAS_DP_MESH_DIMS, make_mesh
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.fsdp._fully_shard import _fsdp_common

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from layouts import make_mesh
+from mesh_layouts import make_mesh
 from torch import nn
 from torch.distributed import pipelining
 from twins import WIDTH, Block, batch, both_residencies, run, whole
