@@ -20,11 +20,14 @@ from shoal import _C
 
 
 class Description(TypedDict):
-    """What `describe` returns. Lists have an entry for each rank of the group, except `transports` and `lost`."""
+    """What `describe` returns. `hosts` and `addresses` have an entry for each rank of the group."""
 
     connected: bool
     made_by: Literal["split", "store"]
     transports: list[str]
+    provider: str | None
+    links: list[str]
+    encryption: str | None
     hosts: list[int]
     addresses: list[str]
     instruction_set: str

@@ -56,6 +56,10 @@ Settings::Settings(int rank, int size, const Options& options)
       names(options.names),
       interrupted(options.interrupted),
       warn(options.warn) {
+  if (transport == Transport::Libfabric) throw std::invalid_argument("this build of Shoal has no libfabric transport");
+  if (!options.key_file.value_or(from_environment("SHOAL_KEY_FILE")).empty())
+    throw std::invalid_argument("a key file (SHOAL_KEY_FILE) is set, but this build of Shoal cannot encrypt");
+  if (options.streams.value_or(1) != 1) throw std::invalid_argument("this build of Shoal has one stream to each peer");
   if (rank < 0 || rank >= size) {
     throw std::invalid_argument("rank " + std::to_string(rank) + " is not in a group of " + std::to_string(size));
   }

@@ -2,12 +2,17 @@
 
 #include <pybind11/chrono.h>
 #include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
+#include <filesystem>
 #include <functional>
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -23,6 +28,9 @@ namespace py = pybind11;
 using backend::Backend;
 using backend::Options;
 using WithoutLock = py::call_guard<py::gil_scoped_release>;
+
+// In the order of comm::Transport.
+constexpr std::array<std::string_view, 3> kTransports = {"auto", "tcp", "libfabric"};
 
 void check_signals() {
   if (!Py_IsInitialized()) return;
@@ -42,17 +50,22 @@ c10::intrusive_ptr<Options> make_options(bool eager, const std::optional<std::st
                                          std::optional<std::string> interface,
                                          std::optional<std::chrono::milliseconds> peer_timeout,
                                          std::optional<std::string> host, std::optional<std::string> instruction_set,
-                                         std::optional<bool> avoid_record_streams) {
-  if (transport && transport != "auto" && transport != "tcp") {
-    throw py::value_error("transport is \"" + *transport + "\", but must be \"auto\" or \"tcp\".");
+                                         std::optional<bool> avoid_record_streams,
+                                         const std::optional<std::filesystem::path>& key_file,
+                                         std::optional<int> streams) {
+  const auto* named = std::ranges::find(kTransports, transport.value_or("auto"));
+  if (named == kTransports.end()) {
+    throw py::value_error("transport is \"" + *transport + "\", but must be \"auto\", \"tcp\" or \"libfabric\".");
   }
   auto options = c10::make_intrusive<Options>();
   options->comm.group.eager = eager;
-  if (transport) options->comm.transport = transport == "tcp" ? comm::Transport::Tcp : comm::Transport::Auto;
+  if (transport) options->comm.transport = static_cast<comm::Transport>(named - kTransports.begin());
   options->comm.interface = std::move(interface);
   options->comm.peer_timeout = peer_timeout;
   options->comm.host = std::move(host);
   options->comm.instruction_set = std::move(instruction_set);
+  if (key_file) options->comm.key_file = key_file->string();
+  options->comm.streams = streams;
   options->avoid_record_streams = avoid_record_streams;
   return options;
 }
@@ -63,17 +76,20 @@ void bind_options(py::module_& module) {
       module, "Options", "A group's settings, for pg_options=. One left as None is the parent's or the environment's.")
       .def(py::init(&make_options), py::kw_only(), py::arg("eager") = false, py::arg("transport") = py::none(),
            py::arg("interface") = py::none(), py::arg("peer_timeout") = py::none(), py::arg("host") = py::none(),
-           py::arg("instruction_set") = py::none(), py::arg("avoid_record_streams") = py::none())
+           py::arg("instruction_set") = py::none(), py::arg("avoid_record_streams") = py::none(),
+           py::arg("key_file") = py::none(), py::arg("streams") = py::none())
       .def_property_readonly("eager", [](const Options& options) { return options.comm.group.eager; })
       .def_property_readonly("transport",
-                             [](const Options& options) -> std::optional<std::string> {
+                             [](const Options& options) -> std::optional<std::string_view> {
                                if (!options.comm.transport) return std::nullopt;
-                               return options.comm.transport == comm::Transport::Tcp ? "tcp" : "auto";
+                               return kTransports.at(static_cast<std::size_t>(*options.comm.transport));
                              })
       .def_property_readonly("interface", [](const Options& options) { return options.comm.interface; })
       .def_property_readonly("peer_timeout", [](const Options& options) { return options.comm.peer_timeout; })
       .def_property_readonly("host", [](const Options& options) { return options.comm.host; })
       .def_property_readonly("instruction_set", [](const Options& options) { return options.comm.instruction_set; })
+      .def_property_readonly("key_file", [](const Options& options) { return options.comm.key_file; })
+      .def_property_readonly("streams", [](const Options& options) { return options.comm.streams; })
       .def_readonly("avoid_record_streams", &Options::avoid_record_streams)
       .def("__copy__", copy)
       .def("__deepcopy__", [copy](const Options& options, const py::dict& /*memo*/) { return copy(options); });
@@ -105,6 +121,9 @@ py::dict describe(const Backend& group) {
   result["connected"] = description.connected;
   result["made_by"] = description.made_by_split ? "split" : "store";
   result["transports"] = description.transports;
+  result["provider"] = description.provider.empty() ? py::none() : py::cast(description.provider);
+  result["links"] = description.links;
+  result["encryption"] = description.encryption.empty() ? py::none() : py::cast(description.encryption);
   result["hosts"] = hosts;
   result["addresses"] = addresses;
   result["instruction_set"] = description.instruction_set;

@@ -30,11 +30,17 @@ struct Description {
   /// True once the group was made eager or a collective was issued on it, so all ranks judge it alike.
   bool connected = false;
   bool made_by_split = false;
-  /// Those that this group's collectives use: "shm", "tcp", both, or none in a group of one.
+  /// Those that this group's collectives use: "shm" inside hosts, and "tcp" or "libfabric" between them.
   std::vector<std::string> transports;
   std::string instruction_set;
   /// Open data connections of this rank, shared with the group's parent and subgroups.
   int connections = 0;
+  /// libfabric's provider, such as "verbs;ofi_rxm". Empty if it is not in use.
+  std::string provider;
+  /// The network interfaces that this rank uses, by name.
+  std::vector<std::string> links;
+  /// "TLS 1.3", or empty without a key.
+  std::string encryption;
 };
 
 /// One rank's end of a group.
@@ -86,7 +92,8 @@ class Communicator {
   /// works after a failure, which is how survivors carry on without the ranks that they lost.
   std::unique_ptr<Communicator> split(const std::vector<int>& members, const GroupOptions& options = {});
   /// The same with connections and settings of its own, for which the members meet in `store`. It waits for them, and
-  /// leaves this group unconnected. Members keep their names, so `options.names` must be empty.
+  /// leaves this group unconnected. Members keep their names, so `options.names` must be empty. Unless
+  /// `options.key_file` is set, it has this group's key.
   std::unique_ptr<Communicator> split(const std::vector<int>& members, Store& store, Options options);
 
   /// Fails the group on all ranks, ending blocked calls. Any thread may call it.

@@ -12,8 +12,9 @@
 namespace shoal::comm {
 
 enum class Transport : std::uint8_t {
-  Auto,  ///< Shared memory inside a host, TCP between hosts.
-  Tcp,   ///< TCP everywhere.
+  Auto,       ///< Shared memory inside a host. Between hosts, libfabric if all have RDMA hardware, and else TCP.
+  Tcp,        ///< TCP everywhere.
+  Libfabric,  ///< libfabric for all data. Its own variable FI_PROVIDER chooses the provider.
 };
 
 /// Settings that a group has for itself, also when it is split from another.
@@ -31,9 +32,10 @@ struct GroupOptions {
 /// from the environment variable named beside it.
 struct Options {
   GroupOptions group;
-  /// SHOAL_TRANSPORT: "auto" (the default) or "tcp".
+  /// SHOAL_TRANSPORT: "auto" (the default), "tcp" or "libfabric".
   std::optional<Transport> transport;
-  /// SHOAL_SOCKET_IFNAME: the network interface to listen on. By default, the one that routes to `store_host`.
+  /// SHOAL_SOCKET_IFNAME: the network interface to listen on, or several with commas between them, over which large
+  /// transfers are spread. By default, the one that routes to `store_host`.
   std::optional<std::string> interface;
   /// The name or address of the store's machine. If it is empty and no interface is set, ranks listen on loopback.
   std::string store_host;
@@ -52,6 +54,12 @@ struct Options {
   std::function<bool()> interrupted;
   /// Receives warnings, on any thread. By default they go to standard error.
   std::function<void(const std::string&)> warn;
+  /// SHOAL_KEY_FILE: a file with the job's key, which only its owner may read. All traffic between ranks that do not
+  /// share memory is then authenticated and encrypted, with TLS 1.3. An empty name means no key.
+  std::optional<std::string> key_file;
+  /// SHOAL_SOCKET_STREAMS: the most TCP connections on each interface over which a rank spreads what it sends to one
+  /// peer, from 1 to 16. Each opens only once the others are full.
+  std::optional<int> streams;
 };
 
 struct CallOptions {

@@ -1,5 +1,6 @@
 from collections.abc import Sequence
 from datetime import timedelta
+from os import PathLike
 from typing import Literal
 
 from torch._C import _distributed_c10d as c10d
@@ -9,17 +10,19 @@ class Options(c10d.Backend.Options):
         self,
         *,
         eager: bool = False,
-        transport: Literal["auto", "tcp"] | None = None,
+        transport: Literal["auto", "tcp", "libfabric"] | None = None,
         interface: str | None = None,
         peer_timeout: timedelta | None = None,
         host: str | None = None,
         instruction_set: str | None = None,
         avoid_record_streams: bool | None = None,
+        key_file: str | PathLike[str] | None = None,
+        streams: int | None = None,
     ) -> None: ...
     @property
     def eager(self) -> bool: ...
     @property
-    def transport(self) -> Literal["auto", "tcp"] | None: ...
+    def transport(self) -> Literal["auto", "tcp", "libfabric"] | None: ...
     @property
     def interface(self) -> str | None: ...
     @property
@@ -30,6 +33,10 @@ class Options(c10d.Backend.Options):
     def instruction_set(self) -> str | None: ...
     @property
     def avoid_record_streams(self) -> bool | None: ...
+    @property
+    def key_file(self) -> str | None: ...
+    @property
+    def streams(self) -> int | None: ...
 
 class Backend(c10d.Backend):
     @staticmethod

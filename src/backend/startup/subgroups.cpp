@@ -48,6 +48,8 @@ Options inherit(const Options& parent, const Options& wanted, bool shares_connec
   take("peer_timeout", &comm::Options::peer_timeout);
   take("host", &comm::Options::host);
   take("instruction_set", &comm::Options::instruction_set);
+  take("key_file", &comm::Options::key_file);
+  take("streams", &comm::Options::streams);
   return options;
 }
 
