@@ -46,9 +46,8 @@ struct UnitOptions {
   bool offload = false;
   /// Pin offloaded memory, so that copies overlap compute.
   bool pin_memory = true;
-  /// SHOAL_SHARED_WEIGHTS: whether each host keeps one whole copy of the weights, on the CPU with Shoal's backend, or
-  /// they are gathered. By default hosts keep one, unless there are several and it would take over a quarter of the
-  /// memory of any.
+  /// SHOAL_SHARED_WEIGHTS: false gathers weights. Otherwise each host keeps one whole copy of them, on the CPU with
+  /// Shoal's backend, unless there are several hosts and it would take over a quarter of the memory of any.
   std::optional<bool> shared_weights;
   /// The unit changes its weights in forward, as an Embedding with `max_norm` does. They are gathered, and every
   /// rank's changes reach the shards.

@@ -67,8 +67,8 @@ def fully_shard(
         use_orig_params: False gives the optimizer one flat shard for each unit and dtype. Must be equal across units.
         forward_prefetch: As this unit's forward starts, gather the unit that followed it last time.
         backward_prefetch: Gather the next unit before this one's gradients are computed, after them, or not ahead.
-        shared_weights: False gathers weights even where the ranks of a host could share one copy, and True shares
-            it however large. By default `SHOAL_SHARED_WEIGHTS` decides, and then the copy's size.
+        shared_weights: False gathers weights even where the ranks of a host could share one copy. By default
+            `SHOAL_SHARED_WEIGHTS` decides. Between hosts, a model too large for a copy on each is always gathered.
         writes_weights: Forward changes the unit's weights in place. They are then gathered, and the changes reach the
             shards. Implied by an embedding with `max_norm`.
     """

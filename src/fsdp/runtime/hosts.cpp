@@ -14,7 +14,7 @@ constexpr std::int64_t kPartsOfMemory = 4;
 
 }  // namespace
 
-Hosts survey_hosts(const Mesh& mesh, c10::Device device, const std::string& label, bool unlimited) {
+Hosts survey_hosts(const Mesh& mesh, c10::Device device, const std::string& label) {
   const FastPaths* shard = mesh.shard ? fast_paths(*mesh.shard) : nullptr;
   const FastPaths* replicas = mesh.replicas ? fast_paths(*mesh.replicas) : nullptr;
   if (!device.is_cpu() || (shard == nullptr && replicas == nullptr)) return {};
@@ -24,8 +24,7 @@ Hosts survey_hosts(const Mesh& mesh, c10::Device device, const std::string& labe
   auto* fields = message.mutable_data_ptr<std::int64_t>();
   fields[0] = shards_apart ? 1 : 0;
   fields[1] = shards_apart || (replicas != nullptr && !replicas->on_one_host()) ? 1 : 0;
-  fields[2] =
-      shards_apart && !unlimited ? -shard->memory_share() / kPartsOfMemory : -std::numeric_limits<std::int64_t>::max();
+  fields[2] = shards_apart ? -shard->memory_share() / kPartsOfMemory : -std::numeric_limits<std::int64_t>::max();
   Collectives(device).all_reduce(mesh, label, message, c10d::ReduceOp::MAX);
   return {fields[0] != 0, fields[1] != 0, -fields[2]};
 }

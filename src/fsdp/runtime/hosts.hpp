@@ -20,7 +20,7 @@ struct Hosts {
   std::int64_t room = 0;
 };
 
-/// A collective. With `unlimited`, this rank has room for any copy.
-Hosts survey_hosts(const Mesh& mesh, c10::Device device, const std::string& label, bool unlimited);
+/// A collective.
+Hosts survey_hosts(const Mesh& mesh, c10::Device device, const std::string& label);
 
 }  // namespace shoal::fsdp

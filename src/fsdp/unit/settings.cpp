@@ -28,11 +28,11 @@ void require_equal(std::span<const NamedOptions> units, const char* name, Value 
 
 std::string unit_title(const std::string& name) { return name.empty() ? "the root unit" : "unit '" + name + "'"; }
 
-std::optional<bool> sharing_wish(const UnitOptions& options) {
-  if (options.shared_weights) return options.shared_weights;
+bool allows_sharing(const UnitOptions& options) {
+  if (options.shared_weights) return *options.shared_weights;
   const char* variable = std::getenv("SHOAL_SHARED_WEIGHTS");
   const std::string_view value = variable != nullptr ? variable : "";
-  if (value.empty()) return std::nullopt;
+  if (value.empty()) return true;
   if (value == "0" || value == "1") return value == "1";
   throw std::invalid_argument(c10::str("SHOAL_SHARED_WEIGHTS must be 0 or 1, not '", value, "'."));
 }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <span>
 #include <string>
 
@@ -21,8 +20,8 @@ std::string unit_title(const std::string& name);
 /// The device that UnitOptions::device stands for, with its index.
 c10::Device compute_device(std::span<const Parameter> parameters, const UnitOptions& options);
 
-/// UnitOptions::shared_weights, or else what the environment says, if anything.
-std::optional<bool> sharing_wish(const UnitOptions& options);
+/// UnitOptions::shared_weights, or else what the environment says, or else true.
+bool allows_sharing(const UnitOptions& options);
 
 void check_unit(std::span<const Parameter> parameters, const UnitOptions& options);
 

@@ -16,7 +16,7 @@ namespace shoal::fsdp {
 namespace {
 
 Sharing choose_sharing(const Mesh& mesh, const UnitOptions& options, c10::Device device) {
-  const bool allowed = sharing_wish(options).value_or(true);
+  const bool allowed = allows_sharing(options);
   if (options.writes_weights || (options.offload && !device.is_cpu())) return Sharing::Private;
   if (!mesh.shard) return Sharing::Alone;
   return allowed && device.is_cpu() && fast_paths(*mesh.shard) != nullptr ? Sharing::Host : Sharing::Private;

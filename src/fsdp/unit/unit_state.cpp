@@ -65,7 +65,7 @@ UnitState::UnitState(std::string unit_name, const std::vector<Parameter>& descri
       options(settings),
       device(check_and_choose_device(described, options)),
       id(agree_on_id(*this, described)),
-      hosts(survey_hosts(mesh, device, "find the hosts of a unit", sharing_wish(options).value_or(false))),
+      hosts(survey_hosts(mesh, device, "find the hosts of a unit")),
       shared_controls(sibling != nullptr ? sibling->shared_controls : make_controls(options)),
       store(described, mesh, options, device),
       parameters(described.begin(), described.end()),

@@ -1,5 +1,6 @@
 """Shard groups that span hosts: one copy of the weights on each, and gradients that leave early."""
 
+import os
 import resource
 
 import pytest
@@ -111,16 +112,17 @@ def test_the_ranks_of_a_host_compute_on_the_same_memory():
     assert first == second != other
 
 
-@pytest.mark.parametrize(("wish", "shared_units"), [(None, 0), (True, UNITS)])
-def test_all_ranks_gather_if_one_host_lacks_room_for_the_whole_model(wish, shared_units):
+@pytest.mark.parametrize(("wish", "variable"), [(None, ""), (True, ""), (None, "1")])
+def test_all_ranks_gather_if_one_host_lacks_room_for_the_whole_model(wish, variable):
     def body():
+        os.environ["SHOAL_SHARED_WEIGHTS"] = variable
         # Each of the three ranks has a third of this, and a quarter of that holds any one unit but not all.
         if dist.get_rank() == 2:
             resource.setrlimit(resource.RLIMIT_RSS, (12 * 2000, resource.RLIM_INFINITY))
         assert shoal.statistics(Twins(Block(), shoal.fully_shard, mesh=cpu_mesh()).train().model).shared_units == 1
         return shoal.statistics(Twins(Net(), shared_weights=wish).train().model).shared_units
 
-    assert run(body, "mirrored", 3) == [shared_units] * 3
+    assert run(body, "mirrored", 3) == [0] * 3
 
 
 def test_a_unit_that_is_cut_by_columns_is_gathered_beside_the_others():
