@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from shoal import _C
+from shoal._callbacks import watch_futures
 
 
 class Description(TypedDict):
@@ -130,6 +131,7 @@ def _own_part(split_ranks: Sequence[Sequence[int]] | None, rank: int, size: int)
 
 
 def _create(request: Any, options: object) -> _C.Backend:
+    watch_futures()
     members = list(request.global_ranks_in_group)
     parent = None
     if isinstance(options, _Split):

@@ -6,6 +6,7 @@
 namespace shoal::python {
 
 void bind_backend(pybind11::module_& module);
+void bind_callbacks(pybind11::module_& module);
 void bind_record_streams(pybind11::module_& module);
 void bind_fsdp(pybind11::module_& module);
 void bind_spread_tensors(pybind11::module_& module);

@@ -199,6 +199,7 @@ float Work::getDuration() const {
 }
 
 void Work::hand_out_future() {
+  CallbackNames::current().note_future({tracker_, message_ > 0, message_ > 0 ? message_ : sequence_});
   if (value_future_ || status_future_) return;
   place_.push_back(next_moment());
   if (request_) request_->start_clock();
@@ -207,8 +208,8 @@ void Work::hand_out_future() {
 // Futures are made on request, so that a call that nobody asks pays nothing for them.
 c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
   const std::lock_guard lock(mutex_);
-  if (value_future_) return value_future_;
   hand_out_future();
+  if (value_future_) return value_future_;
   std::vector<c10::Device> devices;
   if (buffers_.device_copies()) devices.push_back(buffers_.device_copies()->device());
   value_future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::move(devices));
@@ -219,8 +220,8 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
 
 c10::intrusive_ptr<c10::ivalue::Future> Work::getFutureResult() {
   const std::lock_guard lock(mutex_);
-  if (status_future_) return status_future_;
   hand_out_future();
+  if (status_future_) return status_future_;
   status_future_ = c10::make_intrusive<c10::ivalue::Future>(c10::AnyEnumType::get());
   status_is_owed_ = !completed_;
   if (completed_) mark_status(status_future_);

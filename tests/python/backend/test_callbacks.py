@@ -1,6 +1,8 @@
 """Callbacks that wait, and that issue collectives of their own."""
 
+import queue
 import random
+import threading
 import time
 
 import pytest
@@ -66,6 +68,55 @@ def test_a_call_that_overtakes_a_callbacks_on_one_rank_is_a_mismatch():
             torch.futures.wait_all([reduced(100), follower])
 
     run(body, 2)
+
+
+@pytest.mark.parametrize("attach", ["then", "add_done_callback"])
+@pytest.mark.parametrize("rival", ["the caller", "a later callback", "a callback of another group"])
+def test_neither_side_of_a_lost_race_gets_a_value(attach, rival):
+    """Rank 1 runs the first callback at once. On rank 0 it runs on another thread, and its rival goes first."""
+
+    def body(rank):
+        groups = [dist.new_group(), dist.new_group()]
+        outcomes, rival_has_called = queue.SimpleQueue(), threading.Event()
+
+        def contend(value, is_rival):
+            if rank == 0 and not is_rival:
+                assert rival_has_called.wait(30)
+            tensor = torch.tensor([value])
+            work = dist.all_reduce(tensor, async_op=True)
+            rival_has_called.set()
+            try:
+                work.wait()
+                outcomes.put((tensor.item(), "no error"))
+            except RuntimeError as error:
+                outcomes.put((tensor.item(), str(error)))
+
+        time.sleep(0.5 * rank)
+        first = dist.all_reduce(torch.ones(1), group=groups[0], async_op=True)
+        second = dist.all_reduce(torch.ones(1), group=groups[rival == "a callback of another group"], async_op=True)
+        if rank == 1:
+            first.wait()
+        getattr(first.get_future(), attach)(lambda _: contend(10, False))
+        if rival == "the caller":
+            contend(100, True)
+        else:
+            getattr(second.get_future(), attach)(lambda _: contend(100, True))
+        results = sorted(outcomes.get(timeout=30) for _ in range(2))
+        assert [value for value, _ in results] == [10, 100]
+        assert all(error.startswith("mismatch in call 1") for _, error in results), results
+
+    run(body, 2)
+
+
+def test_callbacks_of_different_groups_meet_in_a_third():
+    def body(rank):
+        inside = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])][rank // 2]
+        across = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])][rank % 2]
+        time.sleep(0.1 * rank)
+        total = reduced(rank, inside).then(lambda part: reduced(part.value()[0].item(), across).wait())
+        assert total.wait()[0].item() == 6
+
+    run(body, 4)
 
 
 def test_callbacks_that_keep_their_order_pair_up_wherever_they_run():
