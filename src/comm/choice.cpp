@@ -66,4 +66,8 @@ std::size_t window_bytes(int hosts, bool even, std::size_t chunk_bytes) {
   return std::clamp(hosts / 8, even || hosts == 2 ? 4 : 2, 32) * chunk_bytes;
 }
 
+// A tick sends the messages of both phases, and with many peers so long a queue delays their acknowledgements. Above 16
+// hosts, halves would make the messages too short.
+std::size_t all_reduce_window_parts(int hosts) { return hosts > 4 && hosts <= 16 ? 2 : 1; }
+
 }  // namespace shoal::comm

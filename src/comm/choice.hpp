@@ -32,5 +32,7 @@ std::size_t chain_segment_bytes(std::size_t lane_bytes, int hosts, std::size_t c
 
 /// Between hosts, how many bytes of partial results one lane takes through a stage of the pipeline at a time.
 std::size_t window_bytes(int hosts, bool even, std::size_t chunk_bytes);
+/// Into how many an all-reduce cuts each such window.
+std::size_t all_reduce_window_parts(int hosts);
 
 }  // namespace shoal::comm

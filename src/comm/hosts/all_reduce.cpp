@@ -35,7 +35,8 @@ void all_reduce(Cluster& cluster, Watch& watch, Extent input, Extent output, con
 
   const int members = watch.health().members().size();
   const Routes& routes = cluster.routes_for(input.bytes, true);
-  const std::size_t windows = cluster.windows_for(formulas.widen(input.bytes), true);
+  const std::size_t windows =
+      cluster.windows_for(formulas.widen(input.bytes) * all_reduce_window_parts(topology.hosts()), true);
   const std::size_t piece = round_up((input.bytes + windows - 1) / windows, 64);
   LaneReducer reducer(cluster, watch, routes, formulas, leaf, false);
   LaneGatherer gatherer(cluster, watch, routes, LaneGatherer::Start::Speakers);

@@ -12,6 +12,7 @@
 #include <cstring>
 #include <memory>
 #include <stdexcept>
+#include <string_view>
 
 namespace shoal::comm {
 namespace {
@@ -67,8 +68,22 @@ Address bound_address(const Descriptor& socket) {
   return address_of(name.get());
 }
 
+// A call lasts as long as its slowest connection. BBR paces each at its past rate, which bursts leave too low, and all
+// but stops it for 200 ms every 10 s. An unprivileged process may be allowed only Reno in its place.
+void avoid_bbr(const Descriptor& socket) {
+  std::array<char, 17> name{};
+  socklen_t length = name.size() - 1;
+  getsockopt(socket.get(), IPPROTO_TCP, TCP_CONGESTION, name.data(), &length);
+  if (!std::string_view(name.data()).starts_with("bbr")) return;
+  for (const std::string_view other : {"cubic", "reno"}) {
+    if (setsockopt(socket.get(), IPPROTO_TCP, TCP_CONGESTION, other.data(), other.size()) == 0) return;
+  }
+}
+
 Descriptor open_socket(int family, int type = SOCK_STREAM) {
-  return Descriptor::from([&] { return socket(family, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+  Descriptor made = Descriptor::from([&] { return socket(family, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+  if (made && family != AF_UNIX && type == SOCK_STREAM) avoid_bbr(made);
+  return made;
 }
 
 /// Returns false for a local peer that belongs to another user.

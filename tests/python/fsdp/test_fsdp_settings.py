@@ -179,7 +179,7 @@ def test_shared_weights_need_no_all_gather():
         assert shoal.statistics(Twins(Net()).train().model).all_gathers == 0
         assert shoal.statistics(Twins(Net(), shared_weights=False).train().model).all_gathers > 0
 
-    run(body)
+    run(body, hosts=[0, 0])
 
 
 def test_the_profiler_shows_each_unit():
