@@ -8,10 +8,11 @@ PRESET ?= release
 # Runs what follows with the Python that the set-up chose, and with the package and programs of build/dev.
 WITH_DEV := . build/env.sh && export PYTHONPATH="$(CURDIR)/build/dev/python" PATH="$(CURDIR)/build/dev/bin:$$PATH" &&
 CTEST := . build/env.sh && ctest --output-on-failure --no-tests=error --test-dir
+ACROSS_HOSTS := FSDP_TEST_HOSTS=1 "$$PYTHON" -m pytest tests/python/backend tests/python/fsdp
 
 .PHONY: help demo build stress lint format bench sources clean
 .PHONY: test test-streams test-gpu test-sanitizers test-install test-launchers test-families test-published test-programs
-.PHONY: test-hosts test-layouts test-engine-asan
+.PHONY: test-hosts test-transports test-layouts test-engine-asan
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -42,6 +43,11 @@ test-programs: build ## Run 20,000 random programs of user actions against one p
 
 test-hosts: build ## Run the engine's Python tests across unequal hosts, with ranks delayed at random
 	@$(WITH_DEV) FSDP_TEST_HOSTS=1 "$$PYTHON" -m pytest tests/python/fsdp
+
+test-transports: build ## Run comm's, the backend's and the engine's tests whole, with a key and over libfabric
+	@$(CTEST) build/dev -C whole -R _whole
+	@$(WITH_DEV) SHOAL_KEY_FILE="$(CURDIR)/build/dev/tests/comm/test.key" $(ACROSS_HOSTS)
+	@$(WITH_DEV) LD_LIBRARY_PATH="$(CURDIR)/build/dev/strict" SYSFS_PATH="$(CURDIR)/build/dev/strict" FI_PROVIDER=tcp $(ACROSS_HOSTS)
 
 test-sanitizers: ## Run the tests of comm under ThreadSanitizer and AddressSanitizer
 	@scripts/setup.sh test

@@ -54,7 +54,7 @@ def _checked_call(op: str, size: int) -> Callable[[], object]:
     return call
 
 
-def _seconds(ops: list[str], size: int) -> dict[str, float]:
+def time_calls(ops: list[str], size: int) -> dict[str, float]:
     medians = {}
     for op in ops:
         call, samples = _checked_call(op, size), []
@@ -84,7 +84,7 @@ def main() -> None:
         layout = [int(count) for count in name.split("+")] if "+" in name else [1] * int(name)
         places = [host for host, count in enumerate(layout) for _ in range(count)]
         with network(len(layout), megabits=options.megabits) as hosts:
-            launch = partial(run_ranks, partial(_seconds, ops, size), len(places), options.backend)
+            launch = partial(run_ranks, partial(time_calls, ops, size), len(places), options.backend)
             runs = [launch(network=hosts, places=places) for _ in range(options.launches)]
         cells = [statistics.median(run[op] for run in runs) / least_traffic(op, layout) / whole_seconds for op in ops]
         print(f"| {name} | {' | '.join(f'{cell:.2f}' for cell in cells)} |", flush=True)

@@ -17,7 +17,7 @@ CHUNK = 256 << 10
 LAUNCHES = 5
 OPS = ("all_reduce", "all_gather", "reduce_scatter")
 # A rank's entry in the table that rank 0 sends to everyone at start-up, with a host name of 12 characters.
-CARD_BYTES = 39
+CARD_BYTES = 56
 
 
 def wide_levels(hosts: int) -> list[int]:
@@ -52,7 +52,8 @@ class Link:
         if size <= CHUNK and hops * size <= phases * (rounds * CHUNK // 8 + share):
             return hops * (self.hop_us + size * self.us_per_byte)
         # The pipeline hides a hop's latency, but not its cost to the processor, so every message is counted as one.
-        windows = math.ceil(size / (min(max(hosts // 8, 4), 32) * CHUNK * ranks_per_host))
+        chunks = 2 if op == "all_reduce" and 4 < hosts <= 16 else min(max(hosts // 8, 4), 32)
+        windows = math.ceil(size / (chunks * CHUNK * ranks_per_host))
         messages = phases * windows * sum(branches - 1 for branches in levels_of(hosts))
         return (hops + messages) * self.hop_us + phases * share * self.us_per_byte
 

@@ -33,10 +33,13 @@ install_system_packages() {
   has_header CLI/CLI.hpp || optional+=(libcli11-dev)
   has_header nlohmann/json.hpp || optional+=(nlohmann-json3-dev)
   has_header xxhash.h || optional+=(libxxhash-dev)
+  has_header rdma/fi_tagged.h || optional+=(libfabric-dev)
   if [ "$goal" != build ]; then
     has_header gtest/gtest.h || optional+=(libgtest-dev)
     has_header gmock/gmock.h || optional+=(libgmock-dev)
     has_program ip || optional+=(iproute2)
+    has_program nft || optional+=(nftables)
+    has_program openssl || optional+=(openssl)
   fi
   if [ "$goal" = launchers ]; then
     has_program slurmctld || required+=(slurmctld slurmd slurm-client)
@@ -54,7 +57,7 @@ install_system_packages() {
     apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq -y "${missing[@]}" >/dev/null && return 0
   fi
   [ ${#required[@]} = 0 ] || fail "missing ${required[*]}. On Debian or Ubuntu: sudo apt-get install ${missing[*]}"
-  echo "setup: going on without ${optional[*]} (Debian's names). CMake downloads the libraries among them."
+  echo "setup: going on without ${optional[*]} (Debian's names). CMake downloads the libraries that it needs."
 }
 
 missing_python_packages() {

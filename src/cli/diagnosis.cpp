@@ -38,9 +38,10 @@ void check_machine(const JobFacts& job, const std::set<int>& ranks, Findings& fi
   }
   const RankFacts& first = job.ranks[static_cast<std::size_t>(*ranks.begin())];
   const std::string who = first.member.machine + " (" + ranks_text(ranks) + ")";
-  if (ranks.size() > 1 && (hosts.size() > 1 || first.forced_tcp)) {
-    findings.push_back("On " + who + ", ranks use TCP where shared memory would be several times faster. " +
-                       (first.forced_tcp   ? "Unset SHOAL_TRANSPORT."
+  const bool forced = first.transport == "tcp" || first.transport == "libfabric";
+  if (ranks.size() > 1 && (hosts.size() > 1 || forced)) {
+    findings.push_back("On " + who + ", ranks use the network where shared memory would be several times faster. " +
+                       (forced             ? "Unset SHOAL_TRANSPORT."
                         : first.named_host ? "Unset SHOAL_HOST."
                                            : "Run them as one user in one container."));
   }

@@ -13,9 +13,10 @@ struct RankFacts {
   std::string kernel;  ///< The same for all ranks that one running kernel serves, in whatever container.
   std::string instruction_set;
   std::string torch_version;
+  std::string links;
   std::set<int> cpus;
-  int threads = 0;  ///< OMP_NUM_THREADS, or 0 if it is not set.
-  bool forced_tcp = false;
+  int threads = 0;          ///< OMP_NUM_THREADS, or 0 if it is not set.
+  std::string transport;    ///< SHOAL_TRANSPORT.
   bool named_host = false;  ///< SHOAL_HOST is set.
   bool huge_pages = true;
 };

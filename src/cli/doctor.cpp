@@ -24,9 +24,10 @@ struct SelfReport {
   Word kernel;
   Word instruction_set;
   Word torch_version;
+  Word links;
   cpu_set_t cpus;
   int threads;
-  bool forced_tcp;
+  Word transport;
   bool named_host;
   bool huge_pages;
 };
@@ -62,8 +63,9 @@ std::vector<RankFacts> examine_ranks(comm::Communicator& world) {
       .kernel = to_word(boot.empty() ? description.members[static_cast<std::size_t>(world.rank())].machine : boot),
       .instruction_set = to_word(description.instruction_set),
       .torch_version = to_word(TORCH_VERSION),
+      .links = to_word(join(description.links, ",")),
       .threads = static_cast<int>(std::strtol(variable("OMP_NUM_THREADS").c_str(), nullptr, 10)),
-      .forced_tcp = variable("SHOAL_TRANSPORT") == "tcp",
+      .transport = to_word(variable("SHOAL_TRANSPORT")),
       .named_host = !variable("SHOAL_HOST").empty(),
       .huge_pages = first_line("/sys/kernel/mm/transparent_hugepage/enabled").find("[never]") == std::string::npos};
   sched_getaffinity(0, sizeof self.cpus, &self.cpus);
@@ -75,8 +77,8 @@ std::vector<RankFacts> examine_ranks(comm::Communicator& world) {
       if (CPU_ISSET(cpu, &report.cpus)) cpus.insert(cpu);
     }
     ranks.push_back({description.members[ranks.size()], report.kernel.data(), report.instruction_set.data(),
-                     report.torch_version.data(), cpus, report.threads, report.forced_tcp, report.named_host,
-                     report.huge_pages});
+                     report.torch_version.data(), report.links.data(), cpus, report.threads, report.transport.data(),
+                     report.named_host, report.huge_pages});
   }
   return ranks;
 }
@@ -116,18 +118,28 @@ std::vector<LinkFacts> examine_links(comm::Communicator& world, const std::vecto
   return links;
 }
 
+void print_network(const comm::Description& group) {
+  if (!group.provider.empty()) std::printf("libfabric's provider is %s.\n", group.provider.c_str());
+  if (group.transports.empty() || group.transports.back() == "shm") return;
+  std::printf("Traffic between hosts is %s.\n",
+              group.encryption.empty() ? "not encrypted" : ("encrypted with " + group.encryption).c_str());
+}
+
 void print_ranks(const std::vector<RankFacts>& ranks) {
   int machine_width = 7;
   int address_width = 7;
+  int links_width = 5;
   for (const RankFacts& rank : ranks) {
     machine_width = std::max(machine_width, static_cast<int>(rank.member.machine.size()));
     address_width = std::max(address_width, static_cast<int>(rank.member.address.size()));
+    links_width = std::max(links_width, static_cast<int>(rank.links.size()));
   }
-  std::printf("\nrank  host  %-*s  %-*s  instructions  threads  cores\n", machine_width, "machine", address_width,
-              "address");
+  std::printf("\nrank  host  %-*s  %-*s  %-*s  instructions  threads  cores\n", machine_width, "machine", address_width,
+              "address", links_width, "links");
   for (const RankFacts& rank : ranks) {
-    std::printf("%4d  %4d  %-*s  %-*s  %-12s  %7s  %zu (%s)\n", rank.member.name, rank.member.host, machine_width,
-                rank.member.machine.c_str(), address_width, rank.member.address.c_str(), rank.instruction_set.c_str(),
+    std::printf("%4d  %4d  %-*s  %-*s  %-*s  %-12s  %7s  %zu (%s)\n", rank.member.name, rank.member.host, machine_width,
+                rank.member.machine.c_str(), address_width, rank.member.address.c_str(), links_width,
+                rank.links.c_str(), rank.instruction_set.c_str(),
                 rank.threads > 0 ? std::to_string(rank.threads).c_str() : "unset", rank.cpus.size(),
                 ranges(rank.cpus).c_str());
   }
@@ -156,6 +168,7 @@ void doctor(const DoctorOptions& options) {
   JobFacts job{.ranks = examine_ranks(*world)};
   if (prints) {
     std::printf("%s.\n", summary(description).c_str());
+    print_network(description);
     print_ranks(job.ranks);
     std::fflush(stdout);
   }
@@ -167,7 +180,7 @@ void doctor(const DoctorOptions& options) {
     std::printf("\n%-28s  transport  latency (us)  bandwidth (GB/s)\n", "all-reduce");
     print_link("over the whole job", join(description.transports, "+"), whole);
     for (const LinkFacts& link : job.links) {
-      print_link(name_of(link), link.from_host == link.to_host ? "shm" : "tcp", link);
+      print_link(name_of(link), link.from_host == link.to_host ? "shm" : description.transports.back(), link);
     }
   }
   const std::vector<std::string> findings = diagnose(job);

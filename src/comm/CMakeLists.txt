@@ -1,6 +1,14 @@
 shoal_add_layer(comm)
 find_package(Threads REQUIRED)
-target_link_libraries(shoal_comm PRIVATE Threads::Threads)
+target_link_libraries(shoal_comm PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+# OpenSSL and libfabric are loaded at run time. Only libfabric's headers are needed, and without them it is refused.
+find_path(SHOAL_LIBFABRIC_INCLUDE_DIR rdma/fi_tagged.h PATHS /opt/amazon/efa/include DOC "The folder that holds rdma/")
+if(SHOAL_LIBFABRIC_INCLUDE_DIR)
+  target_include_directories(shoal_comm SYSTEM PRIVATE "${SHOAL_LIBFABRIC_INCLUDE_DIR}")
+  set_source_files_properties(transport/libfabric/no_device.cpp PROPERTIES HEADER_FILE_ONLY ON)
+else()
+  set_source_files_properties(transport/libfabric/device.cpp PROPERTIES HEADER_FILE_ONLY ON)
+endif()
 # Contraction into fused multiply-adds would let hosts with different processors disagree in the last bit.
 target_compile_options(shoal_comm PRIVATE -ffp-contract=off)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

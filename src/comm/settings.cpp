@@ -1,5 +1,6 @@
 #include "comm/settings.hpp"
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <numeric>
@@ -16,8 +17,40 @@ std::string from_environment(const char* name) {
 Transport transport_from_environment() {
   const std::string value = from_environment("SHOAL_TRANSPORT");
   if (value == "tcp") return Transport::Tcp;
+  if (value == "libfabric") return Transport::Libfabric;
   if (value.empty() || value == "auto") return Transport::Auto;
-  throw std::invalid_argument("SHOAL_TRANSPORT is '" + value + "'; it must be 'auto' or 'tcp'");
+  throw std::invalid_argument("SHOAL_TRANSPORT is '" + value + "'; it must be 'auto', 'tcp' or 'libfabric'");
+}
+
+std::vector<std::string> interfaces_in(const std::string& list) {
+  std::vector<std::string> names;
+  for (std::size_t begin = 0; !list.empty() && begin <= list.size();) {
+    const std::size_t end = std::min(list.find(',', begin), list.size());
+    std::string& name = names.emplace_back(list, begin, end - begin);
+    name.erase(name.find_last_not_of(' ') + 1).erase(0, name.find_first_not_of(' '));
+    if (name.empty() || names.size() > kMostLinks) {
+      throw std::invalid_argument("the interfaces (SHOAL_SOCKET_IFNAME) are '" + list + "'; give up to " +
+                                  std::to_string(kMostLinks) + " names, with commas between them");
+    }
+    begin = end + 1;
+  }
+  return names;
+}
+
+std::optional<int> checked_streams(std::optional<int> option) {
+  const std::string value = option ? std::to_string(*option) : from_environment("SHOAL_SOCKET_STREAMS");
+  if (value.empty()) return std::nullopt;
+  char* end = nullptr;
+  const long streams = std::strtol(value.c_str(), &end, 10);
+  if (*end == '\0' && streams >= 1 && streams <= long{kMostStreams}) return static_cast<int>(streams);
+  throw std::invalid_argument("the number of streams (SHOAL_SOCKET_STREAMS) is '" + value + "'; it must be from 1 to " +
+                              std::to_string(kMostStreams));
+}
+
+std::optional<Key> key_for(const Options& options, const Settings* parent) {
+  if (parent && !options.key_file) return parent->key;
+  const std::string path = options.key_file.value_or(from_environment("SHOAL_KEY_FILE"));
+  return path.empty() ? std::nullopt : std::optional(read_key(path));
 }
 
 Milliseconds peer_timeout_from_environment(Milliseconds fallback) {
@@ -44,11 +77,13 @@ const Kernels* kernels_named(const std::string& name) {
 
 }  // namespace
 
-Settings::Settings(int rank, int size, const Options& options)
+Settings::Settings(int rank, int size, const Options& options, const Settings* parent)
     : rank(rank),
       size(size),
       transport(options.transport ? *options.transport : transport_from_environment()),
-      interface(options.interface.value_or(from_environment("SHOAL_SOCKET_IFNAME"))),
+      interfaces(interfaces_in(options.interface.value_or(from_environment("SHOAL_SOCKET_IFNAME")))),
+      streams(checked_streams(options.streams)),
+      key(key_for(options, parent)),
       store_host(options.store_host),
       host(options.host.value_or(from_environment("SHOAL_HOST"))),
       kernels(kernels_named(options.instruction_set.value_or(from_environment("SHOAL_ISA")))),
@@ -56,10 +91,11 @@ Settings::Settings(int rank, int size, const Options& options)
       names(options.names),
       interrupted(options.interrupted),
       warn(options.warn) {
-  if (transport == Transport::Libfabric) throw std::invalid_argument("this build of Shoal has no libfabric transport");
-  if (!options.key_file.value_or(from_environment("SHOAL_KEY_FILE")).empty())
-    throw std::invalid_argument("a key file (SHOAL_KEY_FILE) is set, but this build of Shoal cannot encrypt");
-  if (options.streams.value_or(1) != 1) throw std::invalid_argument("this build of Shoal has one stream to each peer");
+  if (transport == Transport::Libfabric && (interfaces.size() > 1 || streams > 1)) {
+    throw std::invalid_argument(
+        "libfabric gives each rank one link and one stream, so name one interface in SHOAL_SOCKET_IFNAME and leave "
+        "SHOAL_SOCKET_STREAMS unset, or use SHOAL_TRANSPORT=tcp");
+  }
   if (rank < 0 || rank >= size) {
     throw std::invalid_argument("rank " + std::to_string(rank) + " is not in a group of " + std::to_string(size));
   }

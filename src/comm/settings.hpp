@@ -1,24 +1,32 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "comm/kernels/kernels.hpp"
 #include "comm/os/clock.hpp"
+#include "comm/transport/tls/key.hpp"
 #include "shoal/comm/options.hpp"
 
 namespace shoal::comm {
 
+inline constexpr std::size_t kMostLinks = 16;
+inline constexpr std::size_t kMostStreams = 16;
+inline constexpr int kDefaultStreams = 4;
+
 /// Options with the environment applied, the defaults filled in and every value checked.
 struct Settings {
-  /// Throws std::invalid_argument.
-  Settings(int rank, int size, const Options& options);
+  /// Throws std::invalid_argument. A subgroup passes its parent's, whose key it has unless it names one.
+  Settings(int rank, int size, const Options& options, const Settings* parent = nullptr);
 
   int rank;
   int size;
   Transport transport = Transport::Auto;
-  std::string interface;
+  std::vector<std::string> interfaces;
+  std::optional<int> streams;
+  std::optional<Key> key;
   std::string store_host;
   Milliseconds peer_timeout = std::chrono::seconds(30);
   std::string host;

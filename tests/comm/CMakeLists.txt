@@ -1,3 +1,37 @@
 shoal_add_test(comm_tests shoal::comm)
 target_compile_options(comm_tests PRIVATE -O1 -ffp-contract=off)
 set_target_properties(comm_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 5)
+
+# The same tests run on every transport, which the environment chooses: in short form by default, and whole with
+# `ctest -C whole`, less those that are `unfit` for it.
+string(JOIN : brief TransportChoice.* *Conformance.*/aabb *DefaultChunk* *Faults.AMismatch*/aabc *Faults.Abort*/aabc
+       *ADeathIsNamedEverywhere*/aaabccdd *Messages.OneGivenUp*/ab *Messages.SmallSends*/ab *Messages.ArriveWhole*/ab)
+function(shoal_test_transport name unfit)
+  add_test(NAME comm_${name} COMMAND comm_tests --gtest_filter=${brief})
+  add_test(NAME comm_${name}_whole COMMAND comm_tests --gtest_filter=-${unfit} CONFIGURATIONS whole)
+  set_tests_properties(comm_${name} comm_${name}_whole PROPERTIES TIMEOUT 900 ENVIRONMENT "${ARGN}")
+endfunction()
+
+set(key "${CMAKE_CURRENT_BINARY_DIR}/test.key")
+file(GENERATE OUTPUT "${key}" CONTENT "This key is public, and only for tests.\n" FILE_PERMISSIONS OWNER_READ OWNER_WRITE)
+shoal_test_transport(key "Strangers.AreDropped*" "SHOAL_KEY_FILE=${key}")
+shoal_test_transport(streams "*OverIpv6" SHOAL_SOCKET_IFNAME=lo,lo,lo SHOAL_SOCKET_STREAMS=2)
+
+find_library(SHOAL_LIBFABRIC fabric PATHS /opt/amazon/efa/lib /opt/amazon/efa/lib64)
+if(SHOAL_LIBFABRIC AND SHOAL_LIBFABRIC_INCLUDE_DIR)
+  # Forced, it makes each rank a host of its own. Its tcp provider takes about 100 MB for each.
+  set(too_many "*SeveralWideLevels:*SixtyFourRanks")
+  shoal_test_transport(libfabric "${too_many}:*/aa*:Strangers.*:SharedMemory.*:*CannotShareMemory*:*StoppedAnchor*"
+                       SHOAL_TRANSPORT=libfabric FI_PROVIDER=tcp)
+
+  # With this library and a device in its sysfs, the machine seems to have RDMA hardware.
+  set(strict "${PROJECT_BINARY_DIR}/strict")
+  add_library(strict_libfabric MODULE strict/strict_libfabric.cpp)
+  target_include_directories(strict_libfabric SYSTEM PRIVATE "${SHOAL_LIBFABRIC_INCLUDE_DIR}")
+  target_compile_definitions(strict_libfabric PRIVATE REAL_LIBFABRIC="${SHOAL_LIBFABRIC}")
+  target_compile_options(strict_libfabric PRIVATE -O0)
+  set_target_properties(strict_libfabric PROPERTIES OUTPUT_NAME fabric SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY "${strict}")
+  file(MAKE_DIRECTORY "${strict}/class/infiniband/strict0")
+  add_dependencies(comm_tests strict_libfabric)
+  shoal_test_transport(strict "${too_many}" "LD_LIBRARY_PATH=${strict}" "SYSFS_PATH=${strict}" FI_PROVIDER=tcp)
+endif()

@@ -45,10 +45,9 @@ class MemoryStore final : public Store {
 };
 
 /// A layout has one letter for each rank, and ranks with the same letter share a host. "aab" is 2 + 1.
+/// The transport, the links and the key are the environment's, which is how one suite runs on all.
 inline Options options_for(const std::string& layout, int rank, Options options = {}) {
   options.host = layout.substr(rank, 1);
-  options.transport = options.transport.value_or(Transport::Auto);
-  options.interface = options.interface.value_or("");
   options.group.timeout = std::min<std::chrono::milliseconds>(options.group.timeout, 60s);
   if (!options.warn) options.warn = [](const std::string&) {};
   return options;

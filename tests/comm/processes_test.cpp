@@ -175,7 +175,8 @@ TEST(OneProcess, ThatCannotShareMemoryUsesTcpAndWarnsOnce) {
     setrlimit(RLIMIT_FSIZE, &usual);
     EXPECT_EQ(sum, 6);
     EXPECT_EQ(warnings, rank == 1 ? 1 : 0);
-    EXPECT_EQ(group.describe().transports, (std::vector<std::string>{"shm", "tcp"}));
+    EXPECT_EQ(group.describe().transports,
+              (std::vector<std::string>{"shm", std::getenv("FI_PROVIDER") ? "libfabric" : "tcp"}));
   });
 }
 

@@ -40,6 +40,7 @@ void knock(const Invitation& invitation) {
       outsider.hello(0, Purpose::Control) + encode(Message{Verdict{1}, 1, Message::kEveryone, 1}),
       outsider.hello(0, Purpose::Data),
       insider.hello(1, Purpose::Data),
+      outsider.hello(0, Purpose::Stream, 0, 1),
       insider.hello(0, static_cast<Purpose>(9)),
       Roster{.rank = 7, .invitation = invitation}.hello(0, Purpose::Data),
   };
@@ -64,6 +65,21 @@ TEST(Strangers, AreDroppedDuringStartUpAndAfter) {
       EXPECT_FALSE(group.error());
     });
   }
+}
+
+TEST(Strangers, CannotReplayAnOpening) {
+  MemoryStore store;
+  on_threads(2, [&](int rank) {
+    Communicator group(store, rank, 2, options_for("ab", rank, {.key_file = ""}));
+    if (rank == 1) {
+      const Invitation invitation = invitation_in(store);
+      const std::string opening = Roster{.rank = 1, .invitation = invitation}.hello(0, Purpose::Stream, 0, 1);
+      const Descriptor first = dial_tcp(invitation.root);
+      EXPECT_FALSE(is_dropped(first, opening));
+      EXPECT_TRUE(is_dropped(dial_tcp(invitation.root), opening));
+    }
+    EXPECT_EQ(sum_of_ranks(group), 3);
+  });
 }
 
 TEST(Strangers, CannotOpenTheSharedMemory) {

@@ -2,12 +2,17 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstdlib>
 #include <string_view>
 #include <vector>
 
-#include "comm/net/mailroom.hpp"
+#include "comm/net/frame_reader.hpp"
 #include "comm/net/messages.hpp"
+#include "comm/transport/libfabric/switchboard.hpp"
+#include "comm/transport/tls/encryption.hpp"
+#include "fake_device.hpp"
+#include "pipes.hpp"
 
 /// Puts arbitrary bytes through every parser of what comes from a socket or the store. The fuzzer and the tests share
 /// it.
@@ -59,6 +64,66 @@ inline int parse_as_data(std::string_view bytes, std::size_t piece) {
       std::ranges::count_if(receives, [](const Transfer& t) { return t.state == Transfer::State::Done; }));
 }
 
+/// Takes the bytes of streams 0, 1 and 2. Returns the payload that a receive of 24 bytes with context 1 and tag 3 got.
+inline std::string parse_as_streams(std::array<Pipe, 3> streams) {
+  static CompletionQueue queue;
+  queue.ended.clear();
+  std::mt19937 random(1);
+  Pipe unused;
+  FrameReader reader;
+  reader.add_main(std::make_unique<PipeEnd>(streams[0], unused, random));
+  for (const std::uint32_t stream : {1, 2})
+    reader.add_stream(stream, std::make_unique<PipeEnd>(streams[stream], unused, random));
+  std::string payload(24, '.');
+  const Extent extent{reinterpret_cast<std::byte*>(payload.data()), payload.size()};
+  Transfer receive{.peer = 1, .envelope = {1, 3, 0, payload.size()}, .cursor = Cursor({&extent, 1})};
+  receive.join(queue);
+  Mailroom mailroom(kBaselineKernels);
+  mailroom.post(receive);
+  std::mutex mutex;
+  Lock lock(mutex);
+  for (int turn = 0; turn < 20; ++turn) reader.read(1, mailroom, lock);
+  return receive.state == Transfer::State::Done ? payload : "";
+}
+
+/// Returns what can be read from the lines that the packets open. Each is 2 bytes for its number, its flags and its
+/// sender, 1 for its length, and then its bytes. One of length 255 fills a buffer.
+inline std::string parse_as_packets(std::string_view bytes) {
+  auto owned = std::make_unique<FakeDevice>();
+  FakeDevice& device = *owned;
+  Switchboard board(std::move(owned), 0);
+  const std::uint32_t token = PacketAddress::from_bytes(board.address()).value_or(PacketAddress{}).token;
+  std::vector<Switchboard::Line*> lines = {board.dial(PacketAddress{1, 0, "there"}.to_bytes())};
+  std::string read;
+  for (int packets = 0; bytes.size() >= 3 && packets < 64; ++packets) {
+    const unsigned head = static_cast<unsigned char>(bytes[0]) | static_cast<unsigned char>(bytes[1]) << 8U;
+    const std::size_t length = static_cast<unsigned char>(bytes[2]);
+    const PacketTag tag{head, head >> 12U, head >> 13U, head >> 14U, token};
+    device.arriving.emplace_back(std::bit_cast<std::uint64_t>(tag),
+                                 length == 255 ? std::string(Device::kLongestMessage, 'L') : bytes.substr(3, length));
+    bytes.remove_prefix(std::min(bytes.size(), 3 + length % 255));
+    board.advance();
+    if (Switchboard::Line* line = board.accept()) lines.push_back(line);
+    for (Switchboard::Line* line : lines) {
+      for (; line->inbox.front(); board.pop(*line)) read += line->inbox.front()->unread.substr(0, 255);
+    }
+  }
+  return read;
+}
+
+/// Aborts if either side of a TLS connection yields a byte, which only a holder of the key could bring about.
+inline void parse_as_tls(std::string_view bytes, Side side) {
+  std::mt19937 random(2);
+  Pipe in{std::string(bytes)};
+  Pipe out;
+  const auto connection = encrypt(std::make_unique<PipeEnd>(in, out, random), {7}, side);
+  for (int turn = 0; turn < 8; ++turn) {
+    char byte = 0;
+    if (read_some(*connection, &byte, 1).value_or(0) != 0 || write_some(*connection, "x").value_or(0) != 0)
+      std::abort();
+  }
+}
+
 inline void parse_as_everything(std::string_view bytes) {
   if (bytes.empty()) return;
   const std::size_t piece = 1 + static_cast<unsigned char>(bytes.front());
@@ -66,6 +131,12 @@ inline void parse_as_everything(std::string_view bytes) {
   parse_as_control(bytes, piece);
   parse_as_data(bytes, piece);
   decode_invitation(bytes);
+  PacketAddress::from_bytes(bytes);
+  // These cost more, so each input goes through only one.
+  const auto third = [&](std::size_t index) { return Pipe{std::string(bytes.substr(index * (bytes.size() / 3)))}; };
+  if (piece % 8 < 3) parse_as_streams({third(0), third(1), third(2)});
+  if (piece % 8 == 3 || piece % 8 == 4) parse_as_packets(bytes);
+  if (piece % 8 == 5) parse_as_tls(bytes, piece % 16 < 8 ? Side::Accepting : Side::Dialling);
   Hello hello;
   bytes.copy(reinterpret_cast<char*>(&hello), sizeof hello);
   if (hello.is_valid({0x1234567890abcdef, 0x42}, 0, kWireRanks)) std::abort();

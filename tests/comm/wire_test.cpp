@@ -24,8 +24,8 @@ std::string good_control() {
 
 std::string good_data() {
   return frame({{1, 0, 0, 0}, 0, 0}) + frame({{1, 3, 0, 24}, 0, 10}) + frame({{1, 3, 0, 24}, 10, 14}) +
-         frame({{2, 0, 0, 9}, 0, 9}) + frame({{1, 4, 0, 32}, 0, 0, Kind::Offer, 7}) +
-         frame({{1, 4, 0, 32}, 0, 32, Kind::Charged, 7});
+         frame({{2, 0, 0, 9}, 0, 9}) + frame({{1, 4, 0, 32}, 0, 0, Kind::Offer, 0, 7}) +
+         frame({{1, 4, 0, 32}, 0, 32, Kind::Charged, 0, 7});
 }
 
 TEST(Wire, IsParsedAlikeHoweverItIsCut) {
@@ -33,6 +33,27 @@ TEST(Wire, IsParsedAlikeHoweverItIsCut) {
     EXPECT_EQ(parse_as_control(good_control(), piece), 4);
     EXPECT_EQ(parse_as_data(good_data(), piece), 3);
   }
+}
+
+TEST(Wire, FollowsAMessageFromStreamToStream) {
+  const auto part = [](std::uint64_t offset, std::uint16_t next) {
+    std::string bytes = frame({{1, 3, 0, 24}, offset, 6, Kind::Free, next});
+    return bytes.replace(sizeof(FrameHeader), 6, 6, static_cast<char>('a' + offset / 6));
+  };
+  EXPECT_EQ(parse_as_streams({{{part(0, 2) + part(18, 0)}, {part(12, 0)}, {part(6, 1)}}}), "aaaaaabbbbbbccccccdddddd");
+  EXPECT_EQ(parse_as_streams({{{part(0, 3) + part(6, 0) + part(12, 0) + part(18, 0)}}}), "");
+}
+
+TEST(Wire, OpensALineOnlyForAPacketWithItsSendersAddress) {
+  const auto packet = [](int number, const std::string& bytes) {
+    return std::string{static_cast<char>(number), static_cast<char>(2 << 6 | 1 << 5), static_cast<char>(bytes.size())} +
+           bytes;
+  };
+  const auto opened_by = [&](std::uint32_t rank) {
+    return packet(2, "second") + packet(0, PacketAddress{rank, 9, "there"}.to_bytes()) + packet(1, "first ");
+  };
+  EXPECT_EQ(parse_as_packets(opened_by(2)), "first second");
+  EXPECT_EQ(parse_as_packets(opened_by(3)), "");
 }
 
 TEST(Wire, RefusesWhatIsOversizedOrOutOfRange) {
@@ -44,9 +65,9 @@ TEST(Wire, RefusesWhatIsOversizedOrOutOfRange) {
   EXPECT_EQ(parse_as_data(frame({{1, 1, 0, 8}, 4, 4}), 9), -1);
   EXPECT_EQ(parse_as_data(frame({{1, 1, 0, 1ULL << 60}, 0, 1U << 30}), 9), -1);
   EXPECT_EQ(parse_as_data(frame({{1, 1, 0, kAllowance + 1}, 0, 8, Kind::Charged}), 9), -1);
-  const std::string offer = frame({{1, 1, 0, 8}, 0, 0, Kind::Offer, 3});
+  const std::string offer = frame({{1, 1, 0, 8}, 0, 0, Kind::Offer, 0, 3});
   EXPECT_EQ(parse_as_data(offer + offer, 9), -1);
-  EXPECT_EQ(parse_as_data(offer + frame({{1, 1, 0, 16}, 0, 16, Kind::Free, 3}), 9), -1);
+  EXPECT_EQ(parse_as_data(offer + frame({{1, 1, 0, 16}, 0, 16, Kind::Free, 0, 3}), 9), -1);
   // A vast message is only a claim, and costs nothing until its bytes come.
   EXPECT_EQ(parse_as_data(frame({{9, 1, 0, 1ULL << 60}, 0, 100}), 9), 0);
 }
@@ -58,7 +79,8 @@ TEST(Wire, NeverYieldsMoreThanWasSentWhenDamaged) {
     bytes[random() % bytes.size()] = static_cast<char>(random());
     EXPECT_LE(parse_as_control(bytes, 1 + random() % 99), 4);
     EXPECT_LE(parse_as_data(bytes, 1 + random() % 99), 3);
-    parse_as_everything(bytes);
+    bytes[0] = static_cast<char>(trial);
+    if (trial < 500) parse_as_everything(bytes);
   }
 }
 

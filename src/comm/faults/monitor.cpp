@@ -185,6 +185,15 @@ Fault Monitor::pronounce(const Verdict& verdict) {
   return standing;
 }
 
+void Monitor::fail_all(const Fault& fault) {
+  const std::lock_guard lock(mutex_);
+  // The first group may still be about to open.
+  uphold({kFirstContext, 1, fault});
+  for (const auto& [context, state] : contexts_) {
+    if (state.history) uphold({context, 1, fault});
+  }
+}
+
 void Monitor::remember(const Fault& fault) {
   last_fault_ = fault;
   last_fault_time_ = Clock::now();

@@ -39,6 +39,8 @@ class Monitor final : public ControlChannel::Listener {
 
   /// Spreads a verdict, unless the group already has one. Returns the one that stands.
   Fault pronounce(const Verdict& verdict);
+  /// Fails every group that this rank has open.
+  void fail_all(const Fault& fault);
   /// Reports a connection that ended. Unless the rank's farewell comes soon, it is declared dead.
   void suspect(int rank);
 

@@ -57,6 +57,12 @@ class Communicator::Impl : public std::enable_shared_from_this<Impl> {
     return *this;
   }
 
+  std::shared_ptr<std::byte> noted(std::shared_ptr<std::byte> block, std::size_t bytes) const {
+    if (const auto& libfabric = fabric->roster.endpoints.libfabric; libfabric && is_usable())
+      libfabric->note_memory(block, bytes);
+    return block;
+  }
+
   Milliseconds timeout_of(const CallOptions& options) const {
     return options.timeout ? checked_timeout(*options.timeout) : timeout.load();
   }
@@ -179,7 +185,9 @@ Request Communicator::receive(Block data, DataType type, int source, int tag, co
                                         options, std::move(completion));
 }
 
-std::shared_ptr<std::byte> Communicator::allocate(std::size_t bytes) { return impl_->fabric->arena->allocate(bytes); }
+std::shared_ptr<std::byte> Communicator::allocate(std::size_t bytes) {
+  return impl_->noted(impl_->fabric->arena->allocate(bytes), bytes);
+}
 
 std::shared_ptr<std::byte> Communicator::allocate_shared(std::size_t bytes, const CallOptions& options) {
   Impl& impl = impl_->checked();
@@ -188,7 +196,7 @@ std::shared_ptr<std::byte> Communicator::allocate_shared(std::size_t bytes, cons
   plan.signature.count = bytes;
   const std::shared_ptr<Mapping> region = impl.queue.run(plan, impl.timeout_of(options));
   impl.regions.add(plan.signature.number, region);
-  return {region, region->data()};
+  return impl.noted({region, region->data()}, bytes);
 }
 
 std::size_t Communicator::memory_share() const {
@@ -208,7 +216,7 @@ std::unique_ptr<Communicator> Communicator::split(const std::vector<int>& member
   if (!options.names.empty()) throw std::invalid_argument("a subgroup's ranks keep their names, so pass none");
   Members chosen = impl_->checked().subgroup(members, options.group.name);
   options.names = chosen.names;
-  Settings settings(chosen.me, chosen.size(), options);
+  Settings settings(chosen.me, chosen.size(), options, &impl_->fabric->settings);
   Impl stand_in(impl_->fabric, std::move(chosen), {}, true);
   auto fabric = form_subgroup(stand_in.health, impl_->fabric->all_monitors, store, std::move(settings), timeout);
   fabric->ranks_on_machine = impl_->fabric->ranks_on_machine;
@@ -258,7 +266,11 @@ Description Communicator::describe() const {
         {impl.members.names[member], topology.host_of(member), card.address.to_string(), card.machine});
   }
   if (topology.hosts() < size()) description.transports.emplace_back("shm");
-  if (topology.hosts() > 1) description.transports.emplace_back("tcp");
+  const Roster& roster = impl.fabric->roster;
+  if (topology.hosts() > 1) description.transports.emplace_back(roster.endpoints.libfabric ? "libfabric" : "tcp");
+  if (roster.endpoints.libfabric) description.provider = roster.cards[roster.rank].libfabric.provider;
+  description.links = roster.endpoints.links;
+  if (impl.fabric->settings.key) description.encryption = "TLS 1.3";
   return description;
 }
 

@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <cstdlib>
 #include <mutex>
+#include <system_error>
 #include <thread>
 #include <utility>
 #include <vector>
 
 #include "comm/net/wording.hpp"
+#include "comm/os/library.hpp"
 
 namespace shoal::comm {
 namespace {
@@ -37,10 +39,15 @@ void leave_at_exit(int status, void* /*unused*/) {
     if (!fabric || !fabric->birthplace.is_this_process()) continue;
     if (status == 0 || fabric->monitor.failed_recently()) fabric->monitor.leave();
   }
+  LibraryCall::forbid_all();
 }
 
 void register_for_exit(const std::shared_ptr<Fabric>& fabric) {
   [[maybe_unused]] static const int registered = on_exit(leave_at_exit, nullptr);
+  // Handlers run last to first, and a farewell needs OpenSSL, which has registered its own end by now.
+  if (fabric->settings.key) {
+    [[maybe_unused]] static const int again = on_exit(leave_at_exit, nullptr);
+  }
   const std::lock_guard lock(process_mutex());
   std::erase_if(open_fabrics(), [](const std::weak_ptr<Fabric>& weak) { return weak.expired(); });
   open_fabrics().push_back(fabric);
@@ -87,19 +94,34 @@ Fabric::Fabric(Settings chosen, Membership membership, std::shared_ptr<MonitorSe
       roster(std::move(membership.roster)),
       ranks_on_machine(std::ranges::count(roster.cards, roster.cards[roster.rank].machine, &Card::machine)),
       arena(std::make_shared<Arena>(has_local_peer(roster))),
-      messenger(roster, *settings.kernels),
+      messenger(roster, settings, [this](int peer, const Fault& fault) { report(peer, fault); }),
       attachments(roster),
       channel(roster, std::move(membership.doorman), silence_limit(settings.peer_timeout)),
       monitor(roster, channel),
       all_monitors(std::move(joined)) {
-  channel.start(monitor, [this](Arrival arrival) {
+  const auto on_arrival = [this](Arrival arrival) {
     const Hello& hello = arrival.hello;
-    if (hello.purpose == Purpose::Data || hello.purpose == Purpose::Replies)
-      messenger.adopt(hello.from, hello.purpose, std::move(arrival.socket));
+    if (hello.purpose == Purpose::Data || hello.purpose == Purpose::Stream || hello.purpose == Purpose::Replies)
+      messenger.adopt(hello, std::move(arrival.connection));
     if (hello.purpose == Purpose::Attachment)
       attachments.arrive({hello.from, hello.context, hello.key}, std::move(arrival.attachment));
-  });
+  };
+  const auto on_forgery = [this](int peer) {
+    report(peer, forgery(settings.names[roster.rank], settings.names[peer]));
+  };
+  const auto on_tick = [this] {
+    try {
+      messenger.tend();
+    } catch (const std::system_error&) {
+      // This process is short of something. The next thread that waits for a message finds that too, and says so.
+    }
+  };
+  channel.start(monitor, {on_arrival, on_forgery, on_tick});
   all_monitors->add(monitor);
+}
+
+void Fabric::report(int peer, const Fault& fault) {
+  if (!monitor.is_gone(peer)) monitor.fail_all(fault);
 }
 
 Fabric::~Fabric() {

@@ -14,9 +14,6 @@
 
 namespace shoal::comm {
 
-/// The context of the group that was made from the store.
-inline constexpr std::uint64_t kFirstContext = 1;
-
 /// The connections and memory that a group made from a store shares with all groups split from it.
 struct Fabric {
   /// Returns once the control channel is open. If the process exits normally first, the other ranks hear that it left.
@@ -27,6 +24,9 @@ struct Fabric {
   ~Fabric();
   Fabric(const Fabric&) = delete;
   Fabric& operator=(const Fabric&) = delete;
+
+  /// For trouble on the way to a peer, which no group can go on after.
+  void report(int peer, const Fault& fault);
 
   const Birthplace birthplace;
   const Settings settings;

@@ -12,10 +12,7 @@ void sum_between_hosts(Cluster& cluster, Watch& watch, const Extent& totals, con
   const ByteStream mine(&totals, 1);
   const ByteStream theirs(&incoming, 1);
   // Every hop is two-way, if need be with an empty message, so each rank's entry is seen by another at once.
-  const auto hop = [&](int member, ByteStream out, ByteStream in) {
-    cluster.exchanger.swap(watch, member, &out, &in);
-    watch.health().history().note_message_from(member);
-  };
+  const auto hop = [&](int member, ByteStream out, ByteStream in) { cluster.exchanger.swap(watch, member, &out, &in); };
 
   if (topology.is_guest(cluster.my_host)) {
     const int member = cluster.counterpart_on(cluster.my_host - 1);

@@ -11,6 +11,7 @@ namespace shoal::comm {
 void Exchanger::swap(Watch& watch, int member, const ByteStream* out, const ByteStream* in) {
   const Flight flight(*this);
   Batch& batch = batches_.front();
+  batch.witnesses_ = true;
   if (out) batch.send_to(member).add(*out);
   if (in) batch.receive_from(member).add(*in);
   start(watch, batch);
@@ -28,6 +29,13 @@ void Exchanger::clear(Batch& batch) {
   batch.addresses_.clear();
   batch.streams_.clear();
   batch.started_ = 0;
+  batch.witnesses_ = false;
+}
+
+void Exchanger::report(Watch& watch, const Batch& batch, Batch::Leg& leg) {
+  leg.reported = true;
+  if (leg.state == Transfer::State::Mismatched) watch.report_mismatch(leg.member);
+  if (batch.witnesses_ && !leg.is_send) watch.health().history().note_message_from(leg.member);
 }
 
 void Exchanger::drop_empty_legs(Batch& batch) {
@@ -57,8 +65,7 @@ void Exchanger::start(Watch& watch, Batch& batch) {
     leg.peer = members.ranks[member];
     leg.envelope = {members.context, kCollectiveTag, watch.digest(), batch.streams_.bytes(stream)};
     leg.cursor = Cursor(batch.streams_[stream]);
-    leg.reported = messenger_.post(leg, queue_);
-    if (leg.reported && leg.state == Transfer::State::Mismatched) watch.report_mismatch(leg.member);
+    if (messenger_.post(leg, queue_)) report(watch, batch, leg);
   }
 }
 
@@ -77,11 +84,7 @@ void Exchanger::finish(Watch& watch, Batch& batch) {
     }
     watch.health().throw_if_failed();
     const std::uint64_t before = std::exchange(events, messenger_.drive(queue_, ended_));
-    for (Transfer* transfer : ended_) {
-      auto& leg = static_cast<Batch::Leg&>(*transfer);
-      leg.reported = true;
-      if (leg.state == Transfer::State::Mismatched) watch.report_mismatch(leg.member);
-    }
+    for (Transfer* transfer : ended_) report(watch, batch, static_cast<Batch::Leg&>(*transfer));
     if (left.front().reported) continue;
     const bool moved = events != before || !ended_.empty();
     if (moved) {

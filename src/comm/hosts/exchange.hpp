@@ -42,6 +42,7 @@ class Batch {
   ByteStreams streams_;
   std::vector<Leg> legs_;
   std::size_t started_ = 0;
+  bool witnesses_ = false;
 };
 
 enum class Pacing : std::uint8_t {
@@ -58,6 +59,7 @@ class Exchanger {
   explicit Exchanger(Messenger& messenger) : messenger_(messenger) {}
 
   /// Sends and receives at the same time. Either stream may be null, for no message; an empty one is a message.
+  /// What arrives shows that the member has entered the call, even if what was sent to it never leaves.
   void swap(Watch& watch, int member, const ByteStream* out, const ByteStream* in);
 
   /// Takes each of `windows` through each of `stages` by calling `step(window, stage, batch)`. The legs that a step
@@ -98,6 +100,7 @@ class Exchanger {
   void answer_one_way_legs(Batch& batch);
   void start(Watch& watch, Batch& batch);
   void finish(Watch& watch, Batch& batch);
+  static void report(Watch& watch, const Batch& batch, Batch::Leg& leg);
   static void clear(Batch& batch);
 
   Messenger& messenger_;

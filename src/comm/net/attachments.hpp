@@ -28,7 +28,7 @@ class Attachments {
 
   /// Returns false if the peer is busy or gone. Then try again, until the group's failure says which it was.
   bool try_send(const Tag& tag, const Descriptor& file) const {
-    const Descriptor socket = roster_.dial(tag.peer);
+    const Descriptor socket = dial_local(roster_.local_name_of(tag.peer));
     const std::string hello = roster_.hello(tag.peer, Purpose::Attachment, tag.context, tag.key);
     return socket && send_some(socket, hello.data(), hello.size(), &file) == hello.size();
   }

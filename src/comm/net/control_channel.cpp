@@ -32,9 +32,9 @@ ControlChannel::ControlChannel(const Roster& roster, Doorman doorman, Millisecon
   for (const int peer : unmet_) links_.push_back({peer, ControlLink(roster.size())});
 }
 
-void ControlChannel::start(Listener& listener, std::function<void(Arrival)> on_arrival) {
+void ControlChannel::start(Listener& listener, Hooks hooks) {
   listener_ = &listener;
-  on_arrival_ = std::move(on_arrival);
+  hooks_ = std::move(hooks);
   for (Link& link : links_) {
     if (link.peer > roster_.rank) dial(link);
   }
@@ -51,7 +51,7 @@ void ControlChannel::stop() {
     const std::lock_guard lock(mutex_);
     for (Link& link : links_) {
       link.connection.flush();
-      if (link.live && link.connection.has_unsent()) unsent.push_back({link.connection.socket().get(), POLLOUT, 0});
+      if (link.live && link.connection.has_unsent()) unsent.push_back(link.connection.to_poll(false));
     }
     if (unsent.empty()) break;
     wait_for_any(unsent, kControlTick);
@@ -121,25 +121,25 @@ void ControlChannel::sleep() {
 void ControlChannel::accept_arrivals() {
   for (Arrival& arrival : doorman_.admit()) {
     if (arrival.hello.purpose != Purpose::Control) {
-      on_arrival_(std::move(arrival));
+      hooks_.on_arrival(std::move(arrival));
       continue;
     }
     const int peer = arrival.hello.from;
     const std::lock_guard lock(mutex_);
     if (leaving_) continue;
     auto link = std::ranges::find_if(
-        links_, [&](const Link& l) { return l.peer == peer && !l.connection.socket() && !l.ended; });
+        links_, [&](const Link& l) { return l.peer == peer && !l.connection.is_attached() && !l.ended; });
     if (link == links_.end()) link = links_.insert(link, {peer, ControlLink(roster_.size()), true});
-    link->connection.attach(std::move(arrival.socket), encode(Message{}));
+    link->connection.attach(std::move(arrival.connection), encode(Message{}));
   }
 }
 
 void ControlChannel::dial(Link& link) {
   try {
-    Descriptor socket = roster_.dial(link.peer);
-    link.ended = !socket && errno != EAGAIN;
-    if (socket)
-      link.connection.attach(std::move(socket), roster_.hello(link.peer, Purpose::Control) + encode(Message{}));
+    std::unique_ptr<Connection> connection = roster_.dial(link.peer);
+    link.ended = !connection && errno != EAGAIN;
+    if (connection)
+      link.connection.attach(std::move(connection), roster_.hello(link.peer, Purpose::Control) + encode(Message{}));
   } catch (const std::system_error&) {
     // This process is out of descriptors, which is no fault of the peer's. The next tick tries again.
   }
@@ -147,11 +147,13 @@ void ControlChannel::dial(Link& link) {
 
 void ControlChannel::serve(Link& link) {
   const bool was_live = link.live;
+  bool forged = false;
   std::vector<Message> messages;
   {
     const std::lock_guard lock(mutex_);
     link.connection.flush();
     link.ended = link.ended || !link.connection.receive(messages);
+    forged = link.connection.is_forged();
     link.live = link.live || !messages.empty();
     if (link.live || link.ended) std::erase(unmet_, link.peer);
   }
@@ -159,6 +161,8 @@ void ControlChannel::serve(Link& link) {
   for (const Message& message : messages) deliver(link, message);
   if (link.is_repair && link.live && !was_live) listener_->on_link_mended();
   if (!link.ended) return;
+  // Where a link never came up, the port may by now belong to another program.
+  if (forged && link.live) hooks_.on_forgery(link.peer);
   unlinkable_[link.peer] = true;
   const Ending refusal = link.is_repair ? Ending::RefusedRepair : Ending::Refused;
   listener_->on_link_ended(link.peer, link.live ? Ending::Broke : refusal);
@@ -198,7 +202,7 @@ void ControlChannel::tick() {
     const std::lock_guard lock(mutex_);
     for (Link& link : links_) {
       // The lower rank dials. If it has died instead, only dialling it will show that.
-      if (!link.connection.socket() && now - link.heard > 2 * kControlTick) dial(link);
+      if (!link.connection.is_attached() && now - link.heard > 2 * kControlTick) dial(link);
       if (!link.live || roster_.shares_host_with(link.peer)) continue;
       if (beat && !link.connection.has_unsent()) link.connection.send(encode(Message{}));
       const bool unheard = now - std::max(link.heard, running_since_) > silence_limit_;
@@ -208,6 +212,7 @@ void ControlChannel::tick() {
   }
   for (const int peer : silent) listener_->on_link_silent(peer);
   listener_->on_tick();
+  hooks_.on_tick();
 }
 
 // While each rank has a link to the next one that remains, the network is connected however many have gone.

@@ -45,7 +45,13 @@ class ControlChannel {
   ControlChannel(const Roster& roster, Doorman doorman, Milliseconds silence_limit);
   ~ControlChannel() { stop(); }
 
-  void start(Listener& listener, std::function<void(Arrival)> on_arrival);
+  /// What the channel's thread does for others. They too are called with no lock held.
+  struct Hooks {
+    std::function<void(Arrival)> on_arrival;
+    std::function<void(int peer)> on_forgery;
+    std::function<void()> on_tick;
+  };
+  void start(Listener& listener, Hooks hooks);
   /// Gives unsent messages a moment to leave, then ends the thread.
   void stop();
 
@@ -83,7 +89,7 @@ class ControlChannel {
   Doorman doorman_;
   Milliseconds silence_limit_;
   Listener* listener_ = nullptr;
-  std::function<void(Arrival)> on_arrival_;
+  Hooks hooks_;
   Bell bell_;
   std::atomic<bool> stopping_{false};
   std::thread thread_;

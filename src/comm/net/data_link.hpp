@@ -2,71 +2,55 @@
 
 #include <poll.h>
 
-#include <cstdint>
-#include <optional>
-#include <span>
-#include <string>
-#include <utility>
+#include <memory>
 #include <vector>
 
-#include "comm/net/mailroom.hpp"
+#include "comm/net/frame_reader.hpp"
+#include "comm/net/frame_writer.hpp"
 #include "comm/net/reply_link.hpp"
-#include "comm/net/send_queue.hpp"
-#include "comm/os/process.hpp"
 
 namespace shoal::comm {
 
-/// The bytes to and from one peer. It never blocks.
+/// All connections for messages to and from one peer. It dials on first need, and never blocks.
 ///
-/// If both ranks dial at once there are two sockets. Each rank then writes to the one it had first, and reads from
-/// whichever speaks.
+/// Its owner's lock guards it, but is released around each use of a connection. So the methods that take that lock, or
+/// touch a connection, must be called by one thread at a time.
 class DataLink {
  public:
-  /// `greeting` goes out first, and only on the first socket.
-  void add_socket(Descriptor socket, std::string greeting = {});
-  void add_reply_socket(Descriptor socket) { replies_.attach(std::move(socket)); }
-  void mark_refused() { write_failed_ = refused_ = true; }
+  DataLink(const Roster& roster, const Settings& settings, int peer)
+      : roster_(roster), peer_(peer), writer_(roster, settings, peer) {}
+
+  // These need only the lock.
   /// Makes it this rank's task to dial, unless the peer has.
-  void want_socket() { wanted_ = true; }
-  bool needs_socket() const { return wanted_ && sockets_.empty() && !refused_; }
-  int open_sockets() const;
+  void want_connection() { wanted_ = true; }
+  void queue(Transfer& send) { writer_.queue(send); }
+  void queue(const Reply& reply) { due_replies_.push_back(reply); }
+  /// Whether the connection has ended, in either direction.
+  bool is_broken() const { return writer_.has_failed() || reader_.has_ended(); }
 
-  void queue(Transfer& send) { sends_.add(send); }
-  /// Keeps a copy of the rest of a frame that is partly sent, so the peer finds the next frame where it should be.
-  void withdraw(Transfer& send);
-
-  /// Each makes a bounded number of system calls.
-  void write();
-  void read(int peer, Mailroom& mailroom);
+  /// Takes a connection that the peer made.
+  void adopt(const Hello& hello, std::unique_ptr<Connection> connection);
+  void withdraw(Transfer& send) { writer_.withdraw(send); }
+  /// Each does a bounded amount of work. The second returns whether all replies have gone.
+  void serve(Mailroom& mailroom, Lock& lock);
+  bool send_replies(Lock& lock);
 
   void append_to(std::vector<pollfd>& descriptors, bool reading) const;
-  /// Whether the connection has ended, in either direction.
-  bool is_broken() const;
-
-  /// Reads and drops what has arrived. Closing with unread bytes would reset the connection and lose unsent ones.
-  void drain();
+  pollfd replies_to_poll() const { return replies_.to_poll(); }
+  bool is_forged() const { return reader_.is_forged() || writer_.is_forged(); }
+  int connections() const { return reader_.connections() + writer_.streams().further_connections(); }
+  std::optional<int> find_silent_link(Milliseconds limit) { return writer_.streams().find_silent_link(limit); }
+  void drain() { reader_.drain(); }
 
  private:
-  void write_frames();
-  bool begin_frame();
-  bool read_socket(std::size_t index, int peer, Mailroom& mailroom);
-
-  std::vector<Descriptor> sockets_;
+  const Roster& roster_;
+  int peer_;
   bool wanted_ = false;
-  bool refused_ = false;
-  bool write_failed_ = false;
-  std::uint64_t bytes_read_ = 0;
-
-  SendQueue sends_;
-  ReplyReader replies_;
-  std::optional<SendQueue::Next> current_;
-  std::string prefix_;          // Goes out before any more payload: a greeting, a header, a withdrawn frame's rest.
-  std::size_t frame_left_ = 0;  // Payload of the current send whose header has been written or is in the prefix.
-  bool in_frame_ = false;
-
-  std::vector<std::byte> buffer_;
-  std::span<const std::byte> unparsed_;
-  int speaking_ = -1;
+  bool dialled_ = false;
+  FrameWriter writer_;
+  FrameReader reader_;
+  ReplyWriter replies_;
+  std::vector<Reply> due_replies_;
 };
 
 }  // namespace shoal::comm

@@ -10,14 +10,23 @@ namespace {
 constexpr std::size_t kMaxVisitors = 128;
 // A member's Hello can lag far behind its connection: it is sent when that rank next drives its transfers.
 constexpr auto kHelloTimeout = std::chrono::seconds(120);
+// How a TLS handshake begins.
+constexpr std::uint16_t kTlsOpening = 0x0316;
 
 }  // namespace
 
+void Doorman::watch(const Endpoints& endpoints) {
+  doors_.clear();
+  if (endpoints.local) doors_.push_back({.endpoint = endpoints.local, .is_local = true});
+  for (const std::shared_ptr<Endpoint>& tcp : endpoints.tcp) doors_.push_back({tcp});
+  if (endpoints.libfabric) doors_.push_back({.endpoint = endpoints.libfabric, .data_only = true});
+}
+
 void Doorman::append_to(std::vector<pollfd>& descriptors) const {
   if (Clock::now() >= resume_) {
-    for (const Descriptor& listener : listeners_) descriptors.push_back({listener.get(), POLLIN, 0});
+    for (const Door& door : doors_) descriptors.push_back(door.endpoint->to_poll());
   }
-  for (const Visitor& visitor : visitors_) descriptors.push_back({visitor.arrival.socket.get(), POLLIN, 0});
+  for (const Visitor& visitor : visitors_) descriptors.push_back(visitor.arrival.connection->to_poll(true, false));
 }
 
 std::vector<Arrival> Doorman::admit() {
@@ -26,10 +35,10 @@ std::vector<Arrival> Doorman::admit() {
   for (Visitor& visitor : visitors_) {
     if (listen_to(visitor, admitted)) undecided.push_back(std::move(visitor));
   }
-  for (const Descriptor& listener : listeners_) {
+  for (const Door& door : doors_) {
     for (std::size_t accepted = 0; accepted < kMaxVisitors; ++accepted) {
-      Visitor visitor{.arrival = {.socket = accept_from(listener)}};
-      if (!visitor.arrival.socket) {
+      Visitor visitor{door, {.connection = door.endpoint->accept()}};
+      if (!visitor.arrival.connection) {
         // The listener stays readable while descriptors are short, and polling it would spin.
         if (errno == EMFILE || errno == ENFILE) resume_ = Clock::now() + Milliseconds(100);
         break;
@@ -43,15 +52,29 @@ std::vector<Arrival> Doorman::admit() {
   return admitted;
 }
 
-bool Doorman::listen_to(Visitor& visitor, std::vector<Arrival>& admitted) const {
+bool Doorman::listen_to(Visitor& visitor, std::vector<Arrival>& admitted) {
   Arrival& arrival = visitor.arrival;
-  const auto received = receive_some(arrival.socket, reinterpret_cast<char*>(&arrival.hello) + visitor.received,
-                                     sizeof(Hello) - visitor.received, arrival.attachment);
+  Connection& connection = *arrival.connection;
+  char* rest = reinterpret_cast<char*>(&arrival.hello) + visitor.received;
+  const std::size_t missing = sizeof(Hello) - visitor.received;
+  const auto received = visitor.door.is_local ? receive_some(*connection.socket(), rest, missing, arrival.attachment)
+                        : connection.flush()  ? read_some(connection, rest, missing)
+                                              : std::nullopt;
+  if (connection.is_forged() || static_cast<std::uint16_t>(arrival.hello.magic) == kTlsOpening) refused_a_key_ = true;
   if (!received) return false;
   visitor.received += *received;
   if (visitor.received < sizeof(Hello)) return Clock::now() < visitor.deadline;
-  if (arrival.hello.is_valid(secret_, rank_, size_)) admitted.push_back(std::move(arrival));
+  if (may_enter(visitor)) admitted.push_back(std::move(arrival));
   return false;
+}
+
+bool Doorman::may_enter(const Visitor& visitor) {
+  const Hello& hello = visitor.arrival.hello;
+  if (!hello.is_valid(secret_, rank_, size_)) return false;
+  // Only this user can reach a local socket, and nobody can watch one.
+  if (visitor.door.is_local) return true;
+  const bool fits = visitor.door.data_only ? hello.purpose == Purpose::Data : hello.purpose != Purpose::Attachment;
+  return fits && nonces_.insert(hello.nonce).second;
 }
 
 }  // namespace shoal::comm

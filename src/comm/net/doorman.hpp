@@ -3,47 +3,62 @@
 #include <poll.h>
 
 #include <deque>
+#include <memory>
+#include <unordered_set>
 #include <vector>
 
-#include "comm/net/hello.hpp"
+#include "comm/net/roster.hpp"
 #include "comm/os/clock.hpp"
-#include "comm/os/process.hpp"
 
 namespace shoal::comm {
 
 /// A connection that has proved itself. Nothing after its Hello has been read.
 struct Arrival {
   Hello hello;
-  Descriptor socket;
+  std::unique_ptr<Connection> connection;
   Descriptor attachment;
 };
 
-/// Accepts connections, and drops those that do not open with a valid Hello. It never blocks, and strangers can
-/// hold only a bounded number of descriptors, for a bounded time.
+/// Accepts connections, and drops those that do not open with a valid Hello that it has not seen before. It never
+/// blocks, and strangers can hold only a bounded number of descriptors, for a bounded time.
 class Doorman {
  public:
   Doorman(const Secret& secret, int rank, int size) : secret_(secret), rank_(rank), size_(size) {}
 
-  void add_listener(Descriptor listener) { listeners_.push_back(std::move(listener)); }
+  /// Watches these, in place of any that it did.
+  void watch(const Endpoints& endpoints);
   void append_to(std::vector<pollfd>& descriptors) const;
   std::vector<Arrival> admit();
 
+  /// Whether it has dropped a connection for having another key than this rank, or for only one of them having any.
+  bool has_refused_a_key() const { return refused_a_key_; }
+
  private:
+  struct Door {
+    std::shared_ptr<Endpoint> endpoint;
+    bool is_local = false;
+    bool data_only = false;
+  };
+
   struct Visitor {
+    Door door;
     Arrival arrival;
     std::size_t received = 0;
     Instant deadline;
   };
 
   /// Returns false once the visitor is admitted or turned away.
-  bool listen_to(Visitor& visitor, std::vector<Arrival>& admitted) const;
+  bool listen_to(Visitor& visitor, std::vector<Arrival>& admitted);
+  bool may_enter(const Visitor& visitor);
 
   Secret secret_;
   int rank_;
   int size_;
-  std::vector<Descriptor> listeners_;
+  std::vector<Door> doors_;
   std::deque<Visitor> visitors_;
+  std::unordered_set<std::uint64_t> nonces_;
   Instant resume_;
+  bool refused_a_key_ = false;
 };
 
 }  // namespace shoal::comm

@@ -4,7 +4,7 @@
 
 #include "comm/net/transfer.hpp"
 
-/// How messages travel over sockets, and how a sender that runs ahead is held back.
+/// How messages travel over connections, and how a sender that runs ahead is held back.
 ///
 /// A rank may have at most an *allowance* of bytes at a peer that no receive has taken yet. A message that fits is
 /// *charged* to it and sent at once, and the peer *refunds* the charge later. For any other the rank sends only an
@@ -21,13 +21,14 @@ inline std::uint64_t charge_for(const Envelope& envelope) { return envelope.byte
 /// without breaking a connection that other groups share.
 struct FrameHeader {
   static constexpr std::uint32_t kMaxBytes = std::uint32_t{1} << 20;
-  enum class Kind : std::uint32_t { Free, Charged, Offer };
+  enum class Kind : std::uint16_t { Free, Charged, Offer };
 
   Envelope envelope;
   std::uint64_t offset = 0;  ///< 0 begins a message, and abandons one that was not complete.
   std::uint32_t bytes = 0;
   Kind kind = Kind::Free;
-  std::uint64_t ticket = 0;  ///< Joins an offer to its payload. Otherwise 0.
+  std::uint16_t next_stream = 0;  ///< Where the frame after this one travels.
+  std::uint64_t ticket = 0;       ///< Joins an offer to its payload. Otherwise 0.
 };
 
 /// From a receiver to a sender.

@@ -33,9 +33,9 @@ std::uint64_t keyed_hash(const Secret& secret, std::span<const std::uint64_t> wo
 }
 
 Hello Hello::signed_with(const Secret& secret) const {
-  const auto words = std::bit_cast<std::array<std::uint64_t, 6>>(*this);
+  const auto words = std::bit_cast<std::array<std::uint64_t, 7>>(*this);
   Hello result = *this;
-  result.proof = keyed_hash(secret, std::span(words).first(5));
+  result.proof = keyed_hash(secret, std::span(words).first(6));
   return result;
 }
 

@@ -16,6 +16,7 @@ enum class Purpose : std::uint64_t {
   Join,        ///< Start-up, to rank 0.
   Control,     ///< Heartbeats and verdicts.
   Data,        ///< Messages.
+  Stream,      ///< More of them, in one direction. Its number is in `key`.
   Replies,     ///< What a receiver says about them.
   Attachment,  ///< Carries one memory file, known by `context` and `key`, and ends.
 };
@@ -23,7 +24,7 @@ enum class Purpose : std::uint64_t {
 /// The first bytes of every connection.
 struct Hello {
   /// "shoal" and the protocol's version, which changes with any format in this folder or in shared memory.
-  static constexpr std::uint64_t kMagic = 0x0002'006c'616f'6873;
+  static constexpr std::uint64_t kMagic = 0x0003'006c'616f'6873;
 
   std::uint64_t magic = kMagic;
   std::int32_t from = 0;
@@ -31,6 +32,7 @@ struct Hello {
   Purpose purpose = Purpose::Join;
   std::uint64_t context = 0;
   std::uint64_t key = 0;
+  std::uint64_t nonce = 0;  ///< Random. A rank admits each only once.
   std::uint64_t proof = 0;
 
   Hello signed_with(const Secret& secret) const;

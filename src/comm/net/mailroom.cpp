@@ -219,6 +219,7 @@ void Mailroom::filled(int peer, std::size_t bytes) {
 void Mailroom::advance(Box& box, std::size_t bytes) {
   box.frame_left -= bytes;
   box.message_left -= bytes;
+  if (box.frame_left == 0) box.stream = box.frame.next_stream;
   if (box.target) box.target->advance(bytes);
   if (box.message_left > 0) return;
   box.keeping.reset();

@@ -32,6 +32,9 @@ class Mailroom {
   /// malformed.
   bool feed(int peer, std::span<const std::byte>& bytes);
 
+  /// The stream on which its next bytes travel.
+  std::uint32_t stream_from(int peer) { return boxes_[peer].stream; }
+
   /// Where the rest of the current frame belongs, if that is a receive's buffer. The caller may fill it directly, and
   /// then reports how much it wrote.
   struct Window {
@@ -69,6 +72,7 @@ class Mailroom {
     std::map<std::uint64_t, Transfer*> accepted;
     std::uint64_t owed = 0;
 
+    std::uint32_t stream = 0;
     FrameHeader frame;
     std::size_t header_filled = 0;
     std::size_t frame_left = 0;

@@ -16,6 +16,9 @@
 /// store. A *context* is the number that tells that group and its subgroups apart. Calls count from 1.
 namespace shoal::comm {
 
+/// The context of the group that was made from the store.
+inline constexpr std::uint64_t kFirstContext = 1;
+
 /// An Error, as it travels.
 struct Fault {
   ErrorKind kind = ErrorKind::System;
@@ -32,15 +35,28 @@ struct Invitation {
   Secret secret{};
   std::uint64_t job = 0;  ///< Random, and public: it names the local sockets.
   Address root;
+  std::uint8_t encrypted = 0;    ///< Whether rank 0 has a key. It only explains a refusal.
+  std::string libfabric;         ///< Its address there, if it has one, for the others to try.
   std::optional<Fault> failure;  ///< Why rank 0 gave up.
-  auto fields() { return std::tie(magic, secret, job, root, failure); }
+  auto fields() { return std::tie(magic, secret, job, root, encrypted, libfabric, failure); }
+};
+
+/// What a rank can do through libfabric.
+struct LibfabricCard {
+  std::uint8_t forced = 0;
+  std::string provider;  ///< Empty if it has no endpoint.
+  std::string address;
+  std::string obstacle;  ///< Why it has none, if it has the hardware for one.
+  auto fields() { return std::tie(forced, provider, address, obstacle); }
 };
 
 struct Card {
   Address address;
   std::int32_t anchor = 0;  ///< Ranks with the same anchor have mapped that rank's memory, and so share a host.
   std::string machine;
-  auto fields() { return std::tie(address, anchor, machine); }
+  std::vector<Address> more_addresses;  ///< On its further links.
+  LibfabricCard libfabric;
+  auto fields() { return std::tie(address, anchor, machine, more_addresses, libfabric); }
 };
 
 struct PastCall {

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <condition_variable>
 #include <cstdint>
+#include <functional>
 #include <mutex>
 #include <set>
 #include <unordered_map>
@@ -16,14 +18,19 @@ namespace shoal::comm {
 /// Carries messages between the ranks of a group and of all its subgroups, connecting to a peer on first need.
 /// It has no thread: whoever waits for a transfer drives it, and with it all others on the same connection.
 ///
-/// Its callers see only transfers and completion queues. Sockets, frames and offers stay behind it.
+/// Its callers see only transfers and completion queues. Connections, frames and offers stay behind it.
+///
+/// Its mutex guards the bookkeeping, and is not held while bytes move. Threads take turns at each peer's connections,
+/// so groups that talk to different peers copy and encrypt at the same time.
 class Messenger {
  public:
-  Messenger(const Roster& roster, const Kernels& kernels) : roster_(roster), mailroom_(kernels) {}
+  /// `on_fault` is told, once for each peer, of forged bytes or a silent link.
+  Messenger(const Roster& roster, const Settings& settings, std::function<void(int peer, const Fault&)> on_fault)
+      : roster_(roster), settings_(settings), on_fault_(std::move(on_fault)), mailroom_(*settings.kernels) {}
   ~Messenger();
 
   /// Takes a connection that a peer made.
-  void adopt(int peer, Purpose purpose, Descriptor socket);
+  void adopt(const Hello& hello, std::unique_ptr<Connection> connection);
 
   /// Starts a transfer. Returns true if it has ended already. Otherwise drive() reports its end, and it must stay in
   /// place until then or until it has been cancelled. It must be cancelled if this throws.
@@ -37,6 +44,8 @@ class Messenger {
   std::uint64_t drive(CompletionQueue& queue, std::vector<Transfer*>& ended);
   /// Sleeps until driving may help, the queue's bell rings, or `limit` has passed.
   void sleep(CompletionQueue& queue, Milliseconds limit);
+  /// For every so often. Sends the replies that no waiting thread is left to send, and looks for silent links.
+  void tend();
 
   /// How things stand with one peer, or with kAnyPeer, that a queue has pending transfers for.
   struct Progress {
@@ -49,19 +58,43 @@ class Messenger {
   int connections();
 
  private:
+  /// A thread that sleeps on some of a peer's descriptors.
+  struct Watcher {
+    const CompletionQueue* queue;
+    std::vector<pollfd> descriptors;
+  };
+
+  struct Peer {
+    Peer(const Roster& roster, const Settings& settings, int rank) : rank(rank), link(roster, settings, rank) {}
+
+    int rank;
+    DataLink link;
+    std::vector<Watcher> watchers;
+    bool fault_told = false;
+    // Turns are taken in order, or a thread that spins would keep the others out.
+    std::uint64_t turns_asked = 0;
+    std::uint64_t turns_ended = 0;
+    std::condition_variable turn_ended;
+  };
+  class Turn;
+
+  Peer& peer_of(int rank) { return peers_.try_emplace(rank, roster_, settings_, rank).first->second; }
   template <class Visit>
-  void for_each_link(const CompletionQueue& queue, int peer, Visit visit);
-  void serve(int peer, DataLink& link);
-  void send_replies();
+  void for_each_peer(const CompletionQueue& queue, int peer, Visit visit);
+  void serve(Peer& peer, Lock& lock);
+  void tell_fault(Peer& peer, const Fault& fault, Lock& lock);
+  void wake_misled_watchers(Peer& peer);
+  void send_replies(Lock& lock);
   void send_to_self(Transfer& send);
 
   const Roster& roster_;
+  const Settings& settings_;
+  std::function<void(int, const Fault&)> on_fault_;
   std::mutex mutex_;
   Mailroom mailroom_;
-  std::unordered_map<int, DataLink> links_;
-  std::unordered_map<int, ReplyWriter> reply_writers_;
+  std::unordered_map<int, Peer> peers_;
   std::set<int> unsent_replies_;
-  std::vector<CompletionQueue*> sleepers_;
+  Instant links_checked_;
 };
 
 }  // namespace shoal::comm

@@ -1,36 +1,61 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "comm/net/hello.hpp"
 #include "comm/net/messages.hpp"
-#include "comm/os/socket.hpp"
+#include "comm/transport/connection.hpp"
+#include "comm/transport/sockets/endpoints.hpp"
 
 namespace shoal::comm {
+
+/// This rank's own. With a key, all but the local one encrypt.
+struct Endpoints {
+  std::shared_ptr<Endpoint> local;
+  std::vector<std::shared_ptr<Endpoint>> tcp;  ///< One for each link. All but data takes the first.
+  std::shared_ptr<Endpoint> libfabric;         ///< If there is one, it carries the data between hosts.
+  std::vector<std::string> links;              ///< The names of the devices that carry that data.
+};
 
 /// Who is in the job and how to reach them. It does not change after start-up.
 struct Roster {
   int rank = 0;
   Invitation invitation;
   std::vector<Card> cards;
+  Endpoints endpoints;
 
   int size() const { return static_cast<int>(cards.size()); }
   bool shares_host_with(int peer) const { return cards[peer].anchor == cards[rank].anchor; }
+  /// For data.
+  bool uses_tcp_with(int peer) const { return !shares_host_with(peer) && !endpoints.libfabric; }
+  int links_to(int peer) const {
+    const std::size_t more = std::min(cards[rank].more_addresses.size(), cards[peer].more_addresses.size());
+    return uses_tcp_with(peer) ? static_cast<int>(more) + 1 : 1;
+  }
 
   std::string local_name_of(int peer) const {
     return "shoal-" + std::to_string(invitation.job) + "-" + std::to_string(peer);
   }
 
-  /// Behaves as dial_tcp. The caller must send hello() first.
-  Descriptor dial(int peer) const {
-    return shares_host_with(peer) ? dial_local(local_name_of(peer)) : dial_tcp(cards[peer].address);
+  /// Each behaves as Endpoint::dial. The caller must send hello() first.
+  std::unique_ptr<Connection> dial(int peer) const {
+    return shares_host_with(peer) ? endpoints.local->dial(local_name_of(peer))
+                                  : endpoints.tcp.front()->dial(tcp_address(cards[peer].address));
+  }
+  std::unique_ptr<Connection> dial_data(int peer, int link) const {
+    if (link > 0) return endpoints.tcp[link]->dial(tcp_address(cards[peer].more_addresses[link - 1]));
+    if (shares_host_with(peer) || !endpoints.libfabric) return dial(peer);
+    return endpoints.libfabric->dial(cards[peer].libfabric.address);
   }
 
   std::string hello(int peer, Purpose purpose, std::uint64_t context = 0, std::uint64_t key = 0) const {
-    const Hello hello = Hello{.from = rank, .to = peer, .purpose = purpose, .context = context, .key = key}.signed_with(
-        invitation.secret);
+    Hello hello{.from = rank, .to = peer, .purpose = purpose, .context = context, .key = key};
+    fill_random(&hello.nonce, sizeof hello.nonce);
+    hello = hello.signed_with(invitation.secret);
     return {reinterpret_cast<const char*>(&hello), sizeof hello};
   }
 };

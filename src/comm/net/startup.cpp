@@ -10,6 +10,7 @@
 #include "comm/hash.hpp"
 #include "comm/net/anchor.hpp"
 #include "comm/net/control_link.hpp"
+#include "comm/net/transports.hpp"
 #include "comm/net/wording.hpp"
 #include "comm/os/sleep.hpp"
 
@@ -19,6 +20,10 @@ namespace {
 constexpr Milliseconds kStartupTick{20};
 constexpr Milliseconds kRootReplyLimit{2000};
 constexpr Milliseconds kGuestReplyLimit{1000};
+constexpr Milliseconds kTrialLimit{15'000};
+// An earlier group with another key may still answer at the address that the store holds.
+constexpr Milliseconds kKeyRefusalLimit{1000};
+constexpr const char* kKeyAdvice = "All ranks must have the same key in SHOAL_KEY_FILE, or none may.";
 
 /// Ranks that list different members look under different keys, so an outsider can never take a member's place.
 std::string invitation_key(const Settings& settings) {
@@ -39,17 +44,32 @@ class Attendee {
         timeout_(timeout),
         check_(check),
         key_(invitation_key(settings)),
-        address_(local_address(settings.interface, settings.store_host)),
-        listener_(listen_tcp(address_)) {}
+        transports_(settings),
+        address_(transports_.card().address) {}
 
-  Card card(const AnchorSearch& search) const { return {address_, search.anchor(), machine_name()}; }
+  Card card(const AnchorSearch& search) const {
+    Card card = transports_.card();
+    card.anchor = search.anchor();
+    return card;
+  }
 
-  Doorman open_doors(const Roster& roster) const {
-    Doorman doorman(roster.invitation.secret, settings_.rank, settings_.size);
-    if (settings_.transport == Transport::Tcp) return doorman;
+  /// Whether libfabric is used is not known yet.
+  Doorman open_doors(Roster& roster) const {
+    roster.endpoints = transports_.endpoints();
     // Where this fails the search for an anchor fails too, and says so.
-    if (Descriptor local = listen_local(roster.local_name_of(settings_.rank))) doorman.add_listener(std::move(local));
+    if (settings_.transport == Transport::Auto)
+      roster.endpoints.local = open_local_endpoint(roster.local_name_of(settings_.rank));
+    Doorman doorman(roster.invitation.secret, settings_.rank, settings_.size);
+    doorman.watch({.local = roster.endpoints.local, .tcp = roster.endpoints.tcp});
     return doorman;
+  }
+
+  Membership settle(Roster roster, Doorman doorman, const AnchorSearch& search) const {
+    warn_of_fallback(search);
+    const std::string fallback = transports_.choose(roster);
+    if (settings_.rank == 0 && !fallback.empty()) settings_.warn(fallback);
+    doorman.watch(roster.endpoints);
+    return {std::move(roster), std::move(doorman)};
   }
 
   void warn_of_fallback(const AnchorSearch& search) const {
@@ -83,8 +103,8 @@ class Attendee {
   std::string key_;
   Instant start_ = Clock::now();
   bool warned_ = false;
+  Transports transports_;
   Address address_;
-  Descriptor listener_;
 };
 
 class Root : Attendee {
@@ -93,11 +113,12 @@ class Root : Attendee {
       : Attendee(settings, timeout, check), cards_(settings.size) {}
 
   Membership run(Store& store) {
-    Roster roster{.invitation = {.root = address_}};
+    Roster roster{.invitation = {.root = address_,
+                                 .encrypted = settings_.key.has_value(),
+                                 .libfabric = transports_.card().libfabric.address}};
     fill_random(&roster.invitation.secret, sizeof(Secret));
     fill_random(&roster.invitation.job, sizeof roster.invitation.job);
     Doorman doorman = open_doors(roster);
-    doorman.add_listener(std::move(listener_));
     AnchorSearch search(settings_, roster.invitation.job);
     cards_[0] = card(search);
     store.set(key_, encode(roster.invitation));
@@ -112,8 +133,7 @@ class Root : Attendee {
     }
     for (std::optional<Card>& card : cards_) roster.cards.push_back(std::move(card.value()));
     tell_all(Table{roster.cards});
-    warn_of_fallback(search);
-    return {std::move(roster), std::move(doorman)};
+    return settle(std::move(roster), std::move(doorman), search);
   }
 
  private:
@@ -126,6 +146,11 @@ class Root : Attendee {
   }
 
   int name_of(int rank) const { return rank < settings_.size ? settings_.names[rank] : rank; }
+
+  std::string key_refusal() const {
+    return std::string(settings_.key ? "A process with another key, or none," : "A process with a key") +
+           " was refused. " + kKeyAdvice;
+  }
 
   /// For the ranks that come later, which would otherwise blame this one.
   void leave_word(Store& store, const Invitation& invitation) const {
@@ -151,6 +176,7 @@ class Root : Attendee {
       names.push_back(settings_.names[rank]);
       any_stopped = any_stopped || asked_.contains(rank);
     }
+    if (refused_a_key_) throw absence(names.empty() ? missing() : names, key_refusal()).to_error();
     throw absence(names.empty() ? missing() : names,
                   any_stopped
                       ? "A process began to join and no longer answers. Check whether it is stopped or swapping."
@@ -177,13 +203,17 @@ class Root : Attendee {
       for (Arrival& arrival : doorman.admit()) {
         if (arrival.hello.purpose != Purpose::Join) continue;
         guests_.emplace(arrival.hello.from, settings_.size)
-            ->second.attach(std::move(arrival.socket), encode(Message{}));
+            ->second.attach(std::move(arrival.connection), encode(Message{}));
       }
+      // Anyone can knock, so a refusal does not end the wait.
+      if (doorman.has_refused_a_key() && !std::exchange(refused_a_key_, true))
+        settings_.warn(rank_text(settings_.names[0]) + " is waiting for the group to form. " + key_refusal());
     }
   }
 
   void hear(int rank, ControlLink& link) {
     std::vector<Message> messages;
+    link.flush();
     const bool open = link.receive(messages);
     for (Message& message : messages) {
       if (auto* join = std::get_if<Join>(&message.body)) enrol(rank, *join);
@@ -206,6 +236,7 @@ class Root : Attendee {
     };
     compare("world size", join.size, settings_.size);
     compare("chunk size", join.chunk_bytes, settings_.chunk_bytes);
+    if (const std::string conflict = transports_.conflict_with(join.card); !conflict.empty()) refuse(conflict);
     if (rank >= settings_.size || cards_[rank]) refuse("was claimed by two processes\nGive each process its own rank.");
     cards_[rank] = std::move(join.card);
   }
@@ -224,7 +255,7 @@ class Root : Attendee {
       std::vector<pollfd> unsent;
       for (auto& guest : sending) {
         guest.mapped().flush();
-        if (guest.mapped().has_unsent()) unsent.push_back({guest.mapped().socket().get(), POLLOUT, 0});
+        if (guest.mapped().has_unsent()) unsent.push_back(guest.mapped().to_poll(false));
       }
       std::erase_if(sending, [](const auto& guest) { return !guest.mapped().has_unsent(); });
       if (unsent.empty()) continue;
@@ -236,6 +267,7 @@ class Root : Attendee {
   std::vector<std::optional<Card>> cards_;
   std::multimap<int, ControlLink> guests_;
   bool a_guest_is_out_of_time_ = false;
+  bool refused_a_key_ = false;
   std::optional<Instant> roll_called_;
   std::set<int> asked_;
   std::set<int> answered_;
@@ -289,7 +321,7 @@ class Guest : Attendee {
 
   /// Returns true when rank 0 answers, and false if the invitation seems to be a stale one.
   bool await_welcome(ControlLink& link, const Invitation& invitation, std::vector<Message>& messages) {
-    for (int tick = 1; link.socket() && !out_of_time(); ++tick) {
+    for (int tick = 1; link.is_attached() && !out_of_time(); ++tick) {
       std::vector descriptors = {link.to_poll()};
       wait_for_any(descriptors, kStartupTick);
       link.flush();
@@ -301,22 +333,38 @@ class Guest : Attendee {
     return false;
   }
 
+  /// For a link that got no welcome. Throws once it is clear that the key is why.
+  void check_key(const ControlLink& link, const Invitation& invitation) {
+    const bool differs = link.is_forged() || (invitation.encrypted != 0) != settings_.key.has_value();
+    if (!differs || !link.is_attached() || !has_been_connected(link.socket())) return refused_since_.reset();
+    if (!refused_since_) refused_since_ = Clock::now();
+    if (Clock::now() - *refused_since_ < std::min(kKeyRefusalLimit, timeout_ / 2)) return;
+    const std::vector<int> names = {settings_.names[settings_.rank], settings_.names[0]};
+    const std::string how = !settings_.key              ? " has no key, but " + rank_text(names[1]) + " has one"
+                            : invitation.encrypted == 0 ? " has a key, but " + rank_text(names[1]) + " has none"
+                                                        : " has another key than " + rank_text(names[1]);
+    throw Error(ErrorKind::Mismatch, rank_text(names[0]) + how + "\n" + kKeyAdvice, names);
+  }
+
   std::optional<Membership> follow(const Invitation& invitation) {
     Roster roster{.rank = settings_.rank, .invitation = invitation};
     ControlLink link(settings_.size);
-    link.attach(dial_tcp(invitation.root), roster.hello(0, Purpose::Join));
+    link.attach(transports_.endpoints().tcp.front()->dial(tcp_address(invitation.root)),
+                roster.hello(0, Purpose::Join));
     std::vector<Message> messages;
-    if (!await_welcome(link, invitation, messages)) return std::nullopt;
+    if (!await_welcome(link, invitation, messages)) {
+      check_key(link, invitation);
+      return std::nullopt;
+    }
 
     Doorman doorman = open_doors(roster);
-    doorman.add_listener(std::move(listener_));
     AnchorSearch search(settings_, invitation.job);
-    roster.cards = await_table(link, search, std::move(messages));
-    warn_of_fallback(search);
-    return Membership{std::move(roster), std::move(doorman)};
+    roster.cards = await_table(link, invitation, search, std::move(messages));
+    return settle(std::move(roster), std::move(doorman), search);
   }
 
-  std::vector<Card> await_table(ControlLink& link, AnchorSearch& search, std::vector<Message> messages) {
+  std::vector<Card> await_table(ControlLink& link, const Invitation& invitation, AnchorSearch& search,
+                                std::vector<Message> messages) {
     const int root = settings_.names[0];
     bool joined = false;
     std::optional<Instant> asked;
@@ -330,7 +378,10 @@ class Guest : Attendee {
       }
       if (!open) throw Error(ErrorKind::PeerLost, rank_text(root) + " died while the group was forming", {root});
       search.advance();
-      if (search.done() && !std::exchange(joined, true)) {
+      const bool may_join =
+          search.done() &&
+          (search.anchor() == 0 || transports_.try_libfabric(invitation, std::min(kTrialLimit, timeout_ / 4)));
+      if (may_join && !std::exchange(joined, true)) {
         link.send(encode(Message{Join{card(search), settings_.size, settings_.chunk_bytes}}));
       }
       if (out_of_time() && !asked) {
@@ -343,12 +394,14 @@ class Guest : Attendee {
       link.flush();
       std::vector descriptors = {link.to_poll()};
       search.append_to(descriptors);
+      transports_.append_to(descriptors);
       wait_for_any(descriptors, kStartupTick);
     }
   }
 
   Store& store_;
   std::optional<std::uint64_t> followed_;
+  std::optional<Instant> refused_since_;
   std::string hint_ =
       "It put nothing in the store. Check that it was started, and that all ranks use the same store and list the same "
       "members.";
@@ -358,8 +411,11 @@ class Guest : Attendee {
 
 Membership meet(Store& store, const Settings& settings, Milliseconds timeout, const WaitCheck& check) {
   if (settings.size == 1) return {{.cards = {{.machine = machine_name()}}}, Doorman({}, 0, 1)};
-  // With each peer a rank may come to have two connections for data, two for replies and one for control.
-  make_room_for_descriptors(5 * static_cast<std::size_t>(settings.size));
+  // With each peer a rank may come to have two connections for data, two for replies and one for control,
+  // and in each direction its further streams.
+  const std::size_t streams =
+      std::max<std::size_t>(settings.interfaces.size(), 1) * settings.streams.value_or(kDefaultStreams);
+  make_room_for_descriptors((5 + 2 * (streams - 1)) * settings.size);
   return settings.rank == 0 ? Root(settings, timeout, check).run(store) : Guest(settings, timeout, check, store).run();
 }
 

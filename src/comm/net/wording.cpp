@@ -26,4 +26,21 @@ std::string seconds_text(Milliseconds duration) {
 
 Fault interruption(int name) { return {ErrorKind::Aborted, rank_text(name) + " was interrupted", {name}}; }
 
+Fault forgery(int name, int other) {
+  const std::vector<int> names = {std::min(name, other), std::max(name, other)};
+  return {ErrorKind::System,
+          "bytes between " + ranks_text(names) +
+              " were altered or replayed on the way\nThey failed the check against the job's key, and were not used. "
+              "The network between these ranks is faulty, or someone is tampering with it.",
+          names};
+}
+
+Fault silent_link(int name, int other, const std::string& interface, Milliseconds silence) {
+  return {ErrorKind::System,
+          rank_text(name) + " can no longer reach " + rank_text(other) + " over " + interface +
+              "\nNothing that it sent there has been acknowledged for " + seconds_text(silence) +
+              ", although the first link works. Check that link, or take it out of SHOAL_SOCKET_IFNAME.",
+          {name, other}};
+}
+
 }  // namespace shoal::comm

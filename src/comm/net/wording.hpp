@@ -15,6 +15,9 @@ std::string ranks_text(const std::vector<int>& names);
 std::string seconds_text(Milliseconds duration);
 
 Fault interruption(int name);
+/// For a connection between the two whose bytes have failed the key's check.
+Fault forgery(int name, int other);
+Fault silent_link(int name, int other, const std::string& interface, Milliseconds silence);
 
 /// How long a wait lasts before it warns.
 inline Milliseconds warning_delay(Milliseconds timeout) { return std::min(timeout / 2, Milliseconds(60'000)); }

@@ -5,6 +5,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <climits>
 #include <ctime>
 
@@ -20,7 +21,11 @@ void futex_wake_all(const std::atomic<std::uint32_t>& word) {
 }
 
 void wait_for_any(std::vector<pollfd>& descriptors, Milliseconds limit) {
-  poll(descriptors.data(), descriptors.size(), static_cast<int>(limit.count()));
+  const bool any_ready = std::ranges::count(descriptors, kReadyNow.fd, &pollfd::fd) > 0;
+  poll(descriptors.data(), descriptors.size(), any_ready ? 0 : static_cast<int>(limit.count()));
+  for (pollfd& descriptor : descriptors) {
+    if (descriptor.fd == kReadyNow.fd) descriptor.revents = descriptor.events;
+  }
 }
 
 Bell::Bell() : event_(Descriptor::from([] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); })) {

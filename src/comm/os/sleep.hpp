@@ -23,6 +23,9 @@ inline void relax_processor() {
 void futex_wait(const std::atomic<std::uint32_t>& word, std::uint32_t expected, Milliseconds limit);
 void futex_wake_all(const std::atomic<std::uint32_t>& word);
 
+/// Stands for something that needs no waiting for. The kernel passes over it.
+inline constexpr pollfd kReadyNow{-2, POLLIN, 0};
+
 /// Sleeps until one of the descriptors is ready, a signal arrives, or `limit` has passed.
 void wait_for_any(std::vector<pollfd>& descriptors, Milliseconds limit);
 

@@ -2,8 +2,10 @@
 
 #include <arpa/inet.h>
 #include <ifaddrs.h>
+#include <linux/sockios.h>
 #include <linux/tcp.h>
 #include <netdb.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -13,6 +15,8 @@
 #include <memory>
 #include <stdexcept>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 namespace shoal::comm {
 namespace {
@@ -106,9 +110,14 @@ Descriptor listen_on(SocketName name) {
   return socket;
 }
 
-Descriptor dial_name(SocketName name) {
+Descriptor dial_name(SocketName name, std::optional<SocketName> source = std::nullopt) {
   Descriptor socket = open_socket(name.storage.ss_family);
   if (!socket) throw_errno("opening a socket");
+  if (source && source->storage.ss_family == name.storage.ss_family) {
+    const int on = 1;
+    setsockopt(socket.get(), IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, &on, sizeof on);
+    if (bind(socket.get(), source->get(), source->length) != 0) throw_errno("choosing a connection's source");
+  }
   if (connect(socket.get(), name.get(), name.length) != 0 && errno != EINPROGRESS) {
     if (errno == EADDRNOTAVAIL || errno == ENOBUFS || errno == ENOMEM) throw_errno("connecting to a peer");
     return {};
@@ -116,19 +125,27 @@ Descriptor dial_name(SocketName name) {
   return prepare_connection(socket, name.storage.ss_family) ? std::move(socket) : Descriptor();
 }
 
-Address interface_address(const std::string& interface) {
+/// Each interface with each of its addresses that other machines could use.
+std::vector<std::pair<std::string, Address>> list_interfaces() {
   ifaddrs* list = nullptr;
   if (getifaddrs(&list) != 0) throw_errno("listing network interfaces");
   const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(list, freeifaddrs);
-  std::optional<Address> found;
-  std::string usable;
+  std::vector<std::pair<std::string, Address>> interfaces;
   for (const ifaddrs* entry = list; entry; entry = entry->ifa_next) {
     if (!entry->ifa_addr || (entry->ifa_addr->sa_family != AF_INET && entry->ifa_addr->sa_family != AF_INET6)) continue;
     const Address address = address_of(entry->ifa_addr);
     const bool link_local = address.v6 && address.ip[0] == 0xfe && (address.ip[1] & 0xc0) == 0x80;
-    if (link_local) continue;
-    usable += std::string(" ") + entry->ifa_name;
-    if (entry->ifa_name == interface && (!found || (found->v6 && !address.v6))) found = address;
+    if (!link_local) interfaces.emplace_back(entry->ifa_name, address);
+  }
+  return interfaces;
+}
+
+Address interface_address(const std::string& interface) {
+  std::optional<Address> found;
+  std::string usable;
+  for (const auto& [name, address] : list_interfaces()) {
+    usable += " " + name;
+    if (name == interface && (!found || (found->v6 && !address.v6))) found = address;
   }
   if (found) return *found;
   throw std::invalid_argument("network interface '" + interface + "' (SHOAL_SOCKET_IFNAME) has no address on " +
@@ -183,6 +200,13 @@ Address local_address(const std::string& interface, const std::string& remote_ho
   return remote_host.empty() ? Address{.ip = {127, 0, 0, 1}} : address_towards(remote_host);
 }
 
+std::string interface_with(const Address& address) {
+  for (const auto& [name, own] : list_interfaces()) {
+    if (own.same_ip(address) || (own.is_loopback() && address.is_loopback())) return name;
+  }
+  return {};
+}
+
 Descriptor listen_tcp(Address& address) {
   address.port = 0;
   Descriptor socket = listen_on(name_of(address));
@@ -196,7 +220,11 @@ Descriptor listen_tcp(Address& address) {
 
 Descriptor listen_local(const std::string& name) { return listen_on(name_of(name)); }
 
-Descriptor dial_tcp(const Address& address) { return dial_name(name_of(address)); }
+Descriptor dial_tcp(const Address& address, std::optional<Address> source) {
+  if (!source) return dial_name(name_of(address));
+  source->port = 0;
+  return dial_name(name_of(address), name_of(*source));
+}
 
 Descriptor dial_local(const std::string& name) { return dial_name(name_of(name)); }
 
@@ -255,6 +283,22 @@ std::optional<std::size_t> receive_some(const Descriptor& socket, void* data, st
   });
   if (received) attachment = std::move(received);
   return result;
+}
+
+bool has_been_connected(const Descriptor& socket) {
+  tcp_info info{};
+  socklen_t length = sizeof info;
+  return getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, &info, &length) == 0 && info.tcpi_data_segs_out > 0;
+}
+
+std::size_t unacknowledged_bytes(const Descriptor& socket) {
+  int bytes = 0;
+  return ioctl(socket.get(), SIOCOUTQ, &bytes) == 0 ? bytes : 0;
+}
+
+// Raising the low-water mark grows the buffer to fit it. SO_RCVBUF would fix the size, under a lower limit.
+void make_room_to_receive(const Descriptor& socket, int bytes) {
+  for (const int mark : {bytes, 1}) setsockopt(socket.get(), SOL_SOCKET, SO_RCVLOWAT, &mark, sizeof mark);
 }
 
 Milliseconds unacknowledged_for(const Descriptor& socket) {

@@ -28,6 +28,9 @@ struct Address {
 /// loopback. It sends nothing.
 Address local_address(const std::string& interface, const std::string& remote_host);
 
+/// The name of the interface that has the address, or nothing.
+std::string interface_with(const Address& address);
+
 /// Listens on a free port, which it writes to `address`.
 Descriptor listen_tcp(Address& address);
 /// Empty, with errno set, on failure. EADDRINUSE means that another process has the name.
@@ -35,7 +38,7 @@ Descriptor listen_local(const std::string& name);
 
 /// Each is empty if the other side cannot be reached, with errno EAGAIN if it is only busy. A TCP connection may
 /// instead fail later, in its first transfer. They throw if this machine is short of something.
-Descriptor dial_tcp(const Address& address);
+Descriptor dial_tcp(const Address& address, std::optional<Address> source = std::nullopt);
 Descriptor dial_local(const std::string& name);
 
 /// Empty, with errno set, if no connection waits. Local connections of other users are dropped.
@@ -51,6 +54,13 @@ std::optional<std::size_t> receive_some(const Descriptor& socket, void* data, st
 /// Also takes a descriptor that came with the bytes.
 std::optional<std::size_t> receive_some(const Descriptor& socket, void* data, std::size_t bytes,
                                         Descriptor& attachment);
+
+/// Whether the other side of a TCP socket ever answered, even if it has hung up since.
+bool has_been_connected(const Descriptor& socket);
+/// What has been written to a TCP socket, and has not arrived yet.
+std::size_t unacknowledged_bytes(const Descriptor& socket);
+/// Lets at least `bytes` arrive before they are read, and leaves the kernel free to allow more.
+void make_room_to_receive(const Descriptor& socket, int bytes);
 
 /// How long the other machine's kernel has acknowledged nothing, which it does even for a frozen process. Zero when
 /// that cannot be told, as when the process has stopped reading and its buffer is full.

@@ -4,7 +4,9 @@ project(shoal_wire_fuzzer LANGUAGES CXX)
 
 set(root "${PROJECT_SOURCE_DIR}/../../..")
 set(sources types.cpp kernels/baseline.cpp kernels/kernels.cpp kernels/scalar.cpp kernels/stream.cpp
-            net/hello.cpp net/mailroom.cpp net/messages.cpp os/process.cpp os/sleep.cpp)
+            net/frame_reader.cpp net/hello.cpp net/mailroom.cpp net/messages.cpp
+            os/library.cpp os/process.cpp os/sleep.cpp os/socket.cpp
+            transport/libfabric/buffers.cpp transport/libfabric/switchboard.cpp transport/tls/encryption.cpp)
 list(TRANSFORM sources PREPEND "${root}/src/comm/")
 add_executable(fuzz_wire wire_fuzzer.cpp ${sources})
 set_target_properties(fuzz_wire PROPERTIES UNITY_BUILD ON)

@@ -2,16 +2,18 @@
 
 import pytest
 
-TCP = {"SHOAL_TRANSPORT": "tcp"}
+from transports import BETWEEN_HOSTS
 
-on_each_transport = pytest.mark.parametrize("env", [{}, TCP], ids=["shm", "tcp"])
+TCP = {"SHOAL_TRANSPORT": BETWEEN_HOSTS}
+
+on_each_transport = pytest.mark.parametrize("env", [{}, TCP], ids=["shm", BETWEEN_HOSTS])
 
 on_each_layout = pytest.mark.parametrize(
     "layout",
     [
         pytest.param({"size": 1}, id="alone"),
         pytest.param({"size": 3}, id="shm"),
-        pytest.param({"size": 3, "env": TCP}, id="tcp"),
+        pytest.param({"size": 3, "env": TCP}, id=BETWEEN_HOSTS),
         pytest.param({"size": 6, "hosts": [0, 0, 0, 1, 2, 2]}, id="3+1+2"),
         pytest.param({"size": 4, "hosts": [0, 1, 0, 1]}, id="interleaved"),
     ],

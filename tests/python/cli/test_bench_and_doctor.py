@@ -5,6 +5,8 @@ import subprocess
 
 import pytest
 
+from transports import skip_without_libfabric
+
 
 def output_of(command):
     result = subprocess.run(command, shell=True, capture_output=True, text=True, timeout=300)
@@ -53,12 +55,26 @@ def test_doctor_shows_hosts_and_links():
     assert "Unset SHOAL_HOST" in report
 
 
+def test_doctor_shows_what_carries_the_traffic(key_file):
+    report = output_of("SHOAL_TRANSPORT=tcp SHOAL_KEY_FILE= SHOAL_SOCKET_IFNAME=lo,lo shoal run -n 2 shoal doctor")
+    assert "Traffic between hosts is not encrypted" in report
+    assert report.count("  lo,lo  ") == 2
+    skip_without_libfabric()
+    report = output_of(
+        f"SHOAL_TRANSPORT=libfabric FI_PROVIDER=tcp SHOAL_KEY_FILE={key_file} shoal run -n 2 shoal doctor"
+    )
+    assert "2 ranks on 2 hosts over libfabric" in report
+    assert "libfabric's provider is tcp" in report
+    assert "Traffic between hosts is encrypted with TLS 1.3" in report
+    assert re.search("from host 0 to host 1 +libfabric", report)
+
+
 def test_doctor_finds_no_fault_in_a_good_layout():
     if len(os.sched_getaffinity(0)) < 2:
         pytest.skip("needs two cores")
     report = output_of("shoal run -n 2 shoal doctor")
     assert "2 ranks on 1 host over shm" in report
-    assert not re.search("share|differ|TCP", report)
+    assert not re.search("share|differ|network", report)
 
 
 def test_doctor_points_at_what_is_slow():

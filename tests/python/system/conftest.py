@@ -1,5 +1,9 @@
+import contextlib
+
 import pytest
 import torch
+
+import namespaces
 
 
 def pytest_addoption(parser):
@@ -12,3 +16,16 @@ def imports_before_forking():
     import shoal.fsdp  # noqa: F401
 
     torch.optim.SGD([torch.zeros(1)]).step()
+
+
+@pytest.fixture
+def make_network():
+    with contextlib.ExitStack() as cleanup:
+
+        def make(hosts, **options):
+            try:
+                return cleanup.enter_context(namespaces.network(hosts, **options))
+            except namespaces.UnavailableError as error:
+                pytest.skip(str(error))
+
+        yield make

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from workloads import advance, blamed, collectives, training, with_a_straggler
 
 from harness import run
+from transports import LIBFABRIC, skip_without_libfabric
 
 # Long enough that a healthy rank on a busy machine is not taken for a frozen one.
 FREEZE_TIMEOUT = timedelta(seconds=2)
@@ -20,7 +21,9 @@ WORKLOADS = (collectives, training)
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("seed", range(500 if metafunc.config.getoption("--full-length", False) else 12))
+    full = metafunc.config.getoption("--full-length", False)
+    trials = {"plain": 500 if full else 12, "key": 100 if full else 3, "libfabric": 100 if full else 3}
+    metafunc.parametrize("network, seed", [(name, seed) for name, count in trials.items() for seed in range(count)])
 
 
 def signal_self_after(seconds, number):
@@ -46,13 +49,20 @@ def odd_call(kind, astray):
     raise AssertionError("a mismatched call succeeded")
 
 
-def test_chaos(seed):
+def test_chaos(network, seed, key_file):
     draw = random.Random(seed)
     fault, workload = FAULTS[seed % 3], WORKLOADS[seed // 3 % 2]
     size = draw.randint(2, 7)
     victim, calm_steps, delay = draw.randrange(size), draw.randrange(6), draw.random() ** 2 * 0.02
     hosts = draw.choice([[0] * size, list(range(size)), *([draw.randrange(n) for _ in range(size)] for n in (3, 5))])
     slip = draw.choice(["count", "dtype", "reduction", "collective", "root", "extra call"])
+    env = {"SHOAL_SHARED_WEIGHTS": draw.choice(["0", ""])}
+    if network == "key":
+        env |= {"SHOAL_KEY_FILE": str(key_file)}
+        hosts = hosts if len(set(hosts)) > 1 else [rank % 2 for rank in range(size)]
+    if network == "libfabric":
+        skip_without_libfabric()
+        env |= LIBFABRIC
     print(f"{fault} ({slip=}) of rank {victim} in {workload.__name__}, on {hosts=}, after {calm_steps} steps")
 
     def body(rank):
@@ -75,9 +85,7 @@ def test_chaos(seed):
 
     doomed = [] if fault == "mislead" else [victim]
     # The group's own timeout lies beyond the deadline, so only a freeze can be found by waiting for it.
-    errors = run(
-        body, size, hosts=hosts, env={"SHOAL_SHARED_WEIGHTS": draw.choice(["0", ""])}, doomed=doomed, deadline=30
-    )
+    errors = run(body, size, hosts=hosts, env=env, doomed=doomed, deadline=30)
     culprits = {0, 1} if fault == "mislead" and size == 2 else {victim}
     for rank in set(range(size)) - set(doomed):
         assert blamed(errors[rank]) == culprits, f"on rank {rank}: {errors[rank]}"

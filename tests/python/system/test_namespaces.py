@@ -1,6 +1,5 @@
 """Jobs whose hosts are network namespaces, each with its own address and its own loopback."""
 
-import contextlib
 import multiprocessing
 import os
 import time
@@ -14,19 +13,7 @@ from workloads import advance, blamed, collectives, training, with_a_straggler
 import namespaces
 import shoal
 from harness import run
-
-
-@pytest.fixture
-def make_network():
-    with contextlib.ExitStack() as cleanup:
-
-        def make(hosts, **options):
-            try:
-                return cleanup.enter_context(namespaces.network(hosts, **options))
-            except namespaces.UnavailableError as error:
-                pytest.skip(str(error))
-
-        yield make
+from transports import BETWEEN_HOSTS
 
 
 def join(network, hosts, rank):
@@ -46,7 +33,7 @@ def test_collectives_and_training_across_unequal_hosts(ipv6, make_network):
         return shoal.describe(dist.group.WORLD)["transports"], namespaces.bytes_sent()
 
     for transports, sent in run(body, len(hosts), backend=None):
-        assert sorted(transports) == ["shm", "tcp"]
+        assert transports == ["shm", BETWEEN_HOSTS]
         assert sent > 1 << 20
 
 

@@ -1,0 +1,183 @@
+#include "comm/net/streams.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <system_error>
+
+#include "comm/net/frames.hpp"
+#include "comm/net/wording.hpp"
+
+namespace shoal::comm {
+namespace {
+
+constexpr int kMostDials = 3;
+constexpr Milliseconds kDialLimit{4000};
+
+std::uint32_t streams_on_each_link(const Roster& roster, const Settings& settings, int peer) {
+  if (!roster.uses_tcp_with(peer)) return 1;
+  // Nothing caps a flow that stays in one machine.
+  return settings.streams.value_or(
+      roster.cards[peer].address.same_ip(roster.cards[roster.rank].address) ? 1 : kDefaultStreams);
+}
+
+}  // namespace
+
+Streams::Streams(const Roster& roster, const Settings& settings, int peer)
+    : roster_(roster),
+      settings_(settings),
+      peer_(peer),
+      links_(roster.links_to(peer)),
+      most_(links_ * streams_on_each_link(roster, settings, peer)),
+      stripe_bytes_(std::min<std::size_t>(settings.chunk_bytes / 2, FrameHeader::kMaxBytes)),
+      streams_(1, Stream{.open = true}) {}
+
+int Streams::further_connections() const {
+  return static_cast<int>(std::ranges::count(streams_, true, &Stream::open)) - 1;
+}
+
+std::size_t Streams::frame_bytes() const { return streams_.size() > 1 ? stripe_bytes_ : FrameHeader::kMaxBytes; }
+
+bool Streams::ends_turn(std::size_t frame_bytes) {
+  bytes_in_turn_ += frame_bytes;
+  if (most_ == 1 || bytes_in_turn_ < stripe_bytes_ / 4) return false;
+  bytes_in_turn_ = 0;
+  return true;
+}
+
+// The stream with the least in its queue gets the next frame, so each gets a share in proportion to its speed.
+std::uint32_t Streams::choose(std::uint32_t current, std::size_t unwritten) {
+  const auto count = static_cast<std::uint32_t>(streams_.size());
+  std::uint32_t best = current;
+  std::size_t least = std::numeric_limits<std::size_t>::max();
+  bool all_full = true;
+  for (std::uint32_t step = 1; step <= count; ++step) {
+    const std::uint32_t index = (current + step) % count;
+    const Stream& stream = streams_[index];
+    if (!stream.open) {
+      if (!stream.connection && stream.failures < kMostDials) dial(index);
+      all_full = all_full && !stream.connection;
+      continue;
+    }
+    const std::size_t queued = unacknowledged_bytes(*stream.connection->socket()) + stream.connection->held();
+    all_full = all_full && queued >= stripe_bytes_;
+    const std::size_t load = queued + (index == current ? unwritten : 0);
+    if (load >= least) continue;
+    least = load;
+    best = index;
+  }
+  streams_.resize(count < links_ ? links_ : all_full ? std::min(count + links_, most_) : count);
+  for (std::uint32_t index = count; index < streams_.size(); ++index) dial(index);
+  return best;
+}
+
+void Streams::dial(std::uint32_t index) {
+  Stream& stream = streams_[index];
+  try {
+    stream.connection = roster_.dial_data(peer_, static_cast<int>(index % links_));
+  } catch (const std::system_error&) {
+    stream.connection = nullptr;  // The streams that are open still carry everything.
+  }
+  stream.since = Clock::now();
+  stream.greeting = roster_.hello(peer_, Purpose::Stream, 0, index);
+  if (!stream.connection) note_failure(index);
+}
+
+void Streams::continue_opening(std::uint32_t index) {
+  Stream& stream = streams_[index];
+  const auto sent = stream.greeting.empty() ? 0 : write_some(*stream.connection, stream.greeting);
+  stream.greeting.erase(0, sent.value_or(0));
+  char reply = 0;
+  const auto received = sent && stream.connection->flush() ? read_some(*stream.connection, &reply, 1) : std::nullopt;
+  stream.open = reply == kAccepted;
+  if (stream.open) {
+    stream.since = Clock::now();
+  } else if (received != 0 ||
+             (Clock::now() - stream.since > kDialLimit && !has_been_connected(*stream.connection->socket()))) {
+    note_failure(index);
+  }
+}
+
+void Streams::note_failure(std::uint32_t index) {
+  streams_[index].connection = nullptr;
+  if (++streams_[index].failures < kMostDials || index >= links_) return;
+  settings_.warn(rank_text(settings_.names[roster_.rank]) + " cannot reach " + rank_text(settings_.names[peer_]) +
+                 " at " + roster_.cards[peer_].more_addresses[index - 1].to_string() +
+                 ", so it sends that rank nothing " + "over " + settings_.interfaces[index] +
+                 ". All ranks must list their networks in the same order " + "in SHOAL_SOCKET_IFNAME.");
+}
+
+std::optional<std::size_t> Streams::write(std::uint32_t stream, std::span<const iovec> pieces, bool lends) {
+  Connection& connection = *streams_[stream].connection;
+  const auto sent = lends ? connection.lend(pieces) : connection.write(pieces);
+  streams_[stream].taken += sent.value_or(0);
+  return sent;
+}
+
+bool Streams::flush() {
+  bool alive = true;
+  for (std::uint32_t index = 0; index < streams_.size(); ++index) {
+    const Stream& stream = streams_[index];
+    if (!stream.connection) continue;
+    if (!stream.open) {
+      continue_opening(index);
+    } else if (stream.connection->held() > 0) {
+      alive = stream.connection->flush() && alive;
+    }
+  }
+  return alive;
+}
+
+bool Streams::needs_flush() const {
+  return std::ranges::any_of(streams_, [](const Stream& stream) {
+    return stream.connection && (!stream.open || stream.connection->held() > 0);
+  });
+}
+
+bool Streams::has_borrowed() const { return streams_.front().connection->has_borrowed(); }
+
+Streams::Mark Streams::mark() const {
+  Mark mark;
+  for (const Stream& stream : streams_) mark.push_back(stream.taken);
+  return mark;
+}
+
+bool Streams::holds_bytes() const {
+  return std::ranges::any_of(streams_,
+                             [](const Stream& stream) { return stream.open && stream.connection->held() > 0; });
+}
+
+bool Streams::holds_bytes_before(const Mark& mark) const {
+  for (std::size_t index = 0; index < mark.size(); ++index) {
+    const Stream& stream = streams_[index];
+    if (mark[index] > 0 && stream.connection->held() > stream.taken - mark[index]) return true;
+  }
+  return false;
+}
+
+// The control channel watches only the first link.
+std::optional<int> Streams::find_silent_link(Milliseconds limit) {
+  const Instant now = Clock::now();
+  for (std::uint32_t index = 0; index < streams_.size(); ++index) {
+    Stream& stream = streams_[index];
+    if (!stream.open || index % links_ == 0) continue;
+    const Descriptor& socket = *stream.connection->socket();
+    const Milliseconds silence = unacknowledged_bytes(socket) > 0 ? unacknowledged_for(socket) : Milliseconds(0);
+    stream.since = std::max(stream.since, now - silence);
+    if (now - stream.since > limit) return index % links_;
+  }
+  return std::nullopt;
+}
+
+void Streams::append_to(std::vector<pollfd>& descriptors, std::optional<std::uint32_t> writing) const {
+  for (std::uint32_t index = 0; index < streams_.size(); ++index) {
+    const Stream& stream = streams_[index];
+    if (!stream.connection) continue;
+    if (!stream.open) {
+      descriptors.push_back(stream.connection->to_poll(true, !stream.greeting.empty()));
+    } else if (writing == index || stream.connection->held() > 0) {
+      descriptors.push_back(stream.connection->to_poll(false, writing == index));
+    }
+  }
+}
+
+}  // namespace shoal::comm

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "comm/net/roster.hpp"
+#include "comm/settings.hpp"
+
+namespace shoal::comm {
+
+/// The connections over which this rank spreads its frames for one peer.
+///
+/// Stream 0 is the pair's main connection. This rank dials the others, and only writes to them: stream k lies on link
+/// k mod links. Each link gets one as soon as there is much to send, and further ones while all are full.
+class Streams {
+ public:
+  /// What the peer writes once it has taken a stream. No frame is entrusted to one before that.
+  static constexpr char kAccepted = '+';
+
+  Streams(const Roster& roster, const Settings& settings, int peer);
+
+  void set_main(std::shared_ptr<Connection> connection) { streams_.front().connection = std::move(connection); }
+  bool has_main() const { return streams_.front().connection != nullptr; }
+  bool main_is_unused() const { return streams_.front().taken == 0; }
+  const Connection& operator[](std::uint32_t stream) const { return *streams_[stream].connection; }
+  int further_connections() const;
+
+  /// The longest that a frame should be.
+  std::size_t frame_bytes() const;
+  /// Counts a frame, and returns whether its stream has had its turn. Then choose() gives the stream for the next.
+  bool ends_turn(std::size_t frame_bytes);
+  std::uint32_t choose(std::uint32_t current, std::size_t unwritten);
+
+  std::optional<std::size_t> write(std::uint32_t stream, std::span<const iovec> pieces, bool lends);
+  /// Moves on the bytes that are held, and the streams that are opening. Returns false if a stream in use has ended.
+  bool flush();
+  bool needs_flush() const;
+  bool has_borrowed() const;
+
+  /// How many bytes each stream has taken.
+  using Mark = std::vector<std::uint64_t>;
+  Mark mark() const;
+  bool holds_bytes() const;
+  bool holds_bytes_before(const Mark& mark) const;
+
+  /// For every so often. Gives a link, other than the first, on which nothing has been acknowledged for `limit`.
+  std::optional<int> find_silent_link(Milliseconds limit);
+
+  /// `writing` is the stream for which bytes wait, if any.
+  void append_to(std::vector<pollfd>& descriptors, std::optional<std::uint32_t> writing) const;
+
+ private:
+  struct Stream {
+    std::shared_ptr<Connection> connection;
+    bool open = false;
+    std::string greeting;
+    int failures = 0;
+    std::uint64_t taken = 0;
+    Instant since;  // When it was dialled, and once it is open, when it was last known to be well.
+  };
+
+  void dial(std::uint32_t index);
+  void continue_opening(std::uint32_t index);
+  void note_failure(std::uint32_t index);
+
+  const Roster& roster_;
+  const Settings& settings_;
+  int peer_;
+  std::uint32_t links_;
+  std::uint32_t most_;
+  std::size_t stripe_bytes_;
+  std::vector<Stream> streams_;
+  std::size_t bytes_in_turn_ = 0;
+};
+
+}  // namespace shoal::comm

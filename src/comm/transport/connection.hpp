@@ -1,0 +1,73 @@
+#pragma once
+
+#include <poll.h>
+#include <sys/uio.h>
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "comm/os/process.hpp"
+
+/// All that the rest of the library sees of a transport. Each transport has a folder beside this file.
+namespace shoal::comm {
+
+/// Ordered, reliable bytes in both directions. It never blocks, and serves one thread at a time.
+class Connection {
+ public:
+  virtual ~Connection() = default;
+
+  /// Each returns the bytes moved, which is 0 if it must wait, or nothing once that direction has ended.
+  virtual std::optional<std::size_t> write(std::span<const iovec> pieces) = 0;
+  virtual std::optional<std::size_t> read(std::span<const iovec> pieces) = 0;
+
+  /// A transport may take bytes and *hold* them: they would be lost if this process ended. They are among the last
+  /// held() that it took, and flush() moves them on. That returns false once writing has ended.
+  virtual std::size_t held() const { return 0; }
+  virtual bool flush() { return true; }
+
+  /// As write(), but the transport may go on reading the caller's memory for as long as has_borrowed().
+  virtual std::optional<std::size_t> lend(std::span<const iovec> pieces) { return write(pieces); }
+  virtual bool can_borrow() const { return false; }
+  virtual bool has_borrowed() const { return false; }
+
+  /// For wait_for_any. It fires once reading, writing or flush() can move something, or fewer bytes are held.
+  virtual pollfd to_poll(bool reading, bool writing) = 0;
+
+  /// Whether it ended because the other side, or someone in between, sent what the key does not vouch for.
+  virtual bool is_forged() const { return false; }
+  /// The socket that carries it, if any, for questions to the kernel.
+  virtual const Descriptor* socket() const { return nullptr; }
+};
+
+inline std::optional<std::size_t> write_some(Connection& connection, std::string_view bytes) {
+  const iovec piece{const_cast<char*>(bytes.data()), bytes.size()};
+  return connection.write({&piece, 1});
+}
+
+inline std::optional<std::size_t> read_some(Connection& connection, void* data, std::size_t bytes) {
+  const iovec piece{data, bytes};
+  return connection.read({&piece, 1});
+}
+
+/// One rank's place on one transport, where its connections begin and end. Any thread may use it.
+class Endpoint {
+ public:
+  virtual ~Endpoint() = default;
+
+  /// `address` is in the transport's own form. Null if the other side cannot be reached, with errno EAGAIN if it is
+  /// only busy. A connection may instead fail later, in its first transfer. Throws if this machine is short of
+  /// something.
+  virtual std::unique_ptr<Connection> dial(std::string_view address) = 0;
+  /// Null, with errno set, if no connection waits.
+  virtual std::unique_ptr<Connection> accept() = 0;
+  /// Fires when one does.
+  virtual pollfd to_poll() = 0;
+
+  /// Tells of memory whose end the library will see, so that a transport may register it and borrow from it.
+  virtual void note_memory(const std::shared_ptr<std::byte>& /*block*/, std::size_t /*bytes*/) {}
+};
+
+}  // namespace shoal::comm

@@ -1,0 +1,267 @@
+#include "comm/transport/libfabric/endpoint.hpp"
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdlib>
+#include <exception>
+#include <filesystem>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "comm/os/unlocked.hpp"
+#include "comm/transport/libfabric/switchboard.hpp"
+
+namespace shoal::comm {
+namespace {
+
+using namespace std::chrono_literals;
+using Line = Switchboard::Line;
+
+// Below this a copy costs less than a packet of its own.
+constexpr std::size_t kLeastBorrowedBytes = 32768;
+
+/// A provider moves nothing unless it is called, not even a peer's request to connect. Threads that use a connection
+/// call it. When none does, a thread of the endpoint's does what the kernel does for a socket.
+class LibfabricEndpoint final : public Endpoint, public std::enable_shared_from_this<LibfabricEndpoint> {
+ public:
+  LibfabricEndpoint(std::unique_ptr<Device> device, int rank)
+      : board(std::move(device), rank), thread_(start_thread("shoal-fabric", [this] { run(); })) {}
+
+  ~LibfabricEndpoint() override {
+    {
+      const std::lock_guard lock(mutex);
+      stopping_ = true;
+    }
+    bell_.ring();
+    thread_.join();
+  }
+  LibfabricEndpoint(const LibfabricEndpoint&) = delete;
+  LibfabricEndpoint& operator=(const LibfabricEndpoint&) = delete;
+
+  std::unique_ptr<Connection> dial(std::string_view address) override;
+  std::unique_ptr<Connection> accept() override;
+  pollfd to_poll() override { return board.doorbell().to_poll(); }
+
+  void note_memory(const std::shared_ptr<std::byte>& block, std::size_t bytes) override {
+    const std::lock_guard lock(mutex);
+    if (bytes >= kLeastBorrowedBytes) board.cache().add(block, bytes);
+  }
+
+  // These two need the mutex.
+  void advance_for_caller() {
+    board.advance();
+    called_ = true;
+  }
+  void rouse() {
+    active_ = Clock::now();
+    if (std::exchange(dozing_, false)) bell_.ring();
+  }
+
+  std::mutex mutex;
+  Switchboard board;
+
+ private:
+  void run();
+  void pause(Lock& lock);
+
+  Bell bell_;
+  Instant active_;
+  bool stopping_ = false;
+  bool called_ = false;
+  bool dozing_ = false;  // The thread is not watching the device closely.
+  std::thread thread_;
+};
+
+void LibfabricEndpoint::run() {
+  ask_for_short_slices();
+  Lock lock(mutex);
+  for (Instant swept; !stopping_;) {
+    try {
+      if (board.advance()) {
+        active_ = Clock::now();
+        unlocked(lock, [] { relax_processor(); });
+        continue;
+      }
+    } catch (const std::exception&) {
+      // The process is short of memory or descriptors. A line that has lost a packet stalls, which its call reports.
+    }
+    if (Clock::now() - swept > Milliseconds(100)) {
+      swept = Clock::now();
+      board.cache().sweep();
+    }
+    pause(lock);
+  }
+  // The last packets that came may still have to be acknowledged.
+  board.advance();
+}
+
+void LibfabricEndpoint::pause(Lock& lock) {
+  const bool awaited = board.is_awaited();
+  // While callers spin on the device, waking for each packet would only take it from them.
+  const bool leaves_it = std::exchange(called_, false) && !awaited;
+  const std::optional<pollfd> due = leaves_it ? std::nullopt : board.to_poll();
+  // A provider that cannot wake the thread is asked less and less often.
+  const Clock::duration nap = std::clamp<Clock::duration>((Clock::now() - active_) / 8, 20us, 1ms);
+  if (!due && awaited) return unlocked(lock, [&] { std::this_thread::sleep_for(nap); });
+  std::vector descriptors = {bell_.to_poll(), due.value_or(pollfd{-1, 0, 0})};
+  const Milliseconds limit(due && !board.has_refusals() ? 20 : 1);
+  dozing_ = !due;
+  unlocked(lock, [&] {
+    wait_for_any(descriptors, limit);
+    if (descriptors.front().revents != 0) bell_.silence();
+  });
+  dozing_ = false;
+}
+
+class LineConnection final : public Connection {
+ public:
+  LineConnection(std::shared_ptr<LibfabricEndpoint> endpoint, Line& line)
+      : endpoint_(std::move(endpoint)), board_(endpoint_->board), line_(line) {}
+  ~LineConnection() override {
+    const std::lock_guard lock(endpoint_->mutex);
+    board_.close(line_);
+  }
+  LineConnection(const LineConnection&) = delete;
+  LineConnection& operator=(const LineConnection&) = delete;
+
+  std::optional<std::size_t> write(std::span<const iovec> pieces) override { return send(pieces, false); }
+  std::optional<std::size_t> lend(std::span<const iovec> pieces) override { return send(pieces, true); }
+  std::optional<std::size_t> read(std::span<const iovec> pieces) override;
+
+  bool flush() override {
+    const std::lock_guard lock(endpoint_->mutex);
+    if (line_.held > 0) endpoint_->advance_for_caller();
+    return !line_.write_ended;
+  }
+  std::size_t held() const override {
+    const std::lock_guard lock(endpoint_->mutex);
+    return line_.held;
+  }
+  bool can_borrow() const override { return true; }
+  bool has_borrowed() const override {
+    const std::lock_guard lock(endpoint_->mutex);
+    return line_.borrowed > 0;
+  }
+
+  pollfd to_poll(bool reading, bool writing) override {
+    const std::lock_guard lock(endpoint_->mutex);
+    if (reading && (line_.inbox.front() || line_.read_ended)) return kReadyNow;
+    if (writing && (line_.can_write() || line_.write_ended)) return kReadyNow;
+    if (!std::exchange(line_.awaited, true)) line_.bell.silence();
+    endpoint_->rouse();
+    return line_.bell.to_poll();
+  }
+
+ private:
+  std::optional<std::size_t> send(std::span<const iovec> pieces, bool may_borrow);
+
+  std::shared_ptr<LibfabricEndpoint> endpoint_;
+  Switchboard& board_;
+  Line& line_;
+};
+
+std::optional<std::size_t> LineConnection::send(std::span<const iovec> pieces, bool may_borrow) {
+  Lock lock(endpoint_->mutex);
+  if (!line_.can_write()) endpoint_->advance_for_caller();
+  const auto loan_of = [&](std::span<std::byte> piece) {
+    return may_borrow && piece.size() >= kLeastBorrowedBytes ? board_.cache().borrow(piece.data(), piece.size())
+                                                             : std::nullopt;
+  };
+  std::span<std::byte> piece;
+  const auto has_more = [&] {
+    for (; piece.empty() && !pieces.empty(); pieces = pieces.subspan(1))
+      piece = {static_cast<std::byte*>(pieces.front().iov_base), pieces.front().iov_len};
+    return !piece.empty();
+  };
+  const auto take = [&](std::size_t most) {
+    const std::span<std::byte> front = piece.first(std::min(piece.size(), most));
+    piece = piece.subspan(front.size());
+    return front;
+  };
+
+  std::size_t taken = 0;
+  std::vector<std::span<std::byte>> parts;
+  while (!line_.write_ended && line_.can_write() && has_more()) {
+    if (std::optional<RegistrationCache::Loan> loan = loan_of(piece)) {
+      const std::span<std::byte> front = take(Device::kLongestMessage);
+      board_.send(line_, std::move(*loan), front.data(), front.size());
+      taken += front.size();
+      continue;
+    }
+    std::size_t bytes = 0;
+    parts.clear();
+    do {
+      bytes += parts.emplace_back(take(Device::kLongestMessage - bytes)).size();
+    } while (bytes < Device::kLongestMessage && has_more() && !loan_of(piece));
+    Switchboard::Buffer& buffer = board_.pool().take(bytes);
+    unlocked(lock, [&] {
+      std::byte* to = buffer.memory.get();
+      for (const std::span<std::byte> part : parts) to = std::ranges::copy(part, to).out;
+    });
+    board_.send(line_, buffer, bytes);
+    taken += bytes;
+  }
+  return line_.write_ended ? std::nullopt : std::optional(taken);
+}
+
+std::optional<std::size_t> LineConnection::read(std::span<const iovec> pieces) {
+  Lock lock(endpoint_->mutex);
+  if (!line_.inbox.front()) endpoint_->advance_for_caller();
+  std::size_t total = 0;
+  for (std::size_t filled = 0; !pieces.empty() && line_.inbox.front();) {
+    std::string_view& unread = line_.inbox.front()->unread;
+    const iovec& piece = pieces.front();
+    const std::size_t bytes = unlocked(
+        lock, [&] { return unread.copy(static_cast<char*>(piece.iov_base) + filled, piece.iov_len - filled); });
+    total += bytes;
+    filled = (filled + bytes) % piece.iov_len;
+    if (filled == 0) pieces = pieces.subspan(1);
+    unread.remove_prefix(bytes);
+    if (unread.empty()) board_.pop(line_);
+  }
+  return total == 0 && line_.read_ended ? std::nullopt : std::optional(total);
+}
+
+std::unique_ptr<Connection> LibfabricEndpoint::dial(std::string_view address) {
+  Lock lock(mutex);
+  Line* line = board.dial(address);
+  lock.unlock();
+  // The thread must keep trying while the provider connects.
+  bell_.ring();
+  errno = EHOSTUNREACH;
+  return line ? std::make_unique<LineConnection>(shared_from_this(), *line) : nullptr;
+}
+
+std::unique_ptr<Connection> LibfabricEndpoint::accept() {
+  Lock lock(mutex);
+  Line* line = board.accept();
+  lock.unlock();
+  errno = EAGAIN;
+  return line ? std::make_unique<LineConnection>(shared_from_this(), *line) : nullptr;
+}
+
+}  // namespace
+
+bool has_rdma_hardware() {
+  // libibverbs, through which both providers find their devices, looks where this variable says.
+  const char* moved = secure_getenv("SYSFS_PATH");
+  std::error_code absent;
+  return !std::filesystem::is_empty(std::filesystem::path(moved ? moved : "/sys") / "class/infiniband", absent) &&
+         !absent;
+}
+
+std::string trial_address(std::string_view address) {
+  PacketAddress trial = PacketAddress::from_bytes(address).value_or(PacketAddress{});
+  trial.rank = PacketTag::kNoRank;
+  trial.token ^= 1;
+  return trial.to_bytes();
+}
+
+std::shared_ptr<Endpoint> open_libfabric_endpoint(std::unique_ptr<Device> device, int rank, std::string& address) {
+  auto endpoint = std::make_shared<LibfabricEndpoint>(std::move(device), rank);
+  address = endpoint->board.address();
+  return endpoint;
+}
+
+}  // namespace shoal::comm

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "comm/transport/connection.hpp"
+#include "comm/transport/libfabric/device.hpp"
+
+/// The transport over libfabric.
+namespace shoal::comm {
+
+/// Whether the kernel shows an RDMA device. It does not load libfabric.
+bool has_rdma_hardware();
+
+/// An address of the same endpoint, at which it takes packets and drops them. A connection to that stops holding bytes
+/// if the endpoint can be reached.
+std::string trial_address(std::string_view address);
+
+/// Writes to `address` what its peers dial. It can dial each of them once. Throws std::runtime_error.
+std::shared_ptr<Endpoint> open_libfabric_endpoint(std::unique_ptr<Device> device, int rank, std::string& address);
+
+}  // namespace shoal::comm
