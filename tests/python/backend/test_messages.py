@@ -73,7 +73,8 @@ def test_a_receivers_memory_is_bounded(env, count):
                 work.wait()
             return
         dist.recv(token, 1, tag=1)
-        assert resident_mib() - before < 20
+        # A provider of libfabric fills a pool of its own on first use.
+        assert resident_mib() - before < (40 if env.get("SHOAL_TRANSPORT") == "libfabric" else 20)
         for _ in range(messages):
             dist.recv(tensor.zero_(), 1)
             assert tensor[-1] == 1
