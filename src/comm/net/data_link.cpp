@@ -38,7 +38,8 @@ void DataLink::adopt(const Hello& hello, std::unique_ptr<Connection> connection)
   reader_.add_main(main);
 }
 
-void DataLink::serve(Mailroom& mailroom, Lock& lock) {
+void DataLink::serve(Mailroom& mailroom, std::size_t busy_peers, Lock& lock) {
+  writer_.streams().share_links_with(busy_peers);
   if (wanted_ && reader_.mains() == 0 && !writer_.has_failed()) {
     auto dialled = try_to([this] { return roster_.dial_data(peer_, 0); }, lock);
     if (dialled && *dialled) {

@@ -32,7 +32,7 @@ class DataLink {
   void adopt(const Hello& hello, std::unique_ptr<Connection> connection);
   void withdraw(Transfer& send) { writer_.withdraw(send); }
   /// Each does a bounded amount of work. The second returns whether all replies have gone.
-  void serve(Mailroom& mailroom, Lock& lock);
+  void serve(Mailroom& mailroom, std::size_t busy_peers, Lock& lock);
   bool send_replies(Lock& lock);
 
   void append_to(std::vector<pollfd>& descriptors, bool reading) const;

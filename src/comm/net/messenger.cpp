@@ -57,7 +57,7 @@ bool Messenger::post(Transfer& transfer, CompletionQueue& queue) {
   const bool dials = transfer.envelope.tag == kCollectiveTag ? peer > roster_.rank : transfer.is_send;
   for_each_peer(queue, peer, [&](Peer& each) {
     if (dials) each.link.want_connection();
-    if (transfer.pending()) serve(each, lock);
+    if (transfer.pending()) serve(each, queue, lock);
   });
   send_replies(lock);
   if (transfer.pending()) return false;
@@ -104,9 +104,9 @@ void Messenger::forget(std::uint64_t context) {
   mailroom_.forget(context);
 }
 
-void Messenger::serve(Peer& peer, Lock& lock) {
+void Messenger::serve(Peer& peer, const CompletionQueue& queue, Lock& lock) {
   const Turn turn(peer, lock);
-  peer.link.serve(mailroom_, lock);
+  peer.link.serve(mailroom_, queue.peers.size(), lock);
   if (!peer.watchers.empty()) wake_misled_watchers(peer);
   if (peer.link.is_forged()) tell_fault(peer, forgery(settings_.names[roster_.rank], settings_.names[peer.rank]), lock);
 }
@@ -169,10 +169,10 @@ std::uint64_t Messenger::drive(CompletionQueue& queue, std::vector<Transfer*>& e
   // What has ended is reported first, so that it still is if the system keeps refusing what follows.
   if (queue.ended.empty()) {
     const std::vector<int> ready = std::exchange(queue.ready, {});
-    for (const int rank : ready) serve(peer_of(rank), lock);
+    for (const int rank : ready) serve(peer_of(rank), queue, lock);
     for (const auto& [rank, traffic] : queue.peers) {
       if (!ready.empty()) break;
-      if (traffic.pending > 0) for_each_peer(queue, rank, [&](Peer& peer) { serve(peer, lock); });
+      if (traffic.pending > 0) for_each_peer(queue, rank, [&](Peer& peer) { serve(peer, queue, lock); });
     }
     send_replies(lock);
   }

@@ -81,7 +81,7 @@ class Messenger {
   Peer& peer_of(int rank) { return peers_.try_emplace(rank, roster_, settings_, rank).first->second; }
   template <class Visit>
   void for_each_peer(const CompletionQueue& queue, int peer, Visit visit);
-  void serve(Peer& peer, Lock& lock);
+  void serve(Peer& peer, const CompletionQueue& queue, Lock& lock);
   void tell_fault(Peer& peer, const Fault& fault, Lock& lock);
   void wake_misled_watchers(Peer& peer);
   void send_replies(Lock& lock);

@@ -27,7 +27,7 @@ Streams::Streams(const Roster& roster, const Settings& settings, int peer)
       settings_(settings),
       peer_(peer),
       links_(roster.links_to(peer)),
-      most_(links_ * streams_on_each_link(roster, settings, peer)),
+      on_each_link_(streams_on_each_link(roster, settings, peer)),
       stripe_bytes_(std::min<std::size_t>(settings.chunk_bytes / 2, FrameHeader::kMaxBytes)),
       streams_(1, Stream{.open = true}) {}
 
@@ -39,7 +39,7 @@ std::size_t Streams::frame_bytes() const { return streams_.size() > 1 ? stripe_b
 
 bool Streams::ends_turn(std::size_t frame_bytes) {
   bytes_in_turn_ += frame_bytes;
-  if (most_ == 1 || bytes_in_turn_ < stripe_bytes_ / 4) return false;
+  if (links_ * on_each_link_ == 1 || bytes_in_turn_ < stripe_bytes_ / 4) return false;
   bytes_in_turn_ = 0;
   return true;
 }
@@ -65,7 +65,8 @@ std::uint32_t Streams::choose(std::uint32_t current, std::size_t unwritten) {
     least = load;
     best = index;
   }
-  streams_.resize(count < links_ ? links_ : all_full ? std::min(count + links_, most_) : count);
+  const std::uint32_t most = links_ * (peers_ <= 2 ? on_each_link_ : (on_each_link_ + peers_ - 1) / peers_);
+  streams_.resize(count < links_ ? links_ : all_full && count < most ? count + links_ : count);
   for (std::uint32_t index = count; index < streams_.size(); ++index) dial(index);
   return best;
 }

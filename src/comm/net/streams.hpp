@@ -27,6 +27,9 @@ class Streams {
   const Connection& operator[](std::uint32_t stream) const { return *streams_[stream].connection; }
   int further_connections() const;
 
+  /// Traffic with many peers at once has many flows already, and further ones only slow each other down.
+  void share_links_with(std::size_t peers) { peers_ = static_cast<std::uint32_t>(peers); }
+
   /// The longest that a frame should be.
   std::size_t frame_bytes() const;
   /// Counts a frame, and returns whether its stream has had its turn. Then choose() gives the stream for the next.
@@ -69,7 +72,8 @@ class Streams {
   const Settings& settings_;
   int peer_;
   std::uint32_t links_;
-  std::uint32_t most_;
+  std::uint32_t on_each_link_;
+  std::uint32_t peers_ = 1;
   std::size_t stripe_bytes_;
   std::vector<Stream> streams_;
   std::size_t bytes_in_turn_ = 0;
