@@ -20,6 +20,7 @@ void Outgoing::add(std::string_view prefix, const LocalTensor& local) {
     offer.type = {stored_dtype(local.tensor.scalar_type(), part.names[0]), part.shape};
     offer.range = part.range;
     offer.grid = part.grid;
+    offer.sample = part.sample;
     const Source& source = sources_.emplace_back(Source{local.tensor, {part.offset, part.range.count}});
     if (compare_ && !local.synchronized)
       offer.checksum = checksum(bytes_of(host_elements(source.tensor, source.range)));

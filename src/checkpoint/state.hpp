@@ -26,6 +26,8 @@ struct Part {
   /// Where the range starts among the elements of the local tensor.
   std::int64_t offset = 0;
   Grid grid;
+  /// See Offer.
+  std::vector<double> sample;
 
   Selection selection() const { return {shape, {range, grid}}; }
 };

@@ -47,7 +47,8 @@ void bind_job_state(py::module_& module) {
         }
         Holding held = grid.empty() ? Holding{{first, count}} : holding_of(grid, shape);
         return Part{std::move(names), shape, held.range, offset, std::move(held.grid)};
-      }));
+      }))
+      .def_readwrite("sample", &Part::sample);
   py::class_<LocalTensor>(module, "LocalTensor")
       .def(py::init<at::Tensor, std::vector<Part>, bool, bool>())
       .def_readwrite("resizable", &LocalTensor::resizable);

@@ -122,7 +122,8 @@ void PythonAdapter::rewrap() {
 
 at::Tensor PythonAdapter::unwrap_whole_gradient(std::size_t parameter, const at::Tensor& gradient) {
   const py::gil_scoped_acquire gil;
-  return owner_.require().attr("unwrap_whole_gradient")(parameter, gradient).cast<at::Tensor>();
+  const py::object plain = owner_.require().attr("unwrap_whole_gradient")(parameter, gradient);
+  return plain.is_none() ? at::Tensor() : plain.cast<at::Tensor>();
 }
 
 void PythonAdapter::rework_gradients(std::vector<at::Tensor>& whole) {
@@ -139,6 +140,11 @@ void PythonAdapter::rework_gradients(std::vector<at::Tensor>& whole) {
 void PythonAdapter::backward_begins() {
   const py::gil_scoped_acquire gil;
   if (const py::object owner = owner_.get(); !owner.is_none()) owner.attr("tree").attr("end_loans")();
+}
+
+void PythonAdapter::backward_ends() {
+  const py::gil_scoped_acquire gil;
+  if (const py::object owner = owner_.get(); !owner.is_none()) owner.attr("tree").attr("end_backward")();
 }
 
 at::Tensor PythonAdapter::wrap_gradient(std::size_t index, const at::Tensor& local) {

@@ -46,6 +46,7 @@ class PythonAdapter final : public fsdp::ModelAdapter {
   void expose(bool whole) override;
   void rewrap() override;
   void backward_begins() override;
+  void backward_ends() override;
   at::Tensor unwrap_whole_gradient(std::size_t parameter, const at::Tensor& gradient) override;
   void rework_gradients(std::vector<at::Tensor>& whole) override;
   at::Tensor wrap_gradient(std::size_t index, const at::Tensor& local) override;

@@ -5,6 +5,7 @@ import torch
 from torch._C._distributed_c10d import Backend
 
 class Part:
+    sample: list[float]
     def __init__(
         self,
         names: Sequence[str],

@@ -13,11 +13,12 @@ from torch.distributed.tensor import DTensor
 from shoal._C import checkpoint as native
 from shoal.checkpoint import _fsdp2
 from shoal.fsdp import _checkpointing
-from shoal.fsdp._dtensors import Region, region_of
+from shoal.fsdp._dtensors import Region, local_of, region_of
 from shoal.fsdp._wrappers import inner_tensors, is_wrapper, skeleton_of
 
 # What torch.compile and activation checkpointing put into names. A checkpoint does not depend on either.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+_SAMPLED = 32
 
 
 class Part(NamedTuple):
@@ -58,11 +59,20 @@ class Held:
     def describe(self, *, resizable: bool = False) -> native.LocalTensor:
         synchronized = self.is_flat or isinstance(self.tensor, DTensor)
         parts = [native.Part(*part) for part in self.parts]
+        if self._may_have_other_holders():
+            values = self.values().detach().flatten()
+            parts[0].sample = values[:: len(values) // _SAMPLED + 1].cpu().double().nan_to_num(0, 0, 0).tolist()
         # Integers need no gradient, and must not pass for frozen if they are trained.
         is_parameter = self.is_parameter and (not self.is_trained or self.values().requires_grad)
         described = native.LocalTensor(self.values(), parts, is_parameter, synchronized)
         described.resizable = resizable
         return described
+
+    def _may_have_other_holders(self) -> bool:
+        if not (isinstance(self.tensor, DTensor) and self.is_parameter and len(self.parts) == 1):
+            return False
+        has_numbers = self.inner is None and self.tensor.is_floating_point() and not self.tensor.is_meta
+        return has_numbers and self.tensor.device_mesh.size() < torch.distributed.get_world_size()
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -131,6 +141,8 @@ def forget_passes(model: nn.Module) -> None:
     _fsdp2.forget_passes(model)
     for parameter in model.parameters():
         parameter.grad = None
+        if getattr(own := local_of(parameter), "_precomputed_scale", None) is not None:
+            own._precomputed_scale = None  # type: ignore[attr-defined]  # Of torchao's float8 weights.
     # As after load_state_dict, the backward of an earlier forward raises if it needs the old weights.
     torch.autograd.graph.increment_version(list(model.parameters()))
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shoal.fsdp._mesh import Groups
+from shoal.fsdp._mesh import Groups, twin_of
 from shoal.fsdp._placing import Placing
 
 
@@ -19,6 +19,7 @@ class Collective:
         if not callable(comm) or not (kind == "all_reduce" or hasattr(comm, "allocate")):
             raise TypeError(f"shoal: a custom {kind} must be callable and have `allocate`, unlike {self.name}")
         self._kind, self.comm, self._groups, self._others = kind, comm, groups, others
+        self.scatters_apart = False
 
     def allocate(self, numel: int, dtype: torch.dtype, device: torch.device) -> Any:
         # As in FSDP2, an all-reduce works on the reduce-scatter's output.
@@ -30,7 +31,8 @@ class Collective:
         if self._kind == "all_gather":
             work = self.comm(output_tensor=output, input_tensor=source, group=groups.shard, async_op=False)
         elif self._kind == "reduce_scatter":
-            work = self.comm(output_tensor=output, input_tensor=source, group=groups.shard, op=add)
+            group = twin_of(groups.shard) if self.scatters_apart and groups.shard else groups.shard
+            work = self.comm(output_tensor=output, input_tensor=source, group=group, op=add)
         else:
             work = self.comm(output, group=groups.replicas, op=add)
         if hasattr(work, "wait"):

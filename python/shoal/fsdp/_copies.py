@@ -52,6 +52,7 @@ def copy_sharded(module: nn.Module, memo: dict[int, Any], attach: Callable[[Unit
     for unit, new in copies.items():
         new.set_separate_group(unit.has_separate_group)
         new.set_input_function(unit.input_function)
+        new.may_be_unused = unit.may_be_unused
         if unit.leads:
             _copy_controls(unit, new, copies)
         tree_of(new).uninitialised.copy_marks(tree_of(unit).uninitialised, parameters, memo)

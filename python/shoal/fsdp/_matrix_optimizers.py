@@ -3,7 +3,9 @@
 Each takes the place of the optimizer's `_init_group`: it steps the group's DTensors, and lists only the rest.
 """
 
+import inspect
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,8 +20,12 @@ from shoal.fsdp._mesh import device_of
 _Group = dict[str, Any]
 
 
-def step_shards(step: Callable[..., None], reference: Callable[[], Any], group: _Group, *lists: list[Any]) -> Any:
+def step_shards(kind: Any, reference: Callable[[], Any], group: _Group, *lists: list[Any]) -> Any:
     optimizer = reference()
+    # A subclass that lists its tensors in a step of its own has a rule of its own.
+    if sys._getframe(1).f_code is not inspect.unwrap(kind.step).__code__:
+        return type(optimizer)._init_group(optimizer, group, *lists)
+    step = muon if kind is torch.optim.Muon else adafactor
     shards = [each for each in group["params"] if isinstance(each, DTensor) and each.grad is not None]
     if any(each.is_complex() for each in shards):
         raise RuntimeError(f"shoal: {type(optimizer).__name__} does not step complex parameters")
@@ -45,7 +51,7 @@ def muon(optimizer: Any, group: _Group, shards: Sequence[DTensor]) -> None:
         for shard in members:
             state, gradient = optimizer.state[shard], _gradient(shard)
             if "momentum_buffer" not in state:
-                state["momentum_buffer"] = torch.zeros_like(shard)
+                state["momentum_buffer"] = torch.zeros_like(shard, dtype=gradient.dtype)
             average = local_of(state["momentum_buffer"]).lerp_(gradient, 1 - momentum)
             direction = gradient.lerp(average, momentum) if group["nesterov"] else average
             updates.append(direction.to(torch.bfloat16, copy=True, memory_format=torch.contiguous_format))
@@ -121,13 +127,15 @@ def adafactor(optimizer: Any, group: _Group, shards: Sequence[DTensor]) -> None:
     _sum_over_ranks(shards, sums)
     for shard, state, (_, *factors) in zip(shards, states, sums, strict=True):
         steps = state.setdefault("step", torch.zeros((), dtype=torch.float32, device="cpu")).add_(1).item()
-        weight = steps ** group["beta2_decay"]
+        weight, dtype = steps ** group["beta2_decay"], _gradient(shard).dtype
         for (key, dim), factor in zip(_FACTORS.items(), factors, strict=False):
-            mean = factor.div_(shard.shape[dim]).to(shard.dtype)
+            mean = factor.div_(shard.shape[dim]).to(dtype)
+            if isinstance(state.get(key), DTensor):  # A load shards a factor that has the shape of its matrix.
+                state[key] = state[key].full_tensor()
             state.setdefault(key, torch.zeros_like(mean)).lerp_(mean, weight)
         if not factors:
             if "variance" not in state:
-                state["variance"] = torch.zeros_like(shard)
+                state["variance"] = torch.zeros_like(shard, dtype=dtype)
             local_of(state["variance"]).lerp_(_gradient(shard).square(), weight)
 
     # An update is computed twice, so that no second copy of the gradients is held.

@@ -16,6 +16,7 @@ from shoal.fsdp._collectives import call_on, symmetric_memory_collectives
 from shoal.fsdp._conversions import apply_to_shards, empty_out
 from shoal.fsdp._copies import copy_sharded
 from shoal.fsdp._forward import run_forward
+from shoal.fsdp._generation import prepare_generation
 from shoal.fsdp._parameters import managed_of
 from shoal.fsdp._pipelining import State, prepare_stage
 from shoal.fsdp._tree import tree_of
@@ -157,7 +158,10 @@ class FSDPModule(fsdp2.FSDPModule):
         self._shoal_unit.core.controls.force_sum_reduction = enable
 
     def set_reduce_scatter_unused_params(self, reduce_scatter_unused_params: bool, *, recurse: bool = True) -> None:
-        """A rank that did not use a parameter always adds zero to its gradient, which either value allows."""
+        """Over data parallel ranks, one that did not use a parameter always adds zero. True extends that to the sums
+        over other dimensions of the mesh."""
+        for unit in self._shoal_units(recurse):
+            unit.may_be_unused = reduce_scatter_unused_params
 
     def set_custom_all_gather(self, comm: Any) -> None:
         """Gathers this unit through `comm`, even where its weights could be shared."""
@@ -310,3 +314,4 @@ def attach(unit: Unit) -> None:
     for module in unit.modules:
         module.__dict__["_shoal_unit"] = unit
         module.__class__ = _sharded_class(cast(type, type(module)))
+    prepare_generation(unit)

@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from shoal._C import fsdp as native
 from shoal.fsdp._dtensors import local_of
-from shoal.fsdp._matrix_optimizers import adafactor, muon, step_shards
+from shoal.fsdp._matrix_optimizers import step_shards
 from shoal.fsdp._mesh import all_reduce_max
 from shoal.fsdp._parameters import managed_of
 from shoal.fsdp._torch_internals import lists_its_tensors, steps_as_known
@@ -64,9 +64,11 @@ def _check(optimizer: torch.optim.Optimizer) -> list[Unit]:
             units.append(owner_of(managed))
     if units and type(optimizer) in _ELEMENTWISE and lists_its_tensors(type(optimizer)):
         vars(optimizer)["_init_group"] = functools.partial(_list_local_tensors, weakref.ref(optimizer))
-    for kind, step in ((torch.optim.Muon, muon), (torch.optim.Adafactor, adafactor)):
+    for kind in (torch.optim.Muon, torch.optim.Adafactor):
+        if isinstance(optimizer, kind) and not all(unit.settings.use_orig_params for unit in units):
+            raise RuntimeError(f"shoal: {kind.__name__} needs matrices, not flat shards. Use use_orig_params=True.")
         if units and isinstance(optimizer, kind) and steps_as_known(type(optimizer), kind):
-            vars(optimizer)["_init_group"] = functools.partial(step_shards, step, weakref.ref(optimizer))
+            vars(optimizer)["_init_group"] = functools.partial(step_shards, kind, weakref.ref(optimizer))
     return list(dict.fromkeys(units))
 
 

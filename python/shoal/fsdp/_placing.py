@@ -49,30 +49,14 @@ class Placing:
         """As the module takes it."""
         return make_dtensor(whole, self.outer) if self.outer is not None and self.wrapped else whole
 
-    def unwrap_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
-        """Settles what is owed on the other dimensions of the mesh, such as the sum of a sequence-parallel norm's."""
-        gradient = _awaited(gradient)
+    @functools.cached_property
+    def other_dims(self) -> list[int]:
+        """The dimensions of the outer mesh that other kinds of parallelism use."""
         if self.outer is None:
-            return gradient
-        if self.gradient is not None:
-            gradient = make_dtensor(
-                gradient, make_spec(self.outer.mesh, self.gradient, self.spec.shape, gradient.dtype)
-            )
-        if isinstance(gradient, DTensor):
-            # The engine adds up the data parallel ranks' parts.
-            own = (*self.groups.replica_names, *self.groups.shard_names)
-            names = self.outer.mesh.mesh_dim_names or [""] * self.outer.mesh.ndim
-            wanted = tuple(
-                has if name in own and has.is_partial() else needs
-                for name, has, needs in zip(names, gradient.placements, self.outer.placements, strict=True)
-            )
-            if wanted != gradient.placements:
-                gradient = gradient.redistribute(placements=wanted)
-        return _awaited(local_of(gradient))
-
-
-def _awaited(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if type(tensor) is torch.Tensor or not hasattr(tensor, "trigger_wait") else tensor.trigger_wait()
+            return []
+        own, mesh = (*self.groups.replica_names, *self.groups.shard_names), self.outer.mesh
+        names = mesh.mesh_dim_names or [""] * mesh.ndim
+        return [index for index, name in enumerate(names) if name not in own]
 
 
 def plain_placing(groups: Groups, shape: torch.Size, dtype: torch.dtype, dim: int = 0) -> Placing:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from shoal._C import fsdp as native
+from shoal.fsdp._other_dims import Usage
 from shoal.fsdp._parameters import Managed, keys_of, managed_in
 from shoal.fsdp._uninitialised import Uninitialised
 from shoal.fsdp._unit import Unit
@@ -24,6 +25,7 @@ class Tree:
         # The same as `core`, unless something must be checked before the next pass.
         self.ready: native.Root | None = None
         self.lent: list[Unit] = []
+        self._usage = Usage(())
         self.uninitialised = Uninitialised()
         for tree in earlier:
             self.uninitialised.absorb(tree.uninitialised)
@@ -36,6 +38,7 @@ class Tree:
         if self.ready is None:
             if self.core is None:
                 self._name_units()
+                self._usage = Usage([shard for unit in self.units for shard in unit.shards])
             with torch.inference_mode(False):
                 self.uninitialised.finish(self.named_modules(), self.units)
                 for unit in self.units:
@@ -50,6 +53,10 @@ class Tree:
             self.lent = [top, *(unit for unit in others if not (unit.core.reshards_after_forward() or unit.summoned))]
             for unit in self.lent:
                 unit.loan.begin()
+
+    def end_backward(self) -> None:
+        if self._usage and any(unit.core.controls.requires_gradient_sync for unit in self.units):
+            self._usage.share()
 
     def end_loans(self) -> None:
         while self.lent:

@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shoal._C import fsdp as native
+from shoal.fsdp._buffers import groups_of_buffers
 from shoal.fsdp._dtensors import local_of, region_of, take_region
 from shoal.fsdp._mesh import all_reduce_max, device_of
 from shoal.fsdp._parameters import Managed, managed_of, tensors_of
@@ -151,7 +152,9 @@ class Uninitialised:
             for key, buffer in module._buffers.items():
                 drawn = (module, key) in self._others and module not in self._loaded
                 if drawn and type(buffer) is torch.Tensor and buffer.device == unit.groups.device:
-                    unit.groups.core().broadcast_from_first(buffer.detach())
+                    groups = groups_of_buffers(module, unit.groups, unit.settings)
+                    if groups is not None:
+                        groups.core().broadcast_from_first(buffer.detach())
 
 
 def _agree_where_replicated(shard: DTensor) -> None:

@@ -12,18 +12,18 @@ from torch.distributed.tensor import DTensor
 
 from shoal._C import fsdp as native
 from shoal.fsdp._assignments import give_data
+from shoal.fsdp._buffers import prepare_modules
 from shoal.fsdp._census import Census
 from shoal.fsdp._collectives import Collective, through_input_function
 from shoal.fsdp._division import Entry, Share
-from shoal.fsdp._dtensors import local_of, make_dtensor
-from shoal.fsdp._encodings import cut_shard
+from shoal.fsdp._dtensors import make_dtensor
 from shoal.fsdp._loans import Loan
 from shoal.fsdp._mesh import twin_of
-from shoal.fsdp._parameters import Managed, Slice, keys_of, managed_at, outside_units
+from shoal.fsdp._other_dims import settle_gradient
+from shoal.fsdp._parameters import Managed, keys_of, managed_at, outside_units
 from shoal.fsdp._payloads import Payloads
-from shoal.fsdp._placing import plain_placing
 from shoal.fsdp._settings import Settings
-from shoal.fsdp._wrappers import inner_tensors, is_wrapper
+from shoal.fsdp._shards import describe_parameter, make_shards
 
 _numbers = itertools.count()
 
@@ -78,7 +78,7 @@ class Unit:
         self.summoned = False
         self.tree: object = None
         self.prefetches: dict[str, list[Unit]] = {}
-        self.has_separate_group = False
+        self.has_separate_group = self.may_be_unused = False
         self.input_function: Any = None
         # The engine holds these weakly.
         self.collectives: dict[str, Collective | None] = {}
@@ -100,7 +100,7 @@ class Unit:
             unit.list_places()
         self._link_cores()
         if leads and options is None:
-            self._prepare_modules(inner)
+            prepare_modules(inner, self.groups, settings)
         users = [each for each in inner if leads and any(any(self.held_by(sub)) for _, sub in outside_units(each))]
         self.loan = Loan(
             [unit.core for unit in (self, *self.lenders)],
@@ -155,71 +155,19 @@ class Unit:
 
     def _make_core(self, siblings: Sequence[Unit], holders: list[nn.Module], held: list[Managed]) -> None:
         originals = [cast(torch.Tensor, managed.whole) for managed in self.parameters]
-        described = [self._describe(managed, entry) for managed, entry in self.entries.items()]
+        described = [describe_parameter(managed, entry) for managed, entry in self.entries.items()]
         sibling = siblings[0].core if siblings else None
         self.core = native.Unit(self, self.name, described, self.groups.core(), self.options, sibling)
         for index, entry in enumerate(self.entries.values()):
             if entry.placing.wrapped and not entry.encoding:
                 self.core.set_wrapper(index, originals[index])
         self.rewrap()
-        self._make_shards(dict(zip(self.parameters, originals, strict=True)))
+        by_parameter = dict(zip(self.parameters, originals, strict=True))
+        self.shards = make_shards(self, self.core, by_parameter, self.settings, self.modules[0])
         encoded = [
             (each, entry.encoding, holders[held.index(each)]) for each, entry in self.entries.items() if entry.encoding
         ]
         self.payloads = Payloads(encoded, self.groups, self.settings.mp_policy) if encoded else None
-
-    @staticmethod
-    def _describe(managed: Managed, entry: Entry) -> native.Parameter:
-        """Finds the plain tensor that the engine takes over."""
-        original, placing = cast(Any, managed.whole), entry.placing
-        plain = original
-        if entry.encoding:
-            plain = torch.empty(placing.whole_shape, dtype=original.dtype, device="meta")
-            managed.set_whole(plain.requires_grad_(original.requires_grad))
-        elif placing.wrapped:
-            plain = original._local_tensor = original._local_tensor.detach().requires_grad_(original.requires_grad)
-        return native.Parameter(
-            managed.names[0],
-            plain,
-            keep_dtype=entry.keeps_dtype,
-            flat_shard=entry.flat_shard,
-            dim=placing.dim,
-            adapts_gradient=placing.outer is not None,
-            has_values=entry.encoding is None,
-        )
-
-    def _make_shards(self, originals: dict[Managed, torch.Tensor]) -> None:
-        by_name = {managed.names[0]: managed for managed in self.parameters}
-        for index, (local, described) in enumerate(self.core.shards()):
-            slices = [Slice(by_name[name], *extent) for name, *extent in described]
-            shard = slices[0].parameter
-            original, attributes = originals[shard], {}
-            if not self.settings.use_orig_params:
-                placing = plain_placing(self.groups, torch.Size([self.core.flat_numel(index)]), local.dtype)
-                shard = Managed(self, f"_flat_param_{index}", None, placing)
-                shard.add_place(self.modules[0]._parameters, shard.names[0])
-            elif original is shard.whole:
-                attributes = original.__dict__
-            is_encoded = is_wrapper(local_of(original))
-            sharded = make_dtensor(self._cut_subclass(shard, original) if is_encoded else local, shard.placing.spec)
-            sharded.requires_grad_(original.requires_grad)
-            if original.requires_grad and original.grad_dtype not in (original.dtype, local.dtype):
-                sharded.grad_dtype = original.grad_dtype
-            sharded.__dict__.update(attributes, _is_param=True)
-            shard.set_sharded(sharded)
-            shard.slices = slices
-            self.shards.append(shard)
-
-    def _cut_subclass(self, managed: Managed, original: torch.Tensor) -> torch.Tensor:
-        whole = local_of(original)
-        if whole.is_meta:
-            return cut_shard(whole, managed.placing)
-        whole = whole.detach().to(self.groups.device)
-        for inner in inner_tensors(whole).values():
-            if not is_wrapper(inner):
-                self.groups.core().broadcast_from_first(inner.detach())
-        shard = cut_shard(whole, managed.placing)
-        return shard.to("cpu") if self.settings.offloads else shard
 
     def _link_cores(self) -> None:
         for child in self.children:
@@ -251,21 +199,6 @@ class Unit:
                 fresh: Any = entry.placing.wrap(whole._local_tensor)
                 native.repoint(whole, fresh)
                 whole._spec = fresh._spec
-
-    def _prepare_modules(self, inner: list[nn.Module]) -> None:
-        mesh, dtype, moved = self.groups.core(), self.settings.buffer_dtype, {}
-        for module in inner:
-            # Dynamo reads these, and so does Hugging Face, to keep all ranks generating until the last has finished.
-            module.__dict__.update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)
-            for key, buffer in module._buffers.items():
-                if buffer is None or isinstance(buffer, DTensor):
-                    continue
-                if buffer not in moved:
-                    device = None if buffer.is_meta else self.groups.device
-                    moved[buffer] = buffer.to(device, dtype if buffer.is_floating_point() else None)
-                    if device is not None and buffer.layout == torch.strided:
-                        mesh.broadcast_from_first(moved[buffer].detach())
-                module._buffers[key] = moved[buffer]
 
     def rename(self, paths: list[str]) -> None:
         """Takes each module's path in the model, after the parameters have been given their full names."""
@@ -333,6 +266,8 @@ class Unit:
         if (self.groups.replicas if kind == "all_reduce" else self.groups.shard) is None:
             raise ValueError(f"shoal: set_custom_{kind} has nothing to replace, because {self.name} runs no {kind}")
         collective = None if comm is None else Collective(kind, comm, self.groups, self.collectives)
+        if collective is not None:
+            collective.scatters_apart = self.has_separate_group
         getattr(self.core.controls, f"set_custom_{kind}")(collective)
         self.collectives[kind] = collective
 
@@ -345,6 +280,8 @@ class Unit:
         self.has_separate_group = enable
         group = twin_of(self.groups.shard) if enable and self.groups.shard else None
         self.core.set_scatter_group(group, self.groups.device)
+        if collective := self.collectives.get("reduce_scatter"):
+            collective.scatters_apart = enable
 
     def set_input_function(self, function: Any) -> None:
         self.input_function = function
@@ -360,8 +297,9 @@ class Unit:
         getattr(self.core, f"set_{direction}_prefetch")([unit.core for unit in following])
         self.prefetches[direction] = following
 
-    def unwrap_whole_gradient(self, index: int, gradient: torch.Tensor) -> torch.Tensor:
-        return self.parameters[index].placing.unwrap_gradient(gradient)
+    def unwrap_whole_gradient(self, index: int, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        dtype = self.settings.mp_policy.reduce_dtype
+        return settle_gradient(self.parameters[index], gradient, dtype, may_be_unused=self.may_be_unused)
 
     def wrap_gradient(self, index: int, local: torch.Tensor) -> DTensor:
         return make_dtensor(local, self.dtensors[index]._spec)

@@ -1,6 +1,7 @@
 #include "checkpoint/format/plan.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <set>
 
@@ -43,6 +44,18 @@ Shape piece_shape(const Offer& offer) {
   return shape;
 }
 
+/// Kernels that are not deterministic let replicas drift a little, which must not cost a run its checkpoint.
+bool are_close(const std::vector<double>& ours, const std::vector<double>& theirs) {
+  constexpr double kTolerance = 1e-2;
+  double largest = 0;
+  double difference = 0;
+  for (std::size_t i = 0; i < std::min(ours.size(), theirs.size()); ++i) {
+    largest = std::max(largest, std::abs(ours[i]));
+    difference = std::max(difference, std::abs(ours[i] - theirs[i]));
+  }
+  return difference <= kTolerance * largest;
+}
+
 /// Groups the offers by tensor, in the order of first appearance, and marks those that are a rank's own.
 std::vector<Offered> collect_offers(const std::vector<std::vector<Offer>>& offers_by_rank,
                                     std::vector<std::string>& duties) {
@@ -68,7 +81,14 @@ std::vector<Offered> collect_offers(const std::vector<std::vector<Offer>>& offer
         fail(Kind::Unfit, offer.names[0], " is ", first.type.dtype, to_string(first.type.shape), " on rank ",
              tensor.first_rank, " but ", offer.type.dtype, to_string(offer.type.shape), " on rank ", rank);
       } else if (offer.range.count > 0) {
-        tensor.holders[{offer.range, offer.grid}].push_back({rank, i});
+        std::vector<Holder>& holders = tensor.holders[{offer.range, offer.grid}];
+        holders.push_back({rank, i});
+        if (!are_close(offer.sample, offers_by_rank[holders[0].rank][holders[0].offer].sample)) {
+          fail(Kind::Unfit, "ranks ", holders[0].rank, " and ", rank, " hold the same part of ", offer.names[0],
+               " with different values, and a checkpoint would keep only one. If they are different parameters, such "
+               "as experts, make them parts of one DTensor before sharding. If they are copies, start them from one "
+               "seed");
+        }
       }
     }
   }
@@ -97,9 +117,9 @@ void choose_writers(const std::vector<Offered>& tensors, std::vector<std::string
 
 std::string print_offers(const std::vector<Offer>& offers) {
   Json::array_t list;
-  for (const auto& [names, type, range, checksum, grid] : offers) {
+  for (const auto& [names, type, range, checksum, grid, sample] : offers) {
     list.push_back(
-        {names, type.dtype, type.shape, range.first, range.count, checksum ? Json(*checksum) : Json(), grid});
+        {names, type.dtype, type.shape, range.first, range.count, checksum ? Json(*checksum) : Json(), grid, sample});
   }
   return Json(list).dump();
 }
@@ -115,6 +135,7 @@ std::vector<Offer> parse_offers(std::string_view text) {
     item.at(4).get_to(offer.range.count);
     if (!item.at(5).is_null()) offer.checksum = item.at(5).get<std::uint64_t>();
     item.at(6).get_to(offer.grid);
+    item.at(7).get_to(offer.sample);
   }
   return offers;
 }

@@ -20,6 +20,8 @@ struct Offer {
   /// Of the contents, for a whole tensor that nothing keeps equal on all ranks.
   std::optional<std::uint64_t> checksum;
   Grid grid;
+  /// A few values of a shard that ranks outside its mesh may hold too. They should be replicas, up to rounding.
+  std::vector<double> sample;
 };
 
 std::string print_offers(const std::vector<Offer>& offers);

@@ -21,6 +21,11 @@ bool takes_plain_gradient(const Shard& shard) {
                                          torch::autograd::impl::hooks(shard.parameter).empty());
 }
 
+bool is_wrapper(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.key_set().has(c10::DispatchKey::Python) && tensor.has_storage() &&
+         tensor.numel() > 0 && tensor.storage().data() == nullptr;
+}
+
 c10::ScalarType gradient_dtype(const Shard& shard) {
   const c10::ScalarType own = shard.local.scalar_type();
   return shard.parameter.is_leaf() ? shard.parameter.grad_dtype().value_or(own) : own;
@@ -92,8 +97,13 @@ void Gradients::set_aside() {
 at::Tensor Gradients::take_from_autograd(std::size_t parameter) const {
   const WholeParameter& whole = unit_.parameters[parameter];
   at::Tensor gradient = std::move(whole.tensor().mutable_grad());
+  if (whole.adapts_gradient() || is_wrapper(gradient)) {
+    gradient = unit_.adapter->unwrap_whole_gradient(parameter, gradient);
+    TORCH_CHECK(!is_wrapper(gradient), "The gradient of '", whole.name(),
+                "' is a tensor subclass that has no memory of ",
+                "its own, so it cannot be reduced. Return a plain tensor from the backward that makes it.");
+  }
   if (!gradient.defined()) return gradient;
-  if (whole.adapts_gradient()) gradient = unit_.adapter->unwrap_whole_gradient(parameter, gradient);
   if (gradient.requires_grad()) gradient = gradient.detach();
   if (gradient.layout() != c10::kStrided) gradient = gradient.to_dense();
   const Layout& layout = unit_.store.layout();

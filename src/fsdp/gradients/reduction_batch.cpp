@@ -1,5 +1,6 @@
 #include "fsdp/gradients/reduction_batch.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <stdexcept>
 #include <utility>
@@ -16,13 +17,27 @@ double divide_factor(const UnitState& unit) {
   throw std::invalid_argument(c10::str("The gradient divide factor of ", unit.title(), " is ", factor, "."));
 }
 
+/// Such a gradient may need a collective on another group, whose ranks must reach it at the same point of backward.
+bool adapts_gradients(const UnitState& unit) {
+  return unit.reworks_gradients || std::ranges::any_of(unit.parameters, &WholeParameter::adapts_gradient);
+}
+
+/// Whether every gradient of the unit comes in the dtype of its weight.
+bool gradients_are_narrow(const UnitState& unit) {
+  const auto is_narrow = [](const WholeParameter& whole) {
+    const at::Tensor& weight = whole.tensor();
+    return !weight.requires_grad() || weight.grad_dtype() == weight.scalar_type();
+  };
+  return !adapts_gradients(unit) && std::ranges::all_of(unit.parameters, is_narrow);
+}
+
 ReductionBatch empty_batch(const Gradients& gradients, std::size_t segment, bool set_aside) {
   const UnitState& unit = gradients.unit();
   const c10::ScalarType dtype = gradients.reduce_dtype(segment);
   // Shoal's backend sums narrow types in fp32 anyway, so widening them first would only double the traffic.
   const c10::ScalarType compute = unit.store.compute_dtype(segment);
-  const bool stays_narrow =
-      unit.fast_reduction() != nullptr && !set_aside && dtype == c10::kFloat && c10::isReducedFloatingType(compute);
+  const bool stays_narrow = unit.fast_reduction() != nullptr && !set_aside && dtype == c10::kFloat &&
+                            c10::isReducedFloatingType(compute) && gradients_are_narrow(unit);
   return {.dtype = stays_narrow ? compute : dtype,
           .sum_dtype = dtype,
           .scale = 1 / divide_factor(unit),
@@ -50,7 +65,7 @@ bool has_custom_reduction(const UnitState& unit) {
 bool may_regroup(const UnitState& unit) {
   const UnitControls& controls = unit.controls;
   return unit.hosts.apart && controls.requires_gradient_sync && !controls.all_reduce_hook &&
-         !has_custom_reduction(unit) && !unit.reworks_gradients;
+         !has_custom_reduction(unit) && !adapts_gradients(unit);
 }
 
 void add_to_batches(std::vector<ReductionBatch>& batches, Gradients& gradients, const std::vector<at::Tensor>& whole,

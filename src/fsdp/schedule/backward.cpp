@@ -290,6 +290,7 @@ void Backward::finish(Run& run) {
   std::erase(runs_, &run);
   parts_.pass.close(Outcome::Done);
   if (runs_.empty() && parts_.pass.depth() > 0) parts_.pass.deliver_now();
+  if (runs_.empty()) units_[0].adapter->backward_ends();
 }
 
 void Backward::run_empty(std::shared_ptr<Backward> self) {

@@ -130,6 +130,7 @@ void Pass::after_writes() {
   }
   for (const Group& group : groups_) residency_.share(renewed, group, label("resume"));
   for (ScheduledUnit* unit : renewed) {
+    if (unit->weights->presence() == Presence::Present) unit->adapter->weights_moved(/*present=*/true);
     if (unit->weights->resident()) unit->weights->make_present();
     unit->forget_writes();
     unit->store.watch_shards();

@@ -36,8 +36,11 @@ class ModelAdapter {
   virtual void weights_moved(bool /*present*/) {}
   /// For the root unit: a backward through a forward begins.
   virtual void backward_begins() {}
+  /// For the root unit: a backward has ended, and the shards have the gradients that it reduced.
+  virtual void backward_ends() {}
 
-  /// Makes a plain tensor of what autograd left on a whole parameter. It may communicate on other groups.
+  /// Makes a plain tensor of what autograd left on a whole parameter, which may be nothing. It may communicate on
+  /// other groups.
   virtual at::Tensor unwrap_whole_gradient(std::size_t /*parameter*/, const at::Tensor& gradient) { return gradient; }
   /// May replace the whole gradients, as Gradients::take_whole gives them, just before they are reduced.
   virtual void rework_gradients(std::vector<at::Tensor>& /*whole*/) {}

@@ -3,6 +3,8 @@
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
+#include <iterator>
+#include <ranges>
 
 #include "fsdp/runtime/tensors.hpp"
 
@@ -56,6 +58,25 @@ at::Tensor stored_shard(const Layout& layout, std::size_t piece, int rank, const
   return carve(blocks, bytes_of(first, blocks.scalar_type()), layout.shard_shape(piece, rank), blocks.scalar_type());
 }
 
+/// Stripes also say that a cut was made after later ones: those whose ranks multiply to the number of stripes. Both
+/// readings agree where sizes divide, and elsewhere DTensor's collectives take this one.
+std::vector<Cut> in_order_of_cutting(std::span<const Cut> cuts, std::int64_t dim) {
+  std::vector<Cut> order;
+  for (Cut cut : cuts | std::views::reverse) {
+    if (cut.dim != dim) continue;
+    auto place = order.begin();
+    int parts = 1;
+    for (; parts < cut.stripes && place != order.end() && place->stripes == 1; ++place) parts *= place->ranks;
+    if (parts == cut.stripes) {
+      cut.stripes = 1;
+    } else {
+      place = order.begin();
+    }
+    order.insert(place, cut);
+  }
+  return order;
+}
+
 }  // namespace
 
 Region region_of(std::span<const std::int64_t> shape, std::span<const Cut> cuts) {
@@ -64,6 +85,12 @@ Region region_of(std::span<const std::int64_t> shape, std::span<const Cut> cuts)
   for (const Cut& cut : cuts) {
     TORCH_CHECK(cut.dim >= 0 && cut.dim < std::ssize(shape) && cut.stripes > 0 && cut.rank >= 0 && cut.rank < cut.ranks,
                 "A tensor of shape ", c10::IntArrayRef(shape.data(), shape.size()), " has no such cut.");
+  }
+  std::vector<Cut> ordered;
+  for (std::int64_t dim = 0; dim < std::ssize(shape); ++dim) {
+    std::ranges::copy(in_order_of_cutting(cuts, dim), std::back_inserter(ordered));
+  }
+  for (const Cut& cut : ordered) {
     std::vector<ElementRange> kept;
     for (int index = 0; index < cut.stripes; ++index) {
       const ElementRange stripe = owned_rows(length_of(region[cut.dim]), cut.stripes, index);

@@ -1,5 +1,7 @@
 """Runs one program on FSDP2 and on Shoal, for what docs/fsdp2.md says is the same and what it says differs."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -126,6 +128,92 @@ def own_gradient_dtype(fully_shard):
     return gradients(model)
 
 
+def wide_gradients_of_narrow_weights(fully_shard):
+    model = sharded(fully_shard, mp_policy=BF16)
+    model.set_requires_gradient_sync(False)
+    backward(model)
+    model.set_requires_gradient_sync(True)
+    backward(model, 1)
+    return gradients(model)
+
+
+def divided(fully_shard):
+    model = sharded(fully_shard)
+    for unit in units(model):
+        unit.set_gradient_divide_factor(5.0)
+        unit.set_force_sum_reduction_for_comms(True)  # Gloo cannot scale while it sums.
+    backward(model)
+    return gradients(model)
+
+
+def not_the_last_backward(fully_shard):
+    model = sharded(fully_shard)
+    for last in (False, True):
+        model.set_is_last_backward(last)
+        backward(model, last)
+    return gradients(model)
+
+
+def ignoring(fully_shard):
+    torch.manual_seed(0)
+    model = Net(depth=2)
+    fully_shard(model, mesh=make_mesh((("shard", 2),)), ignored_params={model.head.weight})
+    return backward(model), gradients(model), [type(each) is nn.Parameter for each in model.parameters()]
+
+
+def without_all_reduce(fully_shard):
+    model = sharded(fully_shard, mesh=make_mesh((("replicate", 2), ("shard", 1))))
+    for last in (False, True):
+        model.set_requires_all_reduce(last)
+        backward(model, last)
+    return gradients(model)
+
+
+def with_prefetches(fully_shard):
+    model = sharded(fully_shard)
+    model.blocks[0].set_modules_to_forward_prefetch([model.blocks[1]])
+    model.blocks[1].set_modules_to_backward_prefetch([model.blocks[0]])
+    return [backward(model, step) for step in range(2)], gradients(model)
+
+
+def as_one_list(fully_shard):
+    torch.manual_seed(0)
+    model = Net(depth=2)
+    for modules in (list(model.blocks), model):
+        fully_shard(modules, mesh=make_mesh((("shard", 2),)))
+    return backward(model), gradients(model)
+
+
+def another_forward_method(fully_shard):
+    model = sharded(fully_shard)
+    model.embed = (lambda self, x: self.stem(x)).__get__(model)
+    fsdp.register_fsdp_forward_method(model, "embed")
+    loss_of(model.embed(batch(dist.get_rank()))).backward()
+    return gradients(model)
+
+
+class Scatter:
+    """Notes whether it is given the mesh's own group."""
+
+    def __init__(self):
+        self.groups = []
+
+    def allocate(self, size, *, dtype, device):
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor, input_tensor, group, op, async_op=False):
+        self.groups.append(group)
+        return dist.reduce_scatter(output_tensor, list(input_tensor.chunk(2)), op, group, async_op)
+
+
+def custom_scatter_on_a_separate_group(fully_shard):
+    model, scatter = sharded(fully_shard), Scatter()
+    model.blocks[0].set_custom_reduce_scatter(scatter)
+    model.set_separate_reduce_scatter_group()
+    backward(model)
+    return gradients(model), [each is model.stem.weight.device_mesh.get_group() for each in scatter.groups]
+
+
 def if_it_has(owner, name, program):
     return program if hasattr(owner, name) else None
 
@@ -138,8 +226,21 @@ SAME = {
     "hook gets the sum": hooked(sums=True),
     "accumulation": accumulated,
     "unshard": unsharded,
-    "divide factor": with_setting("set_gradient_divide_factor", 2.0),
-    "last backward": with_setting("set_is_last_backward", True),
+    "divide factor": divided,
+    "last backward": not_the_last_backward,
+    "list of modules": as_one_list,
+    "ignored_params": ignoring,
+    "uncast inputs": with_options(mp_policy=fsdp.MixedPrecisionPolicy(None, torch.float64, cast_forward_inputs=False)),
+    "accumulation in reduce_dtype": wide_gradients_of_narrow_weights,
+    "offload_policy": with_options(offload_policy=fsdp.CPUOffloadPolicy(pin_memory=False)),
+    "requires_all_reduce": without_all_reduce,
+    "set_reshard_after_forward": with_setting("set_reshard_after_forward", False),
+    "unshard in backward": with_setting("set_unshard_in_backward", True),
+    "prefetch": with_prefetches,
+    "forward method": another_forward_method,
+    "custom reduce-scatter": if_it_has(
+        fsdp.FSDPModule, "set_separate_reduce_scatter_group", custom_scatter_on_a_separate_group
+    ),
     "current stream": with_setting("set_unshard_in_current_stream", True),
     "input buffers": with_setting("set_reduce_scatter_max_input_buffers", 3),
     "separate group": with_setting("set_separate_reduce_scatter_group"),
@@ -191,5 +292,35 @@ def test_what_differs():
             weight.data = torch.zeros_like(weight)
             values.append(bool(weight.full_tensor().any()))
         assert values == [True, False]
+
+    run(body)
+
+
+def test_what_fsdp2_refuses_or_ignores():
+    def tie(model):
+        model.blocks[1].up.weight = model.blocks[0].up.weight
+
+    def tied(fully_shard):
+        backward(sharded(fully_shard, tie))
+
+    def copied(fully_shard):
+        copy.deepcopy(sharded(fully_shard))
+
+    def adafactor(fully_shard):
+        backward(model := sharded(fully_shard))
+        torch.optim.Adafactor(model.parameters()).step()
+
+    def calls_a_hook(fully_shard):
+        model, seen = sharded(fully_shard), []
+        model.stem.weight.register_hook(seen.append)
+        backward(model)
+        return bool(seen)
+
+    def body():
+        assert [calls_a_hook(each) for each in ENGINES] == [False, True]
+        for program in (tied, copied, adafactor):
+            program(shoal.fully_shard)
+            with pytest.raises((AssertionError, RuntimeError, ValueError)):
+                program(fsdp.fully_shard)
 
     run(body)

@@ -84,3 +84,47 @@ def test_adafactor_has_the_weights_and_the_state_of_one_process(options):
             torch.testing.assert_close(*states)
 
     run(body, size=4)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Muon, torch.optim.Adafactor])
+def test_flat_shards_are_refused(kind):
+    def body():
+        model = shoal.fully_shard(torch.nn.Linear(5, 4, bias=False), use_orig_params=False)
+        optimizer = kind([torch.nn.Parameter(torch.zeros(2, 2))])
+        optimizer.param_groups[0]["params"] = list(model.parameters())
+        with pytest.raises(RuntimeError, match="use_orig_params=True"):
+            optimizer.step()
+
+    run(body)
+
+
+def test_a_subclass_with_a_rule_of_its_own_keeps_it():
+    class Signs(torch.optim.Muon):
+        @torch.no_grad()
+        def step(self):
+            self._init_group(self.param_groups[0], parameters := [], gradients := [], [])
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                parameter.sub_(gradient.sign())
+
+    def body():
+        reference = torch.nn.Linear(5, 4, bias=False)
+        models = shoal.fully_shard(copy.deepcopy(reference)), reference
+        step_alike(models, [Signs(each.parameters()) for each in models], 0)
+        torch.testing.assert_close(whole(models[0].weight), reference.weight)
+
+    run(body)
+
+
+def test_adafactor_resumes_where_a_factor_has_the_shape_of_its_matrix(tmp_path):
+    def body():
+        reference = torch.nn.Sequential(torch.nn.Linear(5, 1), torch.nn.Linear(1, 6))
+        models = shoal.fully_shard(copy.deepcopy(reference)), reference
+        optimizers = [torch.optim.Adafactor(each.parameters(), 0.1) for each in models]
+        step_alike(models, optimizers, 0)
+        shoal.save(tmp_path, models[0], optimizers[0])
+        optimizers[0] = torch.optim.Adafactor(models[0].parameters(), 0.1)
+        shoal.load(tmp_path, models[0], optimizers[0])
+        step_alike(models, optimizers, 1)
+        torch.testing.assert_close([whole(p) for p in models[0].parameters()], list(reference.parameters()))
+
+    run(body)

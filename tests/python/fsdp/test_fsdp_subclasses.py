@@ -149,6 +149,20 @@ def test_float8_weights_travel_as_float8(mode, precomputed):
     run(body, mode)
 
 
+def test_a_load_drops_the_precomputed_float8_scales(tmp_path):
+    def body():
+        model = shard(float8_layers(gathers=True))
+        expected = model(inputs(0))
+        shoal.save(tmp_path, model)
+        for each in model.parameters():
+            each.detach().div_(100)
+        precompute_float8_dynamic_scale_for_fsdp(model)
+        shoal.load(tmp_path, model)
+        torch.testing.assert_close(model(inputs(0)), expected)
+
+    run(body)
+
+
 def test_float8_from_the_meta_device():
     def initialise(model):
         torch.manual_seed(1)
@@ -197,6 +211,26 @@ def test_a_subclass_inside_a_dtensor():
         torch.testing.assert_close(train(model, [mesh.get_local_rank("shard")]), train(reference, range(2)))
 
     run(body, "gathered", 4)
+
+
+@both_residencies
+def test_a_step_inside_forward_reaches_a_subclass(mode):
+    class Stepping(nn.Sequential):
+        def forward(self, x):
+            loss_of(super().forward(x)).backward()
+            self.optimizer.step()
+            return super().forward(x)
+
+    def body():
+        model, reference = Stepping(*plain_layers()), Stepping(*plain_layers())
+        for layer in model:
+            layer.weight = nn.Parameter(Halved(layer.weight.detach()))
+        shoal.fully_shard(model)
+        for each in (model, reference):
+            each.optimizer = torch.optim.SGD(each.parameters(), 5.0, foreach=False)
+        torch.testing.assert_close(model(inputs(0)), reference(inputs(0)))
+
+    run(body, mode)
 
 
 class Halved(torch.Tensor):
