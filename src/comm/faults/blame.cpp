@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "comm/faults/signature.hpp"
 #include "comm/net/wording.hpp"
 
 namespace shoal::comm {
@@ -112,11 +113,13 @@ std::optional<Fault> blame_mismatch(std::uint64_t call, const Answers& answers, 
                                     Quorum quorum) {
   std::map<std::uint64_t, std::size_t> votes;
   std::size_t absent = 0;
+  std::set<bool> threads;
   Details details;
   for (std::size_t member = 0; member < answers.size(); ++member) {
     const PastCall* made = find_call(answers[member], call);
     ++(made ? votes[made->signature] : absent);
     details.add(names[member], made ? made->text : "has not entered this call");
+    if (made) threads.insert(made->text.ends_with(kFromSecondThread));
   }
   if (votes.size() < 2) return std::nullopt;
   std::vector<std::size_t> counts;
@@ -136,7 +139,10 @@ std::optional<Fault> blame_mismatch(std::uint64_t call, const Answers& answers, 
   return Fault{ErrorKind::Mismatch,
                "mismatch in call " + std::to_string(call) + ": " + ranks_text(culprits) +
                    (tie ? " made different calls" : " did not make the same call as the others") + details.to_string() +
-                   "\nAll ranks must make the same collective calls in the same order.",
+                   "\nAll ranks must make the same collective calls in the same order." +
+                   (threads.size() > 1 ? " Two threads on one group cannot keep that order, so give the second a group "
+                                         "of its own. For PyTorch's async_save, pass process_group=dist.new_group()."
+                                       : ""),
                culprits};
 }
 

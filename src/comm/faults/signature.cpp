@@ -43,7 +43,7 @@ std::string Signature::to_string() const {
     field("digest_of_sizes", layout % 1'000'000);
   }
   if (!label.empty()) field("label", '"' + label + '"');
-  text << ')';
+  text << ')' << (from_second_thread ? kFromSecondThread : "");
   return text.str();
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 #include "shoal/comm/types.hpp"
 
@@ -22,6 +23,9 @@ enum class CallKind : std::uint8_t {
   AllToAll,
 };
 
+/// Ends the text of a call that was not issued by its process's main thread.
+inline constexpr std::string_view kFromSecondThread = ", from a second thread";
+
 /// Everything that all ranks must give alike in one call. Its digest travels with every flag and message of the call.
 struct Signature {
   std::uint64_t number = 0;
@@ -35,6 +39,8 @@ struct Signature {
   std::uint64_t layout = 0;  ///< A digest of each part's type and sizes.
   double scale = 1.0;
   std::string label;
+  /// Only for reports: ranks may rightly issue one call from different threads.
+  bool from_second_thread = false;
 
   std::uint64_t digest() const;
   /// Such as "all_reduce(count=1234, dtype=float32, op=SUM)".

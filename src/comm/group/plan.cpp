@@ -1,5 +1,7 @@
 #include "comm/group/plan.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <cstdint>
@@ -269,6 +271,8 @@ class Planner {
 void make_plan(CallPlan& plan, CallKind kind, std::string_view label) {
   std::string kept = std::move(plan.signature.label);
   plan.signature = {.kind = kind, .label = std::move(kept.assign(label))};
+  thread_local const bool is_second_thread = gettid() != getpid();
+  plan.signature.from_second_thread = is_second_thread;
   plan.inputs.clear();
   plan.outputs.clear();
   plan.root = -1;
