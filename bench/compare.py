@@ -4,6 +4,7 @@ Sections that are not run keep their earlier results.
 """
 
 import argparse
+import functools
 import json
 import math
 import os
@@ -11,10 +12,11 @@ import platform
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any
 
 import collectives
+import switch
 import tensor_parallel
 import training
 
@@ -27,6 +29,7 @@ from training import ALONE, SHAPES, Shape
 
 Results = dict[str, Any]
 MIB = 1 << 20
+LAUNCHES = 5
 # Float32 weights, gradients and AdamW's two moments.
 BYTES_PER_PARAMETER = 16
 
@@ -91,14 +94,26 @@ def steps() -> Results:
     return results
 
 
-def tensor_parallel_steps() -> Results:
+def launches(title: str, measure: Callable[[], dict[str, float]]) -> Results:
+    """Medians and ranges over several launches. The first time of each is the baseline for its ratios."""
+    times = [measure() for _ in range(LAUNCHES)]
+    results = {}
+    for name in times[0]:
+        ratios = [next(iter(each.values())) / each[name] for each in times]
+        results[name] = {"time": median(each[name] for each in times), "ratio": median(ratios)}
+        results[name] |= {"least": min(ratios), "most": max(ratios)}
+    print_table([title, "time", "times faster", "from", "to"], ([name, *row.values()] for name, row in results.items()))
+    return results
+
+
+def tensor_parallel_steps() -> dict[str, float]:
     runs = {engine: tensor_parallel.step_time(engine) for engine in tensor_parallel.COMPARED}
     check_losses(runs)
-    print_table(
-        ["deep, 2 by 2", "ms", "times faster than FSDP2 on Gloo"],
-        ([engine, run["ms"], runs["FSDP2 on Gloo"]["ms"] / run["ms"]] for engine, run in runs.items()),
-    )
-    return runs
+    return {engine: run["ms"] for engine, run in runs.items()}
+
+
+def fine_tunes() -> Results:
+    return {str(n): launches(f"{n} sequences, s", functools.partial(switch.fine_tune, n)) for n in switch.BATCHES}
 
 
 def memory() -> Results:
@@ -140,7 +155,9 @@ def main() -> None:
         "crowded": lambda: beside_gloo([(4, "auto"), (8, "auto")]),
         "mpi": lambda: beside_mpi(options.mpi),
         "steps": steps,
-        "tensor": tensor_parallel_steps,
+        "tensor": lambda: launches("deep, 2 by 2, ms", tensor_parallel_steps),
+        "trainer": fine_tunes,
+        "decoding": lambda: launches("ms for each token", switch.decode),
         "memory": memory,
         "scale": scale,
     }
