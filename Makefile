@@ -12,7 +12,7 @@ ACROSS_HOSTS := FSDP_TEST_HOSTS=1 "$$PYTHON" -m pytest tests/python/backend test
 
 .PHONY: help demo build stress lint format bench sources clean
 .PHONY: test test-streams test-gpu test-sanitizers test-install test-launchers test-families test-published test-programs
-.PHONY: test-hosts test-transports test-layouts test-engine-asan
+.PHONY: test-hosts test-transports test-layouts test-engine-asan test-frameworks
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -69,6 +69,12 @@ test-launchers: ## As root, run jobs under real Slurm, MPICH and torchrun, betwe
 	@scripts/setup.sh launchers
 	@scripts/build.sh dev shoal_cli shoal_python
 	@$(WITH_DEV) "$$PYTHON" -m pytest tests/launchers
+
+test-frameworks: ## Run unchanged programs of Trainer, TRL, Lightning, DeepSpeed, torchtitan and others on Shoal
+	@scripts/setup.sh test
+	@scripts/build.sh dev shoal_cli shoal_python
+	@$(WITH_DEV) python=$$(scripts/frameworks.sh) && TEST_FRAMEWORKS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+	  "$$python" -m pytest tests/frameworks $(ARGS)
 
 test-families: ## Load and export a tiny model of every family in transformers
 	@scripts/setup.sh test

@@ -67,7 +67,7 @@ missing_python_packages() {
     test) modules+=(pytest safetensors transformers accelerate peft torchao spmd_types) ;;
     lint) modules+=(pytest safetensors transformers accelerate peft torchao spmd_types matplotlib ruff mypy) ;;
     launchers) modules+=(pytest) ;;
-    bench) modules+=(safetensors matplotlib) ;;
+    bench) modules+=(safetensors matplotlib transformers accelerate) ;;
     *) fail "unknown goal $goal" ;;
   esac
   for module in "${modules[@]}"; do has_module "$module" || echo "$module"; done | sed 's/^torch$/torch>=2.11/'

@@ -3,14 +3,18 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+# Importing torch may import parts of this package, and they must not find the check half done.
+import torch  # noqa: F401
+
 from shoal import _torch_check  # noqa: F401
 
 # isort: split
-from shoal import _backend
+from shoal import _backend, _replace
 from shoal._backend import describe, label, split_group
 from shoal._build import VERSION as __version__
 from shoal._C import Options
 from shoal._record_streams import avoid_record_streams
+from shoal._replace import replace
 
 if TYPE_CHECKING:
     from shoal.checkpoint import CheckpointError, PendingSave, async_save, export, load, load_pretrained, save
@@ -49,6 +53,7 @@ __all__ = [
     "load_pretrained",
     "materialize",
     "register_fsdp_forward_method",
+    "replace",
     "replicate",
     "save",
     "split_group",
@@ -58,6 +63,7 @@ __all__ = [
 ]
 
 _backend.register()
+_replace.follow_environment()
 
 _CHECKPOINT_NAMES = ("CheckpointError", "PendingSave", "async_save", "export", "load", "load_pretrained", "save")
 

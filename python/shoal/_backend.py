@@ -102,7 +102,7 @@ def split_group(
     global_ranks = [dist.get_global_rank(parent_pg, member) for member in members]
     backend, store = c10d._world.pg_map[parent_pg]
     if ":" in backend:
-        served = (device for device in parent_pg._device_types if _find_backend(parent_pg, device))
+        served = (device for device in parent_pg._device_types if find_backend(parent_pg, device))
         backend = ",".join(f"{device.type}:shoal" for device in served)
     group, _ = c10d._new_process_group_helper(
         len(members),
@@ -137,7 +137,7 @@ def _create(request: Any, options: object) -> _C.Backend:
     if isinstance(options, _Split):
         parent, members, options = options.parent, options.members, options.options
     elif members and dist.is_initialized():
-        parent = _find_backend(c10d._get_default_group())
+        parent = find_backend(c10d._get_default_group())
     if options is None:
         options = _C.Options()
     if not isinstance(options, _C.Options):
@@ -149,7 +149,7 @@ def _create(request: Any, options: object) -> _C.Backend:
     )
 
 
-def _find_backend(group: dist.ProcessGroup, device: torch.device | None = None) -> _C.Backend | None:
+def find_backend(group: dist.ProcessGroup, device: torch.device | None = None) -> _C.Backend | None:
     for candidate in group._device_types if device is None else [device]:
         backend = group._get_backend(candidate)
         backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps every backend.
@@ -161,7 +161,7 @@ def _find_backend(group: dist.ProcessGroup, device: torch.device | None = None) 
 def _require_backend(group: dist.ProcessGroup) -> _C.Backend:
     if not isinstance(group, dist.ProcessGroup):
         raise ValueError(f"Expected a process group that this rank is a member of, but got {group!r}.")
-    backend = _find_backend(group)
+    backend = find_backend(group)
     if backend is None:
         raise ValueError(f"This needs a group on Shoal's backend, but this group's is {group.name()}.")
     return backend
@@ -178,5 +178,5 @@ def _rendezvous(url: str, timeout: timedelta = dist.default_pg_timeout) -> Itera
 def _prepare_for_exit() -> None:
     failing = hasattr(sys, "last_value")
     for group in list(c10d._world.pg_map):
-        if backend := _find_backend(group):
+        if backend := find_backend(group):
             backend._prepare_for_exit(failing)

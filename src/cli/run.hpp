@@ -8,6 +8,8 @@ namespace shoal::cli {
 struct RunOptions {
   int ranks = 1;
   std::vector<std::string> command;
+  /// For SHOAL_REPLACE. If it is empty, the ranks inherit the launcher's.
+  std::vector<std::string> replace;
   /// Leave the ranks free to run on every core.
   bool no_bind = false;
   /// How long ranks may take to end after a signal, before they are killed.

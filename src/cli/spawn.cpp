@@ -30,6 +30,18 @@ void set_job_environment(int ranks, int port) {
   setenv("PYTHONUNBUFFERED", "1", 0);
 }
 
+void set_replacements(const std::vector<std::string>& parts) {
+  if (parts.empty()) return;
+  const char* autoload = std::getenv("TORCH_DEVICE_BACKEND_AUTOLOAD");
+  if (autoload && std::strcmp(autoload, "1") != 0) {
+    throw std::runtime_error(
+        "--replace needs torch to load Shoal, which TORCH_DEVICE_BACKEND_AUTOLOAD forbids. Unset it.");
+  }
+  std::string list;
+  for (const std::string& part : parts) list += (list.empty() ? "" : ",") + part;
+  setenv("SHOAL_REPLACE", list.c_str(), 1);
+}
+
 /// In a forked child. Returns only if the program cannot be run, with errno set.
 void execute(std::vector<std::string> command) {
   sigset_t none;
@@ -67,6 +79,7 @@ ReservedPort::ReservedPort()
 
 std::vector<pid_t> spawn_ranks(const RunOptions& options, int port, Relay& relay) {
   set_job_environment(options.ranks, port);
+  set_replacements(options.replace);
   const std::vector<Core> cores = usable_cores();
   const std::optional<int> quota = comm::core_quota();
   const Descriptor nothing(checked(open("/dev/null", O_RDONLY | O_CLOEXEC), "cannot open /dev/null"));

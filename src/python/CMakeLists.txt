@@ -29,7 +29,9 @@ list(REMOVE_ITEM entries __pycache__)
 foreach(entry IN LISTS entries)
   file(CREATE_LINK "${PROJECT_SOURCE_DIR}/python/shoal/${entry}" "${staged}/shoal/${entry}" SYMBOLIC)
 endforeach()
+file(CREATE_LINK "${PROJECT_SOURCE_DIR}/python/_shoal_switch.py" "${staged}/_shoal_switch.py" SYMBOLIC)
 set(metadata "${staged}/shoal-${PROJECT_VERSION}.dist-info")
 file(CONFIGURE OUTPUT "${metadata}/METADATA" CONTENT "Metadata-Version: 2.1\nName: shoal\nVersion: ${PROJECT_VERSION}\n")
 file(CONFIGURE OUTPUT "${metadata}/entry_points.txt"
-     CONTENT "[torch.distributed.backends]\nshoal = shoal._backend:register\n")
+     CONTENT "[torch.backends]\nshoal = _shoal_switch:on_import_of_torch\n
+[torch.distributed.backends]\nshoal = shoal._backend:register\n")

@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "backend/runtime/interpreter.hpp"
+#include "backend/startup/gloo.hpp"
 #include "python/bindings.hpp"
 #include "shoal/backend/group.hpp"
 #include "shoal/backend/label.hpp"
@@ -107,6 +108,17 @@ c10::intrusive_ptr<Backend> create(const Backend::StorePtr& store, int rank, int
   return c10::make_intrusive<Backend>(store, rank, size, options);
 }
 
+c10::intrusive_ptr<Backend> create_for_gloo(const Backend::StorePtr& store, int rank, int size, Options options,
+                                            std::chrono::milliseconds timeout, Backend* parent,
+                                            const std::vector<int>& members, bool await_reconfigure,
+                                            const std::string& name, const backend::GlooDevice& device) {
+  const py::gil_scoped_release unlocked;
+  options.group_name = name;
+  options.timeout = timeout;
+  options.await_reconfigure = await_reconfigure;
+  return backend::stand_in_for_gloo(store, rank, size, std::move(options), device, parent, members);
+}
+
 py::dict describe(const Backend& group) {
   const auto communicator = group.communicator();
   const comm::Description description = communicator->describe();
@@ -147,9 +159,11 @@ class LabelScope {
 void bind_backend(py::module_& module) {
   backend::install({check_signals, run_without_lock, [] { return !Py_IsInitialized(); }});
   bind_options(module);
+  py::class_<backend::GlooDevice>(module, "GlooDevice").def(py::init<std::string, std::string, std::optional<bool>>());
 
   // Not declared as multiple inheritance, which pybind11 cannot do with intrusive_ptr. c10d's base must stay the first.
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
+      .def(py::init(&create_for_gloo))
       .def_static("create", &create, WithoutLock())
       .def_property_readonly("options",
                              [](const Backend& self) { return c10::make_intrusive<Options>(self.options()); })

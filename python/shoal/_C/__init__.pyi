@@ -38,7 +38,25 @@ class Options(c10d.Backend.Options):
     @property
     def streams(self) -> int | None: ...
 
+class GlooDevice:
+    def __init__(self, interface: str, hostname: str, lazy: bool | None, /) -> None: ...
+
 class Backend(c10d.Backend):
+    def __init__(
+        self,
+        store: c10d.Store,
+        rank: int,
+        size: int,
+        options: Options,
+        timeout: timedelta,
+        parent: Backend | None,
+        members: Sequence[int],
+        await_reconfigure: bool,
+        name: str,
+        device: GlooDevice,
+        /,
+    ) -> None:
+        """Stands in for Gloo."""
     @staticmethod
     def create(
         store: c10d.Store,

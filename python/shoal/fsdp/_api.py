@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 
-from shoal.fsdp import _assignments, _autograd, _clipping, _optimizers, _state_dict
+from shoal.fsdp import _assignments, _autograd, _clipping, _optimizers, _state_dict, _stray_calls
 from shoal.fsdp._conversions import convert_inner_modules
 from shoal.fsdp._division import divide
 from shoal.fsdp._mesh import default_mesh
@@ -147,6 +147,7 @@ def _make_unit(modules: list[nn.Module], settings: Settings) -> None:
     _assignments.install()
     _autograd.install()
     _clipping.install()
+    _stray_calls.install()
     _optimizers.check_at_next_step()
 
 

@@ -1,6 +1,7 @@
 """What torch.distributed.pipelining needs of a sharded stage, beyond FSDP2's public methods."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
@@ -13,7 +14,8 @@ from torch.distributed._composable.contract import STATE_KEY
 
 from shoal.fsdp._parameters import managed_of
 
-_STOCK_FULLY_SHARD: Any = fsdp2.fully_shard
+# The key of FSDP2's state in a module.
+_STOCK_FULLY_SHARD = inspect.unwrap(fsdp2.fully_shard)
 
 
 class State:
@@ -57,7 +59,7 @@ def prepare_stage(module: nn.Module) -> None:
     if (stage := sys.modules.get("torch.distributed.pipelining.stage")) is None:
         return
     _patch_split_backward(stage)
-    module.__dict__.setdefault(STATE_KEY, {})[_STOCK_FULLY_SHARD.__wrapped__] = State(module)
+    module.__dict__.setdefault(STATE_KEY, {})[_STOCK_FULLY_SHARD] = State(module)
 
 
 class _Weight:

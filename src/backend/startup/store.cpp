@@ -34,16 +34,9 @@ class StoreAdapter final : public comm::Store {
   c10d::Store& store_;
 };
 
-/// The address of a store's server, or nothing for a store that has none.
-std::string host_of(c10::intrusive_ptr<c10d::Store> store) {
-  while (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get())) store = prefixed->getUnderlyingStore();
-  const auto* tcp = dynamic_cast<const c10d::TCPStore*>(store.get());
-  return tcp ? tcp->getHost() : "";
-}
-
 std::unique_ptr<comm::Communicator> communicator_in(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
                                                     comm::Options options) {
-  if (options.store_host.empty()) options.store_host = host_of(store);
+  if (options.store_host.empty()) options.store_host = backend::host_of(store);
   StoreAdapter adapter(*store);
   return std::make_unique<comm::Communicator>(adapter, rank, size, options);
 }
@@ -54,6 +47,12 @@ struct JobStore {
 };
 
 }  // namespace
+
+std::string backend::host_of(c10::intrusive_ptr<c10d::Store> store) {
+  while (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get())) store = prefixed->getUnderlyingStore();
+  const auto* tcp = dynamic_cast<const c10d::TCPStore*>(store.get());
+  return tcp ? tcp->getHost() : "";
+}
 
 std::shared_ptr<comm::Communicator> backend::meet(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
                                                   comm::Options options, std::chrono::milliseconds timeout) {

@@ -19,8 +19,7 @@ constexpr int kShrinkAbort = 1;  // torch.distributed's SHRINK_ABORT.
 
 Options as_own(const Backend::OptionsPtr& options) {
   if (const auto* own = dynamic_cast<const Options*>(options.get())) return *own;
-  TORCH_CHECK_TYPE(options->backend == "shoal", "A Shoal group needs shoal.Options, but got those of ",
-                   options->backend, ".");
+  // c10d hands one object to all of a group's backends, so these may be meant for NCCL, or be Gloo's.
   Options plain;
   plain.timeout = options->timeout;
   return plain;

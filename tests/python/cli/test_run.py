@@ -38,8 +38,8 @@ def start():
     def start(text, *flags):
         command = ["shoal", "run", "-n", "2", *flags, "sh", "-c", text]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        # A shell starts background jobs with SIGINT ignored, and the launcher would honour that.
-        restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+        # A shell starts background jobs with SIGINT ignored, as nohup does SIGHUP, and the launcher would honour that.
+        restore = lambda: [signal.signal(each, signal.SIG_DFL) for each in (signal.SIGINT, signal.SIGHUP)]
         jobs.append(subprocess.Popen(command, start_new_session=True, preexec_fn=restore, **pipes))
         lines = [jobs[-1].stdout.readline().removeprefix("[rank 1]") for _ in range(2)]
         return jobs[-1], [[int(word) for word in line.split()] for line in lines]

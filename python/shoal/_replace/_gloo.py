@@ -1,0 +1,91 @@
+"""The class that takes the place of ProcessGroupGloo, which torch itself also constructs for the name "gloo"."""
+
+import os
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+from torch._C import _distributed_c10d as native
+from torch.distributed import distributed_c10d as c10d
+
+from shoal import _C
+from shoal._backend import find_backend
+from shoal._imports import rebind
+from shoal._replace import _ddp_logger, _groups
+
+_STOCK = getattr(native, "ProcessGroupGloo", None)
+_BindingType = type if TYPE_CHECKING else type(_C.Backend)
+
+
+class _GlooOptions(native.Backend.Options):
+    """A group has one thread whatever `_threads` says, and listens on the first of `_devices`."""
+
+    def __init__(self) -> None:
+        super().__init__("gloo", dist.default_pg_timeout)
+        self._devices: list[_C.GlooDevice] = []
+        self._threads = 2
+
+
+class _AnyBackendOfShoal(_BindingType):  # type: ignore[misc,valid-type]
+    """A group hands its backend out as a plain `_C.Backend` once the Python object that made it is gone."""
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        if cls is not ProcessGroupGloo:
+            return type.__instancecheck__(cls, instance)
+        return isinstance(instance, _C.Backend) or (_STOCK is not None and isinstance(instance, _STOCK))
+
+
+class ProcessGroupGloo(_C.Backend, metaclass=_AnyBackendOfShoal):
+    """A backend of Shoal's, with the constructor of Gloo's."""
+
+    Device = _C.GlooDevice
+    _Options = _GlooOptions
+
+    def __init__(
+        self,
+        store: dist.Store,
+        rank: int,
+        size: int,
+        timeout: timedelta | float | _GlooOptions = dist.default_pg_timeout,
+        enable_reconfigure: bool = False,
+        *,
+        options: _GlooOptions | None = None,
+    ) -> None:
+        if isinstance(timeout, _GlooOptions):
+            options = timeout
+        device, members, name, own, parent = self.create_default_device(), [], "", _C.Options(), None
+        if options is not None:
+            if not options._devices:
+                raise RuntimeError("No device(s) specified. Set the options' _devices, as for Gloo.")
+            device, timeout, name = options._devices[0], options._timeout, options.group_name
+            enable_reconfigure = getattr(options, "enable_reconfigure", False)
+        if (request := _groups.request.get()) is not None:
+            # TORCH_DISTRIBUTED_DEBUG=DETAIL adds backends to a group, for its checks.
+            members, name = request.members, request.name + "+" * request.backends_made
+            request.backends_made += 1
+            own = request.options if isinstance(request.options, _C.Options) else own
+            parent = find_backend(c10d._get_default_group()) if members else None
+        super().__init__(store, rank, size, own, timeout, parent, members, enable_reconfigure, name, device)  # type: ignore[arg-type]
+        if request is None and rank == 0 and not dist.is_initialized():
+            _groups.announce()
+
+    @staticmethod
+    def create_device(hostname: str = "", interface: str = "", lazy_init: bool | None = None) -> _C.GlooDevice:
+        if not hostname and not interface:
+            raise ValueError("create_device needs a hostname or an interface.")
+        return _C.GlooDevice("" if hostname else interface, hostname, lazy_init)
+
+    @staticmethod
+    def create_default_device(lazy_init: bool | None = None) -> _C.GlooDevice:
+        return _C.GlooDevice("", "", lazy_init)
+
+
+def install() -> None:
+    if _STOCK is None:
+        raise ImportError('This torch was built without Gloo. Use the backend "shoal" by its name.')
+    rebind("ProcessGroupGloo", _STOCK, ProcessGroupGloo)
+    _ddp_logger.install()
+    # For the reason given in _backend.register.
+    if not os.environ.get("TORCH_FR_BUFFER_SIZE"):
+        recorded_by_themselves: Any = getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", set())
+        recorded_by_themselves.add("gloo")
