@@ -12,7 +12,7 @@ ACROSS_HOSTS := FSDP_TEST_HOSTS=1 "$$PYTHON" -m pytest tests/python/backend test
 
 .PHONY: help demo build stress lint format bench sources clean
 .PHONY: test test-streams test-gpu test-sanitizers test-install test-launchers test-families test-published test-programs
-.PHONY: test-hosts test-transports test-layouts test-engine-asan test-frameworks
+.PHONY: test-hosts test-transports test-layouts test-engine-asan test-frameworks test-kills
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -48,6 +48,9 @@ test-transports: build ## Run comm's, the backend's and the engine's tests whole
 	@$(CTEST) build/dev -C whole -R _whole
 	@$(WITH_DEV) SHOAL_KEY_FILE="$(CURDIR)/build/dev/tests/comm/test.key" $(ACROSS_HOSTS)
 	@$(WITH_DEV) LD_LIBRARY_PATH="$(CURDIR)/build/dev/strict" SYSFS_PATH="$(CURDIR)/build/dev/strict" FI_PROVIDER=tcp $(ACROSS_HOSTS)
+
+test-kills: build ## Kill ranks at 1,000 random moments, and compare the bits with an undisturbed run's
+	@$(WITH_DEV) SURVIVAL_TEST_KILLS=1000 "$$PYTHON" -m pytest tests/python/survival -k test_kills
 
 test-sanitizers: ## Run the tests of comm under ThreadSanitizer and AddressSanitizer
 	@scripts/setup.sh test

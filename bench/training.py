@@ -154,7 +154,7 @@ def step_time(
     return run_ranks(measure, ranks, ENGINES[engine.partition(",")[0]], network=network, places=places)
 
 
-def _proportional_bytes(process: int) -> int:
+def proportional_bytes(process: int) -> int:
     """Resident memory, with each shared page divided among the processes that map it."""
     with contextlib.suppress(OSError, IndexError):
         return 1024 * int(Path(f"/proc/{process}/smaps_rollup").read_text().split("\nPss:")[1].split()[0])
@@ -179,7 +179,7 @@ def peak_memory(engine: str, shape: Shape, ranks: int, pause: float = 0) -> dict
 
     def sample(processes: list[int]) -> None:
         if started.is_set():
-            samples.append(sum(map(_proportional_bytes, processes)))
+            samples.append(sum(map(proportional_bytes, processes)))
             sampled.set()
             time.sleep(pause)
 

@@ -2,14 +2,14 @@
 
     shoal run -n 2 python examples/finetune.py --text FILE
 
-The same command carries on after an interruption. The result is a folder that from_pretrained reads. With
---lora-rank it trains only a LoRA adapter, which needs peft, and the result is that adapter.
+The same command carries on after an interruption, and with `shoal run --spares 1` a rank that dies is replaced. The
+result is a folder that from_pretrained reads. With --lora-rank it trains only a LoRA adapter, which needs peft, and
+the result is that adapter.
 """
 
 import argparse
 import codecs
 import hashlib
-import os
 import sys
 import time
 from pathlib import Path
@@ -126,45 +126,39 @@ def fine_tune(arguments: argparse.Namespace) -> float:
         # An adapter's checkpoints leave the frozen weights out, so those always come from the published files.
         shoal.load_pretrained(arguments.model, model)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, lr=arguments.lr)
+    optimizer = shoal.AdamW(trained, lr=arguments.lr)
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1 / WARM_UP_STEPS, total_iters=WARM_UP_STEPS)
     checkpoints = arguments.output / "checkpoints"
     job = {"--model": arguments.model, "--text": hashlib.sha256(text.encode()).hexdigest(), "--lr": arguments.lr}
     try:
-        extra = shoal.load(checkpoints, model, optimizer)
-    except FileNotFoundError:
-        if not arguments.lora_rank:
-            shoal.load_pretrained(arguments.model, model)
-        done = 0
+        # Restores the last whole step: from memory after a fault, or else from the newest checkpoint.
+        run = shoal.protect(model, optimizer, scheduler, folder=checkpoints)
     except shoal.CheckpointError as error:
         if "does not fit the model" not in str(error):
             raise
         raise InputError(f"{error}. If it is from another --model or --lora-rank, choose a new --output") from None
-    else:
-        if changed := [flag for flag in job if job[flag] != extra["job"][flag]]:
+    if run.steps_done:
+        if changed := [flag for flag in job if job[flag] != run.extra["job"][flag]]:
             raise InputError(f"{checkpoints} is from a run with another {changed[0]}; choose a new --output")
-        scheduler.load_state_dict(extra["scheduler"])
-        done = extra["step"]
-        report(f"resumed after step {done}")
+        report(f"resumed after step {run.steps_done}")
+    elif not arguments.lora_rank:
+        shoal.load_pretrained(arguments.model, model)
 
     report(f"held-out loss before: {held_out_loss(model, held_out):.4f}")
-    for step in range(done + 1, arguments.steps + 1):
+    for step in range(run.steps_done + 1, arguments.steps + 1):
         started = time.perf_counter()
         batch = training[torch.randint(len(training), (arguments.batch,))]
         loss = next_token_loss(model, batch)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        scheduler.step()
+        run.step(extra={"job": job})
 
         dist.all_reduce(mean := loss.detach(), dist.ReduceOp.AVG)
         rate = batch.numel() * dist.get_world_size() / (time.perf_counter() - started)
         report(f"step {step:4}/{arguments.steps}  loss {mean.item():.4f}  {rate:5.0f} tokens/s")
-        if step % arguments.save_every == 0 or step == arguments.steps:
-            extra = {"step": step, "scheduler": scheduler.state_dict(), "job": job}
-            save = shoal.save if step == arguments.steps else shoal.async_save
-            save(checkpoints, model, optimizer, extra, trainable_only=arguments.lora_rank > 0)
+        if step % arguments.save_every == 0 and step < arguments.steps:
+            run.async_save(trainable_only=arguments.lora_rank > 0)
+    run.save(trainable_only=arguments.lora_rank > 0)
     final_loss = held_out_loss(model, held_out)
     report(f"held-out loss after: {final_loss:.4f}")
 
@@ -198,17 +192,18 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     return arguments
 
 
+@shoal.survive
+def run_job(arguments: argparse.Namespace) -> None:
+    dist.init_process_group("shoal")
+    fine_tune(arguments)
+    dist.destroy_process_group()
+
+
 def main() -> None:
-    arguments = parse_arguments(sys.argv[1:])
-    if "RANK" in os.environ:
-        dist.init_process_group("shoal")
-    else:
-        dist.init_process_group("shoal", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        fine_tune(arguments)
+        run_job(parse_arguments(sys.argv[1:]))
     except (InputError, OSError, shoal.CheckpointError) as error:
         sys.exit(f"finetune: {error}")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

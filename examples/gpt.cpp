@@ -16,6 +16,7 @@
 #include "shoal/checkpoint/checkpoint.hpp"
 #include "shoal/fsdp/adamw.hpp"
 #include "shoal/fsdp/fully_shard.hpp"
+#include "shoal/survive/survive.hpp"
 
 namespace {
 
@@ -94,21 +95,13 @@ double memory_mib() {
   return kib / 1024;
 }
 
-/// Returns the number of steps that the checkpoint has behind it, or 0 if there is none yet.
-std::int64_t resume(const std::string& path, const shoal::ShardedModel& model, torch::optim::Optimizer& optimizer) {
-  try {
-    return path.empty() ? 0 : shoal::load(path, model, optimizer).at("step").toInt();
-  } catch (const shoal::CheckpointError& error) {
-    if (error.kind() != shoal::CheckpointError::Kind::NotFound) throw;
-    return 0;
-  }
-}
-
 void train(const shoal::Sharded<Gpt>& model, const torch::Tensor& text, const Settings& settings) {
   using Clock = std::chrono::steady_clock;
   const shoal::Group& world = model.world();
   shoal::AdamW optimizer(model.parameters());
-  const std::int64_t resumed = resume(settings.checkpoint, model, optimizer);
+  // Restores the last whole step: from memory after a fault, or else from the newest checkpoint.
+  shoal::Run run = shoal::protect(model, optimizer, nullptr, {.folder = settings.checkpoint});
+  const std::int64_t resumed = run.steps_done();
   if (resumed > 0 && world.rank() == 0) std::printf("resumed after step %ld\n", resumed);
 
   const auto windows = text.unfold(0, kContext + 1, 1);
@@ -118,11 +111,10 @@ void train(const shoal::Sharded<Gpt>& model, const torch::Tensor& text, const Se
         windows.index({torch::randint(windows.size(0), {settings.batch}, torch::kLong)}).to(torch::kLong);
     const auto scores = model.forward(batch.slice(1, 0, kContext));
     const auto loss = nn::functional::cross_entropy(scores.flatten(0, 1), batch.slice(1, 1).flatten());
-    optimizer.zero_grad();
     loss.backward();
     model.clip_grad_norm(1.0);
     optimizer.param_groups()[0].options().set_lr(3e-3 * std::min(static_cast<double>(step) / 20, 1.0));
-    optimizer.step();
+    run.step({{"step", step}});
 
     if (reported == resumed || step % 20 == 0 || step == settings.steps) {
       const auto sums = world.all_reduce(torch::tensor({loss.item<double>(), memory_mib()}));
@@ -135,13 +127,9 @@ void train(const shoal::Sharded<Gpt>& model, const torch::Tensor& text, const Se
       reported = step;
       reported_at = Clock::now();
     }
-    if (settings.checkpoint.empty()) continue;
-    if (step == settings.steps) {
-      shoal::save(settings.checkpoint, model, optimizer, {{"step", step}});
-    } else if (step % settings.save_every == 0) {
-      shoal::async_save(settings.checkpoint, model, optimizer, {{"step", step}});
-    }
+    if (!settings.checkpoint.empty() && step % settings.save_every == 0 && step < settings.steps) run.async_save();
   }
+  if (!settings.checkpoint.empty()) run.save();
 }
 
 /// Continues the start of the text. Every rank takes part, because a forward pass is a collective.
@@ -161,7 +149,7 @@ std::string sample(const shoal::Sharded<Gpt>& model, const torch::Tensor& text, 
   return generated;
 }
 
-void run(const Settings& settings) {
+void train_and_sample(const Settings& settings) {
   std::string contents = read_text(settings.text, kContext + 1);
   const auto text = torch::from_blob(contents.data(), {std::ssize(contents)}, torch::kByte);
 
@@ -202,7 +190,8 @@ int main(int argc, char** argv) try {
   if (settings.width % kHeadWidth != 0) throw std::runtime_error("--width must be a multiple of 32");
   // Progress shows at once, also through a pipe.
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
-  run(settings);
+  // If a rank dies, a spare takes its place or the others go on without it.
+  shoal::survive([&] { train_and_sample(settings); });
   return 0;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "gpt: %s\n", error.what());

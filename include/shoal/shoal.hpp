@@ -19,3 +19,4 @@
 #include "shoal/fsdp/shard.hpp"
 #include "shoal/fsdp/sharded_model.hpp"
 #include "shoal/fsdp/statistics.hpp"
+#include "shoal/survive/survive.hpp"

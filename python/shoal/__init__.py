@@ -19,6 +19,7 @@ from shoal._replace import replace
 if TYPE_CHECKING:
     from shoal.checkpoint import CheckpointError, PendingSave, async_save, export, load, load_pretrained, save
     from shoal.fsdp import (
+        AdamW,
         CPUOffloadPolicy,
         FSDPModule,
         GradScaler,
@@ -32,8 +33,10 @@ if TYPE_CHECKING:
         summon_full_params,
         time_summary,
     )
+    from shoal.survival import Run, protect, survive
 
 __all__ = [
+    "AdamW",
     "CPUOffloadPolicy",
     "CheckpointError",
     "FSDPModule",
@@ -42,6 +45,7 @@ __all__ = [
     "OffloadPolicy",
     "Options",
     "PendingSave",
+    "Run",
     "__version__",
     "async_save",
     "avoid_record_streams",
@@ -52,6 +56,7 @@ __all__ = [
     "load",
     "load_pretrained",
     "materialize",
+    "protect",
     "register_fsdp_forward_method",
     "replace",
     "replicate",
@@ -59,6 +64,7 @@ __all__ = [
     "split_group",
     "statistics",
     "summon_full_params",
+    "survive",
     "time_summary",
 ]
 
@@ -66,6 +72,7 @@ _backend.register()
 _replace.follow_environment()
 
 _CHECKPOINT_NAMES = ("CheckpointError", "PendingSave", "async_save", "export", "load", "load_pretrained", "save")
+_SURVIVAL_NAMES = ("Run", "protect", "survive")
 
 if not TYPE_CHECKING:
 
@@ -75,7 +82,7 @@ if not TYPE_CHECKING:
             return importlib.import_module(f"shoal.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'shoal' has no attribute '{name}'")
-        layer = "checkpoint" if name in _CHECKPOINT_NAMES else "fsdp"
+        layer = "checkpoint" if name in _CHECKPOINT_NAMES else "survival" if name in _SURVIVAL_NAMES else "fsdp"
         globals()[name] = getattr(importlib.import_module(f"shoal.{layer}"), name)
         return globals()[name]
 

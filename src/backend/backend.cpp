@@ -4,6 +4,7 @@
 
 #include "backend/runtime/convert.hpp"
 #include "backend/runtime/interpreter.hpp"
+#include "backend/startup/census.hpp"
 #include "backend/startup/store.hpp"
 #include "shoal/backend/label.hpp"
 
@@ -35,6 +36,7 @@ Backend::Backend(std::shared_ptr<comm::Communicator> communicator, StorePtr stor
         if (current) current->abort(reason);
       }) {
   init();
+  count_group(communicator_, timeout_);
 }
 
 Backend::~Backend() {

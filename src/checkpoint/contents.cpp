@@ -22,8 +22,8 @@ void Outgoing::add(std::string_view prefix, const LocalTensor& local) {
     offer.grid = part.grid;
     offer.sample = part.sample;
     const Source& source = sources_.emplace_back(Source{local.tensor, {part.offset, part.range.count}});
-    if (compare_ && !local.synchronized)
-      offer.checksum = checksum(bytes_of(host_elements(source.tensor, source.range)));
+    if (compare_ == Compare::Never || local.synchronized) continue;
+    offer.checksum = compare_ == Compare::Now ? checksum(bytes_of(host_elements(source.tensor, source.range))) : 0;
   }
 }
 
@@ -56,7 +56,8 @@ const StoredTensor* Incoming::find_common(const std::string& name) const {
 const StoredTensor* Incoming::find(const std::string& name, bool synchronized) const {
   if (synchronized) return find_common(name);
   const bool random = name.starts_with(kRandomPrefix);
-  if (random && rank_ >= std::ssize(checkpoint_.manifest.files) && varies(name)) return nullptr;
+  const auto& files = checkpoint_.manifest.files;
+  if (random && (rank_ >= std::ssize(files) ? varies(name) : files[rank_].bytes == 0)) return nullptr;
   const StoredTensor* own = random || !resized_ ? find_common(own_name(rank_, name)) : nullptr;
   return own != nullptr ? own : find_common(name);
 }

@@ -24,8 +24,14 @@ class Outgoing {
     Range range;
   };
 
-  /// With `compare`, tensors that are not synchronized get a checksum, by which ranks that differ are found.
-  explicit Outgoing(bool compare) : compare_(compare) {}
+  /// Whether tensors that are not synchronized get a checksum, by which ranks that differ are found.
+  enum class Compare : std::uint8_t {
+    Never,
+    Now,
+    Later,  ///< Their offers have one, which is not yet theirs.
+  };
+
+  explicit Outgoing(Compare compare) : compare_(compare) {}
 
   /// Adds every part, with the prefix before each of its names.
   void add(std::string_view prefix, const LocalTensor& local);
@@ -37,7 +43,7 @@ class Outgoing {
   const std::vector<Source>& sources() const { return sources_; }
 
  private:
-  bool compare_;
+  Compare compare_;
   std::vector<Offer> offers_;
   std::vector<Source> sources_;
 };

@@ -16,11 +16,16 @@ namespace {
 
 constexpr std::size_t kReportedBytes = std::size_t{4} << 20;
 
-void add_state(Outgoing& outgoing, const JobState& state) {
+}  // namespace
+
+void add_tensors(Outgoing& outgoing, const JobState& state) {
   for (const LocalTensor& local : state.model) {
     local.left_out ? add_samples(outgoing, local) : outgoing.add(kModelPrefix, local);
   }
   add_optimizers(outgoing, state);
+}
+
+void add_documents(Outgoing& outgoing, const JobState& state) {
   for (const auto& [name, document] : state.documents) outgoing.add(name, document);
   for (auto& [name, generator] : generators_of(state)) {
     const std::scoped_lock lock(generator.mutex());
@@ -28,11 +33,9 @@ void add_state(Outgoing& outgoing, const JobState& state) {
   }
 }
 
-}  // namespace
-
 Draft::Draft(const Ranks& ranks, const fs::path& root, const Describe& describe, int keep_last, bool copy)
     : rank_(ranks.rank()), keep_last_(keep_last) {
-  Outgoing outgoing(/*compare=*/ranks.size() > 1);
+  Outgoing outgoing(ranks.size() > 1 ? Outgoing::Compare::Now : Outgoing::Compare::Never);
   std::string offers;
   ranks.together([&] {
     if (keep_last < 1) throw std::invalid_argument(concat("keep_last must be at least 1, not ", keep_last));
@@ -40,7 +43,9 @@ Draft::Draft(const Ranks& ranks, const fs::path& root, const Describe& describe,
     refuse_url(root);
     // The working directory may change while a background save runs.
     root_ = fs::absolute(root);
-    add_state(outgoing, describe());
+    const JobState state = describe();
+    add_tensors(outgoing, state);
+    add_documents(outgoing, state);
     offers = print_offers(outgoing.offers());
   });
 

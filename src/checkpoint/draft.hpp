@@ -9,6 +9,11 @@
 
 namespace shoal::checkpoint {
 
+/// The model and the optimizers.
+void add_tensors(Outgoing& outgoing, const JobState& state);
+/// The documents, and the generators' states as they are now.
+void add_documents(Outgoing& outgoing, const JobState& state);
+
 /// One rank's side of a checkpoint in the making. A rank's *receipt* is its file's checksums as text, and stands for
 /// the promise that the file is durable.
 class Draft {

@@ -221,15 +221,21 @@ void load_state(const Ranks& ranks, const fs::path& path, const LoadSteps& steps
   name = ranks.broadcast(name);
   manifest = ranks.broadcast(manifest);
 
+  load_from(
+      ranks, std::move(state), [&] { return open_checkpoint(checkpoint_folder(path, name), manifest); }, steps);
+}
+
+void load_from(const Ranks& ranks, JobState state, const std::function<Checkpoint()>& open, const LoadSteps& steps) {
   std::optional<Load> load;
   std::string used;
   ranks.together([&] {
-    load.emplace(ranks, open_checkpoint(checkpoint_folder(path, name), manifest), std::move(state));
+    load.emplace(ranks, open(), std::move(state));
     used = load->match();
   });
   const std::vector<std::string> used_by_rank = ranks.gather(used);
   ranks.together([&] {
     load->refuse_unused(used_by_rank);
+    if (load->checkpoint().read_from_memory) return;
     verify_share(load->checkpoint(), ranks.rank(), ranks.size(), ranks.leads() ? "verifying a checkpoint" : "");
   });
   ranks.together([&] { load->untie(steps); });

@@ -5,6 +5,7 @@
 #include <set>
 #include <string>
 
+#include "checkpoint/format/blocks.hpp"
 #include "checkpoint/ranks.hpp"
 #include "checkpoint/save.hpp"
 #include "checkpoint/state.hpp"
@@ -26,6 +27,8 @@ struct LoadSteps {
 };
 
 void load_state(const Ranks& ranks, const std::filesystem::path& path, const LoadSteps& steps);
+/// `state` is what `steps.describe` gave.
+void load_from(const Ranks& ranks, JobState state, const std::function<Checkpoint()>& open, const LoadSteps& steps);
 
 /// Has the front give these tied names tensors of their own, and returns the model's new description.
 JobState with_ties_undone(JobState state, const std::set<std::string>& names, const LoadSteps& steps);

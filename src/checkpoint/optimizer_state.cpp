@@ -57,8 +57,8 @@ void add_optimizer(Outgoing& outgoing, const std::string& name, const OptimizerS
 /// Fits one saved optimizer to one of the job's.
 class OptimizerReader {
  public:
-  OptimizerReader(Incoming& incoming, std::string name, const std::vector<LocalTensor>& model, const Matches& matches)
-      : incoming_(incoming), name_(std::move(name)), model_(model), matches_(matches) {}
+  OptimizerReader(Incoming& incoming, std::string name, const JobState& job, const Matches& matches)
+      : incoming_(incoming), name_(std::move(name)), job_(job), model_(job.model), matches_(matches) {}
 
   OptimizerState read(const OptimizerState& live) {
     Document document = *incoming_.read_document(name_);
@@ -206,8 +206,11 @@ class OptimizerReader {
       if (!tensor.defined()) {
         // State that had its parameter's dtype follows the parameter to a new one.
         const bool follows = stored->type.dtype == matches_[index][part]->type.dtype;
-        tensor = at::empty_like(parameter.tensor.detach(),
-                                follows ? parameter.tensor.scalar_type() : torch_dtype(stored->type.dtype));
+        const at::Tensor like = parameter.tensor.detach();
+        const at::ScalarType dtype = follows ? like.scalar_type() : torch_dtype(stored->type.dtype);
+        const bool is_plain = like.is_cpu() && like.is_contiguous();
+        tensor =
+            job_.allocate_state && is_plain ? job_.allocate_state(like.sizes(), dtype) : at::empty_like(like, dtype);
       }
       incoming_.queue(*stored, tensor, parameter.parts[part]);
       filled += parameter.parts[part].range.count;
@@ -218,6 +221,7 @@ class OptimizerReader {
 
   Incoming& incoming_;
   std::string name_;
+  const JobState& job_;
   const std::vector<LocalTensor>& model_;
   const Matches& matches_;
   Json saved_;
@@ -240,7 +244,7 @@ std::vector<OptimizerState> read_optimizers(Incoming& incoming, const JobState& 
   }
   std::vector<OptimizerState> optimizers;
   for (const OptimizerState& live : state.optimizers) {
-    OptimizerReader reader(incoming, optimizer_name(optimizers.size()), state.model, matches);
+    OptimizerReader reader(incoming, optimizer_name(optimizers.size()), state, matches);
     optimizers.push_back(reading("the optimizer in " + folder, [&] { return reader.read(live); }));
   }
   incoming.read_queued("the optimizer");

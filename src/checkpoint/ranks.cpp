@@ -56,6 +56,17 @@ std::vector<std::string> Ranks::gather(const std::string& text) const {
   return texts;
 }
 
+std::vector<std::string> Ranks::all_gather(const std::string& text) const {
+  if (size() == 1) return {text};
+  std::vector inputs{pack_text(text, largest(std::ssize(text)), device_)};
+  std::vector<std::vector<at::Tensor>> outputs(1);
+  for (int i = 0; i < size(); ++i) outputs[0].push_back(at::empty_like(inputs[0]));
+  complete(backend_->allgather(outputs, inputs));
+  std::vector<std::string> texts;
+  for (const at::Tensor& packed : outputs[0]) texts.push_back(unpack_text(packed));
+  return texts;
+}
+
 std::string Ranks::broadcast(const std::string& text, int root) const {
   if (size() == 1) return text;
   const auto sent = rank() == root ? std::string_view(text) : std::string_view();

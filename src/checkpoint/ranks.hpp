@@ -24,6 +24,8 @@ class Ranks {
 
   /// Returns every rank's text to the leader, and nothing to the others.
   std::vector<std::string> gather(const std::string& text) const;
+  /// The same to all.
+  std::vector<std::string> all_gather(const std::string& text) const;
   std::string broadcast(const std::string& text, int root = 0) const;
   /// Returns the names that any rank has to all. A name holds no line end.
   std::set<std::string> unite(const std::set<std::string>& names) const;

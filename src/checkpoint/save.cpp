@@ -54,6 +54,10 @@ class BackgroundSave {
   bool belongs_to(const Ranks& ranks) const { return ranks.backend() ? backend_.lock() == ranks.backend() : alone_; }
   bool is_orphan() const { return !alone_ && backend_.expired(); }
   bool waited() const { return waited_; }
+  void abandon() {
+    stop_watching({});
+    waited_ = true;
+  }
 
   void wait(const Ranks& ranks) {
     if (!std::exchange(waited_, true)) {
@@ -174,6 +178,12 @@ class BackgroundSaves {
     return taken;
   }
 
+  Saves take_all() {
+    const std::scoped_lock lock(mutex_);
+    disown_after_fork();
+    return std::exchange(saves_, {});
+  }
+
  private:
   /// A forked child has none of the threads, so it could never join them.
   void disown_after_fork() {
@@ -193,6 +203,10 @@ void finish_background_save(const Ranks& ranks) {
     if (save->waited() || !save->belongs_to(ranks)) continue;
     reading("an earlier asynchronous save failed", [&] { save->wait(ranks); });
   }
+}
+
+void abandon_background_saves() {
+  for (const auto& save : BackgroundSaves::instance().take_all()) save->abandon();
 }
 
 void save_state(const Ranks& ranks, const fs::path& root, const Describe& describe, int keep_last) {

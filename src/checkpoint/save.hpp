@@ -21,5 +21,7 @@ std::function<void()> start_saving_state(const Ranks& ranks, const std::filesyst
 
 /// Waits for the group's save in the background, if no one has yet.
 void finish_background_save(const Ranks& ranks);
+/// After a fault: waits only for this rank's own files.
+void abandon_background_saves();
 
 }  // namespace shoal::checkpoint

@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <set>
@@ -91,6 +92,8 @@ struct JobState {
   std::optional<at::Device> accelerator;
   /// In a load: the tied names that the front can give a tensor of their own.
   std::set<std::string> separable;
+  /// In a load: makes the contiguous tensors on the CPU that optimizers' state is read into.
+  std::function<at::Tensor(at::IntArrayRef shape, at::ScalarType dtype)> allocate_state;
 };
 
 /// What a load hands to the front to install. The optimizers have the groups of the ones that were described.

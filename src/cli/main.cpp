@@ -17,6 +17,8 @@ void add_run_command(CLI::App& app) {
   CLI::App* command = app.add_subcommand("run", "Start N ranks of a program on this machine");
   command->footer("The program and its arguments follow the options: shoal run -n 2 python train.py --epochs 3");
   command->add_option("-n,--ranks", options->ranks, "How many ranks")->required()->check(CLI::Range(1, 4096));
+  command->add_option("--spares", options->spares, "How many more processes wait in shoal.survive for a rank to die")
+      ->check(CLI::Range(0, 4096));
   command->add_option("--replace", options->replace, "What Shoal stands in for in Python, separated by commas")
       ->delimiter(',')
       ->allow_extra_args(false)

@@ -6,6 +6,7 @@
 #include <array>
 #include <cstddef>
 #include <utility>
+#include <vector>
 
 namespace shoal::cli {
 namespace {
@@ -31,25 +32,45 @@ bool write_fully(int descriptor, std::string_view text) {
 
 }  // namespace
 
-Descriptor Relay::open(int destination, std::string label) {
+Descriptor Relay::open(int destination, std::int64_t writer) {
   Pipe pipe;
-  sources_.push_back({.pipe = std::move(pipe.reader), .destination = destination, .label = std::move(label)});
+  const std::scoped_lock lock(mutex_);
+  if (opened_.empty()) write_fully(changed_.writer.get(), "+");
+  opened_.push_back({.pipe = std::move(pipe.reader), .destination = destination, .writer = writer});
   return std::move(pipe.writer);
 }
 
+void Relay::label(std::int64_t writer, std::optional<int> rank) {
+  const std::scoped_lock lock(mutex_);
+  ranks_[writer] = rank;
+}
+
+std::string Relay::label_of(const Source& source) {
+  const std::scoped_lock lock(mutex_);
+  const std::optional<int> rank = ranks_[source.writer];
+  if (rank == 0 && source.destination == STDOUT_FILENO) return "";
+  return rank ? "[rank " + std::to_string(*rank) + "] " : "[spare] ";
+}
+
 void Relay::run() {
-  std::vector<pollfd> polled(sources_.size());
-  while (std::ranges::any_of(sources_, [](const Source& source) { return static_cast<bool>(source.pipe); })) {
-    std::ranges::transform(sources_, polled.begin(), [](const Source& s) { return pollfd{s.pipe.get(), POLLIN, 0}; });
+  while (changed_.reader || std::ranges::any_of(sources_, [](const Source& s) { return static_cast<bool>(s.pipe); })) {
+    sources_.remove_if(
+        [&](const Source& source) { return !source.pipe && unfinished_[source.destination] != &source; });
+    std::vector<pollfd> polled{{changed_.reader.get(), POLLIN, 0}};
+    for (const Source& source : sources_) polled.push_back({source.pipe.get(), POLLIN, 0});
     const bool holding = std::ranges::any_of(sources_, [](const Source& source) { return !source.held.empty(); });
     poll(polled.data(), polled.size(), holding ? static_cast<int>(kLongestHold.count()) : -1);
-    for (std::size_t i = 0; i < sources_.size(); ++i) {
-      Source& source = sources_[i];
-      if (polled[i].revents != 0) read(source);
+    auto news = polled.begin();
+    for (Source& source : sources_) {
+      if ((++news)->revents != 0) read(source);
       if (!source.pipe || source.held.size() > kLargestHold || Clock::now() - source.held_since >= kLongestHold) {
         emit(source, std::exchange(source.held, {}));
       }
     }
+    if (polled[0].revents == 0) continue;
+    if (char sign = 0; ::read(changed_.reader.get(), &sign, 1) == 0) changed_.reader.close();
+    const std::scoped_lock lock(mutex_);
+    sources_.splice(sources_.end(), opened_);
   }
   if (unfinished_[STDERR_FILENO] != nullptr) write_fully(STDERR_FILENO, "\n");
 }
@@ -72,9 +93,10 @@ void Relay::emit(Source& source, std::string_view text) {
   if (text.empty()) return;
   const Source*& unfinished = unfinished_[source.destination];
   std::string output = unfinished != nullptr && unfinished != &source ? "\n" : "";
+  const std::string label = label_of(source);
   bool at_line_start = unfinished != &source;
   for (const char character : text) {
-    if (at_line_start && character != '\r') output += source.label;
+    if (at_line_start && character != '\r') output += label;
     output += character;
     at_line_start = character == '\n' || (character == '\r' && at_line_start);
   }

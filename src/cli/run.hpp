@@ -7,6 +7,8 @@ namespace shoal::cli {
 
 struct RunOptions {
   int ranks = 1;
+  /// Processes that wait in shoal.survive to take a lost rank's place.
+  int spares = 0;
   std::vector<std::string> command;
   /// For SHOAL_REPLACE. If it is empty, the ranks inherit the launcher's.
   std::vector<std::string> replace;

@@ -11,7 +11,6 @@
 #include <stdexcept>
 #include <string>
 
-#include "cli/cores.hpp"
 #include "comm/os/limits.hpp"
 
 namespace shoal::cli {
@@ -26,7 +25,7 @@ void set_job_environment(int ranks, int port) {
   set_number("LOCAL_WORLD_SIZE", ranks);
   setenv("MASTER_ADDR", "127.0.0.1", 1);
   set_number("MASTER_PORT", port);
-  unsetenv("TORCHELASTIC_USE_AGENT_STORE");
+  for (const char* name : {"TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_RESTART_COUNT"}) unsetenv(name);
   setenv("PYTHONUNBUFFERED", "1", 0);
 }
 
@@ -77,43 +76,51 @@ ReservedPort::ReservedPort()
   number_ = ntohs(address.sin_port);
 }
 
-std::vector<pid_t> spawn_ranks(const RunOptions& options, int port, Relay& relay) {
-  set_job_environment(options.ranks, port);
+Spawner::Spawner(const RunOptions& options, Relay& relay)
+    : options_(options), relay_(relay), cores_(usable_cores()), quota_(comm::core_quota()) {
+  set_job_environment(options.ranks, port_.number());
   set_replacements(options.replace);
-  const std::vector<Core> cores = usable_cores();
-  const std::optional<int> quota = comm::core_quota();
+}
+
+pid_t Spawner::start(std::optional<int> rank, std::int64_t writer) {
   const Descriptor nothing(checked(open("/dev/null", O_RDONLY | O_CLOEXEC), "cannot open /dev/null"));
   const pid_t supervisor = getpid();
-  std::vector<pid_t> processes;
-  for (int rank = 0; rank < options.ranks; ++rank) {
-    const CoreShare share = share_of_cores(cores, quota, rank, options.ranks);
-    const std::string label = "[rank " + std::to_string(rank) + "] ";
-    // Rank 0's standard output is the job's: it has no label, so that it can be piped, and keeps its terminal.
-    const bool direct = rank == 0 && isatty(STDOUT_FILENO) != 0;
-    const Descriptor output = direct ? Descriptor() : relay.open(STDOUT_FILENO, rank == 0 ? "" : label);
-    const Descriptor errors = relay.open(STDERR_FILENO, label);
-    Pipe failure;
-    processes.push_back(checked(fork(), "cannot fork"));
-    if (processes.back() == 0) {
-      setsid();
-      prctl(PR_SET_PDEATHSIG, SIGKILL);
-      if (getppid() != supervisor) _exit(1);
-      if (rank != 0) dup2(nothing.get(), STDIN_FILENO);
-      if (output) dup2(output.get(), STDOUT_FILENO);
-      dup2(errors.get(), STDERR_FILENO);
-      if (share.cpus && !options.no_bind) sched_setaffinity(0, sizeof(cpu_set_t), &*share.cpus);
-      set_number("RANK", rank);
-      set_number("LOCAL_RANK", rank);
-      set_number("OMP_NUM_THREADS", share.threads, /*overwrite=*/false);
-      execute(options.command);
-      const int error = errno;
-      _exit(write(failure.writer.get(), &error, sizeof error) < 0 ? 1 : 127);
-    }
-    failure.writer.close();
-    int error = 0;
-    if (read(failure.reader.get(), &error, sizeof error) > 0) refuse_program(options.command[0], error);
+  const CoreShare share = share_of_cores(cores_, quota_, rank.value_or(0), options_.ranks);
+  relay_.label(writer, rank);
+  // Rank 0 keeps its terminal.
+  const bool direct = rank == 0 && isatty(STDOUT_FILENO) != 0;
+  const Descriptor output = direct ? Descriptor() : relay_.open(STDOUT_FILENO, writer);
+  const Descriptor errors = relay_.open(STDERR_FILENO, writer);
+  Pipe failure;
+  const pid_t process = checked(fork(), "cannot fork");
+  if (process == 0) {
+    setsid();
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (getppid() != supervisor) _exit(1);
+    if (rank != 0) dup2(nothing.get(), STDIN_FILENO);
+    if (output) dup2(output.get(), STDOUT_FILENO);
+    dup2(errors.get(), STDERR_FILENO);
+    if (rank && share.cpus && !options_.no_bind) sched_setaffinity(0, sizeof(cpu_set_t), &*share.cpus);
+    for (const char* name : {"RANK", "LOCAL_RANK"}) rank ? set_number(name, *rank) : void(unsetenv(name));
+    set_number("OMP_NUM_THREADS", share.threads, /*overwrite=*/false);
+    execute(options_.command);
+    const int error = errno;
+    _exit(write(failure.writer.get(), &error, sizeof error) < 0 ? 1 : 127);
   }
-  return processes;
+  failure.writer.close();
+  int error = 0;
+  if (read(failure.reader.get(), &error, sizeof error) > 0) refuse_program(options_.command[0], error);
+  return process;
+}
+
+void Spawner::bind(pid_t process, int rank) const {
+  const CoreShare share = share_of_cores(cores_, quota_, rank, options_.ranks);
+  if (!share.cpus || options_.no_bind) return;
+  std::error_code ended;
+  std::filesystem::directory_iterator thread("/proc/" + std::to_string(process) + "/task", ended);
+  for (; thread != std::filesystem::directory_iterator(); thread.increment(ended)) {
+    sched_setaffinity(std::stoi(thread->path().filename()), sizeof(cpu_set_t), &*share.cpus);
+  }
 }
 
 }  // namespace shoal::cli

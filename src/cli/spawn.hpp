@@ -2,8 +2,11 @@
 
 #include <sys/types.h>
 
+#include <cstdint>
+#include <optional>
 #include <vector>
 
+#include "cli/cores.hpp"
 #include "cli/posix.hpp"
 #include "cli/relay.hpp"
 #include "cli/run.hpp"
@@ -21,8 +24,23 @@ class ReservedPort {
   int number_ = 0;
 };
 
-/// Starts each rank in a session of its own, with torchrun's environment and its share of the cores. Returns their
-/// ids in rank order. The caller must have only one thread, and the ranks are killed when that thread ends.
-std::vector<pid_t> spawn_ranks(const RunOptions& options, int port, Relay& relay);
+/// Starts the processes of a job, each in a session of its own, with torchrun's environment and its share of the cores.
+/// Make it while the launcher has one thread. The processes are killed when the thread that started them ends.
+class Spawner {
+ public:
+  Spawner(const RunOptions& options, Relay& relay);
+
+  /// A spare has no rank. `writer` is the process's number in the relay.
+  pid_t start(std::optional<int> rank, std::int64_t writer);
+  /// Gives all threads of a spare the cores of the rank that it replaces.
+  void bind(pid_t process, int rank) const;
+
+ private:
+  const RunOptions& options_;
+  Relay& relay_;
+  ReservedPort port_;
+  std::vector<Core> cores_;
+  std::optional<int> quota_;
+};
 
 }  // namespace shoal::cli

@@ -1,20 +1,19 @@
 #include "cli/supervisor.hpp"
 
+#include <sys/signalfd.h>
 #include <sys/wait.h>
 
 #include <algorithm>
 #include <chrono>
 #include <cstring>
 #include <iostream>
-#include <map>
 #include <optional>
 #include <string>
 #include <thread>
-#include <vector>
 
+#include "cli/crew.hpp"
 #include "cli/process_tree.hpp"
 #include "cli/relay.hpp"
-#include "cli/spawn.hpp"
 
 namespace shoal::cli {
 namespace {
@@ -22,17 +21,18 @@ namespace {
 /// Follows a job from its start until no rank is left.
 class Watch {
  public:
-  Watch(const std::vector<pid_t>& processes, double grace_seconds)
-      : grace_(std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(grace_seconds))) {
-    for (const pid_t process : processes) running_.emplace(process, static_cast<int>(running_.size()));
-  }
+  Watch(Crew& crew, double grace_seconds)
+      : crew_(crew),
+        grace_(std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(grace_seconds))) {}
 
   void run() {
     const sigset_t signals = supervised_signals();
-    while (!running_.empty()) {
+    const Descriptor pending(checked(signalfd(-1, &signals, SFD_CLOEXEC), "cannot watch for signals"));
+    while (crew_.is_at_work()) {
+      crew_.wait(pending.get(), time_left());
       siginfo_t info{};
-      const timespec patience = time_left();
-      const int signal = sigtimedwait(&signals, &info, &patience);
+      const timespec no_wait{};
+      const int signal = sigtimedwait(&signals, &info, &no_wait);
       if (signal == kFrontDied) {
         raise(kFrontDied);  // It stays pending, and ends this process once that has cleaned up.
         return;
@@ -46,6 +46,12 @@ class Watch {
       }
       if (deadline_ && Clock::now() >= *deadline_ && !escalate()) return;
     }
+    if (const auto death = crew_.unanswered_death(); death && exit_code_ == 0) blame(death->first, death->second);
+  }
+
+  void give_up(const std::string& why) {
+    note(why);
+    exit_code_ = 1;
   }
 
   int exit_code() const { return exit_code_; }
@@ -56,10 +62,11 @@ class Watch {
   /// After a failure the others get this long to notice it and print their own errors.
   static constexpr std::chrono::seconds kTimeToNotice{2};
 
-  timespec time_left() const {
-    const std::chrono::nanoseconds left =
-        deadline_ ? std::max(*deadline_ - Clock::now(), Clock::duration::zero()) : std::chrono::hours(1);
-    return {.tv_sec = left.count() / 1'000'000'000, .tv_nsec = left.count() % 1'000'000'000};
+  std::chrono::milliseconds time_left() const {
+    const Clock::duration hour = std::chrono::hours(1);
+    const Clock::duration left =
+        deadline_ ? std::clamp(*deadline_ - Clock::now(), Clock::duration::zero(), hour) : hour;
+    return std::chrono::ceil<std::chrono::milliseconds>(left);
   }
 
   void note(const std::string& line) { report_ += "shoal run: " + line + "\n"; }
@@ -68,25 +75,25 @@ class Watch {
     int status = 0;
     const pid_t process = waitpid(which, &status, WNOHANG);
     if (process <= 0) return false;
-    const auto ended = running_.extract(process);
-    if (ended.empty() || status == 0) return true;
-    const std::string rank = "rank " + std::to_string(ended.mapped());
+    if (const std::optional<std::string> name = crew_.bury(process, status)) blame(*name, status);
+    return true;
+  }
+
+  void blame(const std::string& rank, int status) {
+    crew_.stop(rank + " " + describe_status(status));
     if (!told_to_end_) {
       note(exit_code_ == 0 ? rank + " failed first: it " + describe_status(status)
                            : "then " + rank + " " + describe_status(status));
     }
-    if (exit_code_ == 0) exit_code_ = shell_code(status);
+    if (exit_code_ == 0) exit_code_ = status == 0 ? 1 : shell_code(status);
     if (!deadline_) deadline_ = Clock::now() + kTimeToNotice;
-    return true;
   }
 
-  /// Each rank leads a process group, which also holds what a wrapper script started.
-  void send(int signal) const {
-    for (const auto& [process, rank] : running_) kill(-process, signal);
-  }
+  void send(int signal) const { crew_.signal(signal); }
 
   void tell_to_end(int signal) {
     told_to_end_ = true;
+    crew_.stop("the launcher is ending the job");
     deadline_ = Clock::now() + grace_;
     send(signal);
     send(SIGCONT);
@@ -109,19 +116,19 @@ class Watch {
 
   /// Takes the next step against ranks that outstay the deadline. False once only SIGKILL is left.
   bool escalate() {
-    if (running_.empty()) return false;
+    if (!crew_.is_at_work()) return false;
     if (!told_to_end_) {
       note("stopped the other ranks");
       tell_to_end(SIGTERM);
       return true;
     }
-    for (const auto& [process, rank] : running_) note("killed rank " + std::to_string(rank) + ", which did not end");
+    for (const std::string& rank : crew_.names_of_ranks()) note("killed " + rank + ", which did not end");
     if (exit_code_ == 0) exit_code_ = 128 + SIGKILL;
     return false;
   }
 
+  Crew& crew_;
   Clock::duration grace_;
-  std::map<pid_t, int> running_;
   std::optional<Clock::time_point> deadline_;
   bool told_to_end_ = false;
   int exit_code_ = 0;
@@ -140,14 +147,19 @@ sigset_t supervised_signals() {
 
 int supervise(const RunOptions& options) {
   adopt_orphans();
-  const ReservedPort port;
   Relay relay;
-  Watch watch(spawn_ranks(options, port.number(), relay), options.grace_seconds);
+  Crew crew(options, relay);
+  Watch watch(crew, options.grace_seconds);
   {
     // Output has its own thread so that a reader who has stopped reading cannot keep the job alive.
     const std::jthread output([&relay] { relay.run(); });
-    watch.run();
+    try {
+      watch.run();
+    } catch (const std::exception& error) {
+      watch.give_up(error.what());
+    }
     kill_descendants();
+    relay.close();
     // Nothing is left to clean up, so from here a signal may simply end the wait for that reader.
     sigset_t ending;
     sigemptyset(&ending);

@@ -15,7 +15,7 @@ set_target_properties(shoal_python PROPERTIES OUTPUT_NAME _C LIBRARY_OUTPUT_DIRE
 target_include_directories(shoal_python PRIVATE "${PROJECT_SOURCE_DIR}/src")
 find_library(SHOAL_TORCH_PYTHON torch_python HINTS "${SHOAL_TORCH_LIBRARY_DIR}" NO_CACHE REQUIRED)
 target_link_libraries(shoal_python PRIVATE shoal::backend $<TARGET_NAME_IF_EXISTS:shoal::fsdp>
-                                           $<TARGET_NAME_IF_EXISTS:shoal::checkpoint> "${SHOAL_TORCH_PYTHON}")
+                                           $<TARGET_NAME_IF_EXISTS:shoal::survive> "${SHOAL_TORCH_PYTHON}")
 shoal_use_precompiled(shoal_python bindings)
 
 # The package compares these with the torch that it finds, before it loads the extension.

@@ -85,11 +85,6 @@ void bind_job_state(py::module_& module) {
       .def(py::init<Describe, decltype(LoadSteps::untie), Step, decltype(LoadSteps::accept), Step>());
 }
 
-/// pybind11 would turn a bare std::function into a Python function that keeps the GIL while it waits.
-struct Waiter {
-  std::function<void()> wait;
-};
-
 }  // namespace
 
 void bind_checkpoint(py::module_& parent) {

@@ -8,4 +8,5 @@ PYBIND11_MODULE(_C, module) {
   shoal::python::bind_record_streams(module);
   shoal::python::bind_fsdp(module);
   shoal::python::bind_checkpoint(module);
+  shoal::python::bind_survive(module);
 }

@@ -55,6 +55,7 @@ class PendingSave {
 
  private:
   explicit PendingSave(std::function<void()> wait) : wait_(std::move(wait)) {}
+  friend class Run;
   friend PendingSave async_save(const std::filesystem::path&, const ShardedModel&, const Optimizers&, const Extra&,
                                 const SaveOptions&);
 

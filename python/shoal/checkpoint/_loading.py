@@ -11,8 +11,6 @@ from shoal.checkpoint import _model, _optimizer, _overrides, _quantized_state, _
 from shoal.checkpoint._errors import CheckpointError
 from shoal.checkpoint._hugging_face import _initial_values, _origin
 
-_DOCUMENTS = ("extra", "modules", "state_dict", "origin", "random/python", _quantized_state.DOCUMENT)
-
 
 class Loading:
     """What every load does to the model. The steps come in this order, and only the last changes what it computes."""
@@ -53,6 +51,15 @@ class Loading:
 
 
 class CheckpointLoading(Loading):
+    documents: tuple[str, ...] = (
+        "extra",
+        "modules",
+        "state_dict",
+        "origin",
+        "random/python",
+        _quantized_state.DOCUMENT,
+    )
+
     def __init__(self, model: nn.Module, optimizer: _optimizer.Optimizers) -> None:
         super().__init__(model)
         self._optimizer = optimizer
@@ -97,5 +104,5 @@ class CheckpointLoading(Loading):
         held, resizable = self._held, _overrides.resizable_buffers(self._model)
         tensors = [item.describe(resizable=item.name in resizable) for item in held]
         optimizers = [_optimizer.describe(one, held, with_values=False) for one in _optimizer.listed(self._optimizer)]
-        wanted = dict.fromkeys(_DOCUMENTS, native.Document("", []))
+        wanted = dict.fromkeys(self.documents, native.Document("", []))
         return native.JobState(tensors, optimizers, wanted, _model.accelerator_of(held))

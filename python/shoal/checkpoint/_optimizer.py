@@ -32,7 +32,23 @@ def listed(optimizer: Optimizers) -> list[Optimizer]:
     return optimizers
 
 
-def describe(optimizer: Optimizer, held: list[Held], *, with_values: bool) -> native.OptimizerState:
+def is_plain(optimizer: Optimizer) -> bool:
+    """Whether its groups and its parameters' state are all that it has, and are kept as they are."""
+    has_more = _divides_parameters(optimizer) or _has_own_rules(optimizer) or _quantized_state.quantizer_in(optimizer)
+    return not has_more and all(isinstance(key, torch.Tensor) for key in optimizer.state)
+
+
+def settings_in(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
+
+
+def placed_like(settings: dict[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
+    tensors = (key for key in settings if isinstance(settings[key], torch.Tensor) and torch.is_tensor(group.get(key)))
+    return settings | {key: settings[key].to(group[key].device) for key in tensors}
+
+
+def describe(optimizer: Optimizer, held: list[Held], *, with_values: bool, live: bool = False) -> native.OptimizerState:
+    """With `live`, even a parameter's step count is referred to and not copied, so the description follows it."""
     positions = {id(item.tensor): index for index, item in enumerate(held)}
     members = [[_position(parameter, positions) for parameter in group["params"]] for group in optimizer.param_groups]
     settings: list[Any] = [{} for _ in members]
@@ -45,11 +61,11 @@ def describe(optimizer: Optimizer, held: list[Held], *, with_values: bool) -> na
     groups, states = [], {}
     quantizes = _quantized_state.quantizer_in(optimizer) is not None
     for number, (indices, group) in enumerate(zip(members, settings, strict=True)):
-        chosen = {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
-        groups.append(native.ParameterGroup(indices, encode(chosen, tensors, f"param_groups[{number}]")))
+        groups.append(native.ParameterGroup(indices, encode(settings_in(group), tensors, f"param_groups[{number}]")))
         for index in indices:
             if held[index].tensor in by_parameter:
-                states[index] = _describe_state(by_parameter[held[index].tensor], held[index], tensors, quantizes)
+                state = by_parameter[held[index].tensor]
+                states[index] = _describe_state(state, held[index], tensors, quantizes, live)
     name = type(optimizer).__name__
     rest_text = encode(rest, tensors, f"the state_dict() of {name}")
 
@@ -72,9 +88,7 @@ def prepare(
     all_settings = [decode(group.settings, tensors) for group in loaded.groups]
     step_on_device: set[int] = set()
     for group, settings in zip(optimizer.param_groups, all_settings, strict=True):
-        for key, value in settings.items():
-            if isinstance(value, torch.Tensor) and isinstance(group.get(key), torch.Tensor):
-                settings[key] = value.to(group[key].device)
+        settings.update(placed_like(settings, group))
         if any({**group, **settings}.get(key) for key in ("fused", "capturable")):
             step_on_device.update(map(id, group["params"]))
 
@@ -217,7 +231,7 @@ def _position(parameter: torch.Tensor, positions: dict[int, int]) -> int:
 
 
 def _describe_state(
-    state: dict[Any, Any], item: Held, tensors: list[torch.Tensor], quantizes: bool
+    state: dict[Any, Any], item: Held, tensors: list[torch.Tensor], quantizes: bool, live: bool
 ) -> native.ParameterState:
     placements = getattr(item.tensor, "placements", None)
     elementwise, values = {}, {}
@@ -236,7 +250,7 @@ def _describe_state(
             raise ValueError(f"{name} is not sharded like that parameter, so it cannot be saved")
         else:
             values[key] = value
-    return native.ParameterState(elementwise, encode(values, tensors, f"optimizer.state[{item.name}]"))
+    return native.ParameterState(elementwise, encode(values, tensors, f"optimizer.state[{item.name}]", live=live))
 
 
 def _plain(value: torch.Tensor, item: Held, name: str) -> torch.Tensor:

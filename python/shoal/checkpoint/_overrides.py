@@ -40,6 +40,10 @@ def foreign_entries(model: nn.Module, held: list[Held]) -> dict[str, Any]:
     return entries
 
 
+def customises_saving(model: nn.Module) -> bool:
+    return any(_outermost(model, _SAVING))
+
+
 def resizable_buffers(model: nn.Module) -> set[str]:
     """Observers and the like give their buffers the shape that they are loaded with."""
     return {

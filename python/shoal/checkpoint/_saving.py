@@ -14,19 +14,17 @@ from shoal.checkpoint._hugging_face import _export, _initial_values, _origin
 from shoal.checkpoint._values import document
 
 
-def describe(
-    model: nn.Module, optimizer: _optimizer.Optimizers, extra: Mapping[str, Any] | None, trainable_only: bool
-) -> native.JobState:
-    model = _model.unwrap(model)
-    held = _model.held_tensors(model)
-    generators = {"random": random.getstate()}
-    if numpy := sys.modules.get("numpy"):
-        generators["numpy"] = numpy.random.get_state(legacy=False)
-    documents = {"random/python": document(generators, "the random state")}
-    if extra is not None:
-        if not isinstance(extra, Mapping):
-            raise TypeError(f"extra must be a dict, not a {type(extra).__name__}")
-        documents["extra"] = document(dict(extra), "extra")
+def extra_document(extra: Mapping[str, Any]) -> native.Document:
+    if not isinstance(extra, Mapping):
+        raise TypeError(f"extra must be a dict, not a {type(extra).__name__}")
+    return document(dict(extra), "extra")
+
+
+def model_documents(
+    model: nn.Module, optimizer: _optimizer.Optimizers, held: list[_model.Held]
+) -> tuple[dict[str, native.Document], list[str]]:
+    """What the state dicts hold beside tensors, and the names that the model's overrides add to its own."""
+    documents = {}
     if modules := {name: module.get_extra_state() for name, module in _model.stateful_modules(model).items()}:
         documents["modules"] = document(modules, "get_extra_state")
     if foreign := _overrides.foreign_entries(model, held):
@@ -35,8 +33,27 @@ def describe(
         documents["origin"] = document(origin, "the generation config")
     if codes := _quantized_state.codes(_optimizer.listed(optimizer), held):
         documents[_quantized_state.DOCUMENT] = document(codes, "the optimizer's quantized state")
+    return documents, list(foreign)
 
-    export = _export.plan(model, held, list(foreign))
+
+def describe(
+    model: nn.Module,
+    optimizer: _optimizer.Optimizers,
+    extra: Mapping[str, Any] | None,
+    trainable_only: bool,
+    more: Mapping[str, native.Document] | None = None,
+) -> native.JobState:
+    model = _model.unwrap(model)
+    held = _model.held_tensors(model)
+    generators = {"random": random.getstate()}
+    if numpy := sys.modules.get("numpy"):
+        generators["numpy"] = numpy.random.get_state(legacy=False)
+    documents, foreign = model_documents(model, optimizer, held)
+    documents |= {"random/python": document(generators, "the random state"), **(more or {})}
+    if extra is not None:
+        documents["extra"] = extra_document(extra)
+
+    export = _export.plan(model, held, foreign)
     if export.plan is not None:
         documents["export"] = native.Document(json.dumps(export.plan), [])
     if export.config is not None and not trainable_only:

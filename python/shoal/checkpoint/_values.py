@@ -15,9 +15,9 @@ _MAX_DEPTH = 20
 _INLINE_DTYPES = {torch.float32: "float32", torch.float64: "float64", torch.int64: "int64"}
 
 
-def encode(value: Any, tensors: list[torch.Tensor], where: str) -> str:
-    """Appends the tensors that the text refers to. `where` names the value in errors."""
-    return json.dumps(_encode(value, tensors, where, 0), allow_nan=False)
+def encode(value: Any, tensors: list[torch.Tensor], where: str, *, live: bool = False) -> str:
+    """Appends the tensors that the text refers to, and with `live` scalars too. `where` names the value in errors."""
+    return json.dumps(_encode(value, tensors, where, 0, live), allow_nan=False)
 
 
 def document(value: Any, where: str) -> native.Document:
@@ -75,9 +75,9 @@ def _quantized(fields: list[Any]) -> torch.Tensor:
     return torch._make_per_channel_quantized_tensor(*fields)
 
 
-def _encode(value: Any, tensors: list[torch.Tensor], where: str, depth: int) -> Any:
+def _encode(value: Any, tensors: list[torch.Tensor], where: str, depth: int, live: bool) -> Any:
     def inner(key: Any, item: Any) -> Any:
-        return _encode(item, tensors, f"{where}[{key!r}]", depth + 1)
+        return _encode(item, tensors, f"{where}[{key!r}]", depth + 1, live)
 
     def attach(tensor: torch.Tensor) -> int:
         tensors.append(tensor)
@@ -111,7 +111,7 @@ def _encode(value: Any, tensors: list[torch.Tensor], where: str, depth: int) -> 
     if type(value) in (torch.Tensor, torch.nn.Parameter):
         if value.is_quantized:
             return {"$quantized": inner("", _quantized_fields(value, where))}
-        if value.dim() == 0 and value.dtype in _INLINE_DTYPES:
+        if value.dim() == 0 and value.dtype in _INLINE_DTYPES and not live:
             return {"$scalar": [_INLINE_DTYPES[value.dtype], inner(0, value.item())]}
         return {"$tensor": attach(value)}
     if numpy and isinstance(value, numpy.ndarray) and value.dtype.kind in "biufc":

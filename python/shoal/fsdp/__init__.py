@@ -5,6 +5,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from shoal.fsdp import _torch_internals  # noqa: F401
 
 # isort: split
+from shoal.fsdp._adamw import AdamW
 from shoal.fsdp._api import fully_shard, replicate
 from shoal.fsdp._materialize import materialize
 from shoal.fsdp._module import FSDPModule, register_fsdp_forward_method
@@ -13,6 +14,7 @@ from shoal.fsdp._statistics import Statistics, TimeSummary, statistics, time_sum
 from shoal.fsdp._summon import summon_full_params
 
 __all__ = [
+    "AdamW",
     "CPUOffloadPolicy",
     "FSDPModule",
     "GradScaler",

@@ -1,6 +1,7 @@
 """What optimizers need in order to be right, and fast, on sharded parameters."""
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from shoal._C import fsdp as native
+from shoal.fsdp._adamw import AdamW
 from shoal.fsdp._dtensors import local_of
 from shoal.fsdp._matrix_optimizers import step_shards
 from shoal.fsdp._mesh import all_reduce_max
@@ -19,7 +21,7 @@ from shoal.fsdp._tree import tree_of
 from shoal.fsdp._unit import Unit, owner_of
 
 # Their steps treat each element alone, and get all their tensors, state included, from `_init_group`.
-_ELEMENTWISE = (torch.optim.Adam, torch.optim.AdamW)
+_ELEMENTWISE = (torch.optim.Adam, torch.optim.AdamW, AdamW)
 
 
 class _Checked(NamedTuple):
@@ -39,6 +41,13 @@ def check_at_next_step() -> None:
 def _register_hooks() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
+
+
+def has_foreign_post_hooks(optimizers: list[torch.optim.Optimizer]) -> bool:
+    shared = sys.modules[torch.optim.Optimizer.__module__]._global_optimizer_post_hooks.values()
+    return any(hook is not _after_step for hook in shared) or any(
+        each._optimizer_step_post_hooks for each in optimizers
+    )
 
 
 def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

@@ -46,7 +46,14 @@ struct JobStore {
   int parts = 0;
 };
 
+JobStore& lent_store() {
+  static auto& lent = *new JobStore;
+  return lent;
+}
+
 }  // namespace
+
+void backend::lend_store(c10::intrusive_ptr<c10d::Store> store) { lent_store() = {std::move(store)}; }
 
 std::string backend::host_of(c10::intrusive_ptr<c10d::Store> store) {
   while (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get())) store = prefixed->getUnderlyingStore();
@@ -76,6 +83,10 @@ std::shared_ptr<comm::Communicator> backend::meet(comm::Communicator& parent, co
 
 c10::intrusive_ptr<c10d::Store> open_store(const Launch& launch, std::chrono::milliseconds timeout) {
   if (launch.size == 1) return c10::make_intrusive<c10d::HashStore>();
+  if (JobStore& lent = lent_store(); lent.store) {
+    lent.store->setTimeout(timeout);
+    return c10::make_intrusive<c10d::PrefixStore>(std::to_string(lent.parts++), lent.store);
+  }
 
   // The server outlives every group: a fast rank that starts the next one must not reach a server about to close.
   // It is never destroyed, because a forked child that exits could not join its thread.

@@ -15,6 +15,9 @@ namespace shoal::backend {
 /// The address of a store's server, or nothing for a store that has none.
 std::string host_of(c10::intrusive_ptr<c10d::Store> store);
 
+/// Makes open_store() hand out parts of `store`, in place of the launcher's. Null ends that.
+void lend_store(c10::intrusive_ptr<c10d::Store> store);
+
 /// Makes a communicator whose ranks meet in a c10d store. Its waits can be interrupted, and it throws torch's errors.
 std::shared_ptr<comm::Communicator> meet(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
                                          comm::Options options, std::chrono::milliseconds timeout);

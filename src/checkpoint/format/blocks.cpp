@@ -94,6 +94,7 @@ std::string_view CheckpointReader::block(int file, std::int64_t index) {
 }
 
 void CheckpointReader::read(const FileRead& wanted) {
+  if (checkpoint_.read_from_memory) return checkpoint_.read_from_memory(wanted);
   open(wanted.file);
   const auto block_bytes = checkpoint_.manifest.block_bytes;
   for (auto next = wanted.bytes.first; next < wanted.bytes.end();) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -30,17 +31,19 @@ class BlockWriter {
   std::vector<std::uint64_t> checksums_;
 };
 
-/// One checkpoint on disk.
-struct Checkpoint {
-  fs::path folder;
-  Manifest manifest;
-};
-
 /// A range of bytes to read from one of the files.
 struct FileRead {
   int file = 0;
   Range bytes;
   Sink sink;
+};
+
+struct Checkpoint {
+  fs::path folder;
+  Manifest manifest;
+  /// For one that is not on disk. Its `folder` is only a name for messages, and a file of no bytes is a rank that was
+  /// lost.
+  std::function<void(const FileRead&)> read_from_memory;
 };
 
 /// The reads that hold `range` of a tensor, or `grid`. The sink's `done` counts among those elements.

@@ -60,7 +60,7 @@ bool Arena::grow(std::size_t bytes) {
   const std::size_t size = std::max(least, round_up(bytes, kFirstSegmentBytes));
   try {
     Descriptor file = make_memory_file("shoal-arena", size);
-    std::shared_ptr<Mapping> memory = Mapping::of(file);
+    std::shared_ptr<Mapping> memory = Mapping::of(file, /*keeps_file=*/true);
     segments_.at(count) = {std::move(file), std::move(memory), {{0, size}}};
   } catch (const std::system_error&) {
     return false;

@@ -115,7 +115,7 @@ std::shared_ptr<Mapping> HostChannel::map_together(Watch& watch, const char* pur
   const Descriptor file = rank_ == 0 ? make_memory_file(purpose, bytes) : take_file(watch, 0, key);
   if (!file) throw std::system_error(EMFILE, std::generic_category(), "receiving shared memory");
   if (rank_ == 0) send_file(watch, key, file);
-  return Mapping::of(file);
+  return Mapping::of(file, /*keeps_file=*/true);
 }
 
 }  // namespace shoal::comm

@@ -1,5 +1,7 @@
 import importlib.util
+import os
 import re
+import signal
 import subprocess
 
 import peft
@@ -99,6 +101,36 @@ def test_the_gpt_learns_resumes_and_goes_through_python_and_back(tmp_path):
     for state in (through_python, wanted):
         state["blocks.0.attention_in.bias"][32:64] = 0
     assert_close(through_python, wanted)
+
+
+def test_a_spare_takes_the_place_of_the_gpts_first_rank(tmp_path):
+    words = ["--text", LICENSE, "--width", 32, "--layers", 1, "--batch", 2, "--steps", 300, "--checkpoint"]
+    gpt(2, *words[8:], tmp_path / "whole")
+    script = f'test "$RANK" = 0 && echo $$; exec {PROGRAMS / "gpt"} "$@"'
+    command = [
+        PROGRAMS / "shoal",
+        "run",
+        "-n",
+        2,
+        "--spares",
+        1,
+        "sh",
+        "-c",
+        script,
+        "gpt",
+        *words,
+        tmp_path / "killed",
+    ]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "errors": "replace"}
+    with subprocess.Popen(list(map(str, command)), **pipes) as job:
+        first_rank = int(job.stdout.readline())
+        next(line for line in job.stdout if line.startswith("step"))
+        os.kill(first_rank, signal.SIGKILL)
+        shown, errors = job.communicate(timeout=120)
+    assert job.returncode == 0, errors
+    assert re.match(r"\[rank 0\] shoal: rank 0 died; going on from step \d+ on 2 ranks", errors)
+    assert "\nsample:" in shown
+    assert_close(exported(tmp_path / "killed"), exported(tmp_path / "whole"), rtol=0, atol=0)
 
 
 def test_the_gpt_reads_ordinary_text_files_alike_or_names_the_cause(tmp_path):

@@ -1,0 +1,102 @@
+"""Describes a job after each step, and loads it back. Most steps change no tensor's identity, and cost little."""
+
+import random
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from shoal._C import checkpoint as native
+from shoal._C import survive as native_survive
+from shoal.checkpoint import _loading, _model, _optimizer, _overrides, _saving
+from shoal.checkpoint._values import document
+from shoal.fsdp._dtensors import local_of
+
+
+def _settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    return [_optimizer.settings_in(group) for group in optimizer.param_groups]
+
+
+def _random_states() -> dict[str, Any]:
+    version, words, spare = random.getstate()
+    # As a tensor, because numbers are encoded one by one.
+    states: dict[str, Any] = {"random": (version, torch.tensor(words, device="cpu"), spare)}
+    if numpy := sys.modules.get("numpy"):
+        states["numpy"] = numpy.random.get_state(legacy=False)
+    return states
+
+
+class Describer:
+    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        self._model, self._optimizers = _model.unwrap(model), optimizers
+        self._held: list[_model.Held] = []
+        self._documents: dict[str, native.Document] = {}
+        # Everything that the last full description refers to, or None if it does not keep.
+        self._members: list[Any] | None = None
+        self._tables: list[dict[Any, Any]] = []
+        self._layout: list[Any] = []
+
+    def describe(self, snapshot: native_survive.Snapshot, extra: native.Document, values: dict[str, Any]) -> None:
+        """`values` are the run's own."""
+        tensors, optimizers = [], []
+        snapshot.is_new = not self._is_unchanged()
+        if snapshot.is_new:
+            held = self._held = _model.held_tensors(self._model)
+            self._documents = _saving.model_documents(self._model, self._optimizers, held)[0]
+            self._members = None
+            if keeps := self._keeps():
+                self._tables = [t for m in self._model.modules() for t in (m._parameters, m._buffers, m._modules)]
+                self._members, self._layout = self._survey()
+            tensors = [item.describe() for item in held]
+            optimizers = [_optimizer.describe(one, held, with_values=True, live=keeps) for one in self._optimizers]
+        if self._members is not None:
+            values = values | {"settings": [_settings_of(one) for one in self._optimizers]}
+        documents = self._documents | {"extra": extra, native_survive.DOCUMENT: document(values, "the run's state")}
+        documents["random/python"] = document(_random_states(), "the random state")
+        snapshot.state = native.JobState(tensors, optimizers, documents, _model.accelerator_of(self._held[:1]))
+
+    def parameters(self) -> list[torch.Tensor]:
+        """As of the last description."""
+        return [item.tensor for item in self._held if item.is_parameter and item.inner is None]
+
+    def _keeps(self) -> bool:
+        """Whether all state lies in tensors that a description can refer to."""
+        if any(item.inner is not None for item in self._held) or self._documents.keys() - {"origin"}:
+            return False
+        values = (value for one in self._optimizers for state in one.state.values() for value in state.values())
+        return (
+            not _overrides.customises_saving(self._model)
+            and all(map(_optimizer.is_plain, self._optimizers))
+            and all(isinstance(value, torch.Tensor | int | float | None) for value in values)
+        )
+
+    def _survey(self) -> tuple[list[Any], list[Any]]:
+        members = [each for table in self._tables for each in table.values()]
+        for optimizer in self._optimizers:
+            members += [each for group in optimizer.param_groups for each in (group, *group["params"])]
+            members += [value for state in optimizer.state.values() for value in state.values()]
+        owns = [(each.requires_grad, local_of(each)) for each in members if isinstance(each, torch.Tensor)]
+        return members, [*map(id, members), *((trained, own.data_ptr(), own.numel()) for trained, own in owns)]
+
+    def _is_unchanged(self) -> bool:
+        return self._members is not None and self._survey()[1] == self._layout
+
+
+class Restoring(_loading.CheckpointLoading):
+    documents = (*_loading.CheckpointLoading.documents, native_survive.DOCUMENT)
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return dict(self._values.get(native_survive.DOCUMENT, {}))
+
+    def install(self) -> None:
+        generators = self._values.get("random/python", {})
+        if "random" in generators and isinstance((state := generators["random"])[1], torch.Tensor):
+            generators["random"] = state[0], tuple(state[1].tolist()), state[2]
+        super().install()
+        for optimizer, groups in zip(_optimizer.listed(self._optimizer), self.values.get("settings", ()), strict=False):
+            for group, settings in zip(optimizer.param_groups, groups, strict=True):
+                group.update(_optimizer.placed_like(settings, group))

@@ -1,0 +1,152 @@
+"""Runs a function again after a fault, and does what the C++ side cannot do to torch's groups and Python's state."""
+
+import contextlib
+import functools
+import gc
+import importlib
+import os
+import random
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any, ParamSpec, TypeVar, overload
+from urllib.parse import parse_qsl, urlparse
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from shoal import _C
+from shoal._backend import find_backend
+from shoal._C import survive as native
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+@overload
+def survive(function: Callable[_Arguments, _Result], /) -> Callable[_Arguments, _Result]: ...
+@overload
+def survive(
+    *, min_ranks: int = 1, multiple_of: int = 1, tries: int = 3
+) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]: ...
+def survive(function: Any = None, /, *, min_ranks: int = 1, multiple_of: int = 1, tries: int = 3) -> Any:
+    """Makes all ranks run the function again after a fault. It must make the job's groups, and let exceptions pass.
+
+    A spare waits in the call until it takes a rank's place. A process that the job does not need exits with 0.
+
+    Args:
+        min_ranks: Without a spare the others go on, as long as there are this many.
+        multiple_of: The job keeps a multiple of this many ranks.
+        tries: The job ends when this many tries of one step have met a fault.
+    """
+    if function is None:
+        return functools.partial(survive, min_ranks=min_ranks, multiple_of=multiple_of, tries=tries)
+    if not callable(function):
+        raise TypeError(f"shoal.survive takes a function, and its options by name, not {function!r}")
+
+    @functools.wraps(function)
+    def surviving(*args: Any, **kwargs: Any) -> Any:
+        native.enter(min_ranks, multiple_of, tries, _abort_groups, _destroy_groups, os.fork, os.environ.__setitem__)
+        try:
+            if dist.is_initialized():
+                raise RuntimeError(
+                    "shoal.survive found a process group, which no fault would leave usable. "
+                    "Call init_process_group inside the function, and destroy any earlier group first."
+                )
+            with _ready_to_repeat() as rewind:
+                return _run(functools.partial(function, *args, **kwargs), rewind)
+        finally:
+            native.end()
+
+    return surviving
+
+
+def _run(function: Callable[[], Any], rewind: Callable[[], None]) -> Any:
+    verdict = native.begin()
+    while verdict == native.Verdict.RUN:
+        rewind()
+        try:
+            result = function()
+        except BaseException as error:
+            has_finished = isinstance(error, SystemExit) and not error.code
+            verdict = native.finish() if has_finished else native.fail(*_classify(error))
+            if verdict in (native.Verdict.RERAISE, native.Verdict.DONE):
+                raise
+        else:
+            if (verdict := native.finish()) == native.Verdict.DONE:
+                return result
+            del result
+    raise SystemExit(0)
+
+
+@contextlib.contextmanager
+def _ready_to_repeat() -> Iterator[Callable[[], None]]:
+    """Gives a function that puts back what a run of the user's must not inherit from the last."""
+    # An optimizer's first use imports it, which a spare should not leave until it is needed.
+    importlib.import_module("torch._dynamo")
+    numpy = sys.modules.get("numpy")
+    states = torch.get_rng_state(), random.getstate(), numpy and numpy.random.get_state()
+
+    def rewind() -> None:
+        gc.collect()  # What the error still held.
+        torch.set_rng_state(states[0])
+        random.setstate(states[1])
+        if numpy:
+            numpy.random.set_state(states[2])
+
+    handlers = sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers
+    stock, handlers["env"] = handlers["env"], _rendezvous
+    # A collection then skips all that was imported, and so takes milliseconds.
+    was_frozen = gc.get_freeze_count() > 0
+    gc.freeze()
+    try:
+        yield rewind
+    finally:
+        handlers["env"] = stock
+        if not was_frozen:
+            gc.unfreeze()
+
+
+def _rendezvous(url: str, timeout: timedelta = dist.default_pg_timeout) -> Iterator[tuple[dist.Store, int, int]]:
+    """Every run meets in a store of its own, which does not depend on rank 0 of an earlier one."""
+    rank, size = _C.read_launch()
+    given = dict(parse_qsl(urlparse(url).query))
+    if (int(given.get("rank", rank)), int(given.get("world_size", size))) != (rank, size):
+        raise ValueError(
+            f"This process is now rank {rank} of {size}. Inside shoal.survive, pass init_process_group no rank and "
+            "no world size, or read them from the environment there."
+        )
+    yield _C.open_store(timeout), rank, size
+
+
+def _classify(error: BaseException) -> tuple[bool, bytes]:
+    """Whether a group or a store is behind the error, and its message."""
+    causes: list[BaseException] = [error]
+    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
+        causes.append(cause)
+    # Gloo's errors have no class of their own, and those that pass through a future lose theirs.
+    messages = [str(each) for each in causes if isinstance(each, dist.DistError) or "gloo/transport" in str(each)]
+    for group in c10d._world.pg_map if isinstance(error, RuntimeError) else ():
+        if (backend := find_backend(group)) and (failure := backend._describe()["error"]):
+            messages.append(str(failure))
+    from_group = bool(messages) and isinstance(error, Exception)
+    return from_group, (messages[0] if from_group else repr(error)).encode(errors="replace")
+
+
+def _abort_groups() -> None:
+    for group in list(c10d._world.pg_map):
+        for backend in map(group._get_backend, group._device_types):
+            if not isinstance(backend, _C.Backend):
+                backend.abort()
+
+
+def _destroy_groups() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    # A failure inside init_process_group leaves it advanced, and groups are named after it.
+    c10d._world.group_count = 0
+    # Gloo's peers wait until its last user is gone, and the failed run's frames still hold the model.
+    traceback.clear_frames(sys.exc_info()[2])
+    gc.collect()

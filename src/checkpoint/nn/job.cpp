@@ -1,0 +1,89 @@
+#include "checkpoint/nn/job.hpp"
+
+#include <ATen/core/jit_type.h>
+#include <c10/util/accumulate.h>
+
+#include <memory>
+#include <unordered_map>
+
+#include "checkpoint/format/manifest.hpp"
+#include "checkpoint/nn/optimizers.hpp"
+#include "checkpoint/nn/values.hpp"
+
+namespace shoal::checkpoint {
+namespace {
+
+std::vector<LocalTensor> describe_model(const ShardedModel& model) {
+  std::vector<LocalTensor> tensors;
+  for (const Shard& shard : model.shards()) {
+    LocalTensor& local = tensors.emplace_back(LocalTensor{.tensor = shard.local, .is_parameter = true});
+    for (const ShardSlice& slice : shard.slices) {
+      local.parts.push_back({slice.names, slice.shape, {slice.first, slice.count}, slice.offset});
+      // A whole parameter may be one that the engine was told to ignore.
+      local.synchronized = local.synchronized || slice.count != c10::multiply_integers(slice.shape);
+    }
+  }
+  std::unordered_map<const void*, std::size_t> buffers;
+  for (const auto& buffer : model.module().named_buffers()) {
+    const at::Tensor& tensor = buffer.value();
+    if (!tensor.defined()) continue;
+    const auto [place, added] = buffers.try_emplace(tensor.unsafeGetTensorImpl(), tensors.size());
+    if (added) tensors.push_back({tensor, {Part{{}, tensor.sizes().vec(), {0, tensor.numel()}}}});
+    tensors[place->second].parts[0].names.push_back(buffer.key());
+  }
+  return tensors;
+}
+
+}  // namespace
+
+JobState describe_job(const ShardedModel& model, const Optimizers& optimizers) {
+  JobState state{.model = describe_model(model)};
+  for (auto* optimizer : optimizers.all()) state.optimizers.push_back(describe_optimizer(*optimizer, state.model));
+  if (!model.device().is_cpu()) state.accelerator = model.device();
+  return state;
+}
+
+Document encode_extra(const Extra& extra) {
+  c10::impl::GenericDict dict(c10::StringType::get(), c10::AnyType::get());
+  for (const auto& [key, value] : extra) dict.insert(key, value);
+  Document document;
+  document.text = encode_value(dict, document.tensors).dump();
+  check_json_limits(document.text);
+  return document;
+}
+
+Extra decode_extra(const Document& document) {
+  Extra extra;
+  for (const auto& item : decode_value(parse_json(document.text), document.tensors).toGenericDict()) {
+    extra[item.key().isString() ? item.key().toStringRef() : c10::str(item.key())] = item.value();
+  }
+  return extra;
+}
+
+LoadSteps steps_to_load(const ShardedModel& model, const Optimizers& optimizers, Documents& documents) {
+  model.reshard();
+  const auto installers = std::make_shared<std::vector<std::function<void()>>>();
+  LoadSteps steps;
+  steps.describe = [&, wanted = documents] {
+    JobState state = describe_job(model, optimizers);
+    state.documents = wanted;
+    return state;
+  };
+  steps.accept = [&, installers](const Loaded& loaded) {
+    documents = loaded.documents;
+    // It is decoded again later, when nothing may fail any more.
+    if (documents.contains(kExtraName)) decode_extra(documents.at(kExtraName));
+    const std::vector<LocalTensor> tensors = describe_model(model);
+    installers->clear();
+    for (std::size_t i = 0; i < loaded.optimizers.size(); ++i) {
+      installers->push_back(prepare_optimizer(*optimizers.all()[i], loaded.optimizers[i], tensors));
+    }
+  };
+  steps.install = [&, installers] {
+    model.zero_grad();
+    for (const auto& install : *installers) install();
+  };
+  return steps;
+}
+
+}  // namespace shoal::checkpoint

@@ -1,0 +1,237 @@
+#include "survive/job/ballot.hpp"
+
+#include <netdb.h>
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <set>
+#include <sstream>
+#include <thread>
+
+#include "backend/runtime/interpreter.hpp"
+#include "comm/os/socket.hpp"
+#include "shoal/backend/group.hpp"
+
+namespace shoal::survival {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// For a connection, and for each answer of a store.
+constexpr auto kAnswerTime = 3s;
+constexpr const char* kVeto = "veto";
+constexpr char kRefused = '!';
+
+std::string call_key(std::int64_t vote) { return c10::str(vote, "/call"); }
+
+std::string print_roll(const Roll& roll) {
+  std::string text;
+  for (const auto& [seat, port] : roll) text += c10::str(seat, ' ', port, ' ');
+  return text;
+}
+
+Roll parse_roll(const std::string& text) {
+  Roll roll;
+  std::istringstream numbers(text);
+  for (int seat = 0, port = 0; numbers >> seat >> port;) roll[seat] = port;
+  return roll;
+}
+
+std::string own_address(const Launch& launch) {
+  const char* named = std::getenv("SHOAL_SOCKET_IFNAME");
+  const std::string interfaces = named != nullptr ? named : "";
+  const comm::Address address = comm::local_address(interfaces.substr(0, interfaces.find(',')), launch.store_host);
+  const std::string with_port = address.to_string();
+  const std::string host = with_port.substr(0, with_port.rfind(':'));
+  return host.starts_with('[') ? host.substr(1, host.size() - 2) : host;
+}
+
+comm::Descriptor begin_connecting(const std::string& address, int port) {
+  const addrinfo hints{.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  if (getaddrinfo(address.c_str(), std::to_string(port).c_str(), &hints, &found) != 0) return {};
+  auto probe =
+      comm::Descriptor::from([&] { return socket(found->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+  const bool began = probe && (connect(probe.get(), found->ai_addr, found->ai_addrlen) == 0 || errno == EINPROGRESS);
+  freeaddrinfo(found);
+  return began ? std::move(probe) : comm::Descriptor();
+}
+
+}  // namespace
+
+c10::intrusive_ptr<c10d::TCPStore> serve_store() {
+  return c10::make_intrusive<c10d::TCPStore>("127.0.0.1",
+                                             c10d::TCPStoreOptions{.port = 0, .isServer = true, .waitWorkers = false});
+}
+
+c10::intrusive_ptr<c10d::TCPStore> join_store(const std::string& address, int port) try {
+  return c10::make_intrusive<c10d::TCPStore>(
+      address,
+      c10d::TCPStoreOptions{.port = static_cast<std::uint16_t>(port), .waitWorkers = false, .timeout = kAnswerTime});
+} catch (const c10::Error&) {
+  return {};
+}
+
+Ballot::Ballot(const Launch& launch, const std::string& host, int port) : seat_(launch.rank), box_(serve_store()) {
+  const auto store = open_store(launch, comm::GroupOptions().timeout);
+  store->set(std::to_string(seat_), c10::str(host, ' ', own_address(launch), ' ', box_->getPort(), ' ', port));
+  for (int seat = 0; seat < launch.size; ++seat) {
+    Voter& voter = voters_.emplace_back();
+    try {
+      std::istringstream(store->get_to_str(std::to_string(seat))) >> voter.host >> voter.address >> voter.port >>
+          first_roll_[seat];
+    } catch (const c10::DistStoreError&) {
+      TORCH_CHECK_WITH(DistBackendError, false, "rank ", seat, " did not reach shoal.survive in time.");
+    }
+  }
+}
+
+int Ballot::least_missed(const Roll& roll) const {
+  std::map<std::string, int> counts;
+  std::pair<int, int> fullest;
+  for (const auto& [seat, port] : roll) fullest = std::max(fullest, {++counts[voters_.at(seat).host], seat});
+  return fullest.second;
+}
+
+std::vector<int> Ballot::answering(const Roll& seats) const {
+  std::map<int, comm::Descriptor> probes;
+  comm::make_room_for_descriptors(seats.size());
+  for (const auto& [seat, port] : seats) probes[seat] = begin_connecting(address(seat), voters_.at(seat).port);
+  std::vector<int> found;
+  const auto deadline = std::chrono::steady_clock::now() + kAnswerTime;
+  for (const auto& [seat, probe] : probes) {
+    const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - std::chrono::steady_clock::now());
+    pollfd polled{probe.get(), POLLOUT, 0};
+    if (probe && poll(&polled, 1, static_cast<int>(std::max(left, 0ms).count())) > 0 && polled.revents == POLLOUT) {
+      found.push_back(seat);
+    }
+  }
+  return found;
+}
+
+Ballot::Result Ballot::vote(const Roll& local, const Roll& last, std::chrono::milliseconds patience) {
+  ++votes_;
+  const std::vector<int> seats = answering(last);
+  // Ranks that wait in a store, or for ranks that are well, would not hear of the fault.
+  if (local.begin()->first == seat_) tell_hosts(seats, call_key(votes_), "+");
+  Roll alive;
+  for (const int seat : seats) alive[seat] = 0;
+  for (const auto& [seat, port] : alive) {
+    const auto store = join_store(address(seat), voters_.at(seat).port);
+    try {
+      if (store) return meet(*store, local, alive, patience);
+    } catch (const c10::DistError&) {
+      continue;  // Its rank has ended, and the others move on to the next one too.
+    }
+  }
+  return {{}, "this rank can reach no other, nor itself"};
+}
+
+Ballot::Result Ballot::meet(c10d::Store& store, const Roll& local, const Roll& last,
+                            std::chrono::milliseconds patience) const {
+  const auto key = [&](const auto& what) { return c10::str(votes_.load(), '/', what); };
+  store.set(key(seat_), print_roll(local));
+  const auto began = std::chrono::steady_clock::now();
+  auto probed = began;
+  Roll awaited = last;
+  std::map<int, Roll> rolls;
+  while (!store.check({key("result")})) {
+    for (c10d::Store* each : {&store, static_cast<c10d::Store*>(box_.get())}) {
+      if (each->check({kVeto})) return {{}, each->get_to_str(kVeto)};
+    }
+    for (const auto& [seat, port] : last) {
+      if (!rolls.contains(seat) && store.check({key(seat)})) rolls[seat] = parse_roll(store.get_to_str(key(seat)));
+    }
+    std::erase_if(awaited, [&](const auto& entry) { return rolls.contains(entry.first); });
+    const auto now = std::chrono::steady_clock::now();
+    if (now > probed + 1s) {
+      const std::vector<int> alive = answering(awaited);
+      std::erase_if(awaited, [&](const auto& entry) { return std::ranges::count(alive, entry.first) == 0; });
+      probed = std::chrono::steady_clock::now();
+    }
+    if (awaited.empty() || now > began + patience) {
+      // A host counts once all of its roll are here, so it cannot count in another store as well.
+      std::map<std::string, Roll> posted;
+      for (const auto& [seat, roll] : rolls) {
+        const auto is_here = [&](const auto& entry) { return rolls.contains(entry.first); };
+        if (std::ranges::all_of(roll, is_here)) posted[voters_.at(seat).host] = roll;
+      }
+      store.compareSet(key("result"), std::string(), count(posted));
+    }
+    if (backend::interrupted()) backend::throw_if_interrupted();
+    std::this_thread::sleep_for(5ms);
+  }
+  const std::string result = store.get_to_str(key("result"));
+  return result.starts_with(kRefused) ? Result{{}, result.substr(1)} : Result{parse_roll(result), {}};
+}
+
+std::string Ballot::count(const std::map<std::string, Roll>& posted) const {
+  std::set<std::string> hosts;
+  for (const Voter& voter : voters_) hosts.insert(voter.host);
+  if (2 * posted.size() + (posted.contains(voters_[0].host) ? 1 : 0) <= hosts.size()) {
+    return c10::str(kRefused, "only ", posted.size(), " of the job's ", hosts.size(),
+                    " hosts are left here, and the others may be going on by themselves");
+  }
+  std::string roll;
+  for (const auto& [host, seats] : posted) roll += print_roll(seats);
+  return roll;
+}
+
+void Ballot::veto(const std::string& why, const Roll& last) const { tell_hosts(answering(last), kVeto, why); }
+
+bool Ballot::is_called() const { return box_->check({call_key(votes_ + 1)}) || box_->check({kVeto}); }
+
+bool Ballot::has_ended(int seat) const {
+  constexpr int kMilliseconds = 100;
+  const comm::Descriptor probe = begin_connecting(address(seat), voters_.at(seat).port);
+  int error = probe ? 0 : errno;
+  socklen_t length = sizeof error;
+  if (pollfd polled{probe.get(), POLLOUT, 0}; probe && poll(&polled, 1, kMilliseconds) > 0) {
+    getsockopt(probe.get(), SOL_SOCKET, SO_ERROR, &error, &length);
+  }
+  return error == ECONNREFUSED;
+}
+
+bool Ballot::finish(const Roll& last, const std::function<bool()>& gives_up) const try {
+  const auto key = [&](int seat) { return c10::str(votes_.load(), "/finished/", seat); };
+  const auto tell = [&](int seat) {
+    const c10::intrusive_ptr<c10d::Store> store = join_store(address(seat), voters_.at(seat).port);
+    if (store) store->set(key(seat_), std::string("+"));
+    return store.defined();
+  };
+  // All tell the first, which then tells all.
+  const bool is_first = seat_ == last.begin()->first;
+  Roll awaited = is_first ? Roll(std::next(last.begin()), last.end()) : Roll{*last.begin()};
+  if (!is_first && !tell(last.begin()->first)) return false;
+  for (auto probed = std::chrono::steady_clock::now();; std::this_thread::sleep_for(5ms)) {
+    const bool is_due = std::chrono::steady_clock::now() > probed + 1s;
+    const std::vector<int> alive = is_due ? answering(awaited) : std::vector<int>();
+    std::erase_if(awaited, [&](const auto& entry) { return box_->check({key(entry.first)}); });
+    if (awaited.empty()) break;
+    const auto is_gone = [&](const auto& entry) { return std::ranges::count(alive, entry.first) == 0; };
+    if (gives_up() || is_called() || (is_due && std::ranges::any_of(awaited, is_gone))) return false;
+    if (is_due) probed = std::chrono::steady_clock::now();
+    if (backend::interrupted()) backend::throw_if_interrupted();
+  }
+  for (auto other = std::next(last.begin()); is_first && other != last.end(); ++other) tell(other->first);
+  return true;
+} catch (const c10::DistError&) {
+  return false;
+}
+
+void Ballot::tell_hosts(const std::vector<int>& seats, const std::string& key, const std::string& value) const {
+  std::set<std::string> told;
+  for (const int seat : seats) {
+    if (!told.insert(voters_.at(seat).host).second) continue;
+    try {
+      if (const c10::intrusive_ptr<c10d::Store> store = join_store(address(seat), voters_.at(seat).port))
+        store->set(key, value);
+    } catch (const c10::DistError&) {
+      told.erase(voters_.at(seat).host);
+    }
+  }
+}
+
+}  // namespace shoal::survival

@@ -1,0 +1,90 @@
+#include "survive/memory/lodging.hpp"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/util/accumulate.h>
+#include <malloc.h>
+
+#include <utility>
+
+#include "fsdp/runtime/storages.hpp"
+#include "survive/keeper/shelf.hpp"
+
+namespace shoal::survival {
+namespace {
+
+bool is_plain(const at::Tensor& tensor) {
+  return tensor.is_cpu() && tensor.layout() == c10::kStrided && tensor.is_contiguous() && tensor.numel() > 0 &&
+         !tensor.is_conj() && !tensor.is_neg();
+}
+
+bool can_move(const at::Tensor& tensor) {
+  return is_plain(tensor) && fsdp::fills_its_storage(tensor) && fsdp::owns_its_memory(tensor.storage());
+}
+
+}  // namespace
+
+at::Tensor Lodging::allocate(at::IntArrayRef shape, at::ScalarType dtype) const {
+  const auto bytes = static_cast<std::size_t>(c10::multiply_integers(shape)) * c10::elementSize(dtype);
+  if (bytes == 0) return at::empty(shape, dtype);
+  std::shared_ptr<std::byte> memory = arena_->allocate(bytes);
+  void* data = memory.get();
+  comm::make_present(data, bytes, /*for_writing=*/true);
+  return at::from_blob(
+      data, shape, [memory = std::move(memory)](void* /*data*/) {}, at::TensorOptions(dtype));
+}
+
+std::optional<Place> Lodging::find(const at::Tensor& tensor) {
+  const auto* data = static_cast<const std::byte*>(tensor.const_data_ptr());
+  const auto bytes = static_cast<std::int64_t>(tensor.nbytes());
+  for (const auto& [inode, file] : files_) {
+    if (data >= file->data() && data < file->data() + file->bytes()) return Place{inode, data - file->data(), bytes};
+  }
+  const auto file = comm::Mapping::holding(data, tensor.nbytes());
+  if (!file) return std::nullopt;
+  const std::uint64_t inode = inode_of(file->file());
+  files_[inode] = file;
+  return Place{inode, data - file->data(), bytes};
+}
+
+void Lodging::move(const at::Tensor& tensor, const at::Tensor& room) {
+  constexpr std::size_t kTrimBytes = std::size_t{8} << 20;
+  room.copy_(tensor.detach());
+  fsdp::attach(tensor, room, 0);
+  // Otherwise the heap would keep all that has left it.
+  if (moved_since_trim_ >= kTrimBytes) {
+    malloc_trim(0);
+    moved_since_trim_ = 0;
+  }
+}
+
+std::optional<Place> Lodging::lodge(const at::Tensor& tensor) {
+  if (!is_plain(tensor)) return std::nullopt;
+  if (can_move(tensor)) {
+    moved_since_trim_ += tensor.nbytes();
+    move(tensor, allocate(tensor.sizes(), tensor.scalar_type()));
+  }
+  return find(tensor);
+}
+
+at::Tensor Lodging::lodge_gradient(const at::Tensor& gradient, const void* parameter, Place& place) {
+  at::Tensor lodged = gradient;
+  if (!is_plain(gradient) || !find(gradient)) {
+    at::Tensor& room = gradient_rooms_[parameter];
+    // The user may have kept the last one.
+    if (!room.defined() || room.storage().use_count() > 1 || room.sizes() != gradient.sizes() ||
+        room.dtype() != gradient.dtype()) {
+      room = allocate(gradient.sizes(), gradient.scalar_type());
+      moved_since_trim_ += gradient.nbytes();
+    }
+    can_move(gradient) ? move(gradient, room) : void(room.copy_(gradient.detach()));
+    lodged = room;
+  }
+  const std::optional<Place> found = find(lodged);
+  TORCH_CHECK(found, "shoal: a memory file for the gradients cannot be made. See ulimit -n and ulimit -f.");
+  place = *found;
+  place.digest = sample_digest({static_cast<const std::byte*>(lodged.const_data_ptr()), lodged.nbytes()});
+  return lodged;
+}
+
+}  // namespace shoal::survival

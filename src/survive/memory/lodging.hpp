@@ -1,0 +1,39 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <optional>
+
+#include "comm/shm/arena.hpp"
+#include "survive/memory/record.hpp"
+
+namespace shoal::survival {
+
+/// Gets tensors into memory files. The engine's shards are in some already.
+class Lodging {
+ public:
+  at::Tensor allocate(at::IntArrayRef shape, at::ScalarType dtype) const;
+
+  /// Where the tensor lies, if it is in a file or can be moved into one with all its aliases.
+  std::optional<Place> lodge(const at::Tensor& tensor);
+  /// The same for a gradient, which can always be copied. Returns what must be kept alive until the update is done.
+  at::Tensor lodge_gradient(const at::Tensor& gradient, const void* parameter, Place& place);
+
+  /// All that lodge() has used.
+  const Files& files() const { return files_; }
+
+ private:
+  std::optional<Place> find(const at::Tensor& tensor);
+  void move(const at::Tensor& tensor, const at::Tensor& room);
+
+  std::shared_ptr<comm::Arena> arena_ = std::make_shared<comm::Arena>(/*shareable=*/true);
+  Files files_;
+  /// By parameter, for gradients that autograd makes afresh in every step.
+  std::map<const void*, at::Tensor> gradient_rooms_;
+  std::size_t moved_since_trim_ = 0;
+};
+
+}  // namespace shoal::survival

@@ -1,0 +1,66 @@
+#include "survive/memory/record.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "comm/hash.hpp"
+#include "survive/keeper/shelf.hpp"
+
+namespace shoal::survival {
+namespace {
+
+/// Other files hold tensors, which may hold any bytes, but not those of their own inode.
+std::uint64_t magic_of(std::uint64_t inode) { return comm::Hash().add(std::string_view("record")).add(inode).value(); }
+
+}  // namespace
+
+Record::Record(std::shared_ptr<comm::Mapping> file) : file_(std::move(file)), inode_(inode_of(file_->file())) {}
+
+Record Record::make(std::int64_t capacity) {
+  Record record(comm::Mapping::of(comm::make_memory_file("shoal-record", capacity), /*keeps_file=*/true));
+  record.header().magic = magic_of(record.inode_);
+  return record;
+}
+
+std::optional<Record> Record::open(std::shared_ptr<comm::Mapping> file) {
+  if (file->bytes() < kHeaderBytes || !file->file()) return std::nullopt;
+  Record record(std::move(file));
+  return record.header().magic == magic_of(record.inode_) ? std::optional(std::move(record)) : std::nullopt;
+}
+
+std::string_view Record::offers(std::size_t list) const {
+  const std::span<char> text = array<char>(contents().offers.at(list));
+  return {text.data(), text.size()};
+}
+
+bool Record::has_any_in_place() const {
+  return std::ranges::any_of(places(), [](const Place& place) { return place.inode != 0; });
+}
+
+std::span<std::byte> bytes_at(const Place& place, const Record& record, const Files& files) {
+  std::byte* start = place.inode == 0 ? record.at(0) : files.at(place.inode)->data();
+  return {start + place.offset, static_cast<std::size_t>(place.bytes)};
+}
+
+std::uint64_t sample_digest(std::span<const std::byte> bytes) {
+  // No multiple of a usual row, so that the words do not all lie in one column.
+  constexpr std::size_t kStride = 16 * 1024 + 72;
+  constexpr std::size_t kFewest = 16;
+  constexpr std::uint64_t kMixer = 0x9E3779B97F4A7C15;
+  std::uint64_t word = 0;
+  if (bytes.size() < sizeof word) {
+    std::memcpy(&word, bytes.data(), bytes.size());
+    return word;
+  }
+  const std::size_t last = bytes.size() - sizeof word;
+  const std::size_t stride = std::clamp(last / kFewest, sizeof word, kStride);
+  std::uint64_t digest = 0;
+  for (std::size_t offset = 0; offset < last + stride; offset += stride) {
+    std::memcpy(&word, bytes.data() + std::min(offset, last), sizeof word);
+    digest = (digest ^ digest >> 29 ^ word) * kMixer;
+  }
+  return digest;
+}
+
+}  // namespace shoal::survival

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/load.hpp"
+#include "checkpoint/save.hpp"
+#include "shoal/survive/survive.hpp"
+#include "survive/memory/recorder.hpp"
+
+namespace shoal::survival {
+
+/// The documents that a run adds to a checkpoint. The second holds what its front wants.
+inline constexpr const char* kStepsName = "run/steps";
+inline constexpr const char* kRunName = "run/values";
+
+/// What the two languages' runs have in common. All ranks make the same calls.
+class Protection {
+ public:
+  /// `group` is one of Shoal's, with all ranks, that nothing else uses. Null in a world of one.
+  Protection(const c10::intrusive_ptr<c10d::Backend>& group, ProtectOptions options);
+
+  /// Whether steps must be described at all.
+  bool is_recording() const { return memory_ != nullptr; }
+  std::int64_t steps_done() const { return steps_done_; }
+
+  /// Loads the last whole step from memory or from the folder. Returns false if the job has none. Otherwise resume()
+  /// must follow. With `defers`, optimizer state is read straight into memory files.
+  bool restore(checkpoint::LoadSteps steps, bool defers);
+  /// Protects the restored state in its new place. `steps` counts only for a checkpoint that no run wrote.
+  void resume(std::optional<std::int64_t> steps, const std::function<Snapshot()>& describe);
+
+  /// `advance` steps the optimizers and the scheduler, and describes the result. See Recorder::prepare for the rest.
+  void step(bool defers, const std::vector<at::Tensor>& written, const std::function<Snapshot()>& advance);
+
+  /// Returns how to wait for it.
+  std::function<void()> save(const checkpoint::Describe& describe, int keep_last, bool in_background) const;
+
+ private:
+  struct Memory;
+
+  std::optional<std::int64_t> steps_in_folder() const;
+  void record(Snapshot snapshot, bool backs_up);
+  void report(const std::string& source) const;
+
+  checkpoint::Ranks ranks_;
+  ProtectOptions options_;
+  std::string name_;
+  std::vector<std::string> hosts_;
+  std::shared_ptr<Memory> memory_;
+  std::int64_t generation_ = 0;
+  std::int64_t steps_done_ = 0;
+  bool is_first_record_ = true;
+  std::string source_;
+  /// A step was left half done.
+  bool is_broken_ = false;
+};
+
+}  // namespace shoal::survival
