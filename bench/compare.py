@@ -16,6 +16,7 @@ from statistics import geometric_mean, median
 from typing import Any
 
 import collectives
+import survival
 import switch
 import tensor_parallel
 import training
@@ -24,7 +25,7 @@ import training
 import torch
 
 import plots
-from namespaces import UnavailableError
+from namespaces import UnavailableError, network
 from training import ALONE, SHAPES, Shape
 
 Results = dict[str, Any]
@@ -116,6 +117,30 @@ def fine_tunes() -> Results:
     return {str(n): launches(f"{n} sequences, s", functools.partial(switch.fine_tune, n)) for n in switch.BATCHES}
 
 
+def medians(title: str, measure: Callable[[], dict[str, float]]) -> Results:
+    runs = [measure() for _ in range(LAUNCHES)]
+    results = {key: [pick([each[key] for each in runs]) for pick in (median, min, max)] for key in runs[0]}
+    print_table([title, "median", "from", "to"], ([key, *row] for key, row in results.items()))
+    return results
+
+
+def protection() -> Results:
+    results = {name: medians(name, functools.partial(survival.cost, name)) for name in survival.OPTIMIZERS}
+    with network(2) as hosts:
+        return results | {"redundancy": medians("redundancy=10", lambda: survival.cost("shoal.AdamW", 10, hosts))}
+
+
+def kills() -> Results:
+    curves = []
+
+    def share_of_steps() -> dict[str, float]:
+        curves.append(survival.progress())
+        steps = {name: max((number for _, number in curve), default=0) for name, curve in curves[-1].items()}
+        return {name: count / steps["Undisturbed"] for name, count in steps.items()}
+
+    return {"shares": medians("share of the steps", share_of_steps), "curves": curves[-1]}
+
+
 def memory() -> Results:
     least = BYTES_PER_PARAMETER * SHAPES["wide"].parameters()
     engines = ("DDP on Gloo", "FSDP2 on Gloo", "Shoal, gathered", "Shoal")
@@ -158,6 +183,9 @@ def main() -> None:
         "tensor": lambda: launches("deep, 2 by 2, ms", tensor_parallel_steps),
         "trainer": fine_tunes,
         "decoding": lambda: launches("ms for each token", switch.decode),
+        "pause": lambda: medians("seconds from a kill", survival.pause),
+        "protection": protection,
+        "kills": kills,
         "memory": memory,
         "scale": scale,
     }

@@ -20,6 +20,8 @@ COLOURS = {
     "Open MPI": "#4f9d69",
     "MPICH": "#8d7cc3",
     "No communication": "#a5a5a5",
+    "Undisturbed": "#a5a5a5",
+    "torchrun and checkpoints": "#d9622b",
 }
 HEADLINE_ENGINES = ("FSDP2 on Gloo", "DDP on Gloo", "Shoal")
 
@@ -71,9 +73,16 @@ def draw(results: dict[str, Any], folder: Path) -> None:
                 _curves(axes, times, op, f"{op}\n{job}")
     if "steps" in results:
         _bars(panels("steps", 1, 1)[0, 0], _milliseconds(results["steps"]), "A GPT's training step, 2 ranks", "ms")
+    if "kills" in results:
+        axes = panels("kills", 1, 1)[0, 0]
+        for name, curve in results["kills"]["curves"].items():
+            axes.step(*zip(*curve, strict=True), where="post", color=COLOURS[name], label=name)
+        axes.set(title="A rank is killed every 15 s", xlabel="seconds", ylabel="steps done")
 
     for name, figure in figures.items():
         for axes in figure.axes:
             axes.legend(frameon=False, fontsize=8, loc="upper left", ncols=3 if axes.patches else 1)
-        figure.supxlabel(f"Lower is better. {results['machine']}.", fontsize=9, color="#555555")
+        figure.supxlabel(
+            f"{'Higher' if name == 'kills' else 'Lower'} is better. {results['machine']}.", fontsize=9, color="#555555"
+        )
         figure.savefig(folder / f"{name}.svg", metadata={"Date": None, "Creator": None})
