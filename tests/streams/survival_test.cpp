@@ -17,7 +17,7 @@
 namespace shoal::test {
 namespace {
 
-constexpr int kSteps = 6;
+constexpr int kAllSteps = 6;
 constexpr int kRanks = 3;
 constexpr int kFatalStep = 3;
 
@@ -64,7 +64,7 @@ void survive_on_device(int seat, bool is_bare, const at::Tensor& batches, const 
     if (run.steps_done() > 0) {
       EXPECT_EQ(run.extra().at("next").toInt(), run.steps_done());
     }
-    for (std::int64_t step = run.steps_done(); step < kSteps; ++step) {
+    for (std::int64_t step = run.steps_done(); step < kAllSteps; ++step) {
       if (seat == 0 && step == kFatalStep) raise(SIGKILL);
       model.forward(batches[step].chunk(world.size())[world.rank()].to(sim::device())).backward();
       run.step({{"next", step + 1}});
@@ -80,7 +80,7 @@ void survive_on_device(int seat, bool is_bare, const at::Tensor& batches, const 
 }
 
 TEST(Survival, StateOnTheDeviceIsRestoredOnFewerRanks) {
-  const at::Tensor batches = torch::randn({kSteps, 6, 5});
+  const at::Tensor batches = torch::randn({kAllSteps, 6, 5});
   for (const bool is_bare : {false, true}) {
     comm::Address free = comm::local_address("", "");
     comm::listen_tcp(free);
