@@ -209,6 +209,11 @@ class OptimizerReader {
         const at::Tensor like = parameter.tensor.detach();
         const at::ScalarType dtype = follows ? like.scalar_type() : torch_dtype(stored->type.dtype);
         const bool is_plain = like.is_cpu() && like.is_contiguous();
+        if (Part only = parameter.parts[0];
+            job_.inherit_state && is_plain && parameter.parts.size() == 1 && only.range.count == like.numel()) {
+          only.names = {name};
+          if (const at::Tensor kept = job_.inherit_state(only, dtype); kept.defined()) return kept.view(like.sizes());
+        }
         tensor =
             job_.allocate_state && is_plain ? job_.allocate_state(like.sizes(), dtype) : at::empty_like(like, dtype);
       }

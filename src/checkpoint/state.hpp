@@ -94,6 +94,8 @@ struct JobState {
   std::set<std::string> separable;
   /// In a load: makes the contiguous tensors on the CPU that optimizers' state is read into.
   std::function<at::Tensor(at::IntArrayRef shape, at::ScalarType dtype)> allocate_state;
+  /// In a load: gives the part's elements of the named state where they already lie, or an undefined tensor.
+  std::function<at::Tensor(const Part& part, at::ScalarType dtype)> inherit_state;
 };
 
 /// What a load hands to the front to install. The optimizers have the groups of the ones that were described.

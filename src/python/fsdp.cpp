@@ -165,6 +165,7 @@ void bind_unit(py::module_& module) {
       .def("set_reworks_gradients", &Unit::set_reworks_gradients)
       .def("expect_gradients", &Unit::expect_gradients)
       .def("is_running", &Unit::is_running)
+      .def("blank_shard", &Unit::blank_shard)
       .def("is_unsharded", &Unit::is_unsharded)
       .def("reshards_after_forward", &Unit::reshards_after_forward)
       .def("unshard", &Unit::unshard, Unlocked())

@@ -84,7 +84,7 @@ def forget_passes(model: nn.Module) -> None:
 def allocate_shards(model: nn.Module) -> None:
     """Gives memory to the shards that are on the meta device, for a load that will fill them."""
     for unit in units_in(model):
-        unit.allocate_shards()
+        unit.allocate_shards(in_place=True)
         tree_of(unit).uninitialised.note_loaded(unit)
 
 

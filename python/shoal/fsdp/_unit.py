@@ -245,14 +245,20 @@ class Unit:
         if not (self.summoned or self.core.is_running()):
             self.adopt(keep_ties)
 
-    def allocate_shards(self) -> list[Managed]:
-        """Gives memory to the shards on the meta device, which keep their identity. Returns what they hold."""
+    def allocate_shards(self, *, in_place: bool = False) -> list[Managed]:
+        """Gives memory to the shards on the meta device, which keep their identity. Returns what they hold.
+
+        With `in_place` it is the engine's own, where that fits.
+        """
         self.settle()
         device, held = "cpu" if self.settings.offloads else self.groups.device, []
-        for shard, dtensor in zip(self.shards, self.dtensors, strict=True):
+        for index, (shard, dtensor) in enumerate(zip(self.shards, self.dtensors, strict=True)):
             if dtensor.is_meta:
-                allocate = torch.empty_like if self.payloads else torch.zeros_like
-                give_data(dtensor, make_dtensor(allocate(dtensor._local_tensor, device=device), dtensor._spec))
+                like = dtensor._local_tensor
+                own = self.core.blank_shard(index) if in_place and not self.payloads else None
+                if own is None or (own.dtype, own.shape) != (like.dtype, like.shape):
+                    own = (torch.empty_like if self.payloads else torch.zeros_like)(like, device=device)
+                give_data(dtensor, make_dtensor(own, dtensor._spec))
                 held += [shard, *(part.parameter for part in shard.slices)]
         return held
 

@@ -103,6 +103,8 @@ Unit::~Unit() = default;
 
 const std::vector<Shard>& Unit::shards() const { return state_->store.shards(); }
 
+at::Tensor Unit::blank_shard(std::size_t shard) { return state_->store.blank_shard(shard); }
+
 std::int64_t Unit::flat_numel(std::size_t shard) const { return state_->store.layout().pieces.at(shard).numel; }
 
 const std::vector<std::size_t>& Unit::parameters_in(std::size_t shard) const {

@@ -34,6 +34,8 @@ class Unit {
   /// on every rank. Otherwise one for each dtype and requires_grad, cut like torch.chunk from flat_numel(index).
   const std::vector<Shard>& shards() const;
   std::int64_t flat_numel(std::size_t shard) const;
+  /// Between passes. Memory for a shard on the meta device, which then need not be copied into place.
+  at::Tensor blank_shard(std::size_t shard);
   /// The parameters that lie in a shard, by their place in the constructor's list.
   const std::vector<std::size_t>& parameters_in(std::size_t shard) const;
 

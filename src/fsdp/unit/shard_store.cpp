@@ -234,6 +234,12 @@ ShardIdentity ShardStore::identify(std::size_t piece, const void* object) const 
   return {object, local.storage().getWeakStorageImpl(), local.storage_offset()};
 }
 
+at::Tensor ShardStore::blank_shard(std::size_t piece) {
+  vacate(piece);
+  as_bytes(block(piece)).zero_();
+  return blocks_[piece].make_shard();
+}
+
 bool ShardStore::adopt(const ModelAdapter& adapter) {
   if (fork_guard_) fork_guard_->drop_copy();
   std::vector<bool> replaced(shards_.size());

@@ -63,6 +63,9 @@ class ShardStore {
   /// Does to a shard what an assignment to `.data` does: its aliases keep their values, and no longer follow it.
   void leave_aliases_behind(std::size_t piece);
 
+  /// Zeros in the piece's block, for a shard on the meta device that is to be given memory.
+  at::Tensor blank_shard(std::size_t piece);
+
   /// For while a forward or a kept copy depends on the shards, since a write through `.data` moves no version counter.
   void watch_shards();
   /// Ends the watch, if there is one. Returns the first shard that has other values on this rank.

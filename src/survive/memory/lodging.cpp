@@ -5,8 +5,6 @@
 #include <c10/util/accumulate.h>
 #include <malloc.h>
 
-#include <utility>
-
 #include "fsdp/runtime/storages.hpp"
 #include "survive/keeper/shelf.hpp"
 
@@ -22,16 +20,18 @@ bool can_move(const at::Tensor& tensor) {
   return is_plain(tensor) && fsdp::fills_its_storage(tensor) && fsdp::owns_its_memory(tensor.storage());
 }
 
-}  // namespace
-
-at::Tensor Lodging::allocate(at::IntArrayRef shape, at::ScalarType dtype) const {
+at::Tensor allocate_in(Pages& pages, at::IntArrayRef shape, at::ScalarType dtype) {
   const auto bytes = static_cast<std::size_t>(c10::multiply_integers(shape)) * c10::elementSize(dtype);
   if (bytes == 0) return at::empty(shape, dtype);
-  std::shared_ptr<std::byte> memory = arena_->allocate(bytes);
-  void* data = memory.get();
-  comm::make_present(data, bytes, /*for_writing=*/true);
-  return at::from_blob(
-      data, shape, [memory = std::move(memory)](void* /*data*/) {}, at::TensorOptions(dtype));
+  const std::shared_ptr<std::byte> memory = pages.allocate(bytes);
+  const auto keep = [memory](void* /*data*/) {};
+  return at::from_blob(memory.get(), shape, keep, at::TensorOptions(dtype));
+}
+
+}  // namespace
+
+at::Tensor Lodging::allocate(at::IntArrayRef shape, at::ScalarType dtype) {
+  return allocate_in(state_pages_, shape, dtype);
 }
 
 std::optional<Place> Lodging::find(const at::Tensor& tensor) {
@@ -74,7 +74,7 @@ at::Tensor Lodging::lodge_gradient(const at::Tensor& gradient, const void* param
     // The user may have kept the last one.
     if (!room.defined() || room.storage().use_count() > 1 || room.sizes() != gradient.sizes() ||
         room.dtype() != gradient.dtype()) {
-      room = allocate(gradient.sizes(), gradient.scalar_type());
+      room = allocate_in(gradient_pages_, gradient.sizes(), gradient.scalar_type());
       moved_since_trim_ += gradient.nbytes();
     }
     can_move(gradient) ? move(gradient, room) : void(room.copy_(gradient.detach()));

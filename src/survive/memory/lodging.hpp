@@ -7,7 +7,7 @@
 #include <memory>
 #include <optional>
 
-#include "comm/shm/arena.hpp"
+#include "survive/memory/pages.hpp"
 #include "survive/memory/record.hpp"
 
 namespace shoal::survival {
@@ -15,7 +15,8 @@ namespace shoal::survival {
 /// Gets tensors into memory files. The engine's shards are in some already.
 class Lodging {
  public:
-  at::Tensor allocate(at::IntArrayRef shape, at::ScalarType dtype) const;
+  at::Tensor allocate(at::IntArrayRef shape, at::ScalarType dtype);
+  void bequeath() { state_pages_.bequeath(); }
 
   /// Where the tensor lies, if it is in a file or can be moved into one with all its aliases.
   std::optional<Place> lodge(const at::Tensor& tensor);
@@ -29,7 +30,9 @@ class Lodging {
   std::optional<Place> find(const at::Tensor& tensor);
   void move(const at::Tensor& tensor, const at::Tensor& room);
 
-  std::shared_ptr<comm::Arena> arena_ = std::make_shared<comm::Arena>(/*shareable=*/true);
+  /// Apart, because a later generation may keep the first one's files.
+  Pages state_pages_;
+  Pages gradient_pages_;
   Files files_;
   /// By parameter, for gradients that autograd makes afresh in every step.
   std::map<const void*, at::Tensor> gradient_rooms_;

@@ -31,9 +31,12 @@ struct Snapshot {
 class Recorder {
  public:
   Recorder(ShelfLink shelf, int rank, int ranks) : shelf_(std::move(shelf)), rank_(rank), ranks_(ranks) {}
+  ~Recorder() { lodging_.bequeath(); }
+  Recorder(const Recorder&) = delete;
+  Recorder& operator=(const Recorder&) = delete;
 
   const ShelfLink& shelf() const { return shelf_; }
-  const Lodging& lodging() const { return lodging_; }
+  Lodging& lodging() { return lodging_; }
   /// `restless` has the names of tensors that must be copied.
   void begin_generation(std::int64_t generation, std::set<std::string> restless);
 

@@ -1,5 +1,7 @@
 #include "survive/memory/restorer.hpp"
 
+#include <ATen/ops/from_blob.h>
+
 #include <algorithm>
 #include <cstring>
 #include <iterator>
@@ -9,6 +11,7 @@
 #include "checkpoint/format/checksum.hpp"
 #include "checkpoint/format/fail.hpp"
 #include "checkpoint/format/plan.hpp"
+#include "checkpoint/tensors.hpp"
 #include "survive/memory/remote_reads.hpp"
 #include "survive/memory/update.hpp"
 
@@ -121,6 +124,32 @@ std::string Restorer::read_offers(const Candidate& candidate) {
   return lines;
 }
 
+checkpoint::LoadSteps Restorer::inheriting(checkpoint::LoadSteps steps, const Record& record,
+                                           const std::vector<Offer>& offers) const {
+  std::map<std::string, std::size_t> by_name;
+  for (std::size_t index = 0; index < offers.size(); ++index) by_name[offers[index].names[0]] = index;
+  const auto inherit = [this, &record, &offers, by_name](const checkpoint::Part& part, at::ScalarType dtype) {
+    const auto found = by_name.find(part.names[0]);
+    if (found == by_name.end()) return at::Tensor();
+    const Offer& offer = offers[found->second];
+    const Place& place = record.places()[found->second];
+    if (place.inode == 0 || offer.range != part.range || offer.grid != part.grid ||
+        checkpoint::torch_dtype(offer.type.dtype) != dtype) {
+      return at::Tensor();
+    }
+    std::byte* data = bytes_at(place, record, files_).data();
+    comm::make_present(data, place.bytes, /*for_writing=*/true);
+    const auto keep = [file = files_.at(place.inode)](void* /*data*/) {};
+    return at::from_blob(data, {part.range.count}, keep, at::TensorOptions(dtype));
+  };
+  steps.describe = [describe = std::move(steps.describe), inherit] {
+    checkpoint::JobState state = describe();
+    state.inherit_state = inherit;
+    return state;
+  };
+  return steps;
+}
+
 bool Restorer::load(const Candidate& candidate, const checkpoint::LoadSteps& steps) {
   // Finishing an update ends the step before it, which is the one to use unless this one is whole.
   const auto is_sound = [&](const auto& entry) {
@@ -162,10 +191,15 @@ bool Restorer::load(const Candidate& candidate, const checkpoint::LoadSteps& ste
       if (hosts_[reader] == hosts_[ranks_.rank()]) return wanted.sink(0, as_text(find(excerpt)));
       remote.value().read(reader, excerpt, wanted.sink);
     };
+    const int rank = ranks_.rank();
+    const bool has_own =
+        candidate.ranks == ranks_.size() && !offers[rank].empty() && candidate.records.at(rank).seen_by == rank;
+    const checkpoint::LoadSteps own_steps =
+        has_own ? inheriting(steps, records_.at(candidate.records.at(rank).inode), offers[rank]) : steps;
     checkpoint::JobState state;
-    ranks_.together([&] { state = steps.describe(); });
+    ranks_.together([&] { state = own_steps.describe(); });
     const auto open = [&] { return checkpoint::Checkpoint{"the protected memory", catalogue.manifest, read}; };
-    checkpoint::load_from(ranks_, std::move(state), open, steps);
+    checkpoint::load_from(ranks_, std::move(state), open, own_steps);
     return true;
   } catch (const CheckpointError& error) {
     // Replicas did not make up for the ranks that are missing.

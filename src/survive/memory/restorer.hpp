@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/format/plan.hpp"
 #include "checkpoint/load.hpp"
 #include "checkpoint/ranks.hpp"
 #include "shoal/comm/communicator.hpp"
@@ -34,6 +35,9 @@ class Restorer {
 
  private:
   bool load(const Candidate& candidate, const checkpoint::LoadSteps& steps);
+  /// Lets a rank take over the tensors that its own record has in place, instead of copying them.
+  checkpoint::LoadSteps inheriting(checkpoint::LoadSteps steps, const Record& record,
+                                   const std::vector<checkpoint::Offer>& offers) const;
   /// A line for each record that this rank is to read and finds intact: its rank, and its offers.
   std::string read_offers(const Candidate& candidate);
 

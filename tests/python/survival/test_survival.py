@@ -5,6 +5,7 @@ import signal
 import socket
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import lessons
 import pytest
@@ -90,6 +91,30 @@ def test_the_others_go_on(name, victim, capfd):
     training = Training({(victim, 4): lessons.die}, optimizer=OPTIMIZERS[name])
     check(run(shoal.survive(training), 3, doomed=[victim]), [(0, 3), (4, 2)], make_optimizer=OPTIMIZERS[name])
     assert capfd.readouterr().err.split(", after")[0] == f"shoal: rank {victim} died; going on from step 4 on 2 ranks"
+
+
+def test_a_model_on_the_meta_device_is_restored_into_the_engines_memory():
+    def spread(model):
+        if dist.get_world_size() == 2:
+            with torch.device("meta"):
+                model = lessons.make_model()
+        return data_parallel(model)
+
+    class Watching(Training):
+        def between(self, model):
+            files = [None] * dist.get_world_size()
+            dist.all_gather_object(files, file_at(lessons.local(model[0][0].weight).data_ptr()))
+            assert len(set(files)) == 1
+
+    def file_at(address):
+        for line in Path("/proc/self/maps").read_text().splitlines():
+            first, end = (int(each, 16) for each in line.split()[0].split("-"))
+            if first <= address < end:
+                assert "memfd" in line
+                return line.split()[4]
+        return None
+
+    check(run(shoal.survive(Watching({(2, 3): lessons.die}, spread=spread)), 3, doomed=[2]), [(0, 3), (3, 2)])
 
 
 def test_down_to_one_rank_with_a_death_during_recovery():
