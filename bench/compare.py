@@ -200,12 +200,11 @@ def main() -> None:
     options.output.mkdir(parents=True, exist_ok=True)
     record = options.output / "results.json"
     results = json.loads(record.read_text()) if record.exists() else {}
-    if results.get("machine") != describe_machine():
-        results = {"machine": describe_machine()}
     for name in options.sections or sections:
         print(f"## {name}\n", flush=True)
         try:
             results[name] = sections[name]()
+            results.setdefault("machines", {})[name] = describe_machine()
         except UnavailableError as error:
             print(f"Skipped: {error}\n")
         rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.5g}"))

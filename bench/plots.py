@@ -22,7 +22,10 @@ COLOURS = {
     "No communication": "#a5a5a5",
     "Undisturbed": "#a5a5a5",
     "torchrun and checkpoints": "#d9622b",
+    "torchft": "#e8b04a",
 }
+# The sections that each plot draws on.
+SOURCES = {"headline": ("gloo", "steps", "memory"), "collectives": ("gloo", "mpi"), "steps": ("steps",), "kills": ("kills",)}
 HEADLINE_ENGINES = ("FSDP2 on Gloo", "DDP on Gloo", "Shoal")
 
 
@@ -59,7 +62,7 @@ def draw(results: dict[str, Any], folder: Path) -> None:
         figures[name] = Figure(figsize=(max(4.4 * columns, 9), 3.5 * rows), layout="constrained")
         return figures[name].subplots(rows, columns, squeeze=False)
 
-    if results.keys() >= {"gloo", "steps", "memory"}:
+    if results.keys() >= set(SOURCES["headline"]):
         left, middle, right = panels("headline", 1, 3)[0]
         _curves(left, results["gloo"]["2 ranks, shared memory"], "all_reduce", "All-reduce from Python, 2 ranks")
         _bars(middle, _milliseconds(results["steps"]), "A GPT's training step, 2 ranks", "ms", HEADLINE_ENGINES)
@@ -82,7 +85,6 @@ def draw(results: dict[str, Any], folder: Path) -> None:
     for name, figure in figures.items():
         for axes in figure.axes:
             axes.legend(frameon=False, fontsize=8, loc="upper left", ncols=3 if axes.patches else 1)
-        figure.supxlabel(
-            f"{'Higher' if name == 'kills' else 'Lower'} is better. {results['machine']}.", fontsize=9, color="#555555"
-        )
+        machines = " and ".join(dict.fromkeys(results["machines"][each] for each in SOURCES[name] if each in results))
+        figure.supxlabel(f"{'Higher' if name == 'kills' else 'Lower'} is better. {machines}.", fontsize=9, color="#555")
         figure.savefig(folder / f"{name}.svg", metadata={"Date": None, "Creator": None})

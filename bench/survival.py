@@ -1,5 +1,6 @@
 """What a death costs, and what protection costs while nobody dies, on the wide GPT with 2 ranks."""
 
+import importlib.util
 import os
 import signal
 import socket
@@ -42,24 +43,30 @@ def _free_port() -> int:
         return int(server.getsockname()[1])
 
 
-def run_with_kills(way: str, interval: float, kills: int, seconds: float) -> tuple[list[Step], list[float]]:
-    """Returns the steps and the moments of the kills, counted from the end of the third step. Ranks die in turn."""
+def _command(way: str, folder: Path) -> list[str]:
+    if way == "torchft":
+        return [sys.executable, str(JOB.with_name("torchft_launcher.py")), str(folder)]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1000"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={_free_port()}"]
     spares = ["--spares", "1"] if way == "memory" else []
     launcher = torchrun if way == "checkpoints" else ["shoal", "run", "-n", "2", *spares, sys.executable]
+    return [*launcher, str(JOB), str(folder), way]
+
+
+def run_with_kills(way: str, interval: float, kills: int, seconds: float) -> tuple[list[Step], list[float]]:
+    """Returns the steps and the moments of the kills, counted from the end of the third step. Ranks die in turn."""
     with tempfile.TemporaryDirectory() as name:
         folder, moments = Path(name), []
         log = folder / "log"
         log.touch()
-        with subprocess.Popen([*launcher, JOB, folder, way], stderr=subprocess.DEVNULL) as job:
+        with subprocess.Popen(command := _command(way, folder), stderr=subprocess.DEVNULL) as job:
             try:
                 deadline = time.monotonic() + 120
                 while log.read_text().count("\n") < 3:
                     if job.poll() is not None or time.monotonic() > deadline:
-                        sys.exit(f"The job did not start. Try: {' '.join(map(str, job.args))}")  # type: ignore[arg-type]
+                        sys.exit(f"The job did not start. Try: {' '.join(command)}")
                     time.sleep(0.1)
-                start = float(log.read_text().splitlines()[2].split()[2])
+                first, _, start = map(float, log.read_text().splitlines()[2].split())
                 for kill in range(kills):
                     time.sleep(start + (kill + 0.5) * interval - time.monotonic())
                     moments.append(time.monotonic() - start)
@@ -68,7 +75,7 @@ def run_with_kills(way: str, interval: float, kills: int, seconds: float) -> tup
                 lines = [[float(word) for word in line.split()] for line in log.read_text().splitlines()[3:]]
             finally:
                 job.terminate()
-    return [Step(number - 3, began - start, ended - start) for number, began, ended in lines], moments
+    return [Step(number - first, began - start, ended - start) for number, began, ended in lines], moments
 
 
 def pause() -> dict[str, float]:
@@ -84,6 +91,8 @@ def pause() -> dict[str, float]:
 def progress() -> dict[str, list[tuple[float, float]]]:
     """Each step's end and its number, over 30 s."""
     ways = {"Undisturbed": ("nothing", 0), "Shoal": ("memory", 2), "torchrun and checkpoints": ("checkpoints", 2)}
+    if importlib.util.find_spec("torchft"):
+        ways["torchft"] = ("torchft", 2)
     runs = {name: run_with_kills(way, 15, kills, 30)[0] for name, (way, kills) in ways.items()}
     return {name: [(step.ended, step.number) for step in steps] for name, steps in runs.items()}
 

@@ -67,10 +67,12 @@ missing_python_packages() {
     test) modules+=(pytest safetensors transformers accelerate peft torchao spmd_types) ;;
     lint) modules+=(pytest safetensors transformers accelerate peft torchao spmd_types matplotlib ruff mypy) ;;
     launchers) modules+=(pytest) ;;
-    bench) modules+=(safetensors matplotlib transformers accelerate) ;;
+    bench) modules+=(safetensors matplotlib transformers accelerate torchft) ;;
     *) fail "unknown goal $goal" ;;
   esac
-  for module in "${modules[@]}"; do has_module "$module" || echo "$module"; done | sed 's/^torch$/torch>=2.11/'
+  # torchft 0.2 needs a class that later versions of OpenTelemetry lack.
+  for module in "${modules[@]}"; do has_module "$module" || echo "$module"; done |
+    sed 's/^torch$/torch>=2.11/; s/^torchft$/&\nopentelemetry-sdk<1.40\nopentelemetry-exporter-otlp-proto-http<1.40/'
   has_recent_cmake || echo cmake
   has_program ninja || echo ninja
 }

@@ -2,6 +2,7 @@
 
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
+#include <c10/util/ScopeExit.h>
 
 #include <functional>
 #include <memory>
@@ -66,6 +67,8 @@ class BareBackend final : public c10d::Backend {
     const c10::Stream stream = async ? stream_ : current_stream();
     wait_stream(stream, current_stream());
     const c10::StreamGuard guard(stream);
+    // A call that fails returns nothing to wait for, so it may leave nothing running.
+    auto end_on_failure = c10::make_scope_exit([&] { stream.synchronize(); });
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       TORCH_CHECK(inputs[i].is_contiguous() && outputs[i].is_contiguous(), name, " needs contiguous tensors.");
       TORCH_CHECK(inputs[i].dtype() == outputs[i].dtype(), name, " needs one dtype.");
@@ -73,6 +76,7 @@ class BareBackend final : public c10d::Backend {
       const at::Tensor result = compute(kernel.read(inputs[i]).flatten().clone());
       kernel.write(outputs[i]).copy_(result.view(outputs[i].sizes()));
     }
+    end_on_failure.release();
     if (!async) return nullptr;
     return c10::make_intrusive<BareWork>();
   }

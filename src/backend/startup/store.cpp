@@ -43,6 +43,7 @@ std::unique_ptr<comm::Communicator> communicator_in(const c10::intrusive_ptr<c10
 
 struct JobStore {
   c10::intrusive_ptr<c10d::Store> store;
+  std::string host;
   int parts = 0;
 };
 
@@ -53,10 +54,13 @@ JobStore& lent_store() {
 
 }  // namespace
 
-void backend::lend_store(c10::intrusive_ptr<c10d::Store> store) { lent_store() = {std::move(store)}; }
+void backend::lend_store(c10::intrusive_ptr<c10d::Store> store, std::string host) {
+  lent_store() = {std::move(store), std::move(host)};
+}
 
 std::string backend::host_of(c10::intrusive_ptr<c10d::Store> store) {
   while (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get())) store = prefixed->getUnderlyingStore();
+  if (store == lent_store().store) return lent_store().host;
   const auto* tcp = dynamic_cast<const c10d::TCPStore*>(store.get());
   return tcp ? tcp->getHost() : "";
 }

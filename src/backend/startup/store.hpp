@@ -16,7 +16,7 @@ namespace shoal::backend {
 std::string host_of(c10::intrusive_ptr<c10d::Store> store);
 
 /// Makes open_store() hand out parts of `store`, in place of the launcher's. Null ends that.
-void lend_store(c10::intrusive_ptr<c10d::Store> store);
+void lend_store(c10::intrusive_ptr<c10d::Store> store, std::string host = {});
 
 /// Makes a communicator whose ranks meet in a c10d store. Its waits can be interrupted, and it throws torch's errors.
 std::shared_ptr<comm::Communicator> meet(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,

@@ -1,6 +1,5 @@
 #include "survive/job/ballot.hpp"
 
-#include <netdb.h>
 #include <poll.h>
 #include <sys/socket.h>
 
@@ -13,14 +12,13 @@
 #include "backend/runtime/interpreter.hpp"
 #include "comm/os/socket.hpp"
 #include "shoal/backend/group.hpp"
+#include "survive/store/store_client.hpp"
 
 namespace shoal::survival {
 namespace {
 
 using namespace std::chrono_literals;
 
-/// For a connection, and for each answer of a store.
-constexpr auto kAnswerTime = 3s;
 constexpr const char* kVeto = "veto";
 constexpr char kRefused = '!';
 
@@ -39,44 +37,24 @@ Roll parse_roll(const std::string& text) {
   return roll;
 }
 
-std::string own_address(const Launch& launch) {
-  const char* named = std::getenv("SHOAL_SOCKET_IFNAME");
-  const std::string interfaces = named != nullptr ? named : "";
-  const comm::Address address = comm::local_address(interfaces.substr(0, interfaces.find(',')), launch.store_host);
+std::string without_port(const comm::Address& address) {
   const std::string with_port = address.to_string();
   const std::string host = with_port.substr(0, with_port.rfind(':'));
   return host.starts_with('[') ? host.substr(1, host.size() - 2) : host;
 }
 
-comm::Descriptor begin_connecting(const std::string& address, int port) {
-  const addrinfo hints{.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  if (getaddrinfo(address.c_str(), std::to_string(port).c_str(), &hints, &found) != 0) return {};
-  auto probe =
-      comm::Descriptor::from([&] { return socket(found->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
-  const bool began = probe && (connect(probe.get(), found->ai_addr, found->ai_addrlen) == 0 || errno == EINPROGRESS);
-  freeaddrinfo(found);
-  return began ? std::move(probe) : comm::Descriptor();
-}
-
 }  // namespace
 
-c10::intrusive_ptr<c10d::TCPStore> serve_store() {
-  return c10::make_intrusive<c10d::TCPStore>("127.0.0.1",
-                                             c10d::TCPStoreOptions{.port = 0, .isServer = true, .waitWorkers = false});
+comm::Address own_address(const Launch& launch) {
+  const char* named = std::getenv("SHOAL_SOCKET_IFNAME");
+  const std::string interfaces = named != nullptr ? named : "";
+  return comm::local_address(interfaces.substr(0, interfaces.find(',')), launch.store_host);
 }
 
-c10::intrusive_ptr<c10d::TCPStore> join_store(const std::string& address, int port) try {
-  return c10::make_intrusive<c10d::TCPStore>(
-      address,
-      c10d::TCPStoreOptions{.port = static_cast<std::uint16_t>(port), .waitWorkers = false, .timeout = kAnswerTime});
-} catch (const c10::Error&) {
-  return {};
-}
-
-Ballot::Ballot(const Launch& launch, const std::string& host, int port) : seat_(launch.rank), box_(serve_store()) {
+Ballot::Ballot(const Launch& launch, const std::string& host, int port)
+    : seat_(launch.rank), own_(own_address(launch)), box_(std::make_unique<StoreServer>(own_)) {
   const auto store = open_store(launch, comm::GroupOptions().timeout);
-  store->set(std::to_string(seat_), c10::str(host, ' ', own_address(launch), ' ', box_->getPort(), ' ', port));
+  store->set(std::to_string(seat_), c10::str(host, ' ', without_port(own_), ' ', box_->port(), ' ', port));
   for (int seat = 0; seat < launch.size; ++seat) {
     Voter& voter = voters_.emplace_back();
     try {
@@ -138,9 +116,8 @@ Ballot::Result Ballot::meet(c10d::Store& store, const Roll& local, const Roll& l
   Roll awaited = last;
   std::map<int, Roll> rolls;
   while (!store.check({key("result")})) {
-    for (c10d::Store* each : {&store, static_cast<c10d::Store*>(box_.get())}) {
-      if (each->check({kVeto})) return {{}, each->get_to_str(kVeto)};
-    }
+    if (store.check({kVeto})) return {{}, store.get_to_str(kVeto)};
+    if (const std::optional<std::string> why = box_->find(kVeto)) return {{}, *why};
     for (const auto& [seat, port] : last) {
       if (!rolls.contains(seat) && store.check({key(seat)})) rolls[seat] = parse_roll(store.get_to_str(key(seat)));
     }
@@ -181,7 +158,7 @@ std::string Ballot::count(const std::map<std::string, Roll>& posted) const {
 
 void Ballot::veto(const std::string& why, const Roll& last) const { tell_hosts(answering(last), kVeto, why); }
 
-bool Ballot::is_called() const { return box_->check({call_key(votes_ + 1)}) || box_->check({kVeto}); }
+bool Ballot::is_called() const { return box_->find(call_key(votes_ + 1)) || box_->find(kVeto); }
 
 bool Ballot::has_ended(int seat) const {
   constexpr int kMilliseconds = 100;
@@ -208,7 +185,7 @@ bool Ballot::finish(const Roll& last, const std::function<bool()>& gives_up) con
   for (auto probed = std::chrono::steady_clock::now();; std::this_thread::sleep_for(5ms)) {
     const bool is_due = std::chrono::steady_clock::now() > probed + 1s;
     const std::vector<int> alive = is_due ? answering(awaited) : std::vector<int>();
-    std::erase_if(awaited, [&](const auto& entry) { return box_->check({key(entry.first)}); });
+    std::erase_if(awaited, [&](const auto& entry) { return box_->find(key(entry.first)).has_value(); });
     if (awaited.empty()) break;
     const auto is_gone = [&](const auto& entry) { return std::ranges::count(alive, entry.first) == 0; };
     if (gives_up() || is_called() || (is_due && std::ranges::any_of(awaited, is_gone))) return false;

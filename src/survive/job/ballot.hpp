@@ -1,25 +1,26 @@
 #pragma once
 
-#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+#include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "shoal/backend/launch.hpp"
+#include "survive/store/store_server.hpp"
 
 namespace shoal::survival {
 
 /// The seats that go on, each with the port of the store that it offers.
 using Roll = std::map<int, int>;
 
-c10::intrusive_ptr<c10d::TCPStore> serve_store();
-/// Null if it does not answer soon.
-c10::intrusive_ptr<c10d::TCPStore> join_store(const std::string& address, int port);
+/// Where the job's other hosts reach this one.
+comm::Address own_address(const Launch& launch);
 
 /// How the hosts of a job agree on who goes on, where no launcher does that for them.
 ///
@@ -31,6 +32,7 @@ class Ballot {
   /// All ranks call it. Each offers a store, at `port`.
   Ballot(const Launch& launch, const std::string& host, int port);
 
+  const comm::Address& own() const { return own_; }
   const Roll& first_roll() const { return first_roll_; }
   const std::string& address(int seat) const { return voters_.at(seat).address; }
   bool is_on_this_host(int seat) const { return voters_.at(seat).host == voters_.at(seat_).host; }
@@ -69,7 +71,8 @@ class Ballot {
   std::string count(const std::map<std::string, Roll>& posted) const;
 
   int seat_;
-  c10::intrusive_ptr<c10d::TCPStore> box_;
+  comm::Address own_;
+  std::unique_ptr<StoreServer> box_;
   std::vector<Voter> voters_;
   Roll first_roll_;
   std::atomic<std::int64_t> votes_ = 0;

@@ -15,6 +15,7 @@
 #include "backend/startup/store.hpp"
 #include "checkpoint/save.hpp"
 #include "survive/job/spare.hpp"
+#include "survive/store/store_client.hpp"
 
 namespace shoal::survival {
 namespace {
@@ -159,8 +160,8 @@ Verdict Job::begin() {
   if (link_.overseer == Overseer::ShoalRun || ballot_) return regroup(Reason::Start, backend::latest_timeout());
 
   // Such a keeper does not know how many ranks it has, until all have met.
-  auto offered = serve_store();
-  ballot_.emplace(launch_, identity_, offered->getPort());
+  auto offered = std::make_unique<StoreServer>(own_address(launch_));
+  ballot_.emplace(launch_, identity_, offered->port());
   send(link_.line, say(Say::Arrive, Reason::Start, 0, 0, options_.tries, backend::latest_timeout().count()));
   const Message answer = next_message(false);
   if (answer.kind == Say::Stop) refuse(answer.text(0));
@@ -235,8 +236,8 @@ void Job::give_groups_up() {
 Verdict Job::regroup(Reason reason, std::chrono::milliseconds patience, bool is_suspect) {
   for (;; reason = Reason::Fault) {
     if (reason == Reason::Fault) give_groups_up();
-    auto offered = serve_store();
-    send(link_.line, say(Say::Arrive, reason, offered->getPort(), step_, options_.tries, patience.count()));
+    auto offered = std::make_unique<StoreServer>(ballot_ ? ballot_->own() : comm::local_address("", ""));
+    send(link_.line, say(Say::Arrive, reason, offered->port(), step_, options_.tries, patience.count()));
     const Message answer = next_message(false);
     if (answer.kind == Say::Done) return Verdict::Dismissed;
     if (answer.kind == Say::Stop && is_suspect) return Verdict::Rethrow;
@@ -250,7 +251,7 @@ Verdict Job::regroup(Reason reason, std::chrono::milliseconds patience, bool is_
     Roll roll;
     for (std::size_t field = 3; field < answer.fields.size(); field += 2) {
       roll[static_cast<int>(answer.number(field))] = static_cast<int>(answer.number(field + 1));
-      if (answer.number(field + 1) == offered->getPort()) seat_ = static_cast<int>(answer.number(field));
+      if (answer.number(field + 1) == offered->port()) seat_ = static_cast<int>(answer.number(field));
     }
     const std::size_t before = roll_.size();
     if (ballot_) roll = vote(roll, patience);
@@ -281,7 +282,7 @@ Roll Job::vote(const Roll& local, std::chrono::milliseconds patience) {
   return std::move(result.roll);
 }
 
-std::optional<Verdict> Job::take_seat(const Roll& roll, c10::intrusive_ptr<c10d::TCPStore> offered) {
+std::optional<Verdict> Job::take_seat(const Roll& roll, std::unique_ptr<StoreServer> offered) {
   const int size = static_cast<int>(roll.size()) / options_.multiple_of * options_.multiple_of;
   if (size < options_.min_ranks) {
     refuse(c10::str(loss_ ? loss_->what + ", so " : "", "the job has ", roll.size(), " ranks, and needs at least ",
@@ -313,7 +314,7 @@ std::optional<Verdict> Job::take_seat(const Roll& roll, c10::intrusive_ptr<c10d:
   if (ballot_) set_variable("MASTER_ADDR", address);
   const auto store = join_store(address, port);
   if (!store) return std::nullopt;
-  backend::lend_store(store);
+  backend::lend_store(store, address);
   return Verdict::Run;
 }
 

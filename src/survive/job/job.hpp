@@ -96,7 +96,7 @@ class Job {
   /// With `is_suspect`, this rank's error is the program's own unless some rank turns out to be lost.
   Verdict regroup(Reason reason, std::chrono::milliseconds patience, bool is_suspect = false);
   /// Nothing if the first rank's store does not answer.
-  std::optional<Verdict> take_seat(const Roll& roll, c10::intrusive_ptr<c10d::TCPStore> offered);
+  std::optional<Verdict> take_seat(const Roll& roll, std::unique_ptr<StoreServer> offered);
   Roll vote(const Roll& local, std::chrono::milliseconds patience);
   void set_variable(const std::string& name, const std::string& value) const;
   void publish(const char* name, int value) const { set_variable(name, std::to_string(value)); }
@@ -128,7 +128,7 @@ class Job {
   Interpreter interpreter_;
   c10::weak_intrusive_ptr<c10d::Backend> watched_{c10::intrusive_ptr<c10d::Backend>()};
   /// The store that this rank serves for the current run. Ending it ends every wait in it.
-  c10::intrusive_ptr<c10d::TCPStore> served_;
+  std::unique_ptr<StoreServer> served_;
 
   std::mutex mutex_;
   std::condition_variable heard_;
