@@ -64,8 +64,9 @@ def launch(program, variant, ranks, folder, flags):
     env["TORCHELASTIC_RUN_ID"] = "test"
     env.pop("SHOAL_REPLACE", None)
     command = ["shoal", "run", "-n", str(ranks), "--no-bind", *flags, *script]
-    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=900, check=False)
-    assert done.returncode == 0, done.stderr
+    for _ in range(2 if program == "torchtitan" else 1):
+        done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=900, check=False)
+        assert done.returncode == 0, done.stderr
     assert done.stderr.count("shoal: standing in for Gloo and FSDP2") >= bool(flags)
     return torch.load(folder / "report.pt")
 

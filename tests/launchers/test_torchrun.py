@@ -56,8 +56,8 @@ train()
 def test_a_replacement_host_is_given_the_state_of_the_lost_one(hosts: Hosts) -> None:
     (hosts.folder / "surviving.py").write_text(SURVIVING)
     command = (
-        f"{sys.executable} -m torch.distributed.run --nnodes 2 --max-restarts 3 --rdzv-backend c10d --rdzv-id job "
-        "--rdzv-endpoint node0:29401 surviving.py"
+        f"TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 {sys.executable} -m torch.distributed.run --nnodes 2 --max-restarts 3 "
+        "--rdzv-backend c10d --rdzv-id job --rdzv-endpoint node0:29401 surviving.py"
     )
     undisturbed = "".join(map(hosts.output_of, [hosts.start(host, command) for host in range(2)]))
 
@@ -70,7 +70,8 @@ def test_a_replacement_host_is_given_the_state_of_the_lost_one(hosts: Hosts) -> 
     doomed.kill()
     doomed.communicate(timeout=60)
     (hosts.folder / "doomed").unlink()
-    output = "".join(map(hosts.output_of, [survivor, hosts.start(1, command)]))
+    # An agent is known by its host's name and its process id, and the new one must not pass for the old.
+    output = "".join(map(hosts.output_of, [survivor, hosts.start(1, f"sleep 0 && {command}")]))
     assert re.search(r"going on from step [46] on 2 ranks", output), output
     bits = [sorted(re.findall(r"bits \d \w+", text)) for text in (undisturbed, output)]
     assert len(bits[0]) == 2
