@@ -25,7 +25,12 @@ COLOURS = {
     "torchft": "#e8b04a",
 }
 # The sections that each plot draws on.
-SOURCES = {"headline": ("gloo", "steps", "memory"), "collectives": ("gloo", "mpi"), "steps": ("steps",), "kills": ("kills",)}
+SOURCES = {
+    "headline": ("gloo", "steps", "memory"),
+    "collectives": ("gloo", "mpi"),
+    "steps": ("steps",),
+    "kills": ("kills",),
+}
 HEADLINE_ENGINES = ("FSDP2 on Gloo", "DDP on Gloo", "Shoal")
 
 

@@ -32,7 +32,9 @@ def train(folder: Path, replica: str) -> None:
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     place = {"rank": 0, "world_size": 1, "store_addr": "127.0.0.1", "store_port": store.port, "hostname": "127.0.0.1"}
     group = torchft.ProcessGroupGloo(timedelta(seconds=10))
-    manager = torchft.Manager(group, load, lambda: [part.state_dict() for part in parts], 1, replica_id=replica, **place)
+    manager = torchft.Manager(
+        group, load, lambda: [part.state_dict() for part in parts], 1, replica_id=replica, **place
+    )
     replicated, stepper = torchft.DistributedDataParallel(manager, model), torchft.Optimizer(manager, optimizer)
     (folder / f"process-{replica}").write_text(str(os.getpid()))
     for _ in range(10**6):

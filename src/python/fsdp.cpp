@@ -1,3 +1,4 @@
+#include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Event.h>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
@@ -8,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "fsdp/gradients/factored.hpp"
 #include "fsdp/gradients/loss_scale.hpp"
 #include "fsdp/interface/root.hpp"
 #include "fsdp/interface/unit.hpp"
@@ -210,6 +212,7 @@ void bind_root(py::module_& module) {
       .def("reset", &Root::reset, Unlocked())
       .def("before_step", &Root::before_step, Unlocked())
       .def("after_step", &Root::after_step, Unlocked())
+      .def("set_stepper", &Root::set_stepper, Unlocked())
       .def("finish_gradients", &Root::finish_gradients, Unlocked())
       .def("set_post_optimizer_event", &set_post_optimizer_event)
       .def("cast_stream", &Root::cast_stream)
@@ -223,6 +226,9 @@ void bind_functions(py::module_& module) {
     return std::pair(range.first, range.count);
   });
   module.def("needs_reshard_group", &fsdp::needs_reshard_group);
+  module.def("set_factoring_limits", [](std::int64_t least_bytes, std::int64_t chunk_bytes, std::int64_t least_rows) {
+    fsdp::factoring_limits() = {least_bytes, chunk_bytes, least_rows};
+  });
   module.def("repoint", &fsdp::repoint);
   module.def("mark_unfilled", &fsdp::mark_unfilled, Unlocked());
   module.def("is_unfilled", &fsdp::is_unfilled, Unlocked());

@@ -1,5 +1,6 @@
 #include "streams/bare_backend.hpp"
 
+#include <ATen/ops/empty.h>
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/util/ScopeExit.h>
@@ -34,6 +35,9 @@ class BareBackend final : public c10d::Backend {
   explicit BareBackend(Group carrier) : Backend(carrier.rank(), carrier.size()), carrier_(std::move(carrier)) {}
 
   const std::string getBackendName() const override { return "bare"; }
+
+  bool supportsTensorAlloc(c10::DeviceIndex /*device*/) override { return true; }
+  at::Tensor allocateTensor(long size, at::TensorOptions options) override { return at::empty({size}, options); }
 
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
     return run("broadcast", tensors, tensors, options.asyncOp,

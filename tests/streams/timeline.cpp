@@ -86,6 +86,8 @@ std::byte* Timeline::allocate(StreamId stream, std::size_t bytes) {
     block->home = stream;
   }
   block->live = true;
+  bytes_in_use_ += size;
+  peak_bytes_ = std::max(peak_bytes_, bytes_in_use_);
   std::ranges::fill(block->memory, kPoison);
   // A real allocator splits and joins blocks, so with other sizes it might have handed out any that this pool has had.
   for (const auto& [user, use] : pool.last_uses) {
@@ -119,6 +121,7 @@ void Timeline::return_to_pool(Block& block) {
     if (use.moment.tick > last.moment.tick) last = std::move(use);
   }
   pool.free.emplace(block.memory.size(), &block);
+  bytes_in_use_ -= block.memory.size();
 }
 
 void Timeline::touch(Range bytes, bool write) {
@@ -137,13 +140,6 @@ void Timeline::touch(Range bytes, bool write) {
     return host_.covers(use.moment) || ((write || !use.write) && contains(bytes, use.bytes));
   });
   block.uses.push_back({latest_.moment, latest_.operation, write, bytes});
-}
-
-std::size_t Timeline::bytes_in_use() const {
-  std::size_t total = 0;
-  for (const auto& [data, block] : blocks_) total += block.live ? block.memory.size() : 0;
-  for (const Block* block : deferred_) total += block->memory.size();
-  return total;
 }
 
 Timeline::Block& Timeline::block_at(const std::byte* data) {

@@ -7,6 +7,7 @@
 #include <set>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace shoal::sim {
@@ -52,7 +53,9 @@ class Timeline {
   void free(const std::byte* data);
   void record_stream(const std::byte* data, StreamId stream);
   void touch(std::span<const std::byte> bytes, bool write);
-  std::size_t bytes_in_use() const;
+  std::size_t bytes_in_use() const { return bytes_in_use_; }
+  /// The most that were in use since the last call.
+  std::size_t take_peak_bytes() { return std::exchange(peak_bytes_, bytes_in_use_); }
   std::size_t streams_recorded() const { return streams_recorded_; }
 
   std::byte* allocate_pinned(std::size_t bytes);
@@ -108,6 +111,8 @@ class Timeline {
   std::map<const std::byte*, Block> blocks_;
   std::map<StreamId, Pool> pools_;
   std::vector<Block*> deferred_;
+  std::size_t bytes_in_use_ = 0;
+  std::size_t peak_bytes_ = 0;
   std::size_t streams_recorded_ = 0;
   std::map<const std::byte*, std::shared_ptr<Bytes>> pinned_;
   std::vector<PinnedCopy> pinned_copies_;

@@ -136,7 +136,9 @@ std::vector<at::Tensor> train_sharded(const Sharded<Net>& model, const at::Tenso
       const at::Tensor penalty = training.penalize_shards ? penalty_on(model.parameters()) : at::Tensor();
       const at::Tensor loss = model.forward(step[i], Trouble::None);
       losses.push_back(loss.detach());
-      (penalty.defined() ? loss + penalty : loss).backward();
+      const at::Tensor total = penalty.defined() ? loss + penalty : loss;
+      const bool steps = training.steps_in_backward && i + 1 == training.micro_batches;
+      steps ? model.backward_and_step(total, optimizer) : total.backward();
     }
     if (training.clip) model.clip_grad_norm(kMaxNorm);
     if (training.interruptions) evaluate(model, step[0]);

@@ -21,6 +21,7 @@ struct Training {
   /// Called before each micro-batch, with whether it is the step's last. It must not change the result.
   std::function<void(const ShardedModel&, bool last)> prepare;
   bool clip = false;
+  bool steps_in_backward = false;
   bool keep_gradient_memory = false;
   bool freeze_a_block = false;
   bool skip_a_layer = false;

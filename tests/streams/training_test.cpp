@@ -32,6 +32,15 @@ TEST(Engine, TheLimitOnGathersKeepsTheHostFromRunningAhead) {
   });
 }
 
+TEST(Engine, StepsInBackwardOnTheCpu) {
+  run_ranks(3, [](const Group& world) {
+    for (const bool shared : {true, false}) {
+      const Training training{.settings = {.shared_weights = shared}, .steps_in_backward = true};
+      expect_to_match_one_process(world, c10::kCPU, training);
+    }
+  });
+}
+
 class Trains : public testing::TestWithParam<Training> {
  protected:
   static void check(const Group& world) {

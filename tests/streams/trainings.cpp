@@ -30,6 +30,11 @@ void let_three_reductions_run(const ShardedModel& model, bool /*last*/) {
   for (const std::string& unit : model.unit_names()) model.controls(unit).max_reductions_in_flight = 3;
 }
 
+void allocate_from_the_group(const ShardedModel& model, bool /*last*/) {
+  for (const std::string& unit : model.unit_names())
+    model.controls(unit).set_allocate_memory_from_process_group_for_comm(true);
+}
+
 void summon_and_write_back(const ShardedModel& model, bool /*last*/) {
   model.with_full_parameters([&] {
     for (const at::Tensor& parameter : model.module().parameters()) parameter.detach().mul_(1);
@@ -76,6 +81,8 @@ std::vector<Training> base_trainings() {
       {.name = "KeptWeights", .settings = {.reshard_after_forward = false}},
       {.name = "KeptStorage", .prepare = turn_on(&UnitControls::keep_unsharded_storage)},
       {.name = "CurrentStream", .prepare = turn_on(&UnitControls::unshard_in_current_stream), .interruptions = true},
+      {.name = "GroupBuffers", .prepare = allocate_from_the_group},
+      {.name = "StepsInBackward", .micro_batches = 2, .steps_in_backward = true, .skip_a_layer = true},
       {.name = "ThreeReductions", .prepare = let_three_reductions_run},
       {.name = "WrittenWeights", .settings = {.writes_weights = true}},
       {.name = "FlatShards", .settings = {.use_orig_params = false}, .keep_gradient_memory = true},

@@ -16,6 +16,10 @@
 #include "shoal/fsdp/shard.hpp"
 #include "shoal/fsdp/statistics.hpp"
 
+namespace torch::optim {
+class Optimizer;
+}
+
 namespace shoal {
 
 struct ShardOptions {
@@ -66,6 +70,10 @@ class ShardedModel {
   /// Scales gradients down to a norm, over all ranks' shards, of at most `max_norm`. Returns the norm before that.
   /// Ignored parameters play no part.
   at::Tensor clip_grad_norm(double max_norm, double norm_type = 2.0) const;
+  /// Does what loss.backward(), optimizer.step() and optimizer.zero_grad() do, but steps each unit as soon as it is
+  /// reduced, so that the gradients never all exist. It takes AdamW, Adam, SGD, RMSprop and Adagrad. If it throws, some
+  /// units may have been stepped.
+  void backward_and_step(const at::Tensor& loss, torch::optim::Optimizer& optimizer) const;
   /// Sets UnitControls::requires_gradient_sync for every unit, and with true requires_all_reduce too. Local.
   void set_requires_gradient_sync(bool sync) const;
 

@@ -7,6 +7,7 @@ from shoal.fsdp import _torch_internals  # noqa: F401
 # isort: split
 from shoal.fsdp._adamw import AdamW
 from shoal.fsdp._api import fully_shard, replicate
+from shoal.fsdp._early_steps import backward_and_step
 from shoal.fsdp._materialize import materialize
 from shoal.fsdp._module import FSDPModule, register_fsdp_forward_method
 from shoal.fsdp._optimizers import GradScaler
@@ -22,6 +23,7 @@ __all__ = [
     "OffloadPolicy",
     "Statistics",
     "TimeSummary",
+    "backward_and_step",
     "fully_shard",
     "materialize",
     "register_fsdp_forward_method",

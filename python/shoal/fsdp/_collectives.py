@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from shoal.fsdp._mesh import Groups, twin_of
 from shoal.fsdp._placing import Placing
+from shoal.fsdp._untraced import untraced
 
 
 class Collective:
@@ -21,11 +22,13 @@ class Collective:
         self._kind, self.comm, self._groups, self._others = kind, comm, groups, others
         self.scatters_apart = False
 
+    @untraced
     def allocate(self, numel: int, dtype: torch.dtype, device: torch.device) -> Any:
         # As in FSDP2, an all-reduce works on the reduce-scatter's output.
         source = self._others.get("reduce_scatter") if self._kind == "all_reduce" else self
         return (source.comm.allocate if source else torch.empty)((numel,), dtype=dtype, device=device)
 
+    @untraced
     def run(self, output: torch.Tensor, source: torch.Tensor) -> None:
         groups, add = self._groups, dist.ReduceOp.SUM
         if self._kind == "all_gather":

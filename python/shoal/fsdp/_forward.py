@@ -9,6 +9,7 @@ from shoal._C import fsdp as native
 from shoal.fsdp._casts import cast, map_tensors
 from shoal.fsdp._tree import Tree, tree_of
 from shoal.fsdp._unit import Unit
+from shoal.fsdp._untraced import untraced
 
 
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
@@ -37,30 +38,30 @@ def run_forward(unit: Unit, function: Callable[..., Any], args: tuple[Any, ...],
     return output if unit.settings.mp_policy.output_dtype is None else _cast_output(unit, output)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@untraced
 def _start(tree: Tree) -> native.Root:
     tree.recall_loans()
     return tree.start()
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@untraced
 def _lend(tree: Tree) -> None:
     tree.lend()
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@untraced
 def _cast_inputs(unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     policy = unit.settings.mp_policy
     device = unit.groups.device if unit is tree_of(unit).units[0] and unit.groups.device.type != "cpu" else None
     return cast((args, kwargs), policy.param_dtype if policy.cast_forward_inputs else None, device)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@untraced
 def _copy_weights(root: native.Root, output: Any) -> Any:
     """A model may return a weight, for a fused loss, but weights have no data once the pass is over."""
     return map_tensors(output, lambda tensor: tensor.clone() if root.is_weight(tensor) else tensor)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@untraced
 def _cast_output(unit: Unit, output: Any) -> Any:
     return cast(output, unit.settings.mp_policy.output_dtype)

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from shoal._C import fsdp as native
 from shoal.fsdp._parameters import Managed, managed_of
 from shoal.fsdp._subclasses import ALIASES, METADATA, as_plain_dtensors, is_plain_array, name_of
+from shoal.fsdp._untraced import untraced
 
 _HOOK_KEY: Any = "shoal"
 _VIEWS = frozenset({"T", "__getitem__", "mT", "permute", "reshape", "t", "transpose", "unsqueeze", "view"})
@@ -77,7 +78,7 @@ def _before_call(module: nn.Module, _arguments: Any) -> None:
     _unshard_for(module)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@untraced
 def _unshard_for(module: nn.Module) -> None:
     if (loan := _loans.get(id(module))) and loan.term is not None:
         loan.unshard()
@@ -130,7 +131,7 @@ class _Lent(DTensor):
         return _call_with_lent(function, args, kwargs or {})
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@untraced
 def _call_with_lent(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name, operands = name_of(function), tree_leaves((args, kwargs))
     recipes = {}

@@ -19,6 +19,7 @@ from shoal.fsdp._parameters import managed_of
 from shoal.fsdp._torch_internals import lists_its_tensors, steps_as_known
 from shoal.fsdp._tree import tree_of
 from shoal.fsdp._unit import Unit, owner_of
+from shoal.fsdp._untraced import untraced
 
 # Their steps treat each element alone, and get all their tensors, state included, from `_init_group`.
 _ELEMENTWISE = (torch.optim.Adam, torch.optim.AdamW, AdamW)
@@ -43,6 +44,11 @@ def _register_hooks() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
+def has_foreign_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    shared = sys.modules[torch.optim.Optimizer.__module__]._global_optimizer_pre_hooks.values()
+    return any(hook is not _before_step for hook in shared) or bool(optimizer._optimizer_step_pre_hooks)
+
+
 def has_foreign_post_hooks(optimizers: list[torch.optim.Optimizer]) -> bool:
     shared = sys.modules[torch.optim.Optimizer.__module__]._global_optimizer_post_hooks.values()
     return any(hook is not _after_step for hook in shared) or any(
@@ -54,7 +60,7 @@ def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _units_of(optimizer: torch.optim.Optimizer) -> list[Unit]:
+def units_of(optimizer: torch.optim.Optimizer) -> list[Unit]:
     count = sum(len(group["params"]) for group in optimizer.param_groups)
     if optimizer not in _checked or _checked[optimizer].parameter_count != count:
         _checked[optimizer] = _Checked(count, [weakref.ref(unit) for unit in _check(optimizer)])
@@ -85,19 +91,19 @@ def _running_roots(units: list[Unit]) -> list[native.Root]:
     return list(dict.fromkeys(root for unit in units if unit.core.is_running() and (root := tree_of(unit).core)))
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@untraced
 def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """While a unit is unsharded or runs, other ranks may be reading the shard that the step is about to write."""
-    units = _units_of(optimizer)
+    units = units_of(optimizer)
     for unit in units:
         unit.put_shards_back()
     for root in _running_roots(units):
         root.before_step()
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@untraced
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    for root in _running_roots(_units_of(optimizer)):
+    for root in _running_roots(units_of(optimizer)):
         root.after_step()
 
 

@@ -19,6 +19,7 @@ from shoal.fsdp._dtensors import local_of
 from shoal.fsdp._encodings import Encoding, Payload
 from shoal.fsdp._mesh import Groups
 from shoal.fsdp._parameters import Managed
+from shoal.fsdp._untraced import untraced
 from shoal.fsdp._wrappers import inner_tensors
 
 
@@ -79,6 +80,7 @@ class Payloads:
         return [each.whole for each in self._carried if each.whole is not None]
 
     @torch.no_grad()
+    @untraced
     def derive(self) -> None:
         for each in self._carried:
             shard, name = each.shard, each.managed.names[0]
@@ -126,6 +128,7 @@ class Payloads:
         each.checked = now
 
     @torch.no_grad()
+    @untraced
     def moved(self, present: bool) -> None:
         for each in self._carried:
             if present and each.whole is None:

@@ -13,6 +13,7 @@ from shoal.fsdp._other_dims import Usage
 from shoal.fsdp._parameters import Managed, keys_of, managed_in
 from shoal.fsdp._uninitialised import Uninitialised
 from shoal.fsdp._unit import Unit
+from shoal.fsdp._untraced import untraced
 
 
 class Tree:
@@ -54,10 +55,12 @@ class Tree:
             for unit in self.lent:
                 unit.loan.begin()
 
+    @untraced
     def end_backward(self) -> None:
         if self._usage and any(unit.core.controls.requires_gradient_sync for unit in self.units):
             self._usage.share()
 
+    @untraced
     def end_loans(self) -> None:
         while self.lent:
             self.lent.pop().loan.end()

@@ -24,6 +24,7 @@ from shoal.fsdp._parameters import Managed, keys_of, managed_at, outside_units
 from shoal.fsdp._payloads import Payloads
 from shoal.fsdp._settings import Settings
 from shoal.fsdp._shards import describe_parameter, make_shards
+from shoal.fsdp._untraced import untraced
 
 _numbers = itertools.count()
 
@@ -192,6 +193,7 @@ class Unit:
     def cores(self) -> list[native.Unit]:
         return [self.core, *([self.payloads.core] if self.payloads and self.payloads.core else [])]
 
+    @untraced
     def rewrap(self) -> None:
         """Gives each whole DTensor the dtype and the device of the tensor inside it."""
         for managed, entry in self.entries.items():
@@ -219,6 +221,7 @@ class Unit:
         if list(map(id, dtensors)) != list(map(id, self.dtensors)):
             self.dtensors, self.census = dtensors, None
 
+    @untraced
     def adopt(self, keep_ties: bool = False) -> None:
         try:
             for each in self.managed():
@@ -226,6 +229,7 @@ class Unit:
         finally:
             self.list_places()
 
+    @untraced
     def recount(self) -> None:
         places = {(id(module._parameters), key) for module, key in self.ignored_places}
         self.census = Census(
@@ -293,6 +297,7 @@ class Unit:
         self.input_function = function
         self.core.set_reworks_gradients(function is not None)
 
+    @untraced
     def rework_gradients(self, gradients: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
         placings = [self.parameters[index].placing for index in gradients]
         dtype = self.settings.mp_policy.reduce_dtype
@@ -303,13 +308,16 @@ class Unit:
         getattr(self.core, f"set_{direction}_prefetch")([unit.core for unit in following])
         self.prefetches[direction] = following
 
+    @untraced
     def unwrap_whole_gradient(self, index: int, gradient: torch.Tensor | None) -> torch.Tensor | None:
         dtype = self.settings.mp_policy.reduce_dtype
         return settle_gradient(self.parameters[index], gradient, dtype, may_be_unused=self.may_be_unused)
 
+    @untraced
     def wrap_gradient(self, index: int, local: torch.Tensor) -> DTensor:
         return make_dtensor(local, self.dtensors[index]._spec)
 
+    @untraced
     def unwrap_gradient(self, index: int, gradient: torch.Tensor) -> torch.Tensor:
         expected = self.dtensors[index]._spec.placements
         if not isinstance(gradient, DTensor) or gradient._spec.placements != expected:

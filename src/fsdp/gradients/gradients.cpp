@@ -141,6 +141,8 @@ void Gradients::renew_buffer(std::size_t piece, Counters& counters) {
   slot.wrapped.reset();
   slot.buffer.reset();
   slot.buffer = unit_.store.allocate_private(local.sizes(), dtype);
+  // No reduction writes the gaps between the parameters of a flat shard.
+  if (!unit_.options.use_orig_params) as_bytes(slot.buffer).zero_();
   ++counters.buffers_allocated;
   counters.bytes_allocated += static_cast<std::int64_t>(slot.buffer.nbytes());
 }
@@ -182,6 +184,14 @@ std::optional<Delivery> Gradients::publish(std::size_t piece, bool used_by_any_r
   if (!slot.wrapped.defined()) slot.wrapped = unit_.adapter->wrap_gradient(piece, slot.buffer);
   shard.parameter.mutable_grad() = slot.wrapped;
   return Delivery{shard.parameter, {}};
+}
+
+void Gradients::disown_buffers() {
+  for (Slot& slot : slots_) {
+    if (slot.target.defined()) continue;
+    slot.wrapped.reset();
+    slot.buffer.reset();
+  }
 }
 
 bool Gradients::exists(std::size_t parameter) const {

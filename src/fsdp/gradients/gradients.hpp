@@ -61,8 +61,13 @@ class Gradients {
   Target target(std::size_t piece, Counters& counters);
   /// Whether this rank had a gradient for the piece since the last publish.
   bool used(std::size_t piece) const { return slots_[piece].used; }
+  void note_use(std::size_t piece) { slots_[piece].used = true; }
   /// Hands the target, if there is one, to the shard, unless no rank used the piece.
   std::optional<Delivery> publish(std::size_t piece, bool used_by_any_rank);
+
+  /// Lets go of the buffers of the published gradients, so that each is freed with its grad. Otherwise they serve
+  /// again.
+  void disown_buffers();
 
   /// Whether a gradient of the parameter waits for a sync, or is in its shard.
   bool exists(std::size_t parameter) const;

@@ -1,5 +1,7 @@
 #include "fsdp/gradients/reducer.hpp"
 
+#include <ATen/ops/empty.h>
+
 #include <algorithm>
 #include <cmath>
 #include <exception>
@@ -34,18 +36,33 @@ void copy_into_rows(const at::Tensor& rows, std::int64_t first, const at::Tensor
 
 }  // namespace
 
+std::vector<bool> Reducer::find_wanted(const UnitState& unit, const std::vector<at::Tensor>& whole,
+                                       std::span<const std::size_t> early) {
+  const Layout& layout = unit.store.layout();
+  std::vector<bool> wanted(layout.pieces.size(), true);
+  if (early.empty()) return wanted;
+  const at::Tensor message = at::empty({std::ssize(early)}, at::TensorOptions(c10::kByte));
+  auto* has_more = message.mutable_data_ptr<std::uint8_t>();
+  const auto has_gradient = [&](std::size_t parameter) { return whole[parameter].defined(); };
+  for (std::size_t index = 0; index < early.size(); ++index) {
+    has_more[index] = std::ranges::any_of(layout.pieces[early[index]].parameters, has_gradient) ? 1 : 0;
+  }
+  // Between hosts, asking would wait for the reductions that are under way. Ranks that differ there get an error.
+  if (!unit.hosts.apart) {
+    context_.collectives.all_reduce(unit.mesh, unit.label("find what is left of"), message, c10d::ReduceOp::MAX);
+  }
+  for (std::size_t index = 0; index < early.size(); ++index) wanted[early[index]] = has_more[index] != 0;
+  return wanted;
+}
+
 void Reducer::start(std::span<const Due> units) {
   std::vector<ReductionBatch> batches;
   for (const auto& [gradients, early] : units) {
-    const Layout& layout = gradients->unit().store.layout();
     const bool set_aside = gradients->has_set_aside();
     std::vector<at::Tensor> whole = gradients->take_whole();
     if (gradients->unit().reworks_gradients) gradients->unit().adapter->rework_gradients(whole);
-    std::vector<bool> wanted(layout.pieces.size(), true);
-    const auto has_gradient = [&](std::size_t parameter) { return whole[parameter].defined(); };
-    for (const std::size_t piece : early)
-      wanted[piece] = std::ranges::any_of(layout.pieces[piece].parameters, has_gradient);
-    add_to_batches(batches, *gradients, whole, wanted, set_aside, context_.counters);
+    add_to_batches(batches, *gradients, whole, find_wanted(gradients->unit(), whole, early), set_aside,
+                   context_.counters);
     ++context_.counters.reductions;
   }
   launch(std::move(batches));
@@ -78,6 +95,8 @@ void Reducer::launch(std::vector<ReductionBatch> batches) {
     } else {
       // A custom collective may hand out the buffer that the last one is still using.
       if (has_custom_reduction(unit)) finish();
+      // Packing first would overlap more, but on a device a second packed unit costs more than that gains.
+      if (streams_.exist()) make_room(unit);
       pack(batch);
       make_room(unit);
       streams_.follow(StreamRole::Reduce, StreamRole::Compute);  // order: gradients are packed before they are reduced

@@ -36,6 +36,7 @@ class Reducer {
   void end_scatters();
   /// Brings them to their targets, on the reduce stream.
   void finish();
+  bool is_idle() const { return running_.empty(); }
 
  private:
   struct Running : ReductionBatch {
@@ -53,6 +54,8 @@ class Reducer {
     bool scattering = false;
   };
 
+  std::vector<bool> find_wanted(const UnitState& unit, const std::vector<at::Tensor>& whole,
+                                std::span<const std::size_t> early);
   void launch(std::vector<ReductionBatch> batches);
   void enqueue(Running batch);
   void make_room(const UnitState& unit);

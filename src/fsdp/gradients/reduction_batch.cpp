@@ -31,19 +31,6 @@ bool gradients_are_narrow(const UnitState& unit) {
   return !adapts_gradients(unit) && std::ranges::all_of(unit.parameters, is_narrow);
 }
 
-ReductionBatch empty_batch(const Gradients& gradients, std::size_t segment, bool set_aside) {
-  const UnitState& unit = gradients.unit();
-  const c10::ScalarType dtype = gradients.reduce_dtype(segment);
-  // Shoal's backend sums narrow types in fp32 anyway, so widening them first would only double the traffic.
-  const c10::ScalarType compute = unit.store.compute_dtype(segment);
-  const bool stays_narrow = unit.fast_reduction() != nullptr && !set_aside && dtype == c10::kFloat &&
-                            c10::isReducedFloatingType(compute) && gradients_are_narrow(unit);
-  return {.dtype = stays_narrow ? compute : dtype,
-          .sum_dtype = dtype,
-          .scale = 1 / divide_factor(unit),
-          .deferred = unit.mesh.replicas && !unit.controls.requires_all_reduce};
-}
-
 bool may_join(const ReductionBatch& a, const ReductionBatch& b) {
   const auto target_dtype = [](const ReductionBatch& batch) { return batch.parts.front().target.local.scalar_type(); };
   return may_regroup(a.unit()) && may_regroup(b.unit()) && same_groups(a.unit().mesh, b.unit().mesh) &&
@@ -58,15 +45,30 @@ std::string ReductionBatch::label(std::string_view action) const {
   return unit().label(action) + (&last == &unit() ? "" : last.label(" up to"));
 }
 
+ReductionBatch empty_batch(const Gradients& gradients, std::size_t segment, bool set_aside) {
+  const UnitState& unit = gradients.unit();
+  const c10::ScalarType dtype = gradients.reduce_dtype(segment);
+  // Shoal's backend sums narrow types in fp32 anyway, so widening them first would only double the traffic.
+  const c10::ScalarType compute = unit.store.compute_dtype(segment);
+  const bool stays_narrow = unit.fast_reduction() != nullptr && !set_aside && dtype == c10::kFloat &&
+                            c10::isReducedFloatingType(compute) && gradients_are_narrow(unit);
+  return {.dtype = stays_narrow ? compute : dtype,
+          .sum_dtype = dtype,
+          .scale = 1 / divide_factor(unit),
+          .deferred = unit.mesh.replicas && !unit.controls.requires_all_reduce};
+}
+
 bool has_custom_reduction(const UnitState& unit) {
   return unit.controls.custom_reduce_scatter() || unit.controls.custom_all_reduce();
 }
 
-bool may_regroup(const UnitState& unit) {
+bool is_reduced_plainly(const UnitState& unit) {
   const UnitControls& controls = unit.controls;
-  return unit.hosts.apart && controls.requires_gradient_sync && !controls.all_reduce_hook &&
-         !has_custom_reduction(unit) && !adapts_gradients(unit);
+  return controls.requires_gradient_sync && !controls.all_reduce_hook && !has_custom_reduction(unit) &&
+         !adapts_gradients(unit);
 }
+
+bool may_regroup(const UnitState& unit) { return unit.hosts.apart && is_reduced_plainly(unit); }
 
 void add_to_batches(std::vector<ReductionBatch>& batches, Gradients& gradients, const std::vector<at::Tensor>& whole,
                     const std::vector<bool>& wanted, bool set_aside, Counters& counters) {

@@ -41,13 +41,18 @@ struct ReductionBatch {
   bool deferred = false;
 };
 
+/// With no parts yet. `set_aside` says that they will include what earlier backwards left.
+ReductionBatch empty_batch(const Gradients& gradients, std::size_t segment, bool set_aside);
+
 bool has_custom_reduction(const UnitState& unit);
-/// Whether the unit's pieces may be reduced in several calls, or in one with another unit's. That pays between hosts,
-/// and is not what the user's hooks and collectives expect. It is the same on all ranks.
+/// Whether the unit syncs its gradients, and no code of the user's expects to see them in one call. It is the same on
+/// all ranks.
+bool is_reduced_plainly(const UnitState& unit);
+/// Whether the unit's pieces are reduced in several calls, or in one with another unit's. That pays between hosts.
 bool may_regroup(const UnitState& unit);
 
 /// Adds the pieces that are `wanted` and owed to `batches`, in the last one where they may join it. `whole` is by
-/// parameter, and `set_aside` says that it includes what earlier backwards left.
+/// parameter.
 void add_to_batches(std::vector<ReductionBatch>& batches, Gradients& gradients, const std::vector<at::Tensor>& whole,
                     const std::vector<bool>& wanted, bool set_aside, Counters& counters);
 

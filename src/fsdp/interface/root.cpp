@@ -38,6 +38,8 @@ void Root::before_step() { schedule_->before_step(); }
 
 void Root::after_step() { schedule_->after_step(); }
 
+void Root::set_stepper(Stepper stepper) { schedule_->set_stepper(std::move(stepper)); }
+
 void Root::finish_gradients() { schedule_->finish_gradients(); }
 
 void Root::set_post_optimizer_event(std::shared_ptr<c10::Event> event) {

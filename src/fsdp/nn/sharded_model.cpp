@@ -1,5 +1,7 @@
 #include "shoal/fsdp/sharded_model.hpp"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 #include <exception>
 #include <map>
@@ -9,6 +11,7 @@
 #include "fsdp/interface/root.hpp"
 #include "fsdp/nn/module_tree.hpp"
 #include "fsdp/nn/module_units.hpp"
+#include "fsdp/nn/partial_step.hpp"
 #include "fsdp/runtime/storages.hpp"
 #include "fsdp/runtime/tensors.hpp"
 #include "fsdp/unit/shard_store.hpp"
@@ -120,6 +123,17 @@ at::Tensor ShardedModel::clip_grad_norm(double max_norm, double norm_type) const
     }
   }
   return norm;
+}
+
+void ShardedModel::backward_and_step(const at::Tensor& loss, torch::optim::Optimizer& optimizer) const {
+  fsdp::check_steps_in_parts(optimizer);
+  {
+    state_->root.set_stepper([&](const std::vector<at::Tensor>& shards) { fsdp::step_part(optimizer, shards); });
+    const auto stop = c10::make_scope_exit([&] { state_->root.set_stepper(nullptr); });
+    loss.backward();
+  }
+  optimizer.step();
+  optimizer.zero_grad();
 }
 
 void ShardedModel::set_requires_gradient_sync(bool sync) const {

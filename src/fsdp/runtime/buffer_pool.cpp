@@ -36,7 +36,9 @@ Buffer BufferPool::take(std::int64_t bytes, StreamRole role, const Group* alloca
   // The allocator orders a recycled block only for the stream that asks for it.
   const auto stream = streams_.on(role);
   const auto options = at::TensorOptions(device_).dtype(c10::kByte);
-  return {source != nullptr ? source->allocateTensor(bytes, options) : at::empty({bytes}, options), source};
+  return {.bytes = source != nullptr ? source->allocateTensor(bytes, options) : at::empty({bytes}, options),
+          .source = source,
+          .home = stream.current_stream()};
 }
 
 void BufferPool::give(Buffer& buffer, StreamRole role) {
@@ -46,6 +48,7 @@ void BufferPool::give(Buffer& buffer, StreamRole role) {
 }
 
 void BufferPool::put_back(Buffer& buffer) {
+  if (streams_.exist() && buffer.source == nullptr) free(buffer);
   if (buffer.bytes.defined()) idle_.push_back(std::exchange(buffer, {}));
 }
 
@@ -53,8 +56,15 @@ void BufferPool::trim(std::size_t count) {
   while (idle_.size() > count) free_oldest();
 }
 
+void BufferPool::free(Buffer& buffer) {
+  if (buffer.last_use && buffer.home) {
+    buffer.last_use->block(*buffer.home);  // order: no stream uses a buffer that the allocator hands out again
+  }
+  buffer = {};
+}
+
 void BufferPool::free_oldest() {
-  Streams::block_host(idle_.front().last_use);  // order: no stream uses a buffer that the allocator can hand out
+  free(idle_.front());
   idle_.erase(idle_.begin());
 }
 

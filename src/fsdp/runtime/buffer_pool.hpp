@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "fsdp/runtime/streams.hpp"
@@ -17,10 +18,15 @@ struct Buffer {
   /// The backend that allocated it, or null for the device's allocator.
   const c10d::Backend* source = nullptr;
   Marker last_use;
+  /// The stream that it was allocated on.
+  std::optional<c10::Stream> home;
 };
 
 /// Buffers that units take turns with. There are only as many as have been in use at once, and they grow to fit, so
-/// that steady steps allocate nothing. None goes back to the allocator while a stream may still use it.
+/// that steady steps allocate nothing.
+///
+/// A device's own allocator is a cache already, and memory that idles here would add to the peak. So its buffers go
+/// straight back to it, in such a way that their next user comes after their last.
 class BufferPool {
  public:
   BufferPool(c10::Device device, const Streams& streams, Counters& counters)
@@ -39,6 +45,7 @@ class BufferPool {
   void trim(std::size_t count);
 
  private:
+  static void free(Buffer& buffer);
   void free_oldest();
 
   c10::Device device_;

@@ -10,13 +10,17 @@
 
 #include "fsdp/runtime/tensors.hpp"
 #include "fsdp/schedule/early_reductions.hpp"
+#include "fsdp/schedule/early_steps.hpp"
 
 namespace shoal::fsdp {
 
 /// One run of autograd. Autograd's final callback owns it, so its end shows a failure too.
 struct Backward::Run {
   explicit Run(std::shared_ptr<Backward> backward) : owner(std::move(backward)) {}
-  ~Run() { owner->abandon(*this); }
+  ~Run() {
+    for (FactoredReductions::Site& site : factored.sites()) site.tap.close();
+    owner->abandon(*this);
+  }
   Run(const Run&) = delete;
   Run& operator=(const Run&) = delete;
 
@@ -27,6 +31,10 @@ struct Backward::Run {
   Recorder::Recordings sources;
   std::vector<Step> steps;
   EarlyReductions early;
+  FactoredReductions factored;
+  /// Plans `early_steps`, which needs the shards that only an open pass has.
+  std::function<void()> plan_early_steps;
+  EarlySteps early_steps;
   std::size_t next_step = 0;
   /// For each unit, the Hold steps that are still to come.
   std::vector<int> holds_left;
@@ -79,7 +87,19 @@ void Backward::plan(Run& run, const Graph& graph) const {
   if (!sources.empty() && std::ranges::all_of(sources, &Recording::blanket)) {
     run.steps = hasten_reductions(run.steps, last_uses(graph, units_));
   }
-  if (depth() == 0) run.early = EarlyReductions(graph, units_, run.steps);
+  if (depth() == 0) {
+    run.early = EarlyReductions(graph, units_, run.steps);
+    run.factored.plan(graph, units_, run.steps);
+  }
+  if (parts_.pass.depth() == 0 && parts_.gradients.has_stepper()) {
+    std::vector<const c10::TensorImpl*> leaves(graph.leaves.size());
+    std::ranges::transform(graph.leaves, leaves.begin(), &Graph::Leaf::tensor);
+    // The numbers of different threads say nothing about the order in which their nodes run.
+    auto last_use = run.one_thread ? last_uses(graph, units_) : std::vector<std::uint64_t>(units_.size());
+    run.plan_early_steps = [this, &run, leaves, sources, last_use] {
+      run.early_steps.plan(leaves, units_, run.steps, sources, last_use);
+    };
+  }
   run.holds_left.assign(units_.size(), 0);
   for (const Step& step : run.steps) run.holds_left[step.unit] += step.action == Action::Hold ? 1 : 0;
 }
@@ -90,9 +110,9 @@ void Backward::follow(std::shared_ptr<Backward> self, const Graph& graph) {
   backward.plan(*run, graph);
 
   bool involved = !run->steps.empty();
-  std::function<void(void*)> overdue;
+  NodeCall overdue;
   const auto hook = [&](torch::autograd::Node* node, auto action) {
-    const auto call = [action](void* hooked) {
+    const auto call = [action](void* hooked, const auto& /*gradients*/) {
       Run& running = *static_cast<Run*>(hooked);
       const std::lock_guard lock(running.owner->parts_.mutex);
       action(*running.owner, running);
@@ -121,10 +141,17 @@ void Backward::follow(std::shared_ptr<Backward> self, const Graph& graph) {
       });
     }
   }
+  for (FactoredReductions::Site& site : run->factored.sites()) {
+    hook_node(site.tap.node(), run, [&site](void* hooked, const auto& gradients) {
+      Run& running = *static_cast<Run*>(hooked);
+      running.owner->before_site(running, site, gradients.front());
+    });
+    hook_after_node(site.tap.node(), run, [&site](void* /*run*/, const auto& /*gradients*/) { site.tap.close(); });
+  }
   if (!involved) return;
   after_backward([run] { run->owner->finish(*run); });
   try {
-    if (overdue) overdue(run.get());
+    if (overdue) overdue(run.get(), {});
   } catch (...) {
     run->error = std::current_exception();
   }
@@ -155,6 +182,9 @@ void Backward::open(Run& run) {
   }
   check_same_shards(run);
   run.early.agree_on(run.steps, units_, parts_.context.collectives);
+  run.factored.agree(units_, parts_.context.collectives);
+  if (run.plan_early_steps) run.plan_early_steps();
+  run.early_steps.agree(units_, parts_.context.collectives);
   parts_.gradients.join_small_reductions(run.steps);
 }
 
@@ -198,11 +228,25 @@ void Backward::before_accumulation(Run& run, ScheduledUnit& unit) {
   unit.gradients.unreduced = true;
 }
 
+void Backward::before_site(Run& run, FactoredReductions::Site& site, const at::Tensor& gradient) {
+  const std::lock_guard lock(parts_.mutex);
+  open(run);
+  ScheduledUnit& unit = units_[site.unit];
+  if (!site.is_agreed || !may_factor(unit, site.piece)) return;
+  check_not_summoned(unit);
+  const Tap::Factors factors = site.tap.open(gradient);
+  const PlainOps plain;
+  parts_.gradients.reduce_factored(unit, site.piece, factors);
+}
+
 void Backward::run_step(Run& run) {
   open(run);
-  const PlainOps plain;
   const Step step = run.steps[run.next_step++];
   ScheduledUnit& unit = units_[step.unit];
+  if (step.action == Action::Reduce && run.early_steps.includes(unit)) {
+    return parts_.gradients.reduce_and_step(unit);
+  }
+  const PlainOps plain;
   const bool implicit = unit.leader().backward_prefetch.empty();
   switch (step.action) {
     case Action::Hold:

@@ -5,7 +5,8 @@
 #include <memory>
 #include <vector>
 
-#include "fsdp/schedule/backward_watch.hpp"
+#include "fsdp/autograd/backward_watch.hpp"
+#include "fsdp/schedule/factored_reductions.hpp"
 #include "fsdp/schedule/machinery.hpp"
 
 namespace shoal::fsdp {
@@ -32,6 +33,7 @@ class Backward {
   void check_same_shards(const Run& run) const;
   void before_operation(Run& run, std::uint64_t number, std::uint64_t thread);
   void before_accumulation(Run& run, ScheduledUnit& unit);
+  void before_site(Run& run, FactoredReductions::Site& site, const at::Tensor& gradient);
   void run_step(Run& run);
   void hold(Run& run, ScheduledUnit& unit);
   void release(Run& run, ScheduledUnit& unit);

@@ -1,13 +1,11 @@
 #include "fsdp/schedule/early_reductions.hpp"
 
-#include <ATen/ops/empty.h>
-
 #include <algorithm>
 #include <unordered_map>
 
 #include "fsdp/gradients/reduction_batch.hpp"
-#include "fsdp/runtime/storages.hpp"
 #include "fsdp/runtime/tensors.hpp"
+#include "fsdp/schedule/plan_agreement.hpp"
 
 namespace shoal::fsdp {
 namespace {
@@ -47,7 +45,7 @@ void find_last_uses(const Graph& graph, const std::unordered_map<const c10::Tens
 }
 
 /// Node numbers differ between ranks, so a step is placed by how many of the graph's nodes come after it.
-std::int64_t digest_of_plan(const Graph& graph, const std::vector<Step>& steps) {
+std::vector<std::uint64_t> describe_plan(const Graph& graph, const std::vector<Step>& steps) {
   std::vector<std::uint64_t> words{graph.operations.size()};
   for (const Step& step : steps) {
     const auto later = std::ranges::lower_bound(graph.operations, step.node, {}, &Graph::Operation::number);
@@ -55,7 +53,7 @@ std::int64_t digest_of_plan(const Graph& graph, const std::vector<Step>& steps) 
                                static_cast<std::uint64_t>(later - graph.operations.begin())});
     words.insert(words.end(), step.pieces.begin(), step.pieces.end());
   }
-  return static_cast<std::int64_t>(fsdp::digest_of(words.data(), words.size() * sizeof(std::uint64_t)) >> 1U);
+  return words;
 }
 
 }  // namespace
@@ -85,29 +83,16 @@ EarlyReductions::EarlyReductions(const Graph& graph, const UnitTree& units, cons
   for (const std::size_t unit : units_) {
     add_early_reductions(steps_, unit, uses[unit], std::max(kLeastBucketBytes, bytes_in(uses[unit]) / kMostBuckets));
   }
-  digest_ = digest_of_plan(graph, steps_);
+  plan_ = describe_plan(graph, steps_);
 }
 
 void EarlyReductions::agree_on(std::vector<Step>& steps, const UnitTree& units, Collectives& collectives) const {
   if (units_.empty()) return;
-  std::vector<const Mesh*> asked;
-  std::vector<const Mesh*> differing;
-  const auto is_among = [&](std::size_t unit, const std::vector<const Mesh*>& meshes) {
-    return std::ranges::any_of(meshes, [&](const Mesh* mesh) { return same_groups(*mesh, units[unit].mesh); });
-  };
-  for (const std::size_t unit : units_) {
-    if (is_among(unit, asked)) continue;
-    asked.push_back(&units[unit].mesh);
-    const at::Tensor message = at::empty({2}, at::TensorOptions(c10::kLong));
-    auto* bounds = message.mutable_data_ptr<std::int64_t>();
-    bounds[0] = digest_;
-    bounds[1] = -digest_;
-    collectives.all_reduce(*asked.back(), units[unit].label("plan the reduction of"), message, c10d::ReduceOp::MAX);
-    if (bounds[0] != -bounds[1]) differing.push_back(asked.back());
-  }
+  const std::vector<std::size_t> differing = find_disagreement(plan_, units_, units, collectives);
   steps = steps_;
-  std::erase_if(steps,
-                [&](const Step& step) { return step.action == Action::ReduceEarly && is_among(step.unit, differing); });
+  std::erase_if(steps, [&](const Step& step) {
+    return step.action == Action::ReduceEarly && std::ranges::count(differing, step.unit) > 0;
+  });
 }
 
 }  // namespace shoal::fsdp

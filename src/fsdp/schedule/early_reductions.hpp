@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "fsdp/autograd/backward_watch.hpp"
 #include "fsdp/runtime/collectives.hpp"
-#include "fsdp/schedule/backward_watch.hpp"
 #include "fsdp/schedule/timeline.hpp"
 #include "fsdp/schedule/unit_tree.hpp"
 
@@ -28,7 +28,7 @@ class EarlyReductions {
   /// The units that are worth cutting, which are the same on all ranks.
   std::vector<std::size_t> units_;
   std::vector<Step> steps_;
-  std::int64_t digest_ = 0;
+  std::vector<std::uint64_t> plan_;
 };
 
 }  // namespace shoal::fsdp

@@ -29,25 +29,72 @@ void GradientFlow::join_small_reductions(std::vector<Step>& steps) const {
   }
 }
 
+void GradientFlow::note_reduced(ScheduledUnit& unit) {
+  if (std::ranges::find(reduced_, &unit) == reduced_.end()) reduced_.push_back(&unit);
+}
+
 void GradientFlow::start_due() { reducer_.start(std::exchange(due_, {})); }
 
 void GradientFlow::reduce(ScheduledUnit& unit, bool joins_next) {
   pass_.prepare(unit, Purpose::Backward);
   std::vector<std::size_t> early = std::exchange(early_[unit.index], {});
   if (!unit.controls.requires_gradient_sync) return unit.gradients.set_aside();
-  if (std::ranges::find(reduced_, &unit) == reduced_.end()) reduced_.push_back(&unit);
+  note_reduced(unit);
   if (std::ranges::count(due_, &unit.gradients, &Reducer::Due::gradients) == 0) {
     due_.push_back({&unit.gradients, std::move(early)});
   }
   if (!joins_next) start_due();
 }
 
+void GradientFlow::reduce_and_step(ScheduledUnit& unit) {
+  step_waiting_unit();
+  {
+    const PlainOps plain;
+    // A rank that has the reduced gradients writes its shards, which may be this rank's weights.
+    for (WholeParameter& whole : unit.parameters) {
+      if (whole.tensor().requires_grad()) whole.withdraw();
+    }
+    reduce(unit);
+  }
+  unit.is_stepped = true;
+  waiting_ = &unit;
+  if (reducer_.is_idle()) step_waiting_unit();
+}
+
+void GradientFlow::step_waiting_unit() {
+  ScheduledUnit* unit = std::exchange(waiting_, nullptr);
+  if (unit == nullptr) return;
+  std::vector<Delivery> deliveries;
+  {
+    const PlainOps plain;
+    reducer_.finish();
+    await_reduced({&unit, 1});
+    std::erase(reduced_, unit);
+    deliveries = publish({&unit->gradients});
+    unit->gradients.disown_buffers();
+  }
+  std::vector<at::Tensor> shards;
+  for (Delivery& delivery : deliveries) {
+    delivery.accumulate();
+    shards.push_back(delivery.shard);
+  }
+  for (const Delivery& delivery : deliveries) delivery.announce();
+  if (!shards.empty()) stepper_(shards);
+}
+
 void GradientFlow::reduce_early(ScheduledUnit& unit, std::span<const std::size_t> pieces) {
   pass_.prepare(unit, Purpose::Backward);
   if (!may_regroup(unit)) return;
-  if (std::ranges::find(reduced_, &unit) == reduced_.end()) reduced_.push_back(&unit);
+  note_reduced(unit);
   early_[unit.index].insert(early_[unit.index].end(), pieces.begin(), pieces.end());
   reducer_.start_early(unit.gradients, pieces);
+}
+
+void GradientFlow::reduce_factored(ScheduledUnit& unit, std::size_t piece, const Tap::Factors& factors) {
+  pass_.prepare(unit, Purpose::Backward);
+  note_reduced(unit);
+  if (std::ranges::count(early_[unit.index], piece) == 0) early_[unit.index].push_back(piece);
+  std::visit([&](const auto& each) { fsdp::reduce_factored(unit.gradients, piece, each, context_); }, factors);
 }
 
 void GradientFlow::wait_for_reductions() {
@@ -74,16 +121,9 @@ void GradientFlow::publish() {
     if (unit.gradients.unreduced || (unit.gradients.has_partial() && unit.syncs_gradients())) reduce(unit);
   }
   reducer_.finish();
-  if (reduced_.empty()) return;
-
-  const Streams& streams = context_.streams;
-  const Marker reduced = streams.mark(StreamRole::Reduce);
-  streams.wait(StreamRole::Compute, reduced);  // order: gradients are reduced before the optimizer reads them
-  const auto is_offloaded = [&](const ScheduledUnit* unit) { return unit->store.home() != context_.device; };
-  const bool offloaded = std::ranges::any_of(reduced_, is_offloaded);
-  if (offloaded) Streams::block_host(reduced);  // order: gradients have reached the host before it reads them
-
-  usage_.check_earlier();
+  waiting_ = nullptr;
+  if (!reduced_.empty()) await_reduced(reduced_);
+  has_published_ = false;
   std::erase_if(reduced_, [](const ScheduledUnit* unit) { return !unit->syncs_gradients(); });
   while (!reduced_.empty()) {
     const Mesh& mesh = reduced_.front()->mesh;
@@ -92,20 +132,33 @@ void GradientFlow::publish() {
       if (same_groups(unit->mesh, mesh)) same_mesh.push_back(&unit->gradients);
       return same_groups(unit->mesh, mesh);
     });
-    publish(same_mesh);
+    for (Delivery& delivery : publish(same_mesh)) pass_.deliver_later(std::move(delivery));
   }
 }
 
-void GradientFlow::publish(const std::vector<Gradients*>& same_mesh) {
+void GradientFlow::await_reduced(std::span<ScheduledUnit* const> units) {
+  const Streams& streams = context_.streams;
+  const Marker reduced = streams.mark(StreamRole::Reduce);
+  streams.wait(StreamRole::Compute, reduced);  // order: gradients are reduced before the optimizer reads them
+  const auto is_offloaded = [&](const ScheduledUnit* unit) { return unit->store.home() != context_.device; };
+  const bool offloaded = std::ranges::any_of(units, is_offloaded);
+  if (offloaded) Streams::block_host(reduced);  // order: gradients have reached the host before it reads them
+  if (!std::exchange(has_published_, true)) usage_.check_earlier();
+}
+
+std::vector<Delivery> GradientFlow::publish(const std::vector<Gradients*>& same_mesh) {
   const std::vector<bool> used = usage_.run(same_mesh);
   auto flag = used.begin();
+  std::vector<Delivery> deliveries;
   for (Gradients* gradients : same_mesh) {
-    for (std::size_t piece = 0; piece < gradients->unit().store.shards().size(); ++piece) {
-      if (std::optional<Delivery> delivery = gradients->publish(piece, *flag++)) {
-        pass_.deliver_later(*std::move(delivery));
-      }
+    const ShardStore& store = gradients->unit().store;
+    for (std::size_t piece = 0; piece < store.shards().size(); ++piece) {
+      if (auto delivery = gradients->publish(piece, *flag++)) deliveries.push_back(*std::move(delivery));
     }
+    // A device's allocator gives their memory to the next step's activations.
+    if (!store.home().is_cpu()) gradients->disown_buffers();
   }
+  return deliveries;
 }
 
 void GradientFlow::discard() noexcept {
@@ -114,6 +167,8 @@ void GradientFlow::discard() noexcept {
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the group reports its failure again when used.
   }
   reduced_.clear();
+  waiting_ = nullptr;
+  has_published_ = false;
   due_.clear();
   early_.assign(units_.size(), {});
   const auto is_waiting = [](const auto& unit) {

@@ -94,6 +94,12 @@ void Pass::prepare(std::span<const std::size_t> units, Purpose purpose) {
   }
 }
 
+void Pass::prepare(const ScheduledUnit& unit, Purpose purpose) {
+  TORCH_CHECK(!unit.is_stepped, "The backward needs ", unit.title(), " again, after backward_and_step has updated it. ",
+              "This model needs an ordinary backward, and then the optimizer's step.");
+  prepare({&unit.index, 1}, purpose);
+}
+
 void Pass::include(ScheduledUnit& unit) {
   unit.adapter->refresh(unit.store.shards());
   unit.phase = Phase::Running;
@@ -192,6 +198,7 @@ void Pass::put_back(ScheduledUnit& unit) const {
   attempt([&] {
     const std::optional<std::size_t> written = unit.store.take_written_shard();
     std::optional<std::size_t> piece = unit.take_changed_shard();
+    if (std::exchange(unit.is_stepped, false)) return;
     if (written && !unit.computes_on_shard(unit.store.layout().pieces[*written].parameters.front())) piece = written;
     TORCH_CHECK(!piece, "The shard of '", name_of(unit.store.shards()[*piece]), "' was changed ", "during a ", kind_,
                 " pass, which may or may not have seen the change. Change shards between passes.");

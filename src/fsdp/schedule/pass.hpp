@@ -39,7 +39,7 @@ class Pass {
 
   /// Skips the units that are running or summoned.
   void prepare(std::span<const std::size_t> units, Purpose purpose);
-  void prepare(const ScheduledUnit& unit, Purpose purpose) { prepare({&unit.index, 1}, purpose); }
+  void prepare(const ScheduledUnit& unit, Purpose purpose);
   /// Has close() put a unit back whose pin has ended.
   void include(ScheduledUnit& unit);
   /// The other ranks need not be in this pass, so close() will not wait for them.

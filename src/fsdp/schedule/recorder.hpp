@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "fsdp/schedule/backward_watch.hpp"
+#include "fsdp/autograd/backward_watch.hpp"
 #include "fsdp/schedule/scheduled_unit.hpp"
 #include "fsdp/schedule/timeline.hpp"
 

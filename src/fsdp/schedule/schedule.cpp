@@ -125,6 +125,13 @@ void Schedule::after_step() {
   if (is_in_forward()) parts_.pass.after_writes();
 }
 
+void Schedule::set_stepper(Stepper stepper) {
+  const std::lock_guard lock(parts_.mutex);
+  // A device's autograd thread may not yet have let go of a backward that threw.
+  if (!inside_backward()) backward_.abandon_all();
+  parts_.gradients.set_stepper(std::move(stepper));
+}
+
 void Schedule::finish_gradients() { Backward::run_empty(shared_backward()); }
 
 void Schedule::on_backward(const Graph& graph) {

@@ -4,8 +4,8 @@
 #include <mutex>
 #include <vector>
 
+#include "fsdp/autograd/backward_watch.hpp"
 #include "fsdp/schedule/backward.hpp"
-#include "fsdp/schedule/backward_watch.hpp"
 #include "fsdp/schedule/forward.hpp"
 #include "fsdp/schedule/machinery.hpp"
 
@@ -30,6 +30,7 @@ class Schedule final : public BackwardObserver, public std::enable_shared_from_t
   void prepare_for_writes(ScheduledUnit& unit);
   void before_step();
   void after_step();
+  void set_stepper(Stepper stepper);
   void finish_gradients();
   void set_post_optimizer_event(Marker event) { parts_.pass.set_post_optimizer_event(std::move(event)); }
 

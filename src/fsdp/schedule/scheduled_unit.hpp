@@ -76,6 +76,8 @@ struct ScheduledUnit : UnitState {
   Purpose last_purpose = Purpose::Training;
   /// The running calls and spans of backward that need the weights.
   int holds = 0;
+  /// The optimizer changes its shards in this backward, so the pass must not use it again.
+  bool is_stepped = false;
   /// While it is pinned. It does not count among the holds.
   Hold pin;
   /// With writes_weights: the weights as the first hold of this forward found them.

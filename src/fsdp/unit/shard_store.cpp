@@ -122,21 +122,25 @@ at::Tensor ShardStore::owned(std::size_t parameter) const {
 }
 
 at::Tensor ShardStore::allocate_private(c10::IntArrayRef shape, c10::ScalarType dtype) const {
-  at::Tensor tensor = at::empty(shape, at::TensorOptions(home_).dtype(dtype).pinned_memory(pinned_));
+  return at::empty(shape, at::TensorOptions(home_).dtype(dtype).pinned_memory(pinned_));
+}
+
+at::Tensor ShardStore::allocate_zeros(std::int64_t numel, c10::ScalarType dtype) const {
+  at::Tensor tensor = allocate_private({numel}, dtype);
   as_bytes(tensor).zero_();
   return tensor;
 }
 
 at::Tensor ShardStore::allocate_whole(std::size_t segment, c10::ScalarType dtype) const {
   const std::int64_t numel = layout_.segments[segment].whole_numel;
-  if (sharing_ != Sharing::Host || numel == 0) return allocate_private({numel}, dtype);
+  if (sharing_ != Sharing::Host || numel == 0) return allocate_zeros(numel, dtype);
   return carve(fast_paths(*mesh_.shard)->allocate_shared(bytes_of(numel, dtype)), 0, {numel}, dtype);
 }
 
 at::Tensor ShardStore::allocate_shards(std::size_t segment, c10::ScalarType dtype) const {
   if (sharing_ == Sharing::Host) return allocate_whole(segment, dtype);
   const std::int64_t numel = layout_.segments[segment].share_numel;
-  if (!uses_group_memory()) return allocate_private({numel}, dtype);
+  if (!uses_group_memory()) return allocate_zeros(numel, dtype);
   // The other ranks of the host gather from the group's memory with one copy.
   const at::Tensor bytes =
       mesh_.shard->backend()->allocateTensor(bytes_of(numel, dtype), at::TensorOptions(c10::kByte));

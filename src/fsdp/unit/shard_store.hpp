@@ -49,7 +49,7 @@ class ShardStore {
   /// This rank's elements of the parameter, in its block.
   at::Tensor owned(std::size_t parameter) const;
 
-  /// Zeros where the shards are: pinned if they are offloaded.
+  /// Unfilled memory where the shards are: pinned if they are offloaded.
   at::Tensor allocate_private(c10::IntArrayRef shape, c10::ScalarType dtype) const;
   /// Zeros for the whole segment, mapped as the shards are. With Sharing::Host, a collective.
   at::Tensor allocate_whole(std::size_t segment, c10::ScalarType dtype) const;
@@ -85,6 +85,7 @@ class ShardStore {
 
  private:
   void lay_out(std::span<const c10::ScalarType> dtypes);
+  at::Tensor allocate_zeros(std::int64_t numel, c10::ScalarType dtype) const;
   at::Tensor allocate_shards(std::size_t segment, c10::ScalarType dtype) const;
   bool uses_group_memory() const;
   void guard_against_forks();

@@ -76,7 +76,8 @@ class StoreClient final : public c10d::Store {
       TORCH_CHECK_WITH(DistStoreError, !deadline.has_passed(), "Timed out after ", timeout.count(),
                        " ms, waiting in the job's store for ", c10::Join(", ", keys), ".");
       // The wait is at most a tenth longer than it need be.
-      std::this_thread::sleep_for(std::min<std::chrono::microseconds>(deadline.elapsed() / 10, backend::kInterruptPoll));
+      std::this_thread::sleep_for(
+          std::min<std::chrono::microseconds>(deadline.elapsed() / 10, backend::kInterruptPoll));
     }
   }
 

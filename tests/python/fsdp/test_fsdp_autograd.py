@@ -442,3 +442,18 @@ def test_compiled_blocks():
             twins.check_shards(*(dict(enumerate(model.parameters())) for model in twins.models()))
 
     run(body)
+
+
+def test_a_compiled_backward_traces_none_of_the_engines_callbacks():
+    def body():
+        twins = Twins(Net(depth=1))
+        compiled = torch.compile(lambda model, x: loss_of(model(x)).backward(), backend="eager")
+        for _ in range(2):
+            twins.model.zero_grad()
+            compiled(twins.model, batch(dist.get_rank()))
+        twins.reference_backward()
+        twins.check_gradients()
+        codes = filter(None, (seen() for seen in torch._dynamo.convert_frame.input_codes.seen))
+        assert {code.co_name for code in codes if "/shoal/fsdp/" in code.co_filename} <= {"__call__"}
+
+    run(body)

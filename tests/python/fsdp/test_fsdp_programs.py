@@ -12,7 +12,7 @@ import pytest
 import torch.distributed as dist
 from program_actions import write_program
 from program_judge import Verdict, judge, shrink
-from twins import run
+from twins import factor_every_matrix, run
 
 FIRST, END = map(int, os.environ.get("FSDP_TEST_PROGRAMS", "0:240").split(":"))
 # Each job takes every twelfth seed, and has as many of those as its share says.
@@ -27,6 +27,8 @@ def try_programs(seeds, folder):
     warnings.simplefilter("ignore")
     refusals, failures = [], []
     for seed in seeds:
+        if seed == seeds[len(seeds) // 2]:
+            factor_every_matrix()
         program = write_program(seed, dist.get_world_size())
         try:
             verdict, reason = judge(program, folder)

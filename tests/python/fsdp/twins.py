@@ -59,6 +59,10 @@ def _dawdle(choices):
     pause()
 
 
+def factor_every_matrix(chunk_bytes=100):
+    shoal._C.fsdp.set_factoring_limits(1, chunk_bytes, 1)
+
+
 def hybrid_mesh(replicas):
     shape = (replicas, dist.get_world_size() // replicas)
     return init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard"))

@@ -48,8 +48,15 @@ void watch_backwards(const std::shared_ptr<BackwardObserver>& observer);
 /// Stops listening if no observer is left.
 void forget_dead_observers();
 
-/// Calls `call(owner)` before `node` runs, while `owner` lives.
-void hook_node(torch::autograd::Node& node, const std::shared_ptr<void>& owner, std::function<void(void*)> call);
+/// It is given its owner, and the gradients that the node receives.
+using NodeCall = std::function<void(void*, const torch::autograd::variable_list&)>;
+/// Has `call` run before `node` does, or after, while `owner` lives.
+void hook_node(torch::autograd::Node& node, const std::shared_ptr<void>& owner, NodeCall call);
+void hook_after_node(torch::autograd::Node& node, const std::shared_ptr<void>& owner, NodeCall call);
+/// Whether a hook that is not one of those sees what the node receives or sends; or only what it sends.
+bool has_foreign_hooks(torch::autograd::Node& node);
+bool has_foreign_hooks_after(torch::autograd::Node& node);
+
 /// Calls `call` when the current backward has succeeded. If it fails, `call` is only destroyed.
 void after_backward(std::function<void()> call);
 bool inside_backward();

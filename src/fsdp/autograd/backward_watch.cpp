@@ -1,4 +1,4 @@
-#include "fsdp/schedule/backward_watch.hpp"
+#include "fsdp/autograd/backward_watch.hpp"
 
 #include <ATen/record_function.h>
 #include <torch/csrc/autograd/engine.h>
@@ -31,22 +31,52 @@ Registry& registry() {
   return *instance;
 }
 
-class NodeHook final : public autograd::FunctionPreHook {
+class OwnedHook {
  public:
-  NodeHook(std::weak_ptr<void> owner, std::function<void(void*)> call)
-      : owner_(std::move(owner)), call_(std::move(call)) {}
-
-  autograd::variable_list operator()(const autograd::variable_list& gradients) override {
-    if (const auto owner = owner_.lock()) call_(owner.get());
-    return gradients;
-  }
-
+  OwnedHook(std::weak_ptr<void> owner, NodeCall call) : owner_(std::move(owner)), call_(std::move(call)) {}
   bool expired() const { return owner_.expired(); }
+
+ protected:
+  void run(const autograd::variable_list& gradients) const {
+    if (const auto owner = owner_.lock()) call_(owner.get(), gradients);
+  }
 
  private:
   std::weak_ptr<void> owner_;
-  std::function<void(void*)> call_;
+  NodeCall call_;
 };
+
+struct HookBefore final : autograd::FunctionPreHook, OwnedHook {
+  using OwnedHook::OwnedHook;
+  autograd::variable_list operator()(const autograd::variable_list& received) override {
+    run(received);
+    return received;
+  }
+};
+
+struct HookAfter final : autograd::FunctionPostHook, OwnedHook {
+  using OwnedHook::OwnedHook;
+  autograd::variable_list operator()(const autograd::variable_list& sent,
+                                     const autograd::variable_list& received) override {
+    run(received);
+    return sent;
+  }
+};
+
+template <typename Ours, typename Hooks>
+void add_hook(Hooks& hooks, const std::shared_ptr<void>& owner, NodeCall call) {
+  // A retained graph, or a parameter's accumulator, meets many backwards.
+  std::erase_if(hooks, [](const auto& hook) {
+    const auto* ours = dynamic_cast<const Ours*>(hook.get());
+    return ours != nullptr && ours->expired();
+  });
+  hooks.push_back(std::make_unique<Ours>(owner, std::move(call)));
+}
+
+template <typename Ours, typename Hooks>
+bool has_other_than(const Hooks& hooks) {
+  return std::ranges::any_of(hooks, [](const auto& hook) { return dynamic_cast<const Ours*>(hook.get()) == nullptr; });
+}
 
 Graph survey_graph() {
   const auto* wanted = autograd::get_current_graph_task_exec_info();
@@ -121,13 +151,20 @@ void forget_dead_observers() {
   if (all.observers.empty() && all.callback) at::removeCallback(*std::exchange(all.callback, std::nullopt));
 }
 
-void hook_node(autograd::Node& node, const std::shared_ptr<void>& owner, std::function<void(void*)> call) {
-  // A retained graph, or a parameter's accumulator, meets many backwards.
-  std::erase_if(node.pre_hooks(), [](const auto& hook) {
-    const auto* ours = dynamic_cast<const NodeHook*>(hook.get());
-    return ours != nullptr && ours->expired();
-  });
-  node.add_pre_hook(std::make_unique<NodeHook>(owner, std::move(call)));
+void hook_node(autograd::Node& node, const std::shared_ptr<void>& owner, NodeCall call) {
+  add_hook<HookBefore>(node.pre_hooks(), owner, std::move(call));
+}
+
+void hook_after_node(autograd::Node& node, const std::shared_ptr<void>& owner, NodeCall call) {
+  add_hook<HookAfter>(node.post_hooks(), owner, std::move(call));
+}
+
+bool has_foreign_hooks_after(autograd::Node& node) { return has_other_than<HookAfter>(node.post_hooks()); }
+
+bool has_foreign_hooks(autograd::Node& node) {
+  return has_foreign_hooks_after(node) || has_other_than<HookBefore>(node.pre_hooks()) ||
+         !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() ||
+         node.tensor_post_acc_grad_hooks() != nullptr;
 }
 
 void after_backward(std::function<void()> call) {
