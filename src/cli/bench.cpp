@@ -24,7 +24,7 @@ void print_heading(const comm::Description& group, const BenchOptions& options) 
   std::printf("# %s; %s in %s memory; median of %d rounds; every result is checked\n", summary(group).c_str(),
               options.dtype.c_str(), options.memory.c_str(), options.rounds);
   if (group.members.size() == 1) std::printf("# One rank only copies. Try: shoal run -n 2 shoal bench\n");
-  std::printf("# %-14s %12s %12s %14s %14s\n", "op", "size (B)", "time (us)", "algbw (GB/s)", "busbw (GB/s)");
+  std::printf("# %-16s %12s %12s %14s %14s\n", "op", "size (B)", "time (us)", "algbw (GB/s)", "busbw (GB/s)");
 }
 
 }  // namespace
@@ -42,7 +42,7 @@ void bench(const BenchOptions& options) {
       json_rows.push_back(R"(  {"op": ")" + op + R"(", "bytes": )" + std::to_string(bytes) + R"(, "us": )" +
                           std::to_string(timing.microseconds) + "}");
       if (!prints || options.json) continue;
-      std::printf("  %-14s %12zu %12.2f %14.3f %14.3f\n", op.c_str(), bytes, timing.microseconds,
+      std::printf("  %-16s %12zu %12.2f %14.3f %14.3f\n", op.c_str(), bytes, timing.microseconds,
                   timing.algorithm_bandwidth, timing.bus_bandwidth);
       std::fflush(stdout);
     }

@@ -6,6 +6,7 @@
 #include "cli/commands.hpp"
 #include "cli/doctor.hpp"
 #include "cli/run.hpp"
+#include "cli/timing.hpp"
 
 namespace shoal::cli {
 namespace {
@@ -41,9 +42,10 @@ void add_run_command(CLI::App& app) {
 void add_bench_command(CLI::App& app) {
   const auto options = std::make_shared<BenchOptions>();
   CLI::App* command = app.add_subcommand("bench", "Time collectives and check their results, under any launcher");
-  command->add_option("--ops", options->ops, "Collectives, separated by commas")
+  command->add_option("--ops", options->ops, "Calls, separated by commas")
       ->delimiter(',')
-      ->check(CLI::IsMember(options->ops));
+      ->check(CLI::IsMember(kOps))
+      ->capture_default_str();
   command->add_option("--sizes", options->sizes, "Bytes of the full buffer, such as 8,4K,64M")
       ->delimiter(',')
       ->transform(CLI::AsSizeValue(/*kb_is_1000=*/false).description(""))

@@ -2,14 +2,18 @@
 
 #include <cstddef>
 #include <string>
+#include <vector>
 
 #include "shoal/comm/communicator.hpp"
 
 namespace shoal::cli {
 
-/// One collective at one size.
+/// The calls that can be timed. A round trip is a message from an even rank to the next, and back.
+inline const std::vector<std::string> kOps = {"all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce", "gather", "scatter", "all_to_all", "barrier", "async_all_reduce", "round_trip"};
+
+/// One call at one size.
 struct Cell {
-  std::string op = "all_reduce";  ///< Or "all_gather" or "reduce_scatter".
+  std::string op = "all_reduce";  ///< One of kOps.
   std::size_t bytes = 0;          ///< Of the full buffer. Each rank's block is rounded down, to at least one element.
   comm::DataType type = comm::DataType::Float32;  ///< Or Float16 or BFloat16.
   bool group_memory = false;

@@ -65,7 +65,8 @@ class Communicator {
 
   /// Carries out a collective, on this thread if no other is queued.
   void run(const Collective& collective, const CallOptions& options = {});
-  /// Queues a collective for the progress thread. A failed group reports its error through the request.
+  /// Queues a collective for the progress thread, or for this one if it waits first. A failed group reports its error
+  /// through the request.
   Request start(const Collective& collective, const CallOptions& options = {}, Completion completion = {});
 
   /// Messages between two ranks with the same tag arrive in order, and must agree in type and count. A rank may

@@ -1,5 +1,6 @@
 #include "comm/group/call_queue.hpp"
 
+#include <algorithm>
 #include <stdexcept>
 #include <utility>
 
@@ -8,6 +9,20 @@ namespace shoal::comm {
 namespace {
 
 thread_local const CallQueue* blocked_in = nullptr;
+
+class Blocked {
+ public:
+  explicit Blocked(const CallQueue* queue) : outer_(std::exchange(blocked_in, queue)) {}
+  ~Blocked() { blocked_in = outer_; }
+  Blocked(const Blocked&) = delete;
+  Blocked& operator=(const Blocked&) = delete;
+
+ private:
+  const CallQueue* outer_;
+};
+
+// Above this a wake-up is a small part of a call, and the call may well be meant to overlap computation.
+constexpr std::size_t kMostBytesToDozeOn = std::size_t{1} << 20;
 
 // The new call would wait for its turn behind the one that this thread has yet to return to.
 void refuse_reentry(const CallQueue* queue) {
@@ -21,12 +36,9 @@ void refuse_reentry(const CallQueue* queue) {
 
 std::shared_ptr<Mapping> CallQueue::run(CallPlan& plan, Milliseconds timeout) {
   refuse_reentry(this);
-  struct Blocked {
-    const CallQueue* outer;
-    ~Blocked() { blocked_in = outer; }
-  } const blocked{std::exchange(blocked_in, this)};
+  const Blocked blocked(this);
   std::unique_lock lock(mutex_);
-  if (turn_ != issued() + 1 && thread_.is_current()) {
+  if (runner_ == std::this_thread::get_id()) {
     throw std::logic_error("a completion cannot make a blocking call on its own group; start the call instead");
   }
   plan.signature.number = issued() + 1;
@@ -57,47 +69,74 @@ void CallQueue::start(CallPlan plan, Milliseconds timeout, std::shared_ptr<Reque
   std::unique_lock lock(mutex_);
   if (!closing_) thread_.ensure_running("shoal-progress", request->health, [this] { serve(); });
   plan.signature.number = issued() + 1;
+  const bool may_lie = dozing_ && turn_ == plan.signature.number &&
+                       std::max(bytes_in(plan.inputs.all()), bytes_in(plan.outputs.all())) <= kMostBytesToDozeOn;
   queue_.push_back({std::move(plan), timeout, std::move(request)});
   health_.note_issued(queue_.back().plan.signature.number);
   lock.unlock();
-  work_changed_.notify_one();
+  if (!may_lie) work_changed_.notify_one();
+}
+
+// A call cannot be put down once it has begun, so a wait with a deadline leaves it to the progress thread.
+void CallQueue::carry(Request::State& request, Instant deadline) {
+  if (deadline != Instant::max()) return;
+  Lock lock(mutex_);
+  if (request.is_fresh()) waits_are_prompt_ = true;
+  if (first_is_due() && queue_.front().request.get() == &request) run_first(lock, true);
+}
+
+void CallQueue::note_wait(const Request::State& /*request*/, bool /*timed*/) {
+  const std::lock_guard lock(mutex_);
+  if (dozing_ && first_is_due()) work_changed_.notify_one();
+}
+
+void CallQueue::run_first(Lock& lock, bool on_callers_thread) {
+  const Queued call = std::move(queue_.front());
+  queue_.pop_front();
+  runner_ = std::this_thread::get_id();
+  lock.unlock();
+
+  Outcome outcome;
+  try {
+    const Blocked blocked(this);
+    executor_.execute(call.plan, call.timeout, on_callers_thread);
+  } catch (const Error& error) {
+    outcome.error = error;
+  }
+  call.request->finish(std::move(outcome));
+  end_turn();
 }
 
 void CallQueue::end_turn() {
   const std::lock_guard lock(mutex_);
-  if (++turn_ > issued()) return;
+  runner_ = {};
+  if (++turn_ > issued() && !closing_) return;
   turn_changed_.notify_all();
   work_changed_.notify_one();
 }
 
 void CallQueue::serve() {
-  while (true) {
-    std::unique_lock lock(mutex_);
-    work_changed_.wait(lock,
-                       [this] { return queue_.empty() ? closing_ : queue_.front().plan.signature.number == turn_; });
-    if (queue_.empty()) return;
-    const Queued call = std::move(queue_.front());
-    queue_.pop_front();
-    lock.unlock();
-
-    Outcome outcome;
-    try {
-      executor_.execute(call.plan, call.timeout, false);
-    } catch (const Error& error) {
-      outcome.error = error;
+  for (Lock lock(mutex_); !closing_ || !queue_.empty() || runner_ != std::thread::id();) {
+    if (first_is_due()) {
+      run_first(lock, false);
+      lock.lock();
+    } else if (std::exchange(waits_are_prompt_, false)) {
+      dozing_ = true;
+      work_changed_.wait_for(lock, kDoze);
+      dozing_ = false;
+    } else {
+      work_changed_.wait(lock);
     }
-    call.request->finish(std::move(outcome));
-    end_turn();
   }
 }
 
 void CallQueue::close() {
-  {
-    const std::lock_guard lock(mutex_);
-    closing_ = true;
-  }
+  Lock lock(mutex_);
+  closing_ = true;
+  const bool in_completion = runner_ == std::this_thread::get_id();
+  lock.unlock();
   work_changed_.notify_one();
-  thread_.finish();
+  thread_.finish(!in_completion);
 }
 
 }  // namespace shoal::comm

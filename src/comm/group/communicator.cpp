@@ -72,9 +72,10 @@ class Communicator::Impl : public std::enable_shared_from_this<Impl> {
     if (plan.signature.kind == CallKind::AllGatherShared) plan.signature.layout = regions.digest_of(plan.inputs.all());
   }
 
-  std::shared_ptr<Request::State> make_request(Completion completion) {
-    return std::make_shared<Request::State>(std::shared_ptr<Health>(shared_from_this(), &health),
-                                            std::move(completion));
+  std::shared_ptr<Request::State> make_request(Carrier& carrier, Completion completion) {
+    const auto self = shared_from_this();
+    return std::make_shared<Request::State>(std::shared_ptr<Health>(self, &health),
+                                            std::shared_ptr<Carrier>(self, &carrier), std::move(completion));
   }
 
   Request start_message(MessageCall call, const CallOptions& options, Completion completion) {
@@ -82,10 +83,9 @@ class Communicator::Impl : public std::enable_shared_from_this<Impl> {
     call.label = options.label;
     call.timeout = timeout_of(options);
     call.timed_from_start = options.timeout.has_value();
-    const auto request = make_request(std::move(completion));
+    const auto request = make_request(point_to_point, std::move(completion));
     // The completion may run here, and may destroy the communicator.
     const auto alive = shared_from_this();
-    request->messages = std::shared_ptr<PointToPoint>(alive, &point_to_point);
     point_to_point.start(std::move(call), request);
     return Request(request);
   }
@@ -165,7 +165,7 @@ Request Communicator::start(const Collective& collective, const CallOptions& opt
   const std::shared_ptr<Impl> impl = impl_;
   CallPlan plan;
   impl->checked().plan_call(plan, collective, options);
-  const auto request = impl->make_request(std::move(completion));
+  const auto request = impl->make_request(impl->queue, std::move(completion));
   impl->queue.start(std::move(plan), impl->timeout_of(options), request);
   return Request(request);
 }

@@ -99,13 +99,7 @@ Fabric::Fabric(Settings chosen, Membership membership, std::shared_ptr<MonitorSe
       channel(roster, std::move(membership.doorman), silence_limit(settings.peer_timeout)),
       monitor(roster, channel),
       all_monitors(std::move(joined)) {
-  const auto on_arrival = [this](Arrival arrival) {
-    const Hello& hello = arrival.hello;
-    if (hello.purpose == Purpose::Data || hello.purpose == Purpose::Stream || hello.purpose == Purpose::Replies)
-      messenger.adopt(hello, std::move(arrival.connection));
-    if (hello.purpose == Purpose::Attachment)
-      attachments.arrive({hello.from, hello.context, hello.key}, std::move(arrival.attachment));
-  };
+  const auto on_arrival = [this](Arrival arrival) { welcome(std::move(arrival)); };
   const auto on_forgery = [this](int peer) {
     report(peer, forgery(settings.names[roster.rank], settings.names[peer]));
   };
@@ -118,6 +112,22 @@ Fabric::Fabric(Settings chosen, Membership membership, std::shared_ptr<MonitorSe
   };
   channel.start(monitor, {on_arrival, on_forgery, on_tick});
   all_monitors->add(monitor);
+}
+
+void Fabric::welcome(Arrival arrival) {
+  const Hello& hello = arrival.hello;
+  if (hello.purpose == Purpose::Data && roster.shares_host_with(hello.from)) {
+    try {
+      arrival.connection = accept_rings(std::move(arrival.connection), arrival.attachment);
+    } catch (const std::system_error& error) {
+      const int name = settings.names[roster.rank];
+      return report(hello.from, {ErrorKind::System, rank_text(name) + " cannot take messages: " + error.what(), {name}});
+    }
+  }
+  if (hello.purpose == Purpose::Data || hello.purpose == Purpose::Stream || hello.purpose == Purpose::Replies)
+    messenger.adopt(hello, std::move(arrival.connection));
+  if (hello.purpose == Purpose::Attachment)
+    attachments.arrive({hello.from, hello.context, hello.key}, std::move(arrival.attachment));
 }
 
 void Fabric::report(int peer, const Fault& fault) {

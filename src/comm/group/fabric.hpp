@@ -26,6 +26,7 @@ struct Fabric {
   Fabric& operator=(const Fabric&) = delete;
 
   /// For trouble on the way to a peer, which no group can go on after.
+  void welcome(Arrival arrival);
   void report(int peer, const Fault& fault);
 
   const Birthplace birthplace;

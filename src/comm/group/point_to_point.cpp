@@ -1,5 +1,7 @@
 #include "comm/group/point_to_point.hpp"
 
+#include <sched.h>
+
 #include <algorithm>
 #include <exception>
 #include <utility>
@@ -48,12 +50,43 @@ void PointToPoint::start(MessageCall call, const std::shared_ptr<Request::State>
   }
   if (!ended) {
     if (pending.call.timed_from_start) start_clock(number, pending);
-    queue_->bell.ring();
+    if (!dozing_) queue_->bell.ring();
     return;
   }
   const auto removed = remove(number);
   lock.unlock();
   request->finish(error ? Outcome{error} : outcome_of(pending));
+}
+
+// It ends no message but its own, since the others' completions must not run on this thread.
+void PointToPoint::carry(Request::State& request, Instant deadline) {
+  constexpr std::chrono::microseconds kPatience{1000};
+  if (!dozing_ && !request.is_fresh()) return;
+  std::uint64_t events = 0;
+  Instant moved = Clock::now();
+  // Timeouts and interrupts are looked at only by a wait that has given up.
+  deadline = std::min(deadline, moved + kNap);
+  for (Instant now = moved; now < std::min(deadline, moved + kPatience); now = Clock::now()) {
+    if (request.done.load(std::memory_order_acquire)) return;
+    waits_are_prompt_ = true;
+    if (std::unique_lock driver(driver_, std::defer_lock); dozing_ && driver.try_lock()) {
+      try {
+        if (const std::uint64_t before = std::exchange(events, drive()); events != before) moved = now;
+      } catch (const std::exception&) {
+        current_failure();
+        return;
+      }
+      const auto is_mine = [&](const Transfer* each) { return static_cast<const Pending*>(each)->request.get() == &request; };
+      if (std::erase_if(ended_, is_mine) > 0) {
+        std::unique_lock lock(mutex_);
+        const auto removed = remove(request.number);
+        lock.unlock();
+        driver.unlock();
+        return request.finish(outcome_of(removed.mapped()));
+      }
+    }
+    if (moved != now) sched_yield();
+  }
 }
 
 void PointToPoint::note_wait(const Request::State& request, bool timed) {
@@ -62,6 +95,7 @@ void PointToPoint::note_wait(const Request::State& request, bool timed) {
   if (found == messages_.end()) return;
   waited_for_.insert(request.number);
   if (timed) start_clock(request.number, found->second);
+  if (dozing_.exchange(false)) queue_->bell.ring();
 }
 
 void PointToPoint::start_clock(std::uint64_t number, Pending& pending) {
@@ -81,8 +115,10 @@ PointToPoint::Messages::node_type PointToPoint::remove(std::uint64_t number) {
 
 void PointToPoint::serve() {
   for (Instant last_look;;) {
+    std::unique_lock driver(driver_);
     try {
-      messenger_.drive(*queue_, ended_);
+      finish_ended();  // What a waiting caller has left, also if driving keeps failing.
+      drive();
       finish_ended();
       if (Clock::now() - last_look >= kNap) {
         last_look = Clock::now();
@@ -100,13 +136,33 @@ void PointToPoint::serve() {
       if (messages_.empty()) return;
     }
     const Milliseconds limit = messages_.empty() ? Milliseconds(60'000) : kNap;
+    const bool dozes = waits_are_prompt_.exchange(false) && waited_for_.empty() && !closing_;
+    dozing_ = dozes;
     lock.unlock();
-    messenger_.sleep(*queue_, limit);
+    if (dozes) {
+      driver.unlock();
+      doze();
+    } else {
+      messenger_.sleep(*queue_, limit);
+    }
   }
 }
 
+void PointToPoint::doze() {
+  std::vector descriptors = {queue_->bell.to_poll()};
+  wait_for_any(descriptors, kDoze);
+  if (descriptors.front().revents != 0) queue_->bell.silence();
+  dozing_ = false;
+}
+
+std::uint64_t PointToPoint::drive() {
+  const std::uint64_t events = messenger_.drive(*queue_, just_ended_);
+  ended_.insert(ended_.end(), just_ended_.begin(), just_ended_.end());
+  return events;
+}
+
 void PointToPoint::finish_ended() {
-  for (Transfer* transfer : ended_) {
+  for (Transfer* transfer : std::exchange(ended_, {})) {
     const auto& pending = static_cast<const Pending&>(*transfer);
     std::unique_lock lock(mutex_);
     const auto removed = remove(pending.request->number);

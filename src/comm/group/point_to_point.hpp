@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -31,13 +32,13 @@ struct MessageCall {
 
 /// One group's sends and receives. Those that cannot end at once are seen through by a progress thread of their own,
 /// so they neither wait for collectives nor hold them up. Its work grows with the peers, not with the idle messages.
-class PointToPoint {
+class PointToPoint final : public Carrier {
  public:
   PointToPoint(Messenger& messenger, Health& health) : messenger_(messenger), health_(health) {}
 
   void start(MessageCall call, const std::shared_ptr<Request::State>& request);
-  /// Says that someone waits for a message. With `timed`, its timeout begins to count, unless it has already.
-  void note_wait(const Request::State& request, bool timed);
+  void carry(Request::State& request, Instant deadline) override;
+  void note_wait(const Request::State& request, bool timed) override;
   /// Waits for the sends, and cancels the receives.
   void close();
 
@@ -62,6 +63,9 @@ class PointToPoint {
   Messages::node_type remove(std::uint64_t number);
 
   void serve();
+  void doze();
+  // These need `driver_`.
+  std::uint64_t drive();
   void finish_ended();
   void cancel(const Error& error, bool sends_too);
   void watch_peers();
@@ -74,7 +78,7 @@ class PointToPoint {
   Messenger& messenger_;
   Health& health_;
 
-  // Once start() has returned, only the thread removes a message, so it may use one without the mutex.
+  // Once start() has returned, only the holder of `driver_` removes a message, so it may use one without the mutex.
   std::mutex mutex_;
   std::optional<CompletionQueue> queue_;
   Messages messages_;
@@ -83,7 +87,12 @@ class PointToPoint {
   std::set<std::pair<Instant, std::uint64_t>> alarms_;
   bool closing_ = false;
 
-  // Only the thread uses these.
+  std::atomic<bool> waits_are_prompt_ = false;
+  std::atomic<bool> dozing_ = false;  // Set under the mutex.
+
+  // The thread holds it unless it dozes. It is taken before the mutex, and guards the rest.
+  std::mutex driver_;
+  std::vector<Transfer*> just_ended_;
   std::vector<Transfer*> ended_;
   std::vector<Messenger::Progress> survey_;
   std::map<int, Stall> stalls_;

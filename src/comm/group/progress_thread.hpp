@@ -21,14 +21,14 @@ class ProgressThread {
     });
   }
 
-  bool is_current() const { return thread_.get_id() == std::this_thread::get_id(); }
-
-  /// For once the body has been told to end. On the thread itself, this leaves it to end by itself.
-  void finish() {
-    if (is_current()) {
-      thread_.detach();
-    } else if (thread_.joinable()) {
+  /// For once the body has been told to end. On the thread itself, or if it may be waiting for the caller, this
+  /// leaves it to end by itself.
+  void finish(bool can_wait = true) {
+    if (!thread_.joinable()) return;
+    if (can_wait && thread_.get_id() != std::this_thread::get_id()) {
       thread_.join();
+    } else {
+      thread_.detach();
     }
   }
 

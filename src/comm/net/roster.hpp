@@ -9,6 +9,7 @@
 #include "comm/net/hello.hpp"
 #include "comm/net/messages.hpp"
 #include "comm/transport/connection.hpp"
+#include "comm/transport/rings/rings.hpp"
 #include "comm/transport/sockets/endpoints.hpp"
 
 namespace shoal::comm {
@@ -48,8 +49,11 @@ struct Roster {
   }
   std::unique_ptr<Connection> dial_data(int peer, int link) const {
     if (link > 0) return endpoints.tcp[link]->dial(tcp_address(cards[peer].more_addresses[link - 1]));
-    if (shares_host_with(peer) || !endpoints.libfabric) return dial(peer);
-    return endpoints.libfabric->dial(cards[peer].libfabric.address);
+    if (shares_host_with(peer)) {
+      const auto ranks_here = static_cast<std::size_t>(std::ranges::count(cards, cards[rank].anchor, &Card::anchor));
+      return offer_rings(dial(peer), sizeof(Hello), ring_bytes_for(ranks_here));
+    }
+    return endpoints.libfabric ? endpoints.libfabric->dial(cards[peer].libfabric.address) : dial(peer);
   }
 
   std::string hello(int peer, Purpose purpose, std::uint64_t context = 0, std::uint64_t key = 0) const {
