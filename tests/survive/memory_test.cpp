@@ -10,6 +10,7 @@
 
 #include "survive/memory/backup.hpp"
 #include "survive/memory/candidates.hpp"
+#include "survive/memory/pages.hpp"
 #include "survive/memory/update.hpp"
 
 namespace shoal::survival {
@@ -122,6 +123,21 @@ TEST(Candidates, ARankReadsItsOwnRecordIfThatIsOnItsHost) {
   const auto records =
       find_candidates({seen(0, 1, 0, 2), seen(0, 1, 1, 2), seen(0, 1, 1), seen(0, 1, 2)}, {"a", "a", "b"})[0].records;
   EXPECT_EQ((std::array{records.at(0).seen_by, records.at(1).seen_by, records.at(2).seen_by}), (std::array{2, 1, 0}));
+}
+
+TEST(Pages, ADroppedBlockServesTheNextOfItsSizeAsZeros) {
+  constexpr std::size_t kBytes = 20'000;
+  Pages pages;
+  auto block = pages.allocate(kBytes);
+  const auto neighbour = pages.allocate(kBytes);
+  std::byte* const place = block.get();
+  for (std::byte* data : {place, neighbour.get()}) std::fill_n(data, kBytes, std::byte{7});
+  block = nullptr;
+  EXPECT_NE(pages.allocate(3 * kBytes).get(), place);
+  block = pages.allocate(kBytes);
+  ASSERT_EQ(block.get(), place);
+  EXPECT_EQ(std::count(place, place + kBytes, std::byte{0}), kBytes);
+  EXPECT_EQ(std::count(neighbour.get(), neighbour.get() + kBytes, std::byte{7}), kBytes);
 }
 
 TEST(Guardians, AreOnAnotherHost) {

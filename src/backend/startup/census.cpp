@@ -1,8 +1,11 @@
 #include "backend/startup/census.hpp"
 
+#include <limits>
 #include <mutex>
+#include <utility>
 #include <vector>
 
+#include "backend/runtime/interpreter.hpp"
 #include "comm/os/process.hpp"
 
 namespace shoal::backend {
@@ -19,7 +22,19 @@ Census& census() {
   return all;
 }
 
+std::atomic<std::uint64_t> aborts_of_all{0};
+
 }  // namespace
+
+Forming::Forming(comm::Options& options)
+    : aborts_ignored_(std::make_shared<std::atomic<std::uint64_t>>(aborts_of_all.load())) {
+  if (!options.interrupted) options.interrupted = interrupted;
+  options.interrupted = [own = std::move(options.interrupted), ignored = aborts_ignored_] {
+    return aborts_of_all > *ignored || own();
+  };
+}
+
+Forming::~Forming() { *aborts_ignored_ = std::numeric_limits<std::uint64_t>::max(); }
 
 void count_group(const std::shared_ptr<comm::Communicator>& group, std::chrono::milliseconds timeout) {
   const std::lock_guard lock(comm::process_mutex());
@@ -29,6 +44,7 @@ void count_group(const std::shared_ptr<comm::Communicator>& group, std::chrono::
 }
 
 void abort_all_groups(const std::string& reason) {
+  ++aborts_of_all;
   std::unique_lock lock(comm::process_mutex());
   const auto groups = census().groups;
   lock.unlock();

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
+#include <cstdint>
 #include <memory>
 #include <string>
 
@@ -8,6 +10,19 @@
 
 /// The groups of this process, for a recovery that has to end them all.
 namespace shoal::backend {
+
+/// While it lives, abort_all_groups() interrupts the group that is being made with `options`. That would otherwise wait
+/// until its timeout for a rank that died before it came.
+class Forming {
+ public:
+  explicit Forming(comm::Options& options);
+  ~Forming();
+  Forming(const Forming&) = delete;
+  Forming& operator=(const Forming&) = delete;
+
+ private:
+  std::shared_ptr<std::atomic<std::uint64_t>> aborts_ignored_;
+};
 
 void count_group(const std::shared_ptr<comm::Communicator>& group, std::chrono::milliseconds timeout);
 /// Any thread may call it.

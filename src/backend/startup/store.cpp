@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "backend/runtime/convert.hpp"
-#include "backend/runtime/interpreter.hpp"
+#include "backend/startup/census.hpp"
 #include "backend/startup/run_number.hpp"
 #include "shoal/backend/group.hpp"
 #include "shoal/backend/launch.hpp"
@@ -60,16 +60,18 @@ void backend::lend_store(c10::intrusive_ptr<c10d::Store> store, std::string host
 
 std::string backend::host_of(c10::intrusive_ptr<c10d::Store> store) {
   while (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get())) store = prefixed->getUnderlyingStore();
-  if (store == lent_store().store) return lent_store().host;
-  const auto* tcp = dynamic_cast<const c10d::TCPStore*>(store.get());
-  return tcp ? tcp->getHost() : "";
+  if (const auto* tcp = dynamic_cast<const c10d::TCPStore*>(store.get())) return tcp->getHost();
+  // By its class, since a subgroup may have a clone of it.
+  const c10d::Store* given = store.get();
+  const c10d::Store* lent = lent_store().store.get();
+  return given && lent && typeid(*given) == typeid(*lent) ? lent_store().host : "";
 }
 
 std::shared_ptr<comm::Communicator> backend::meet(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
                                                   comm::Options options, std::chrono::milliseconds timeout) {
   TORCH_CHECK_VALUE(store, "A group needs a store in which its ranks meet.");
   options.group.timeout = timeout;
-  if (!options.interrupted) options.interrupted = interrupted;
+  const Forming forming(options);
   return translating_errors([&] { return communicator_in(store, rank, size, std::move(options)); });
 }
 
@@ -79,7 +81,7 @@ std::shared_ptr<comm::Communicator> backend::meet(comm::Communicator& parent, co
   options.group.timeout = timeout;
   options.group.name = name;
   options.names.clear();
-  if (!options.interrupted) options.interrupted = interrupted;
+  const Forming forming(options);
   if (options.store_host.empty()) options.store_host = host_of(store);
   StoreAdapter adapter(*store);
   return translating_errors([&] { return parent.split(members, adapter, std::move(options)); });

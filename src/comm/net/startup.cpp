@@ -157,6 +157,7 @@ class Root : Attendee {
     try {
       store.set(key_, encode(invitation));
     } catch (const std::exception& error) {
+      if (settings_.interrupted()) return;  // A recovery has closed the store.
       settings_.warn(std::string("the reason why the group did not form cannot be stored: ") + error.what());
     }
   }

@@ -269,7 +269,12 @@ Verdict Job::regroup(Reason reason, std::chrono::milliseconds patience, bool is_
 Roll Job::vote(const Roll& local, std::chrono::milliseconds patience) {
   // Another host's keeper may first have to wait for a rank of its own.
   Ballot::Result result = ballot_->vote(local, roll_, 2 * patience);
-  if (!result.refusal.empty()) refuse(result.refusal);
+  if (!result.refusal.empty()) {
+    // A rank that knew the reason may have left, and taken the vote with it.
+    const std::scoped_lock lock(mutex_);
+    const auto stop = std::ranges::find(inbox_, Say::Stop, &Message::kind);
+    refuse(stop != inbox_.end() ? stop->text(0) : result.refusal);
+  }
   if (!result.roll.contains(seat_)) refuse("the other hosts have gone on without this one");
   int rank = 0;
   for (const auto& [seat, port] : roll_) {
@@ -285,8 +290,10 @@ Roll Job::vote(const Roll& local, std::chrono::milliseconds patience) {
 std::optional<Verdict> Job::take_seat(const Roll& roll, std::unique_ptr<StoreServer> offered) {
   const int size = static_cast<int>(roll.size()) / options_.multiple_of * options_.multiple_of;
   if (size < options_.min_ranks) {
-    refuse(c10::str(loss_ ? loss_->what + ", so " : "", "the job has ", roll.size(), " ranks, and needs at least ",
-                    std::max(options_.min_ranks, options_.multiple_of)));
+    const std::string why = c10::str(loss_ ? loss_->what + ", so " : "", "the job has ", roll.size(),
+                                     " ranks, and needs at least ", std::max(options_.min_ranks, options_.multiple_of));
+    if (ballot_) ballot_->veto(why, roll);
+    refuse(why);
   }
   roll_ = roll;
   while (std::ssize(roll_) > size) roll_.erase(ballot_ ? ballot_->least_missed(roll_) : roll_.rbegin()->first);

@@ -3,24 +3,61 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <map>
+#include <mutex>
 #include <utility>
 
 namespace shoal::survival {
+
+/// Any thread may drop a block, also after the Pages.
+struct Pages::Returns {
+  struct Block {
+    std::shared_ptr<comm::Mapping> file;
+    std::byte* data = nullptr;
+  };
+
+  std::mutex mutex;
+  bool is_bequeathed = false;
+  std::multimap<std::size_t, Block> by_size;
+  comm::Birthplace birthplace;
+
+  void give(const Block& block, std::size_t bytes) {
+    if (!birthplace.is_this_process()) return;
+    const std::lock_guard lock(mutex);
+    if (is_bequeathed) return;
+    madvise(block.data, bytes, MADV_REMOVE);
+    by_size.emplace(bytes, block);
+  }
+
+  Block take(std::size_t bytes) {
+    const std::lock_guard lock(mutex);
+    const auto entry = by_size.extract(bytes);
+    return entry ? entry.mapped() : Block{};
+  }
+};
+
+Pages::Pages() : returns_(std::make_shared<Returns>()) {}
+
+void Pages::bequeath() {
+  const std::lock_guard lock(returns_->mutex);
+  returns_->is_bequeathed = true;
+}
 
 std::shared_ptr<std::byte> Pages::allocate(std::size_t bytes) {
   // Pages that are never touched cost nothing.
   constexpr std::size_t kFileBytes = std::size_t{1} << 30;
   bytes = comm::round_up(bytes, comm::page_bytes());
-  if (!file_ || used_ + bytes > file_->bytes()) {
-    file_ = comm::Mapping::of(comm::make_memory_file("shoal-state", std::max(bytes, kFileBytes)), /*keeps_file=*/true);
-    used_ = 0;
+  Returns::Block block = returns_->take(bytes);
+  if (!block.file) {
+    if (!file_ || used_ + bytes > file_->bytes()) {
+      file_ =
+          comm::Mapping::of(comm::make_memory_file("shoal-state", std::max(bytes, kFileBytes)), /*keeps_file=*/true);
+      used_ = 0;
+    }
+    block = {file_, file_->data() + std::exchange(used_, used_ + bytes)};
   }
-  std::byte* block = file_->data() + std::exchange(used_, used_ + bytes);
-  comm::make_present(block, bytes, /*for_writing=*/true);
-  return {block,
-          [file = file_, bytes, is_bequeathed = is_bequeathed_, birthplace = comm::Birthplace()](std::byte* data) {
-            if (!*is_bequeathed && birthplace.is_this_process()) madvise(data, bytes, MADV_REMOVE);
-          }};
+  comm::make_present(block.data, bytes, /*for_writing=*/true);
+  return {block.data, [block, bytes, returns = returns_](std::byte* /*data*/) { returns->give(block, bytes); }};
 }
 
 }  // namespace shoal::survival

@@ -241,8 +241,23 @@ def test_a_host_that_ends_outside_any_group():
         assert runs == ["4", "3", "2"]
         return result
 
-    results = run(body, 4, [0, 1, 2, 3], doomed=[2, 3])
+    results = run(body, 4, [0, 1, 2, 3], doomed=[2, 3], deadline=50)  # Less than the group's timeout.
     check(results, [(0, 3), (STEPS, 2)])
+
+
+@pytest.mark.parametrize("seat_that_dies", [0, 2])
+def test_a_death_while_the_others_form_the_group_costs_no_timeout(seat_that_dies):
+    def body(seat):
+        def function():
+            if seat == seat_that_dies:
+                time.sleep(0.5)
+                lessons.die()
+            return training(seat)
+
+        training = Training({}, timeout=600)
+        return shoal.survive(function)()
+
+    check(run(body, 3, doomed=[seat_that_dies]), [(0, 2)])
 
 
 def test_a_mismatch_is_not_retried():
