@@ -9,7 +9,9 @@
 namespace shoal::cli {
 
 /// The calls that can be timed. A round trip is a message from an even rank to the next, and back.
-inline const std::vector<std::string> kOps = {"all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce", "gather", "scatter", "all_to_all", "barrier", "async_all_reduce", "round_trip"};
+inline const std::vector<std::string> kOps = {"all_reduce", "all_gather",       "reduce_scatter", "broadcast",
+                                              "reduce",     "gather",           "scatter",        "all_to_all",
+                                              "barrier",    "async_all_reduce", "round_trip"};
 
 /// One call at one size.
 struct Cell {

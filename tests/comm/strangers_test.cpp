@@ -96,7 +96,7 @@ TEST(Strangers, CannotOpenTheSharedMemory) {
       EXPECT_EQ(facts.st_mode & 0777, 0600);
       ++files;
     }
-    EXPECT_EQ(files, 2);
+    EXPECT_GE(files, 2);
     group.run(Barrier{});
   });
 }

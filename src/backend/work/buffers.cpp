@@ -90,6 +90,7 @@ comm::Block Buffers::update_packed(at::TensorList tensors) {
 
 void Buffers::copy_in() {
   const at::AutoDispatchBelowADInplaceOrView untracked;
+  const c10::impl::ExcludeDispatchKeyGuard unseen_by_modes(c10::python_ks);
   for (const StandIn& entry : stand_ins_) {
     if (entry.access != Access::Write) entry.contiguous.copy_(entry.original);
   }
@@ -100,6 +101,7 @@ void Buffers::copy_out() {
   for (const Packed& entry : packed_) std::memcpy(entry.original.begin, entry.copy, entry.original.bytes);
   if (stand_ins_.empty()) return;
   const at::AutoDispatchBelowADInplaceOrView untracked;
+  const c10::impl::ExcludeDispatchKeyGuard unseen_by_modes(c10::python_ks);
   for (const StandIn& entry : stand_ins_) {
     if (entry.access != Access::Read) entry.original.copy_(entry.contiguous);
   }

@@ -1,6 +1,7 @@
 #include "backend/work/tracker.hpp"
 
 #include <c10/util/Exception.h>
+#include <c10/util/ScopeExit.h>
 
 #include <chrono>
 #include <exception>
@@ -13,6 +14,7 @@ namespace shoal::backend {
 namespace {
 
 thread_local bool runs_callbacks = false;
+thread_local const comm::Request* awaited_collective = nullptr;
 
 template <typename Function>
 void run_users_code(const char* what, const Function& function) {
@@ -57,8 +59,18 @@ void Tracker::add_send(comm::Request send) {
   sends_.push_back(std::move(send));
 }
 
+void Tracker::wait_for_collective(const comm::Request& request) {
+  const auto restore =
+      c10::make_scope_exit([outer = std::exchange(awaited_collective, &request)] { awaited_collective = outer; });
+  request.wait();
+}
+
 void Tracker::wait_until_idle() {
   if (on_callback_thread() || in_forked_child()) return;
+  try {
+    if (awaited_collective != nullptr) awaited_collective->wait_for({});
+  } catch (const comm::Error&) {  // NOLINT(bugprone-empty-catch): the wait below the handler raises it.
+  }
   do {
     std::unique_lock lock(mutex_);
     if (became_idle_.wait_for(lock, kInterruptPoll, [this] { return open_ == 0; })) return;

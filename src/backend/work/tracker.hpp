@@ -41,6 +41,10 @@ class Tracker : public std::enable_shared_from_this<Tracker> {
   /// Every call has a deadline, which bounds this wait. Returns early if the thread is interrupted.
   void wait_until_idle();
 
+  /// Waits for a collective. A signal handler that calls wait_until_idle() on top of it gets an error where it would
+  /// hang: if this thread is itself carrying the collective out.
+  static void wait_for_collective(const comm::Request& request);
+
   enum class Job : std::uint8_t {
     InOrder,       ///< After all earlier such jobs have ended.
     Futures,       ///< As CallbackThreads runs it.

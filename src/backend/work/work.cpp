@@ -127,7 +127,11 @@ bool Work::wait_until_completed(std::chrono::milliseconds timeout) {
   lock.unlock();
   return translating_errors([&] {
     if (timeout != kNoTimeout) return request.wait_for(std::max(left(), std::chrono::milliseconds::zero()));
-    request.wait();
+    if (message_ > 0) {
+      request.wait();
+    } else {
+      Tracker::wait_for_collective(request);
+    }
     return true;
   });
 }

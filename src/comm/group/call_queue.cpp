@@ -1,5 +1,7 @@
 #include "comm/group/call_queue.hpp"
 
+#include <sched.h>
+
 #include <algorithm>
 #include <stdexcept>
 #include <utility>
@@ -24,6 +26,10 @@ class Blocked {
 // Above this a wake-up is a small part of a call, and the call may well be meant to overlap computation.
 constexpr std::size_t kMostBytesToDozeOn = std::size_t{1} << 20;
 
+bool is_small(const CallPlan& plan) {
+  return std::max(bytes_in(plan.inputs.all()), bytes_in(plan.outputs.all())) <= kMostBytesToDozeOn;
+}
+
 // The new call would wait for its turn behind the one that this thread has yet to return to.
 void refuse_reentry(const CallQueue* queue) {
   if (blocked_in != queue) return;
@@ -43,6 +49,7 @@ std::shared_ptr<Mapping> CallQueue::run(CallPlan& plan, Milliseconds timeout) {
   }
   plan.signature.number = issued() + 1;
   health_.note_issued(plan.signature.number);
+  if (dozing_ && first_is_due()) work_changed_.notify_one();
   // The calls ahead have deadlines of their own, and all end at once if an interrupt fails the group.
   while (turn_ != plan.signature.number) {
     if (turn_changed_.wait_for(lock, kNap) == std::cv_status::no_timeout) continue;
@@ -69,20 +76,28 @@ void CallQueue::start(CallPlan plan, Milliseconds timeout, std::shared_ptr<Reque
   std::unique_lock lock(mutex_);
   if (!closing_) thread_.ensure_running("shoal-progress", request->health, [this] { serve(); });
   plan.signature.number = issued() + 1;
-  const bool may_lie = dozing_ && turn_ == plan.signature.number &&
-                       std::max(bytes_in(plan.inputs.all()), bytes_in(plan.outputs.all())) <= kMostBytesToDozeOn;
+  const bool may_lie = dozing_ && turn_ == plan.signature.number && is_small(plan);
   queue_.push_back({std::move(plan), timeout, std::move(request)});
   health_.note_issued(queue_.back().plan.signature.number);
   lock.unlock();
   if (!may_lie) work_changed_.notify_one();
 }
 
-// A call cannot be put down once it has begun, so a wait with a deadline leaves it to the progress thread.
+// A call cannot be put down once it has begun, neither for a deadline nor for a signal handler that needs it to end. So
+// a caller takes only a small one that all members have reached.
 void CallQueue::carry(Request::State& request, Instant deadline) {
-  if (deadline != Instant::max()) return;
   Lock lock(mutex_);
+  if (runner_ == std::this_thread::get_id()) {
+    throw std::logic_error("this thread is in the middle of a call on the group, so it cannot wait for the group");
+  }
+  if (deadline != Instant::max() || executor_.topology().hosts() > 1) return;
   if (request.is_fresh()) waits_are_prompt_ = true;
-  if (first_is_due() && queue_.front().request.get() == &request) run_first(lock, true);
+  const Instant last_try = Clock::now() + kDoze;
+  while (first_is_due() && queue_.front().request.get() == &request && is_small(queue_.front().plan)) {
+    if (executor_.meets_everyone_at(turn_)) return run_first(lock, true);
+    if (Clock::now() > last_try) return;
+    unlocked(lock, sched_yield);
+  }
 }
 
 void CallQueue::note_wait(const Request::State& /*request*/, bool /*timed*/) {

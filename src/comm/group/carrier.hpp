@@ -19,7 +19,8 @@ class Carrier {
 
   /// For the thread that started the call. It may return before the call has ended.
   virtual void carry(Request::State& request, Instant deadline) = 0;
-  /// Says that someone waits for the progress thread to end the call. With `timed`, a message's timeout begins to count.
+  /// Says that someone waits for the progress thread to end the call. With `timed`, a message's timeout begins to
+  /// count.
   virtual void note_wait(const Request::State& request, bool timed) = 0;
 
  protected:

@@ -19,6 +19,12 @@ class Executor {
   /// Throws nothing but the group's Error. Returns the region that an AllocateShared call made.
   std::shared_ptr<Mapping> execute(const CallPlan& plan, Milliseconds timeout, bool on_callers_thread);
 
+  /// Between calls, on one host. Says that this rank has reached `call`, and returns whether all members have.
+  bool meets_everyone_at(std::uint64_t call) const {
+    if (host_) host_->channel.enter(call);
+    return host_ && host_->channel.all_have_entered(call);
+  }
+
  private:
   std::shared_ptr<Mapping> dispatch(const CallPlan& plan, Watch& watch);
   void barrier(Watch& watch);

@@ -121,7 +121,8 @@ void Fabric::welcome(Arrival arrival) {
       arrival.connection = accept_rings(std::move(arrival.connection), arrival.attachment);
     } catch (const std::system_error& error) {
       const int name = settings.names[roster.rank];
-      return report(hello.from, {ErrorKind::System, rank_text(name) + " cannot take messages: " + error.what(), {name}});
+      return report(hello.from,
+                    {ErrorKind::System, rank_text(name) + " cannot take messages: " + error.what(), {name}});
     }
   }
   if (hello.purpose == Purpose::Data || hello.purpose == Purpose::Stream || hello.purpose == Purpose::Replies)

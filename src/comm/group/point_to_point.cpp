@@ -76,7 +76,9 @@ void PointToPoint::carry(Request::State& request, Instant deadline) {
         current_failure();
         return;
       }
-      const auto is_mine = [&](const Transfer* each) { return static_cast<const Pending*>(each)->request.get() == &request; };
+      const auto is_mine = [&](const Transfer* each) {
+        return static_cast<const Pending*>(each)->request.get() == &request;
+      };
       if (std::erase_if(ended_, is_mine) > 0) {
         std::unique_lock lock(mutex_);
         const auto removed = remove(request.number);

@@ -49,10 +49,7 @@ struct Roster {
   }
   std::unique_ptr<Connection> dial_data(int peer, int link) const {
     if (link > 0) return endpoints.tcp[link]->dial(tcp_address(cards[peer].more_addresses[link - 1]));
-    if (shares_host_with(peer)) {
-      const auto ranks_here = static_cast<std::size_t>(std::ranges::count(cards, cards[rank].anchor, &Card::anchor));
-      return offer_rings(dial(peer), sizeof(Hello), ring_bytes_for(ranks_here));
-    }
+    if (shares_host_with(peer)) return offer_rings(dial(peer), sizeof(Hello), kRingBytes);
     return endpoints.libfabric ? endpoints.libfabric->dial(cards[peer].libfabric.address) : dial(peer);
   }
 

@@ -43,6 +43,13 @@ HostChannel::HostChannel(Watch& watch, Attachments& attachments, std::vector<int
 
 HostChannel::~HostChannel() { history_.set_witness({}); }
 
+bool HostChannel::all_have_entered(std::uint64_t call) const {
+  for (int peer = 0; peer < size_; ++peer) {
+    if (peer != rank_ && seat(peer).entered.load(std::memory_order_relaxed) < call) return false;
+  }
+  return true;
+}
+
 void HostChannel::post(const Watch& watch, std::uint32_t note, double factor) {
   watch.health().throw_if_failed();
   my_note_ = note;

@@ -39,6 +39,7 @@ class HostChannel {
   void enter(std::uint64_t call) const {
     if (size_ > 1) seat(rank_).entered.store(call, std::memory_order_relaxed);
   }
+  bool all_have_entered(std::uint64_t call) const;
 
   /// The payloads of the next step and of the last one. Both sides must give the same `bytes`, since a payload that
   /// fits travels in the flag's own cache line.

@@ -256,6 +256,48 @@ def test_ctrl_c_raises_keyboard_interrupt(env, call):
     run(body, 2, env=env)
 
 
+@pytest.mark.parametrize("action", ["wait", "reduce", "destroy"])
+def test_a_signal_handler_may_use_the_group_during_a_wait_for_a_late_rank(env, action):
+    def body(rank):
+        for _ in range(50):
+            dist.all_reduce(torch.ones(1), async_op=True).wait()
+        tensor, seen = torch.ones(1), []
+
+        def handler(*_):
+            announce("handling")
+            seen.append(
+                {"wait": lambda: work.wait(), "reduce": count_ranks, "destroy": dist.destroy_process_group}[action]()
+            )
+
+        if rank == 1:
+            wait_for("handling")
+        else:
+            signal.signal(signal.SIGUSR1, handler)
+            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+        work = dist.all_reduce(tensor, async_op=True)
+        work.wait()
+        if rank == 1:
+            handler()
+        return tensor.item(), seen
+
+    assert run(body, 2, env=env) == [(2, [{"wait": True, "reduce": 2, "destroy": None}[action]])] * 2
+
+
+def test_a_rank_that_only_sends_learns_of_its_receivers_death(env):
+    def keep_sending():
+        for _ in range(500):
+            time.sleep(0.01)
+            dist.send(torch.ones(1), 1)
+
+    def body(rank):
+        if rank == 1:
+            dist.recv(torch.ones(1), 0)
+            die()
+        return failure(keep_sending)
+
+    agree(run(body, 2, env=env, doomed=[1]), {1}, "died")
+
+
 def test_abort_ends_blocked_calls_everywhere_and_runs_hooks_once(env):
     def body(rank):
         dist.barrier()

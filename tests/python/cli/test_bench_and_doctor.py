@@ -35,6 +35,12 @@ def test_bench_prints_a_table_of_bandwidths(flags):
         assert float(bus) == pytest.approx(float(algorithm) * (4 / 3 if op == "all_reduce" else 2 / 3), abs=2e-3)
 
 
+def test_bench_times_and_checks_the_other_calls():
+    ops = ["broadcast", "reduce", "gather", "scatter", "all_to_all", "barrier", "async_all_reduce", "round_trip"]
+    rows = json.loads(output_of(f"shoal run -n 3 shoal bench --json --rounds 1 --sizes 5M --ops {','.join(ops)}"))
+    assert [row["op"] for row in rows] == ops
+
+
 @pytest.mark.parametrize("flags", ["--sizes 0", "--sizes lots", "--ops gossip", "--dtype int3", "--rounds 0"])
 def test_bench_refuses_bad_flags(flags):
     result = subprocess.run(f"shoal bench {flags}", shell=True, capture_output=True, text=True, timeout=60)

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <utility>
 
+#include "comm/os/clock.hpp"
 #include "comm/os/memory.hpp"
 #include "comm/os/sleep.hpp"
 #include "comm/os/socket.hpp"
@@ -21,7 +22,8 @@ constexpr std::size_t kRingHeadBytes = 4096;
 constexpr std::size_t kRingPieceBytes = 32768;
 
 /// What one side tells the other about one ring. A side that is about to sleep sets `sleeps` and then reads the other's
-/// `moved`; the other stores `moved` and then reads `sleeps`. All four are sequentially consistent, so one sees the other.
+/// `moved`; the other stores `moved` and then reads `sleeps`. All four are sequentially consistent, so one sees the
+/// other.
 struct RingEnd {
   alignas(128) std::atomic<std::uint64_t> moved;
   alignas(128) std::atomic<bool> sleeps;
@@ -56,6 +58,11 @@ class RingConnection final : public Connection {
   }
 
   std::optional<std::size_t> write(std::span<const iovec> pieces) override {
+    // A sender that never has to wait would not otherwise learn that its reader has died.
+    if (const Instant now = Clock::now(); now - probed_ > Milliseconds(1)) {
+      probed_ = now;
+      polled_ = true;
+    }
     hear_bells();
     if (hung_up_ || out_.head.reader.closed) return std::nullopt;
     const std::size_t opening = opening_bytes_;
@@ -95,8 +102,8 @@ class RingConnection final : public Connection {
     if (writing && opening_bytes_ > 0) return socket_->to_poll(false, true);
     if (reading) in_.head.reader.sleeps = true;
     if (writing) out_.head.writer.sleeps = true;
-    const bool ready = (reading && in_.head.writer.moved != in_.moved) ||
-                       (writing && out_.moved - out_.head.reader.moved < capacity_);
+    const bool ready =
+        (reading && in_.head.writer.moved != in_.moved) || (writing && out_.moved - out_.head.reader.moved < capacity_);
     return ready ? kReadyNow : socket_->to_poll(true, false);
   }
 
@@ -155,14 +162,13 @@ class RingConnection final : public Connection {
   Ring in_;
   Descriptor file_;
   std::size_t opening_bytes_ = 0;
+  Instant probed_;
   bool polled_ = false;
   bool hung_up_ = false;
   Birthplace birthplace_;
 };
 
 }  // namespace
-
-std::size_t ring_bytes_for(std::size_t ranks_on_host) { return ranks_on_host <= 16 ? 256 << 10 : 64 << 10; }
 
 std::unique_ptr<Connection> offer_rings(std::unique_ptr<Connection> socket, std::size_t opening_bytes,
                                         std::size_t ring_bytes) {

@@ -9,8 +9,8 @@
 /// over, wakes a side that sleeps, and tells of a side's death. While both sides are awake, no system call is made.
 namespace shoal::comm {
 
-/// The size of each ring on a host of so many ranks, any two of which may connect.
-std::size_t ring_bytes_for(std::size_t ranks_on_host);
+/// No less than a Unix socket holds, since programs send that much to a rank that has not yet posted a receive.
+inline constexpr std::size_t kRingBytes = 256 << 10;
 
 /// Takes a new Unix connection, or null, which it gives back. The first `opening_bytes` must come in one piece. They go
 /// over the socket, with the memory attached. `ring_bytes` is a power of two.
