@@ -13,14 +13,14 @@ namespace shoal::test {
 namespace {
 
 constexpr std::int64_t kLayerWidth = 256;
-constexpr int kLayers = 8;
+constexpr int kMeasuredLayers = 8;
 constexpr double kMemoryTolerance = 0.03;
 const MixedPrecision kHalves{.param_dtype = at::kBFloat16, .reduce_dtype = at::kFloat};
 
 /// Every layer is a unit, and the root has one more matrix. Activations are next to nothing.
 struct Stack : torch::nn::Module {
   Stack() {
-    for (int i = 0; i < kLayers; ++i) layers->push_back(torch::nn::Linear(options));
+    for (int i = 0; i < kMeasuredLayers; ++i) layers->push_back(torch::nn::Linear(options));
   }
   at::Tensor forward(const at::Tensor& x) { return layers->forward(x.mm(first)).sum(); }
 
@@ -51,7 +51,7 @@ Footprint least_for(const MemoryMode& mode) {
   const int cut = settings.shard_size > 0 ? settings.shard_size : mode.ranks;
   const bool is_cast = settings.mixed_precision.param_dtype.has_value();
   const bool is_replica = cut == 1 && mode.ranks > 1;
-  const double units = kLayers + 1;
+  const double units = kMeasuredLayers + 1;
   const double weight = is_cast ? 0.5 : 1;
   const double shard = settings.offload ? 0 : 1.0 / cut;
   const double gathered = is_replica ? 0 : weight;

@@ -11,6 +11,7 @@ import torch
 
 from shoal.fsdp._parameters import Managed, managed_of
 from shoal.fsdp._unit import owner_of
+from shoal.fsdp._untraced import untraced
 
 
 @functools.cache
@@ -23,9 +24,10 @@ def install() -> None:
             return _run_with_wholes(run, wanted, args, kwargs)
         return run(*args, **kwargs)
 
-    torch.autograd._engine_run_backward = run_backward
+    torch.autograd._engine_run_backward = torch.compiler.disable(run_backward, recursive=False)
 
 
+@untraced
 def _parameters_behind(inputs: tuple[Any, ...]) -> list[tuple[int, Managed]]:
     return [
         (index, part.parameter)
@@ -36,6 +38,7 @@ def _parameters_behind(inputs: tuple[Any, ...]) -> list[tuple[int, Managed]]:
     ]
 
 
+@untraced
 def _run_with_wholes(
     run: Callable[..., Any], wanted: list[tuple[int, Managed]], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:

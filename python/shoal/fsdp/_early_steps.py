@@ -31,8 +31,11 @@ def backward_and_step(loss: torch.Tensor, optimizer: optim.Optimizer) -> None:
             f"shoal: {type(optimizer).__name__} may need all gradients at once, so give it an ordinary backward and "
             f"step. backward_and_step takes {', '.join(dict.fromkeys(kind.__name__ for kind in _SEPARABLE))}."
         )
-    if has_foreign_pre_hooks(optimizer):
-        raise ValueError("shoal: backward_and_step cannot show all gradients to a hook before the optimizer's step")
+    if has_foreign_pre_hooks(optimizer) or _has_foreign_wrapper(optimizer):
+        raise ValueError(
+            "shoal: backward_and_step cannot show all gradients to a hook before the optimizer's step, or to a wrapper "
+            "around it. Give this optimizer an ordinary backward and step."
+        )
     groups = {id(each): index for index, group in enumerate(optimizer.param_groups) for each in group["params"]}
     with contextlib.ExitStack() as stack:
         for root in filter(None, dict.fromkeys(tree_of(unit).core for unit in units_of(optimizer))):
@@ -41,6 +44,13 @@ def backward_and_step(loss: torch.Tensor, optimizer: optim.Optimizer) -> None:
         torch.autograd.backward(loss)
     optimizer.step()
     optimizer.zero_grad()
+
+
+def _has_foreign_wrapper(optimizer: optim.Optimizer) -> bool:
+    """A scheduler's wrapper only notes that a step was made."""
+    step = vars(optimizer).get("step")
+    is_schedulers = hasattr(step, "_wrapped_by_lr_sched") and getattr(step, "__wrapped__", None) is type(optimizer).step
+    return step is not None and not is_schedulers
 
 
 @untraced

@@ -1,6 +1,7 @@
 #include "fsdp/autograd/backward_watch.hpp"
 
 #include <ATen/record_function.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -106,6 +107,8 @@ std::unique_ptr<at::ObserverContext> on_backward_node(const at::RecordFunction& 
   // Compiled autograd runs the nodes' functions by itself. Decoys::take reports that, if they are a sharded model's.
   if (autograd::get_current_node() == nullptr) return nullptr;
   last_task = task;
+  // torch.compile differentiates on fake tensors in the middle of a forward, and only on ranks whose cache misses.
+  if (c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE)) return nullptr;
 
   std::vector<std::shared_ptr<BackwardObserver>> observers;
   {
@@ -160,6 +163,11 @@ void hook_after_node(autograd::Node& node, const std::shared_ptr<void>& owner, N
 }
 
 bool has_foreign_hooks_after(autograd::Node& node) { return has_other_than<HookAfter>(node.post_hooks()); }
+
+bool has_foreign_hooks_behind_ours(autograd::Node& node) {
+  const auto is_foreign = [](const auto& hook) { return dynamic_cast<const HookBefore*>(hook.get()) == nullptr; };
+  return !std::ranges::is_partitioned(node.pre_hooks(), is_foreign);
+}
 
 bool has_foreign_hooks(autograd::Node& node) {
   return has_foreign_hooks_after(node) || has_other_than<HookBefore>(node.pre_hooks()) ||

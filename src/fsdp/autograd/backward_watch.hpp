@@ -36,7 +36,7 @@ struct Graph {
 class BackwardObserver {
  public:
   virtual ~BackwardObserver() = default;
-  /// Runs before the first node of every backward in the process, nested ones included. It must not throw.
+  /// Runs before the first node of every backward on real tensors, nested ones included. It must not throw.
   virtual void on_backward(const Graph& graph) = 0;
 };
 
@@ -56,6 +56,8 @@ void hook_after_node(torch::autograd::Node& node, const std::shared_ptr<void>& o
 /// Whether a hook that is not one of those sees what the node receives or sends; or only what it sends.
 bool has_foreign_hooks(torch::autograd::Node& node);
 bool has_foreign_hooks_after(torch::autograd::Node& node);
+/// Whether one may change what the node receives after a call of hook_node() has seen it.
+bool has_foreign_hooks_behind_ours(torch::autograd::Node& node);
 
 /// Calls `call` when the current backward has succeeded. If it fails, `call` is only destroyed.
 void after_backward(std::function<void()> call);

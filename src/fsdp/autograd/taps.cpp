@@ -59,7 +59,8 @@ std::optional<Tap> Tap::at(Node& node, std::size_t edge) {
 Tap::Factors Tap::open(const at::Tensor& output_gradient) {
   Factors none = is_lookup_ ? Factors(Lookup{}) : Factors(Product{});
   const bool is_traced = c10::GradMode::is_enabled() || c10::impl::TorchDispatchModeTLS::stack_len() > 0;
-  if (is_traced || !is_ordinary(output_gradient) || !at(*node_, edge_)) return none;
+  if (is_traced || !is_ordinary(output_gradient) || !at(*node_, edge_) || has_foreign_hooks_behind_ours(*node_))
+    return none;
   const auto* lookup = as_lookup(*node_);
   const at::Tensor saved = (is_lookup_ ? lookup->indices_ : *other_matrix(*node_, edge_)).unpack();
   if (!is_ordinary(saved)) return none;

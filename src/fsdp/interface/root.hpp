@@ -40,7 +40,7 @@ class Root {
   /// Collectives. They bracket an optimizer's step, which may then run inside a call. Elsewhere they do nothing.
   void before_step();
   void after_step();
-  /// Until it is set to null, a backward hands `stepper` the units that it is done with.
+  /// The next backward hands `stepper` the units that it is done with. Set it to null afterwards.
   void set_stepper(Stepper stepper);
   /// Reduces the gradients that earlier backwards left unsynced, in the units that now require a sync.
   void finish_gradients();

@@ -76,7 +76,7 @@ void check_not_summoned(const ScheduledUnit& unit) {
 
 Backward::Backward(Machinery& machinery) : parts_(machinery), units_(machinery.units) {}
 
-void Backward::plan(Run& run, const Graph& graph) const {
+void Backward::plan(Run& run, const Graph& graph, bool may_step) const {
   run.sources = parts_.recorder.sources_of(graph);
   std::vector<const Recording*> sources;
   for (const auto& recording : run.sources) {
@@ -91,7 +91,7 @@ void Backward::plan(Run& run, const Graph& graph) const {
     run.early = EarlyReductions(graph, units_, run.steps);
     run.factored.plan(graph, units_, run.steps);
   }
-  if (parts_.pass.depth() == 0 && parts_.gradients.has_stepper()) {
+  if (may_step && parts_.pass.depth() == 0) {
     std::vector<const c10::TensorImpl*> leaves(graph.leaves.size());
     std::ranges::transform(graph.leaves, leaves.begin(), &Graph::Leaf::tensor);
     // The numbers of different threads say nothing about the order in which their nodes run.
@@ -104,10 +104,10 @@ void Backward::plan(Run& run, const Graph& graph) const {
   for (const Step& step : run.steps) run.holds_left[step.unit] += step.action == Action::Hold ? 1 : 0;
 }
 
-void Backward::follow(std::shared_ptr<Backward> self, const Graph& graph) {
+void Backward::follow(std::shared_ptr<Backward> self, const Graph& graph, bool may_step) {
   const auto run = std::make_shared<Run>(std::move(self));
   Backward& backward = *run->owner;
-  backward.plan(*run, graph);
+  backward.plan(*run, graph, may_step);
 
   bool involved = !run->steps.empty();
   NodeCall overdue;

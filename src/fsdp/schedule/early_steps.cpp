@@ -24,7 +24,10 @@ void EarlySteps::plan(std::span<const c10::TensorImpl* const> leaves, const Unit
     if (step.action != Action::Reduce) continue;
     reduced_.push_back(step.unit);
     const bool is_last = !may_return[step.unit] && step.node <= last_use[step.unit];
-    if (is_last && std::ranges::none_of(units[step.unit].store.shards(), is_in_loss)) chosen_.push_back(step.unit);
+    const ScheduledUnit& unit = units[step.unit];
+    // One rank alone may have exported a weight, so that must be known before the ranks compare their plans.
+    if (is_last && !unit.has_exported_weight() && std::ranges::none_of(unit.store.shards(), is_in_loss))
+      chosen_.push_back(step.unit);
   }
 }
 

@@ -28,7 +28,6 @@ class GradientFlow {
   /// PlainOps.
   void reduce_and_step(ScheduledUnit& unit);
   void set_stepper(Stepper stepper) { stepper_ = std::move(stepper); }
-  bool has_stepper() const { return static_cast<bool>(stepper_); }
   /// Starts that of some pieces, whose gradients are complete, ahead of the rest.
   void reduce_early(ScheduledUnit& unit, std::span<const std::size_t> pieces);
   /// Reduces a part of a piece's gradient, ahead of the rest.

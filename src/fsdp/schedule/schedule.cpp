@@ -129,17 +129,20 @@ void Schedule::set_stepper(Stepper stepper) {
   const std::lock_guard lock(parts_.mutex);
   // A device's autograd thread may not yet have let go of a backward that threw.
   if (!inside_backward()) backward_.abandon_all();
+  next_backward_steps_ = static_cast<bool>(stepper);
   parts_.gradients.set_stepper(std::move(stepper));
 }
 
 void Schedule::finish_gradients() { Backward::run_empty(shared_backward()); }
 
 void Schedule::on_backward(const Graph& graph) {
+  // Only the outermost backward steps, even if it has no node of this model's. Those nested in it may be many.
+  const bool may_step = next_backward_steps_.exchange(false);
   // Another thread may hold the lock while it waits for other ranks, so an unrelated backward must not ask for it.
   const auto is_own = [&](const Graph::Leaf& leaf) { return units().owner_of(leaf.tensor).has_value(); };
   if (std::ranges::none_of(graph.leaves, is_own) && parts_.recorder.sources_of(graph).empty()) return;
   const std::lock_guard lock(parts_.mutex);
-  if (!retired_) Backward::follow(shared_backward(), graph);
+  if (!retired_) Backward::follow(shared_backward(), graph, may_step);
 }
 
 }  // namespace shoal::fsdp

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -49,6 +50,7 @@ class Schedule final : public BackwardObserver, public std::enable_shared_from_t
   Backward backward_{parts_};
   Forward forward_{parts_, backward_};
   bool retired_ = false;
+  std::atomic<bool> next_backward_steps_ = false;
 };
 
 }  // namespace shoal::fsdp

@@ -1,6 +1,7 @@
 """shoal.backward_and_step gives the weights of an ordinary backward and step, and holds few gradients at once."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -133,6 +134,40 @@ def test_a_unit_is_not_stepped_before_its_last_use(mode):
     run(body, mode)
 
 
+@pytest.mark.parametrize("mode", MODES[:2])
+def test_backwards_nested_in_the_loss_step_nothing(mode):
+    def last_block_in_chunks(model, rank, step):
+        chunks = model(batch(rank, step)).chunk(2)
+        return sum(loss_of(checkpoint(model.blocks[3], each, use_reentrant=True)) for each in chunks)
+
+    def two_views(model, rank, step):
+        views = [batch(rank, step + view).requires_grad_() for view in range(2)]
+        return sum(loss_of(checkpoint(model, each, use_reentrant=True)) for each in views)
+
+    def body():
+        unfinished = Varied(lambda blocks, x: in_order(blocks[:3], x))
+        unfinished.head = nn.Identity()
+        assert 3 not in compare(unfinished, last_block_in_chunks)
+        compare(Net(), two_views)
+
+    run(body, mode)
+
+
+def test_a_weight_that_one_rank_has_exported():
+    def body():
+        kept = []
+
+        class Logging(Block):
+            def forward(self, x):
+                if dist.get_rank() == 0:
+                    kept.append(self.up.weight.detach().numpy())
+                return super().forward(x)
+
+        compare(Net(Logging))
+
+    run(body, "shared")
+
+
 def test_unused_frozen_and_penalized_parameters():
     class Sparing(Block):
         def __init__(self):
@@ -176,6 +211,11 @@ def test_what_needs_all_gradients_is_refused():
         optimizer = optim.SGD(model.parameters())
         optimizer.register_step_pre_hook(lambda *_: None)
         with pytest.raises(ValueError, match="hook before the optimizer's step"):
+            shoal.backward_and_step(torch.zeros(()), optimizer)
+        optimizer = optim.SGD(model.parameters())
+        optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        optimizer.step = functools.wraps(optimizer.step)(lambda: None)
+        with pytest.raises(ValueError, match="wrapper around it"):
             shoal.backward_and_step(torch.zeros(()), optimizer)
 
     run(body)

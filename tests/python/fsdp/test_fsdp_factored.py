@@ -137,6 +137,16 @@ def test_a_hook_that_comes_during_backward_still_sees_the_gradient():
     assert train(Language, work) == [2, 1]
 
 
+def test_a_hook_that_comes_during_backward_may_change_what_the_product_receives():
+    def finish(model, x):
+        logits = model.head(x.flatten(end_dim=1))
+        later = logits + 0
+        later.register_hook(lambda _: logits.grad_fn.register_prehook(lambda got: (3 * got[0],)) and None)
+        return later
+
+    train(Language, reading(finish))
+
+
 def test_a_nested_backward_adds_to_a_factored_gradient():
     def finish(model, x):
         return checkpoint(functional.linear, x, model.head.weight, use_reentrant=True)
