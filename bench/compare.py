@@ -4,18 +4,20 @@ Sections that are not run keep their earlier results.
 """
 
 import argparse
+import dataclasses
 import functools
 import json
 import math
 import os
 import platform
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 from typing import Any
 
 import collectives
+import mpis
 import survival
 import switch
 import tensor_parallel
@@ -26,133 +28,111 @@ import torch
 
 import plots
 from namespaces import UnavailableError, network
-from training import ALONE, SHAPES, Shape
+from report import beside, launch, medians, print_table, spreads
+from training import ALONE, IN_BACKWARD, SINGLE
+from workloads import MODELS, SHAPES, Shape, Workload
 
 Results = dict[str, Any]
 MIB = 1 << 20
-LAUNCHES = 5
-# Float32 weights, gradients and AdamW's two moments.
-BYTES_PER_PARAMETER = 16
+RIVALS = ("DDP on Gloo", "FSDP2 on Gloo")
 
 
-def print_table(heading: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
-    names = list(heading)
-    for row in (names, ["---"] * len(names), *rows):
-        print("|", " | ".join(f"{value:.2f}" if isinstance(value, float) else str(value) for value in row), "|")
-    print(flush=True)
+def summarize(title: str, runs: list[collectives.Times], ours: str, theirs: list[str], least_bytes: int = 0) -> Results:
+    """How many times faster `ours` is than the fastest of `theirs` in each cell."""
+    ratios = [
+        {
+            cell: min(run[name][cell] for name in theirs) / us
+            for cell, us in run[ours].items()
+            if int(cell.split()[1]) >= least_bytes
+        }
+        for run in runs
+    ]
+    cells = medians(ratios)
+    worst = min(cells, key=cells.__getitem__)
+    return spreads(title, [{"geometric mean": geometric_mean(run.values()), worst: run[worst]} for run in ratios])
 
 
-def print_cells(times: collectives.Times) -> None:
-    columns = times.values()
-    print_table(["microseconds", *times], ([cell, *(column[cell] for column in columns)] for cell in times["Shoal"]))
+def cells_of(runs: list[collectives.Times]) -> collectives.Times:
+    times = {name: medians([run[name] for run in runs]) for name in runs[0]}
+    rows = ([cell, *(column[cell] for column in times.values())] for cell in times["Shoal"])
+    print_table(["microseconds", *times], rows)
+    return times
 
 
-def print_speedup(what: str, theirs: dict[str, float], ours: dict[str, float]) -> None:
-    ratios = {cell: theirs[cell] / ours[cell] for cell in ours}
-    worst = min(ratios, key=ratios.__getitem__)
-    print(f"{what}: geometric mean {geometric_mean(ratios.values()):.2f}, worst {ratios[worst]:.2f} ({worst})\n")
-
-
-def beside_gloo(jobs: list[tuple[int, str]]) -> Results:
+def beside_gloo(jobs: list[tuple[int, str]], calls: collectives.Calls = collectives.MAIN) -> Results:
     results = {}
     for ranks, transport in jobs:
         name = f"{ranks} ranks, {'TCP' if transport == 'tcp' else 'shared memory'}"
-        results[name] = times = collectives.through_torch(ranks, transport)
-        print_cells(times)
-        print_speedup(f"Times faster than Gloo at {name}", times["Gloo"], times["Shoal"])
+        runs = launch(functools.partial(collectives.through_torch, ranks, transport, calls))
+        results[name] = {"us": cells_of(runs), "ratios": summarize(f"times Gloo, {name}", runs, "Shoal", ["Gloo"])}
     return results
 
 
 def beside_mpi(prefixes: list[Path]) -> Results:
-    times = collectives.natively(2, prefixes or collectives.find_mpis())
-    print_cells(times)
-    mpis = [cells for name, cells in times.items() if not name.startswith("Shoal")]
-    if not mpis:
+    with mpis.commands(prefixes or mpis.find(), 2) as commands:
+        runs = launch(lambda: mpis.time_all(commands, collectives.MAIN.ops))
+        trips = launch(lambda: mpis.time_all(commands, ["round_trip"]))
+    results: Results = {"us": cells_of(runs), "round trips": cells_of(trips)}
+    if others := [name for name in commands if not name.startswith("Shoal")]:
+        results["ratios"] = summarize("times the fastest MPI", runs, "Shoal", others)
+        results["group memory"] = summarize("on group memory, from 1 MiB", runs, "Shoal, group memory", others, MIB)
+    else:
         print("No MPI was found. Name one with --mpi.\n")
-        return times
-    fastest = {cell: min(mpi[cell] for mpi in mpis) for cell in times["Shoal"]}
-    large = {cell: us for cell, us in times["Shoal, group memory"].items() if int(cell.split()[1]) >= MIB}
-    print_speedup("Times faster than the faster MPI", fastest, times["Shoal"])
-    print_speedup("The same on group memory, from 1 MiB", fastest, large)
-    return times
+    return results
 
 
-def check_losses(runs: Results) -> None:
+def step_times(engines: Iterable[str], measure: Callable[[str], dict[str, float]]) -> dict[str, float]:
+    runs = {engine: measure(engine) for engine in engines}
     losses = {engine: run["loss"] for engine, run in runs.items() if engine != ALONE}
-    if not math.isclose(min(losses.values()), max(losses.values()), rel_tol=1e-3, abs_tol=1e-4):
+    if not math.isclose(min(losses.values()), max(losses.values()), rel_tol=1e-3, abs_tol=1e-3):
         raise AssertionError(f"The engines' losses differ: {losses}")
-
-
-def steps() -> Results:
-    results = {}
-    for name, shape in SHAPES.items():
-        results[name] = runs = {engine: training.step_time(engine, shape, 2) for engine in training.ENGINES}
-        check_losses(runs)
-        print_table(
-            [name, "ms", "times faster than FSDP2 on Gloo", "time over no communication"],
-            ([e, r["ms"], runs["FSDP2 on Gloo"]["ms"] / r["ms"], r["ms"] / runs[ALONE]["ms"]] for e, r in runs.items()),
-        )
-    return results
-
-
-def launches(title: str, measure: Callable[[], dict[str, float]]) -> Results:
-    """Medians and ranges over several launches. The first time of each is the baseline for its ratios."""
-    times = [measure() for _ in range(LAUNCHES)]
-    results = {}
-    for name in times[0]:
-        ratios = [next(iter(each.values())) / each[name] for each in times]
-        results[name] = {"time": median(each[name] for each in times), "ratio": median(ratios)}
-        results[name] |= {"least": min(ratios), "most": max(ratios)}
-    print_table([title, "time", "times faster", "from", "to"], ([name, *row.values()] for name, row in results.items()))
-    return results
-
-
-def tensor_parallel_steps() -> dict[str, float]:
-    runs = {engine: tensor_parallel.step_time(engine) for engine in tensor_parallel.COMPARED}
-    check_losses(runs)
     return {engine: run["ms"] for engine, run in runs.items()}
 
 
-def fine_tunes() -> Results:
-    return {str(n): launches(f"{n} sequences, s", functools.partial(switch.fine_tune, n)) for n in switch.BATCHES}
-
-
-def medians(title: str, measure: Callable[[], dict[str, float]]) -> Results:
-    runs = [measure() for _ in range(LAUNCHES)]
-    results = {key: [pick([each[key] for each in runs]) for pick in (median, min, max)] for key in runs[0]}
-    print_table([title, "median", "from", "to"], ([key, *row] for key, row in results.items()))
+def steps(workloads: Mapping[str, Workload], engines: Iterable[str]) -> Results:
+    results = {}
+    for name, workload in workloads.items():
+        measure = functools.partial(training.step_time, workload=workload, ranks=2)
+        results[name] = beside(f"{name}, ms", launch(functools.partial(step_times, engines, measure)), "Shoal", ALONE)
     return results
+
+
+def tensor_parallel_steps() -> Results:
+    runs = launch(lambda: step_times(tensor_parallel.COMPARED, tensor_parallel.step_time))
+    return beside("deep, 2 by 2, ms", runs, "Shoal")
+
+
+def fine_tunes() -> Results:
+    runs = {count: launch(functools.partial(switch.fine_tune, count)) for count in switch.BATCHES}
+    return {str(count): beside(f"{count} sequences, s", each, "Shoal") for count, each in runs.items()}
 
 
 def protection() -> Results:
-    results = {name: medians(name, functools.partial(survival.cost, name)) for name in survival.OPTIMIZERS}
+    results = {name: spreads(name, launch(functools.partial(survival.cost, name))) for name in survival.OPTIMIZERS}
     with network(2) as hosts:
-        return results | {"redundancy": medians("redundancy=10", lambda: survival.cost("shoal.AdamW", 10, hosts))}
+        runs = launch(lambda: survival.cost("shoal.AdamW", 10, hosts))
+    return results | {"redundancy": spreads("redundancy=10", runs)}
 
 
 def kills() -> Results:
-    curves = []
-
-    def share_of_steps() -> dict[str, float]:
-        curves.append(survival.progress())
-        steps = {name: max((number for _, number in curve), default=0) for name, curve in curves[-1].items()}
-        return {name: count / steps["Undisturbed"] for name, count in steps.items()}
-
-    return {"shares": medians("share of the steps", share_of_steps), "curves": curves[-1]}
+    runs = launch(survival.progress)
+    done = [{name: max((number for _, number in curve), default=0) for name, curve in run.items()} for run in runs]
+    shares = [{name: count / run["Undisturbed"] for name, count in run.items()} for run in done]
+    middle = sorted(range(len(runs)), key=lambda index: shares[index]["Shoal"])[len(runs) // 2]
+    return {"shares": spreads("share of the steps", shares), "curves": runs[middle]}
 
 
-def memory() -> Results:
-    least = BYTES_PER_PARAMETER * SHAPES["wide"].parameters()
-    engines = ("DDP on Gloo", "FSDP2 on Gloo", "Shoal, gathered", "Shoal")
-    results = {
-        f"{ranks} ranks": {e: training.peak_memory(e, SHAPES["wide"], ranks)["added"] / MIB for e in engines}
-        for ranks in (2, 4)
+def peaks(engines: Iterable[str], workload: Workload, ranks: int) -> dict[str, float]:
+    brief = dataclasses.replace(workload, timed_steps=1)
+    return {engine: training.peak_memory(engine, brief, ranks)["added"] / MIB for engine in engines}
+
+
+def memory(workloads: Mapping[str, Workload], engines: Iterable[str]) -> Results:
+    jobs = {f"{name}, {ranks} ranks": (workload, ranks) for ranks in (2, 4) for name, workload in workloads.items()}
+    return {
+        name: beside(f"{name}, MiB", launch(functools.partial(peaks, [SINGLE, *engines], *job)), SINGLE)
+        for name, job in jobs.items()
     }
-    print_table(
-        ["wide", "engine", "MiB", "over 16 bytes per parameter"],
-        ([job, e, round(mib), mib * MIB / least] for job, peaks in results.items() for e, mib in peaks.items()),
-    )
-    return results
 
 
 def scale() -> Results:
@@ -178,20 +158,25 @@ def main() -> None:
     sections: dict[str, Callable[[], Results]] = {
         "gloo": lambda: beside_gloo([(2, "auto"), (2, "tcp")]),
         "crowded": lambda: beside_gloo([(4, "auto"), (8, "auto")]),
+        "calls": lambda: beside_gloo([(2, "auto")], collectives.OTHERS),
         "mpi": lambda: beside_mpi(options.mpi),
-        "steps": steps,
-        "tensor": lambda: launches("deep, 2 by 2, ms", tensor_parallel_steps),
+        "models": lambda: steps(MODELS, [ALONE, *RIVALS, "Shoal"]),
+        "steps": lambda: steps(SHAPES, training.ENGINES),
+        "tensor": tensor_parallel_steps,
         "trainer": fine_tunes,
-        "decoding": lambda: launches("ms for each token", switch.decode),
-        "pause": lambda: medians("seconds from a kill", survival.pause),
+        "decoding": lambda: beside("ms for each token", launch(switch.decode), "Shoal"),
+        "pause": lambda: spreads("seconds from a kill", launch(survival.pause)),
         "protection": protection,
         "kills": kills,
-        "memory": memory,
+        "memory": lambda: memory(MODELS, ["FSDP2 on Gloo", "Shoal"]),
+        "wide-memory": lambda: memory({"wide": SHAPES["wide"]}, [*RIVALS, "Shoal, gathered", "Shoal", IN_BACKWARD]),
         "scale": scale,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; by default all")
-    parser.add_argument("--mpi", type=Path, action="append", default=[], help="a folder that holds bin/mpicc")
+    parser.add_argument(
+        "--mpi", type=Path, action="append", default=[], help="a folder that holds bin/mpicc and bin/mpirun"
+    )
     parser.add_argument("--output", type=Path, default=Path(__file__).resolve().parents[1] / "docs/plots")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(sections):

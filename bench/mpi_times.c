@@ -1,13 +1,22 @@
-// What `shoal bench --json` measures and prints by default, through MPI.
+// What `shoal bench --json --ops OPS` measures and prints, through MPI. Its one argument is OPS.
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
-enum { kRounds = 7, kOps = 3, kSizes = 6 };
-static const char* const kOpNames[kOps] = {"all_reduce", "all_gather", "reduce_scatter"};
+enum { kRounds = 7, kOps = 4, kSizes = 6 };
+static const char* const kOpNames[kOps] = {"all_reduce", "all_gather", "reduce_scatter", "round_trip"};
 static const int kSizeExponents[kSizes] = {3, 12, 16, 20, 24, 26};
 
-static void call_once(int op, const float* input, float* output, int block, int ranks) {
+static void round_trip(const float* input, float* output, int count, int rank, int ranks) {
+  const int partner = rank ^ 1;
+  if (partner >= ranks) return;
+  if (rank % 2 == 0) MPI_Send(input, count, MPI_FLOAT, partner, 0, MPI_COMM_WORLD);
+  MPI_Recv(output, count, MPI_FLOAT, partner, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+  if (rank % 2 == 1) MPI_Send(output, count, MPI_FLOAT, partner, 0, MPI_COMM_WORLD);
+}
+
+static void call_once(int op, const float* input, float* output, int block, int rank, int ranks) {
   switch (op) {
     case 0:
       MPI_Allreduce(MPI_IN_PLACE, output, block * ranks, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
@@ -15,12 +24,15 @@ static void call_once(int op, const float* input, float* output, int block, int 
     case 1:
       MPI_Allgather(input, block, MPI_FLOAT, output, block, MPI_FLOAT, MPI_COMM_WORLD);
       break;
-    default:
+    case 2:
       MPI_Reduce_scatter_block(input, output, block, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+      break;
+    default:
+      round_trip(input, output, block * ranks, rank, ranks);
   }
 }
 
-static double median_microseconds(int op, int bytes, int ranks) {
+static double median_microseconds(int op, int bytes, int rank, int ranks) {
   const int block = bytes / 4 < ranks ? 1 : bytes / 4 / ranks;
   const size_t full = (size_t)block * (size_t)ranks;
   int calls = (64 << 20) / bytes;
@@ -38,7 +50,7 @@ static double median_microseconds(int op, int bytes, int ranks) {
   for (int round = 0; round < kRounds; ++round) {
     MPI_Barrier(MPI_COMM_WORLD);
     const double begin = MPI_Wtime();
-    for (int call = 0; call < calls; ++call) call_once(op, input, output, block, ranks);
+    for (int call = 0; call < calls; ++call) call_once(op, input, output, block, rank, ranks);
     const double each = (MPI_Wtime() - begin) * 1e6 / calls;
     int place = round;
     for (; place > 0 && sorted[place - 1] > each; --place) sorted[place] = sorted[place - 1];
@@ -55,11 +67,14 @@ int main(int argc, char** argv) {
   MPI_Init(&argc, &argv);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+  char separator = '[';
   for (int cell = 0; cell < kSizes * kOps; ++cell) {
+    if (argc > 1 && strstr(argv[1], kOpNames[cell % kOps]) == NULL) continue;
     const int bytes = 1 << kSizeExponents[cell / kOps];
-    const double us = median_microseconds(cell % kOps, bytes, ranks);
+    const double us = median_microseconds(cell % kOps, bytes, rank, ranks);
     if (rank != 0) continue;
-    printf("%c{\"op\": \"%s\", \"bytes\": %d, \"us\": %f}\n", cell == 0 ? '[' : ',', kOpNames[cell % kOps], bytes, us);
+    printf("%c{\"op\": \"%s\", \"bytes\": %d, \"us\": %f}\n", separator, kOpNames[cell % kOps], bytes, us);
+    separator = ',';
   }
   if (rank == 0) puts("]");
   return MPI_Finalize();

@@ -6,7 +6,7 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from collectives import OPS, SIZES, Times
+from collectives import MAIN, Times
 
 SIZE_LABELS = ("8 B", "4 KiB", "64 KiB", "1 MiB", "16 MiB", "64 MiB")
 COLOURS = {
@@ -19,6 +19,9 @@ COLOURS = {
     "DDP on Gloo": "#e8b04a",
     "Open MPI": "#4f9d69",
     "MPICH": "#8d7cc3",
+    "Intel MPI": "#e8b04a",
+    "Shoal, stock Adam": "#4f9d69",
+    "One process": "#a5a5a5",
     "No communication": "#a5a5a5",
     "Undisturbed": "#a5a5a5",
     "torchrun and checkpoints": "#d9622b",
@@ -26,22 +29,23 @@ COLOURS = {
 }
 # The sections that each plot draws on.
 SOURCES = {
-    "headline": ("gloo", "steps", "memory"),
+    "headline": ("gloo", "models", "memory"),
     "collectives": ("gloo", "mpi"),
     "steps": ("steps",),
     "kills": ("kills",),
 }
-HEADLINE_ENGINES = ("FSDP2 on Gloo", "DDP on Gloo", "Shoal")
 
 
 def _curves(axes: Any, times: Times, op: str, title: str) -> None:
     for name, cells in times.items():
-        axes.semilogy(SIZE_LABELS, [cells[f"{op} {size}"] for size in SIZES], "o-", color=COLOURS[name], label=name)
+        axes.semilogy(
+            SIZE_LABELS, [cells[f"{op} {size}"] for size in MAIN.sizes], "o-", color=COLOURS[name], label=name
+        )
     axes.set(title=title, ylabel="microseconds")
 
 
-def _bars(axes: Any, groups: dict[str, dict[str, float]], title: str, unit: str, only: tuple[str, ...] = ()) -> None:
-    engines = only or tuple(next(iter(groups.values())))
+def _bars(axes: Any, groups: dict[str, dict[str, float]], title: str, unit: str) -> None:
+    engines = tuple(next(iter(groups.values())))
     width = 0.85 / len(engines)
     for number, engine in enumerate(engines):
         places = [group + (number - (len(engines) - 1) / 2) * width for group in range(len(groups))]
@@ -52,8 +56,8 @@ def _bars(axes: Any, groups: dict[str, dict[str, float]], title: str, unit: str,
     axes.set(title=title, ylabel=unit)
 
 
-def _milliseconds(runs: dict[str, Any]) -> dict[str, dict[str, float]]:
-    return {group: {engine: run["ms"] for engine, run in engines.items()} for group, engines in runs.items()}
+def _medians(section: dict[str, Any]) -> dict[str, dict[str, float]]:
+    return {group: {engine: row[0] for engine, row in each["figures"].items()} for group, each in section.items()}
 
 
 def draw(results: dict[str, Any], folder: Path) -> None:
@@ -69,18 +73,19 @@ def draw(results: dict[str, Any], folder: Path) -> None:
 
     if results.keys() >= set(SOURCES["headline"]):
         left, middle, right = panels("headline", 1, 3)[0]
-        _curves(left, results["gloo"]["2 ranks, shared memory"], "all_reduce", "All-reduce from Python, 2 ranks")
-        _bars(middle, _milliseconds(results["steps"]), "A GPT's training step, 2 ranks", "ms", HEADLINE_ENGINES)
-        _bars(right, results["memory"], "The job's peak memory, wide GPT", "MiB", HEADLINE_ENGINES)
-    comparisons = {f"Python, {job}": times for job, times in results.get("gloo", {}).items()}
+        _curves(left, results["gloo"]["2 ranks, shared memory"]["us"], "all_reduce", "All-reduce from Python, 2 ranks")
+        _bars(middle, _medians(results["models"]), "A training step, 2 ranks", "ms")
+        peaks = {job.partition(",")[0]: each for job, each in results["memory"].items() if job.endswith("2 ranks")}
+        _bars(right, _medians(peaks), "The job's peak memory, 2 ranks", "MiB")
+    comparisons = {f"Python, {job}": each["us"] for job, each in results.get("gloo", {}).items()}
     if "mpi" in results:
-        comparisons["C++, 2 ranks"] = results["mpi"]
+        comparisons["C++, 2 ranks"] = results["mpi"]["us"]
     if comparisons:
         for row, (job, times) in zip(panels("collectives", len(comparisons), 3), comparisons.items(), strict=True):
-            for axes, op in zip(row, OPS, strict=True):
+            for axes, op in zip(row, MAIN.ops, strict=True):
                 _curves(axes, times, op, f"{op}\n{job}")
     if "steps" in results:
-        _bars(panels("steps", 1, 1)[0, 0], _milliseconds(results["steps"]), "A GPT's training step, 2 ranks", "ms")
+        _bars(panels("steps", 1, 1)[0, 0], _medians(results["steps"]), "A GPT's training step, 2 ranks", "ms")
     if "kills" in results:
         axes = panels("kills", 1, 1)[0, 0]
         for name, curve in results["kills"]["curves"].items():
@@ -89,7 +94,7 @@ def draw(results: dict[str, Any], folder: Path) -> None:
 
     for name, figure in figures.items():
         for axes in figure.axes:
-            axes.legend(frameon=False, fontsize=8, loc="upper left", ncols=3 if axes.patches else 1)
+            axes.legend(frameon=False, fontsize=8, loc="upper left", ncols=2 if axes.patches else 1)
         machines = " and ".join(dict.fromkeys(results["machines"][each] for each in SOURCES[name] if each in results))
         figure.supxlabel(f"{'Higher' if name == 'kills' else 'Lower'} is better. {machines}.", fontsize=9, color="#555")
         figure.savefig(folder / f"{name}.svg", metadata={"Date": None, "Creator": None})

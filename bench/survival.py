@@ -22,7 +22,8 @@ from torch.nn import functional
 
 import shoal
 from namespaces import Network
-from training import SHAPES, VOCABULARY, Gpt, proportional_bytes
+from training import proportional_bytes
+from workloads import SHAPES, VOCABULARY, Gpt
 
 JOB = Path(__file__).with_name("surviving_job.py")
 OPTIMIZERS: dict[str, Callable[[Iterable[torch.Tensor]], torch.optim.Optimizer]] = {

@@ -15,7 +15,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn import functional
 
 import shoal
-from training import ENGINES, SHAPES, VOCABULARY, WARM_UP_STEPS, Gpt
+from training import ENGINES, WARM_UP_STEPS
+from workloads import SHAPES, VOCABULARY, Gpt
 
 COMPARED = ("FSDP2 on Gloo", "FSDP2 on Shoal", "Shoal")
 

@@ -15,7 +15,7 @@ import torch.distributed as dist
 import torchft
 from torch.nn import functional
 
-from training import SHAPES, VOCABULARY, Gpt
+from workloads import SHAPES, VOCABULARY, Gpt
 
 SHAPE = SHAPES["wide"]
 
@@ -35,12 +35,17 @@ def train(folder: Path, replica: str) -> None:
     manager = torchft.Manager(
         group, load, lambda: [part.state_dict() for part in parts], 1, replica_id=replica, **place
     )
-    replicated, stepper = torchft.DistributedDataParallel(manager, model), torchft.Optimizer(manager, optimizer)
+    # With torchft 0.2's own DistributedDataParallel the survivor fails an assertion, and all progress is lost.
+    sizes = [parameter.numel() for parameter in model.parameters()]
+    gradients, stepper = torch.zeros(sum(sizes)), torchft.Optimizer(manager, optimizer)
+    for parameter, gradient in zip(model.parameters(), gradients.split(sizes), strict=True):
+        parameter.grad = gradient.view_as(parameter)
     (folder / f"process-{replica}").write_text(str(os.getpid()))
     for _ in range(10**6):
         began, text = time.monotonic(), torch.randint(VOCABULARY, (SHAPE.sequences, SHAPE.tokens + 1))
-        stepper.zero_grad()
-        functional.cross_entropy(replicated(text[:, :-1]).flatten(end_dim=1), text[:, 1:].flatten()).backward()
+        stepper.zero_grad(set_to_none=False)
+        functional.cross_entropy(model(text[:, :-1]).flatten(end_dim=1), text[:, 1:].flatten()).backward()
+        manager.allreduce(gradients).wait()
         stepper.step()
         # A step that one replica makes alone has half the data. The log begins once both are there.
         if (folder / "log").stat().st_size or manager.num_participants() == 2:

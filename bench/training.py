@@ -1,12 +1,12 @@
-"""Times a GPT's training step, and takes the job's peak memory, under each way of spreading it over ranks."""
+"""Times a training step, and takes the job's peak memory, under each way of spreading a model over ranks."""
 
 import contextlib
+import ctypes
 import os
 import statistics
 import time
 import timeit
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,107 +18,81 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
-from torch.nn import functional
 
 import shoal
 from namespaces import Network, bytes_sent
+from workloads import Built, Published, Workload
 
-VOCABULARY = 2048
-HEAD_WIDTH = 64
 WARM_UP_STEPS = 2
+# The bound on time: each rank computes all gradients, and updates its share of the weights.
 ALONE = "No communication"
-# Each engine's backend. ALONE is the bound: each rank computes all gradients, and updates its share of the weights.
+# The bound on memory: one process has all ranks' batches.
+SINGLE = "One process"
+UNPATCHED = "Shoal, stock Adam"
+IN_BACKWARD = "Shoal, step in backward"
+# Each engine's backend.
 ENGINES = {
     ALONE: "gloo",
     "DDP on Gloo": "gloo",
     "FSDP2 on Gloo": "gloo",
     "FSDP2 on Shoal": "shoal",
+    UNPATCHED: "shoal",
     "Shoal, gathered": "shoal",
     "Shoal": "shoal",
 }
 
 
-@dataclass(frozen=True)
-class Shape:
-    layers: int
-    width: int
-    sequences: int  # For each rank.
-    tokens: int
-    timed_steps: int
-
-    def parameters(self) -> int:
-        with torch.device("meta"):
-            return sum(parameter.numel() for parameter in Gpt(self).parameters())
+class _UnknownAdamW(torch.optim.AdamW):
+    """The engine patches only the classes that it knows, so this one steps DTensors as it does under FSDP2."""
 
 
-SHAPES = {
-    "wide": Shape(layers=6, width=768, sequences=1, tokens=64, timed_steps=5),  # Bound by communication.
-    "deep": Shape(layers=48, width=128, sequences=1, tokens=32, timed_steps=8),  # Bound by the cost of each unit.
-    "batch": Shape(layers=4, width=384, sequences=8, tokens=128, timed_steps=4),  # Bound by compute.
-}
+def _backend(engine: str) -> str:
+    return "shoal" if "Shoal" in engine else "gloo"
 
 
-class Layer(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.attention_norm = nn.LayerNorm(width)
-        self.attention_in = nn.Linear(width, 3 * width)
-        self.attention_out = nn.Linear(width, width)
-        self.mlp_norm = nn.LayerNorm(width)
-        self.mlp_in = nn.Linear(width, 4 * width)
-        self.mlp_out = nn.Linear(4 * width, width)
-
-    def forward(self, hidden: Tensor) -> Any:
-        heads = self.attention_in(self.attention_norm(hidden)).unflatten(2, (3, -1, HEAD_WIDTH))
-        query, key, value = heads.transpose(1, 3).unbind(2)
-        mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
-        hidden = hidden + self.attention_out(mixed.transpose(1, 2).flatten(2))
-        return hidden + self.mlp_out(functional.gelu(self.mlp_in(self.mlp_norm(hidden))))
+def _keep_freed_pages() -> None:
+    """The engine avoids page faults, so the bound must not pay for them."""
+    trim_threshold, mmap_max = -1, -4
+    ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+    ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
-class Gpt(nn.Module):
-    def __init__(self, shape: Shape) -> None:
-        super().__init__()
-        self.embedding = nn.Embedding(VOCABULARY, shape.width)
-        self.layers = nn.Sequential(*(Layer(shape.width) for _ in range(shape.layers)))
-        self.final_norm = nn.LayerNorm(shape.width)
-        self.logits = nn.Linear(shape.width, VOCABULARY, bias=False)
-
-    def forward(self, tokens: Tensor) -> Any:
-        return self.logits(self.final_norm(self.layers(self.embedding(tokens))))
-
-
-def _spread(engine: str, model: Gpt) -> nn.Module:
+def _spread(engine: str, built: Built) -> nn.Module:
     if engine == "DDP on Gloo":
-        return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    if engine != ALONE:
+        return nn.parallel.DistributedDataParallel(built.model, gradient_as_bucket_view=True)
+    if engine == ALONE:
+        _keep_freed_pages()
+    elif engine != SINGLE:
         os.environ["SHOAL_SHARED_WEIGHTS"] = "0" if engine == "Shoal, gathered" else ""
         fully_shard: Any = shoal.fully_shard if engine.startswith("Shoal") else fsdp.fully_shard
         if engine == "Shoal, replicated":
             fully_shard = shoal.replicate
         ranks = dist.get_world_size()
         mesh = init_device_mesh("cpu", (2, ranks // 2) if engine == "Shoal, hybrid" else (ranks,))
-        for unit in (*model.layers, model):
+        for unit in (*built.units, built.model):
             fully_shard(unit, mesh=mesh)
-    return model
+    return built.model
 
 
-def _make_step(engine: str, shape: Shape) -> Callable[[], Tensor]:
-    torch.manual_seed(0)
-    model = _spread(engine, Gpt(shape))
+def _make_step(engine: str, workload: Workload, ranks: int) -> Callable[[], Tensor]:
+    built = workload.build(ranks // dist.get_world_size())
+    model = _spread(engine, built)
     whole = list(model.parameters())
-    shares = [p.detach().flatten()[: p.numel() // dist.get_world_size()] for p in whole] if engine == ALONE else []
-    optimizer = torch.optim.AdamW(shares or whole, lr=1e-3, fused=True)
-    torch.manual_seed(dist.get_rank())
-    text = torch.randint(VOCABULARY, (shape.sequences, shape.tokens + 1))
+    shares = [p.detach().flatten()[: p.numel() // ranks] for p in whole] if engine == ALONE else []
+    optimizer = (_UnknownAdamW if engine == UNPATCHED else torch.optim.AdamW)(shares or whole, lr=1e-4, fused=True)
 
     def step() -> Tensor:
-        loss = functional.cross_entropy(model(text[:, :-1]).flatten(end_dim=1), text[:, 1:].flatten())
+        loss = built.loss(model)
+        if engine == IN_BACKWARD:
+            shoal.backward_and_step(loss, optimizer)
+            return loss
         loss.backward()
         for share, parameter in zip(shares, whole, strict=False):
             assert parameter.grad is not None
             share.grad = parameter.grad.flatten()[: len(share)]
             parameter.grad = None
+        if workload.clips:
+            nn.utils.clip_grad_norm_(shares or whole, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         return loss
@@ -126,21 +100,24 @@ def _make_step(engine: str, shape: Shape) -> Callable[[], Tensor]:
     return step
 
 
-def _import_what_optimizers_import() -> None:
+def _import_everything(workload: Workload) -> None:
     """Before the fork, so that it counts as no engine's memory."""
+    if isinstance(workload, Published):
+        with torch.device("meta"):
+            workload.make_model()
     torch.optim.AdamW([torch.zeros(1)])
     shoal.fully_shard  # noqa: B018
 
 
 def step_time(
-    engine: str, shape: Shape, ranks: int, network: Network | None = None, places: list[int] | None = None
+    engine: str, workload: Workload, ranks: int, network: Network | None = None, places: list[int] | None = None
 ) -> dict[str, float]:
     """Rank 0's median step, its last loss, and on a network the bytes that its host sends in a step."""
 
     def measure() -> dict[str, float]:
-        step = _make_step(engine, shape)
+        step = _make_step(engine, workload, ranks)
         seconds = []
-        for _ in range(WARM_UP_STEPS + shape.timed_steps):
+        for _ in range(WARM_UP_STEPS + workload.timed_steps):
             dist.barrier()
             sent = bytes_sent() if network else 0
             begin = time.perf_counter()
@@ -150,8 +127,8 @@ def step_time(
         result = {"ms": 1e3 * statistics.median(seconds[WARM_UP_STEPS:]), "loss": loss.item()}
         return {**result, "bytes": bytes_sent() - sent} if network else result
 
-    _import_what_optimizers_import()
-    return run_ranks(measure, ranks, ENGINES[engine.partition(",")[0]], network=network, places=places)
+    _import_everything(workload)
+    return run_ranks(measure, ranks, _backend(engine), network=network, places=places)
 
 
 def proportional_bytes(process: int) -> int:
@@ -161,7 +138,7 @@ def proportional_bytes(process: int) -> int:
     return 0
 
 
-def peak_memory(engine: str, shape: Shape, ranks: int, pause: float = 0) -> dict[str, float]:
+def peak_memory(engine: str, workload: Workload, ranks: int, pause: float = 0) -> dict[str, float]:
     """The most that all ranks hold at once, in bytes: in all, and above what they held before the model was built.
 
     It also gives the median step, which sampling slows unless there is a `pause` of some seconds between samples.
@@ -173,8 +150,8 @@ def peak_memory(engine: str, shape: Shape, ranks: int, pause: float = 0) -> dict
         dist.barrier()
         started.set()
         sampled.wait(60)
-        step = _make_step(engine, shape)
-        seconds = [timeit.timeit(step, number=1) for _ in range(WARM_UP_STEPS + shape.timed_steps)]
+        step = _make_step(engine, workload, ranks)
+        seconds = [timeit.timeit(step, number=1) for _ in range(WARM_UP_STEPS + workload.timed_steps)]
         return 1e3 * statistics.median(seconds[WARM_UP_STEPS:])
 
     def sample(processes: list[int]) -> None:
@@ -183,6 +160,6 @@ def peak_memory(engine: str, shape: Shape, ranks: int, pause: float = 0) -> dict
             sampled.set()
             time.sleep(pause)
 
-    _import_what_optimizers_import()
-    ms = run_ranks(train, ranks, ENGINES[engine], watch=sample)
+    _import_everything(workload)
+    ms = run_ranks(train, 1 if engine == SINGLE else ranks, _backend(engine), watch=sample)
     return {"ms": ms, "total": max(samples), "added": max(samples) - samples[0]}
