@@ -27,10 +27,10 @@ import training
 import torch
 
 import plots
+from architectures import MODELS, SHAPES, Shape, Workload
 from namespaces import UnavailableError, network
 from report import beside, launch, medians, print_table, spreads
 from training import ALONE, IN_BACKWARD, SINGLE
-from workloads import MODELS, SHAPES, Shape, Workload
 
 Results = dict[str, Any]
 MIB = 1 << 20

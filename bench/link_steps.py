@@ -7,8 +7,8 @@ import argparse
 import statistics
 from dataclasses import replace
 
+import architectures
 import training
-import workloads
 from links import PAYLOAD
 from namespaces import network
 
@@ -18,7 +18,7 @@ CASES = ["deep:1+1+1", "deep:2+2", "deep:2+2:hybrid", "deep:1+1+1:replicated", "
 def measure(case: str, megabits: int, launches: int) -> tuple[float, float, float]:
     """The step's milliseconds, those over the bound, and the bytes that a host sends over the least."""
     name, layout, *strategy = case.split(":")
-    shape = replace(workloads.SHAPES[name], timed_steps=3)
+    shape = replace(architectures.SHAPES[name], timed_steps=3)
     places = [host for host, count in enumerate(layout.split("+")) for _ in range(int(count))]
     count = places[-1] + 1
     least_bytes = 2 * 4 * shape.parameters() * (count - 1) / count

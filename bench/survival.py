@@ -21,9 +21,9 @@ import torch.distributed as dist
 from torch.nn import functional
 
 import shoal
+from architectures import SHAPES, VOCABULARY, Gpt
 from namespaces import Network
 from training import proportional_bytes
-from workloads import SHAPES, VOCABULARY, Gpt
 
 JOB = Path(__file__).with_name("surviving_job.py")
 OPTIMIZERS: dict[str, Callable[[Iterable[torch.Tensor]], torch.optim.Optimizer]] = {

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.nn import functional
 
 import shoal
-from workloads import SHAPES, VOCABULARY, Gpt
+from architectures import SHAPES, VOCABULARY, Gpt
 
 SHAPE = SHAPES["wide"]
 STEPS_BETWEEN_CHECKPOINTS = 25

@@ -15,8 +15,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn import functional
 
 import shoal
+from architectures import SHAPES, VOCABULARY, Gpt
 from training import ENGINES, WARM_UP_STEPS
-from workloads import SHAPES, VOCABULARY, Gpt
 
 COMPARED = ("FSDP2 on Gloo", "FSDP2 on Shoal", "Shoal")
 

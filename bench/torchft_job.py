@@ -15,7 +15,7 @@ import torch.distributed as dist
 import torchft
 from torch.nn import functional
 
-from workloads import SHAPES, VOCABULARY, Gpt
+from architectures import SHAPES, VOCABULARY, Gpt
 
 SHAPE = SHAPES["wide"]
 

@@ -20,8 +20,8 @@ from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 
 import shoal
+from architectures import Built, Published, Workload
 from namespaces import Network, bytes_sent
-from workloads import Built, Published, Workload
 
 WARM_UP_STEPS = 2
 # The bound on time: each rank computes all gradients, and updates its share of the weights.
