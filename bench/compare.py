@@ -167,6 +167,7 @@ def main() -> None:
         "decoding": lambda: beside("ms for each token", launch(switch.decode), "Shoal"),
         "pause": lambda: spreads("seconds from a kill", launch(survival.pause)),
         "protection": protection,
+        "throughput": lambda: beside("steps", launch(survival.throughput), "Undisturbed"),
         "kills": kills,
         "memory": lambda: memory(MODELS, ["FSDP2 on Gloo", "Shoal"]),
         "wide-memory": lambda: memory({"wide": SHAPES["wide"]}, [*RIVALS, "Shoal, gathered", "Shoal", IN_BACKWARD]),

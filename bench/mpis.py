@@ -19,6 +19,7 @@ _SETTINGS = {
     **dict.fromkeys(("OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"), "1"),
     **dict.fromkeys(("OMPI_CC", "MPICH_CC", "I_MPI_CC"), "cc"),
     "I_MPI_FABRICS": "shm",
+    "OMPI_MCA_btl": "^tcp",
 }
 
 

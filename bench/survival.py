@@ -29,7 +29,7 @@ JOB = Path(__file__).with_name("surviving_job.py")
 OPTIMIZERS: dict[str, Callable[[Iterable[torch.Tensor]], torch.optim.Optimizer]] = {
     "shoal.AdamW": shoal.AdamW,
     "AdamW, fused": lambda parameters: torch.optim.AdamW(parameters, fused=True),
-    "SGD with momentum": lambda parameters: torch.optim.SGD(parameters, momentum=0.9, fused=True),
+    "SGD with momentum": lambda parameters: torch.optim.SGD(parameters, momentum=0.9),
 }
 
 
@@ -96,6 +96,12 @@ def progress() -> dict[str, list[tuple[float, float]]]:
         ways["torchft"] = ("torchft", 2)
     runs = {name: run_with_kills(way, 15, kills, 30)[0] for name, (way, kills) in ways.items()}
     return {name: [(step.ended, step.number) for step in steps] for name, steps in runs.items()}
+
+
+def throughput() -> dict[str, float]:
+    """The steps that one protected job makes in 30 s."""
+    runs = {name: run_with_kills("memory", 15, kills, 30)[0] for name, kills in (("Undisturbed", 0), ("Killed", 2))}
+    return {name: steps[-1].number for name, steps in runs.items()}
 
 
 def _train(optimizer_name: str, redundancy: int, rounds: int, *, protects: bool) -> list[float]:
