@@ -1,4 +1,4 @@
-// The transport inside a host, and calls that their waiting caller carries out.
+// The transport inside a host, and who sees an asynchronous call through.
 
 #include "comm/transport/rings/rings.hpp"
 
@@ -104,6 +104,27 @@ TEST(Carrying, CallsThatNobodyWaitsForStillEndAndOnNoOtherWaitersThread) {
       EXPECT_EQ(in, round);
     }
   });
+}
+
+TEST(Closing, RanksThatStillSendToEachOtherDoNotWaitForTheTimeout) {
+  for (const char* layout : {"aa", "ab"}) {
+    MemoryStore store;
+    std::atomic<int> delivered = 0;
+    on_threads(2, [&](int rank) {
+      const std::vector<char> out(64 << 20, static_cast<char>(1 + rank));
+      std::vector<char> in(out.size());
+      {
+        Communicator group(store, rank, 2, options_for(layout, rank));
+        group.run(Barrier{});
+        group.receive({in.data(), in.size()}, DataType::Byte, 1 - rank, 0);
+        group.send({out.data(), out.size()}, DataType::Byte, 1 - rank, 0, {}, [&](const Outcome& outcome) {
+          delivered += outcome.error ? 0 : 1;
+          EXPECT_TRUE(!outcome.error || outcome.error->kind() == ErrorKind::PeerLost);
+        });
+      }
+    });
+    EXPECT_GE(delivered, 1) << layout;
+  }
 }
 
 TEST(Carrying, ACompletionMayStartACallAndDropTheGroup) {

@@ -131,7 +131,8 @@ void PointToPoint::serve() {
       cancel(current_failure(), true);
     }
     std::unique_lock lock(mutex_);
-    if (closing_) {
+    // Receives go on for as long as sends do, or two ranks that send to each other would both wait in vain.
+    if (closing_ && !time_the_sends()) {
       lock.unlock();
       cancel({ErrorKind::Aborted, "the group was destroyed while a receive was pending"}, false);
       lock.lock();
@@ -173,17 +174,22 @@ void PointToPoint::finish_ended() {
   }
 }
 
-/// Sends that are spared have their time counted from now on.
+/// Returns whether there are any.
+bool PointToPoint::time_the_sends() {
+  bool any = false;
+  for (auto& [number, pending] : messages_) {
+    if (pending.is_send) start_clock(number, pending);
+    any = any || pending.is_send;
+  }
+  return any;
+}
+
 void PointToPoint::cancel(const Error& error, bool sends_too) {
   std::vector<Messages::node_type> cancelled;
   std::unique_lock lock(mutex_);
   for (auto next = messages_.begin(); next != messages_.end();) {
     auto& [number, pending] = *next++;
-    if (pending.is_send && !sends_too) {
-      start_clock(number, pending);
-    } else if (messenger_.cancel(pending)) {
-      cancelled.push_back(remove(number));
-    }
+    if ((sends_too || !pending.is_send) && messenger_.cancel(pending)) cancelled.push_back(remove(number));
   }
   lock.unlock();
   for (const Messages::node_type& removed : cancelled) removed.mapped().request->finish({copy_of(error)});

@@ -67,6 +67,7 @@ class PointToPoint final : public Carrier {
   // These need `driver_`.
   std::uint64_t drive();
   void finish_ended();
+  bool time_the_sends();
   void cancel(const Error& error, bool sends_too);
   void watch_peers();
   void watch_clocks();
