@@ -66,7 +66,8 @@ def test_every_name_gives_shoal(name, capfd):
         assert isinstance(dist.group.WORLD._get_backend(CPU), dist.ProcessGroupGloo)
         if name == "gloo":
             assert dist.get_backend() == "gloo"
-        dist.monitored_barrier()
+        if dist.get_backend() == "gloo" or torch.__version__ >= "2.16":  # Older versions go by the name alone.
+            dist.monitored_barrier()
         dist.destroy_process_group()
 
     run(body)

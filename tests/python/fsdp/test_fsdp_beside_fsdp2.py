@@ -320,6 +320,8 @@ def test_what_fsdp2_refuses_or_ignores():
         assert [calls_a_hook(each) for each in ENGINES] == [False, True]
         for program in (tied, copied, adafactor):
             program(shoal.fully_shard)
+            if program is tied and torch.__version__ < "2.16":  # Older versions do not notice the tie.
+                continue
             with pytest.raises((AssertionError, RuntimeError, ValueError)):
                 program(fsdp.fully_shard)
 

@@ -89,6 +89,8 @@ def test_every_optimizer_that_it_takes():
 
     def body():
         for kind in shoal.fsdp._early_steps._SEPARABLE:
+            if kind is torch.optim.Rprop and torch.__version__ < "2.16":  # There it cannot step a DTensor.
+                continue
             assert compare(Net(), make_optimizer=in_groups(kind)), kind
 
     run(body)

@@ -156,11 +156,11 @@ class Wide(nn.Module):
 
 def calls_added_by_regrouping(twins, mesh):
     """In one step, on the mesh's first group. An all-reduce hook makes each unit keep one call to itself."""
-    counts = []
+    counts, backend = [], mesh.get_group(0)._get_backend(torch.device("cpu"))
     for _ in range(2):
-        before = mesh.get_group(0)._get_sequence_number_for_group()
+        before = backend._get_sequence_number_for_group()
         twins.train(steps=1)
-        counts.append(mesh.get_group(0)._get_sequence_number_for_group() - before)
+        counts.append(backend._get_sequence_number_for_group() - before)
         for unit in (*twins.model.blocks, twins.model):
             unit.set_all_reduce_hook(lambda _: None)
     return counts[0] - counts[1]

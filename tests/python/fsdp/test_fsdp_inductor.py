@@ -62,8 +62,9 @@ def check(kernels, scope, shares, prepare=lambda _: None, **options):
     optimizers = [torch.optim.SGD(each.parameters(), 0.5, foreach=False) for each in (model, reference)]
     share, count = shares
     for step in range(3):
-        with torch.compiler.set_stance("fail_on_recompile" if step == 2 else "default"):
-            loss_of(compiled(batch(share, step))).backward()
+        graphs = counters["stats"]["unique_graphs"]
+        loss_of(compiled(batch(share, step))).backward()
+        assert (counters["stats"]["unique_graphs"] > graphs) == (step == 0) or step == 1
         (sum(loss_of(reference(batch(each, step))) for each in range(count)) / count).backward()
         for optimizer in optimizers:
             optimizer.step()
