@@ -140,7 +140,9 @@ def test_the_class_and_its_options():
         ("GLOO_DEVICE_TRANSPORT", "PIGEON", "must be TCP"),
     ],
 )
-def test_what_gloos_variables_ask_for_is_not_dropped(variable, value, message):
+def test_what_gloos_variables_ask_for_is_not_dropped(variable, value, message, monkeypatch):
+    monkeypatch.delenv("SHOAL_KEY_FILE", raising=False)
+
     def body(rank):
         with pytest.raises((ValueError, RuntimeError), match=message):
             join(rank)

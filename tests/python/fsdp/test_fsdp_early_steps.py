@@ -10,6 +10,7 @@ from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 from twins import (
     MODES,
+    SPREAD,
     Block,
     Net,
     Twins,
@@ -223,9 +224,22 @@ def test_what_needs_all_gradients_is_refused():
     run(body)
 
 
+def uses_a_later_weight():
+    return Varied(lambda blocks, x: in_order(blocks, x * blocks[3].norm.weight.detach()))
+
+
+@pytest.mark.parametrize("mode", ["gathered", "mirrored"])
+def test_a_use_outside_the_unit_is_waited_for_where_weights_are_fetched(mode):
+    def body():
+        assert 2 in compare(uses_a_later_weight())
+
+    run(body, mode)
+
+
+@pytest.mark.skipif(SPREAD, reason="between hosts every use is seen")
 def test_a_use_that_nothing_foretold_raises():
     def body():
-        model = shard_blocks(Varied(lambda blocks, x: in_order(blocks, x * blocks[3].norm.weight.detach())))
+        model = shard_blocks(uses_a_later_weight())
         optimizer = shoal.AdamW(model.parameters())
         with pytest.raises(RuntimeError, match=r"blocks.3.norm.weight"):
             shoal.backward_and_step(plain_loss(model, 0, 0), optimizer)
