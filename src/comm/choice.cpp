@@ -19,21 +19,24 @@ bool worth_reading_in_place(std::size_t bytes_per_peer, std::size_t chunk_bytes)
   return bytes_per_peer >= chunk_bytes / 16;
 }
 
-bool worth_kernel_copy(std::size_t bytes_per_peer, std::size_t chunk_bytes) {
-  return bytes_per_peer >= chunk_bytes / 8;
+bool kernel_may_copy(std::size_t bytes_per_peer, std::size_t chunk_bytes) { return bytes_per_peer >= chunk_bytes / 8; }
+
+bool kernel_may_copy_to_reduce(std::size_t bytes_per_peer, int local_ranks, std::size_t chunk_bytes) {
+  return kernel_may_copy(bytes_per_peer, chunk_bytes) && bytes_per_peer * (local_ranks - 1) <= 8 * chunk_bytes;
 }
 
-bool worth_kernel_copy_to_reduce(std::size_t bytes_per_peer, int local_ranks, std::size_t chunk_bytes) {
-  return worth_kernel_copy(bytes_per_peer, chunk_bytes) && bytes_per_peer * (local_ranks - 1) <= 8 * chunk_bytes;
-}
-
-bool worth_streaming(std::size_t output_bytes, int local_ranks) {
-  constexpr std::size_t kSharedCacheBytes = std::size_t{32} << 20;
-  return output_bytes * local_ranks >= kSharedCacheBytes;
+bool worth_streaming(std::size_t bytes, int local_ranks, std::size_t chunk_bytes) {
+  return bytes * local_ranks >= 128 * chunk_bytes;  // By default 32 MiB, a usual size of shared cache.
 }
 
 bool all_reduce_in_one_step(std::size_t bytes, int local_ranks, std::size_t chunk_bytes) {
-  return bytes * (local_ranks - 1) <= chunk_bytes / 16;
+  // Between two ranks, one step moves no more bytes than the pipeline does.
+  return local_ranks == 2 ? bytes <= chunk_bytes : bytes * (local_ranks - 1) <= chunk_bytes / 16;
+}
+
+// A rank then overwrites lines that a peer has just read, and must first take them back. Two ranks that stage do not.
+bool all_reduce_in_place(std::size_t bytes, int local_ranks, std::size_t chunk_bytes) {
+  return local_ranks > 2 && worth_reading_in_place(bytes / local_ranks, chunk_bytes);
 }
 
 // Riding sends all the bytes in each of the agreement's hops. The alternative adds a hop for each round and phase, and

@@ -8,17 +8,22 @@ namespace shoal::comm {
 /// Inside a host, whether reading buffers in place saves more than the two steps that it adds.
 bool worth_reading_in_place(std::size_t bytes_per_peer, std::size_t chunk_bytes);
 
-/// Whether process_vm_readv, which pins each page, beats two copies through staging memory.
-bool worth_kernel_copy(std::size_t bytes_per_peer, std::size_t chunk_bytes);
+/// Whether process_vm_readv, which pins each page, can beat two copies through staging memory. CopyTrials finds out
+/// whether it does.
+bool kernel_may_copy(std::size_t bytes_per_peer, std::size_t chunk_bytes);
 
 /// The same for a reduce-scatter, which has to keep all that it copies until it reduces, preferably in a cache.
-bool worth_kernel_copy_to_reduce(std::size_t bytes_per_peer, int local_ranks, std::size_t chunk_bytes);
+bool kernel_may_copy_to_reduce(std::size_t bytes_per_peer, int local_ranks, std::size_t chunk_bytes);
 
-/// Whether an output is so large that writing it through the cache only evicts what is useful.
-bool worth_streaming(std::size_t output_bytes, int local_ranks);
+/// Whether a call touches so many bytes on each rank that writing its output through the cache only evicts what is
+/// useful.
+bool worth_streaming(std::size_t bytes, int local_ranks, std::size_t chunk_bytes);
 
 /// Whether every rank of a host should reduce the whole buffer itself, in one step.
 bool all_reduce_in_one_step(std::size_t bytes, int local_ranks, std::size_t chunk_bytes);
+
+/// Otherwise, whether they should try to read each other's buffers in place.
+bool all_reduce_in_place(std::size_t bytes, int local_ranks, std::size_t chunk_bytes);
 
 /// Between hosts, whether the data should ride on the exchange of signatures that opens every call. `phases` is 2 for
 /// an all-reduce, and 1 for a call that would otherwise be a reduce-scatter or an all-gather alone.

@@ -294,6 +294,11 @@ TEST(ConformanceAtScale, DefaultChunkWithLargeBuffers) {
   for (const char* layout : {"aa", "ab"}) run_trials(layout, {}, 7, 10, 3 << 19);
 }
 
+TEST(ConformanceAtScale, OutputsThatBypassTheCache) {
+  for (const char* layout : {"aa", "aaa"}) run_trials(layout, {.chunk_bytes = 1536}, 13, 40, 128 << 10);
+  run_trials("aa", {.chunk_bytes = 4096}, 17, 20, 1 << 20);
+}
+
 TEST(ConformanceAtScale, SixtyFourRanks) {
   std::string mixed;
   std::string apart;

@@ -7,6 +7,7 @@
 #include "comm/faults/blame.hpp"
 #include "comm/hosts/topology.hpp"
 #include "comm/net/control_channel.hpp"
+#include "comm/shm/copy_trials.hpp"
 #include "job.hpp"
 
 namespace shoal::comm::test {
@@ -109,6 +110,27 @@ TEST(Choice, DataRidesOnTheAgreementOnlyWhileLatencyRules) {
   EXPECT_FALSE(ride_on_agreement(128 << 10, 2, 1024, chunk));
   EXPECT_TRUE(ride_on_agreement(4 << 10, 1, 1024, chunk));
   EXPECT_FALSE(ride_on_agreement(64 << 20, 2, 2, chunk));
+}
+
+TEST(Choice, TheFasterCopyIsFoundAndFoundAgainWhenTheMachineChanges) {
+  CopyTrials trials;
+  for (const bool kernel_is_faster : {true, false, true}) {
+    std::uint32_t slow_calls = 0;
+    for (std::uint32_t call = 0; call < CopyTrials::kPeriod; ++call) {
+      const bool by_kernel = trials.wants_kernel();
+      const bool slow = by_kernel != kernel_is_faster;
+      const double first_touch = call < 2 && !slow ? 100 : 0;
+      trials.record(by_kernel, (slow ? 2 : 1) + first_touch);
+      slow_calls += slow ? 1 : 0;
+    }
+    EXPECT_EQ(slow_calls, CopyTrials::kTrials / 2);
+  }
+}
+
+TEST(Choice, AKernelThatNeverCopiedIsNotPreferred) {
+  CopyTrials trials;
+  while (trials.is_trial()) trials.record(false, 1);
+  EXPECT_FALSE(trials.wants_kernel());
 }
 
 }  // namespace

@@ -11,6 +11,7 @@
 #include "comm/faults/signature.hpp"
 #include "comm/net/messages.hpp"
 #include "comm/os/clock.hpp"
+#include "comm/os/polled_lock.hpp"
 
 namespace shoal::comm {
 
@@ -62,7 +63,7 @@ class History {
   }
 
  private:
-  mutable std::mutex mutex_;
+  mutable PolledLock mutex_;
   std::array<Signature, 4> recent_;
   std::atomic<std::uint64_t> issued_{0};
   std::uint64_t entered_ = 0;

@@ -269,8 +269,10 @@ class Planner {
 }  // namespace
 
 void make_plan(CallPlan& plan, CallKind kind, std::string_view label) {
-  std::string kept = std::move(plan.signature.label);
-  plan.signature = {.kind = kind, .label = std::move(kept.assign(label))};
+  static const auto* const blank = new Signature;  // A copy keeps the label's capacity. Calls may outlast statics.
+  plan.signature = *blank;
+  plan.signature.kind = kind;
+  if (!label.empty()) plan.signature.label = label;
   thread_local const bool is_second_thread = gettid() != getpid();
   plan.signature.from_second_thread = is_second_thread;
   plan.inputs.clear();

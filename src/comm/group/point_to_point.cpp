@@ -61,6 +61,7 @@ void PointToPoint::start(MessageCall call, const std::shared_ptr<Request::State>
 // It ends no message but its own, since the others' completions must not run on this thread.
 void PointToPoint::carry(Request::State& request, Instant deadline) {
   constexpr std::chrono::microseconds kPatience{1000};
+  constexpr std::chrono::microseconds kSpin{3};  // A prompt answer from this host comes sooner than a yield returns.
   if (!dozing_ && !request.is_fresh()) return;
   std::uint64_t events = 0;
   Instant moved = Clock::now();
@@ -87,7 +88,7 @@ void PointToPoint::carry(Request::State& request, Instant deadline) {
         return request.finish(outcome_of(removed.mapped()));
       }
     }
-    if (moved != now) sched_yield();
+    if (now - moved > kSpin) sched_yield();
   }
 }
 

@@ -33,15 +33,24 @@ void StreamKernels::copy(Cursor& to, Cursor& from, std::size_t bytes, bool strea
   from.walk(bytes, [&](const Extent& extent) { unpack(to, extent.data, extent.bytes, streaming); });
 }
 
-void StreamKernels::reduce(const Formula& formula, const ByteStreams& inputs, const double* factors, Cursor& output) {
+void StreamKernels::reduce(const Formula& formula, const ByteStreams& inputs, const double* factors, Cursor& output,
+                           bool streaming) {
   const std::size_t input_size = size_of(formula.input);
   const std::size_t output_size = size_of(formula.output);
+  // A streamed result passes through a block that stays in the core's cache. Blocks end where cache lines do.
+  constexpr std::size_t kBlockBytes = 131072;
+  const auto block_bytes_at = [](const std::byte* data) {
+    return kBlockBytes - reinterpret_cast<std::uintptr_t>(data) % 64;
+  };
+  if (streaming) block_.resize(kBlockBytes);
   cursors_.resize(inputs.size());
   pointers_.resize(inputs.size());
   for (int k = 0; k < inputs.size(); ++k) cursors_[k] = Cursor(inputs[k]);
   for (std::size_t left = inputs.bytes(0); left > 0;) {
     // The longest run that is contiguous in the output and in every input.
-    std::size_t bytes = std::min(left, output.peek(SIZE_MAX).bytes / output_size * input_size);
+    const bool by_block = streaming && !output.peek(SIZE_MAX).accumulate;
+    const std::size_t most = by_block ? block_bytes_at(output.peek(SIZE_MAX).data) : SIZE_MAX;
+    std::size_t bytes = std::min(left, output.peek(most).bytes / output_size * input_size);
     for (int k = 0; k < inputs.size(); ++k) {
       const Extent next = cursors_[k].peek(bytes);
       pointers_[k] = next.data ? next.data : kZeros.data();
@@ -51,7 +60,9 @@ void StreamKernels::reduce(const Formula& formula, const ByteStreams& inputs, co
     const std::size_t count = bytes / input_size;
     const Extent target = output.take(count * output_size);
     comm::reduce(kernels_, formula,
-                 {pointers_.data(), inputs.size(), factors, target.data, nullptr, count, target.accumulate});
+                 {pointers_.data(), inputs.size(), factors, by_block ? block_.data() : target.data, nullptr, count,
+                  target.accumulate});
+    if (by_block) kernels_.stream(target.data, block_.data(), target.bytes);
     left -= bytes;
   }
 }

@@ -68,6 +68,9 @@ class Cursor {
 };
 
 /// A list of streams, usually one for each rank. Clearing keeps the capacity, so a steady call allocates nothing.
+///
+/// Entries are written field by field, in place. Copying one that was just built makes the processor wait for its own
+/// stores, and that is a large part of a small call.
 class ByteStreams {
  public:
   void clear() {
@@ -76,11 +79,14 @@ class ByteStreams {
   }
 
   /// Starts a further stream, to which `add` appends.
-  void open() { streams_.push_back({extents_.size(), 0, 0}); }
+  [[gnu::flatten]] void open() { streams_.emplace_back(extents_.size()); }
 
-  void add(const Extent& extent) {
+  [[gnu::flatten]] void add(const Extent& extent) {
     if (extent.bytes == 0) return;
-    extents_.push_back(extent);
+    Extent& added = extents_.emplace_back();
+    added.data = extent.data;
+    added.bytes = extent.bytes;
+    added.accumulate = extent.accumulate;
     streams_.back().extents += 1;
     streams_.back().bytes += extent.bytes;
   }
@@ -107,9 +113,11 @@ class ByteStreams {
 
  private:
   struct Entry {
+    explicit Entry(std::size_t first) : first(first) {}
+
     std::size_t first;
-    std::size_t extents;
-    std::size_t bytes;
+    std::size_t extents = 0;
+    std::size_t bytes = 0;
   };
   std::vector<Extent> extents_;
   std::vector<Entry> streams_;
@@ -134,12 +142,14 @@ class StreamKernels {
   void copy(Cursor& to, Cursor& from, std::size_t bytes, bool streaming = false) const;
 
   /// Reduces streams of equal length, and advances `output`. `factors` is as in Operands.
-  void reduce(const Formula& formula, const ByteStreams& inputs, const double* factors, Cursor& output);
+  void reduce(const Formula& formula, const ByteStreams& inputs, const double* factors, Cursor& output,
+              bool streaming = false);
 
  private:
   const Kernels& kernels_;
   std::vector<Cursor> cursors_;
   std::vector<const std::byte*> pointers_;
+  std::vector<std::byte> block_;
 };
 
 }  // namespace shoal::comm

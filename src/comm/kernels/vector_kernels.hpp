@@ -40,6 +40,17 @@ class VectorKernels {
     __builtin_memcpy(to, &value, sizeof value);
   }
 
+  /// The processor's own prefetching stops at the end of each page. A short run is likely in a cache, and loses more by
+  /// fetching the page after its end.
+  static constexpr std::size_t kPageBytes = 4096;
+  static constexpr std::size_t kLeastBytesToPrefetch = 24 * kPageBytes;
+
+  template <std::size_t Bytes>
+  static void prefetch_next_page(const std::byte* from) {
+#pragma GCC unroll 4
+    for (std::size_t at = 0; at < Bytes; at += 64) __builtin_prefetch(from + kPageBytes + at);
+  }
+
   // A format reads and writes one vector of accumulators, which takes kStride bytes in memory.
   template <class T>
   struct Plain {
@@ -123,7 +134,10 @@ class VectorKernels {
     const auto read = [&](int k, std::size_t u) { return In::read(operands.inputs[k] + (at + u) * In::kStride); };
     const auto output = [&] { return operands.output + at * Out::kStride; };
     const auto mirror = [&] { return operands.mirror ? operands.mirror + at * Out::kStride : nullptr; };
+    const int prefetched = vectors * In::kStride >= kLeastBytesToPrefetch ? operands.input_count : 0;
     for (; at + kUnroll <= vectors; at += kUnroll) {
+      for (int k = 0; k < prefetched; ++k)
+        prefetch_next_page<kUnroll * In::kStride>(operands.inputs[k] + at * In::kStride);
       reduce_vectors<In, Out, Op, kUnroll>(formula, operands, read, output(), mirror());
     }
     for (; at < vectors; ++at) reduce_vectors<In, Out, Op, 1>(formula, operands, read, output(), mirror());
@@ -236,6 +250,7 @@ class VectorKernels {
     std::size_t at = -reinterpret_cast<std::uintptr_t>(to) % 64;
     __builtin_memcpy(to, from, at);
     for (; at + kGroup <= bytes; at += kGroup) {
+      if (bytes >= kLeastBytesToPrefetch) prefetch_next_page<kGroup>(from + at);
       Words group[kUnroll];
 #pragma GCC unroll 4
       for (std::size_t u = 0; u < kUnroll; ++u) group[u] = load<Words>(from + at + u * kBytes);

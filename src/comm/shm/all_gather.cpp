@@ -35,15 +35,9 @@ void copy_whole(const Host& host, ByteStream to, ByteStream from, bool streaming
   host.kernels.copy(target, source, bytes_in(from), streaming);
 }
 
-bool try_gather_in_place(Host& host, Watch& watch, ByteStream input, const ByteStreams& outputs, bool streaming) {
+bool gather_in_place(Host& host, Watch& watch, Reach reach, ByteStream input, const ByteStreams& outputs,
+                     bool streaming) {
   const HostChannel& channel = host.channel;
-  host.offered.clear();
-  host.offered.open();
-  host.offered.add(input);
-  const bool kernel = worth_kernel_copy(outputs.longest(), host.chunk_bytes);
-  const Reach reach = host.peers.expose(watch, host.offered, kernel ? Reach::Kernel : Reach::Mapped);
-  if (reach == Reach::None) return false;
-
   bool succeeded = true;
   for (int distance = 1; distance < channel.size(); ++distance) {
     const int peer = (channel.rank() + distance) % channel.size();
@@ -63,13 +57,20 @@ bool try_gather_in_place(Host& host, Watch& watch, ByteStream input, const ByteS
 
 void all_gather(Host& host, Watch& watch, ByteStream input, const ByteStreams& outputs) {
   const int size = host.channel.size();
-  const bool streaming = worth_streaming(bytes_in(outputs.all()), size);
-  if (size == 1) {
-    copy_whole(host, outputs[0], input, streaming);
-  } else if (!worth_reading_in_place(outputs.longest(), host.chunk_bytes) ||
-             !try_gather_in_place(host, watch, input, outputs, streaming)) {
-    gather_staged(host, watch, input, outputs, streaming);
-  }
+  const std::size_t longest = outputs.longest();
+  const std::size_t total = bytes_in(outputs.all());
+  const bool streaming = worth_streaming(total, size, host.chunk_bytes);
+  if (size == 1) return copy_whole(host, outputs[0], input, streaming);
+  const auto staged = [&] { gather_staged(host, watch, input, outputs, streaming); };
+  if (!worth_reading_in_place(longest, host.chunk_bytes)) return staged();
+
+  host.offered.clear();
+  host.offered.open();
+  host.offered.add(input);
+  CopyTrials& trials = host.gather_trials.at(longest, host.chunk_bytes, longest == total);
+  take_best_way(
+      host, watch, host.offered, longest, 1.0, kernel_may_copy(longest, host.chunk_bytes) ? &trials : nullptr,
+      [&](Reach reach) { return gather_in_place(host, watch, reach, input, outputs, streaming); }, staged);
 }
 
 }  // namespace shoal::comm

@@ -110,7 +110,7 @@ void all_reduce(Host& host, Watch& watch, Extent input, Extent output, const Rec
   host.pointers.resize(size);
   if (all_reduce_in_one_step(input.bytes, size, host.chunk_bytes)) {
     reduce_in_one_step(host, watch, input, output, recipe);
-  } else if (!worth_reading_in_place(input.bytes / size, host.chunk_bytes) ||
+  } else if (!all_reduce_in_place(input.bytes, size, host.chunk_bytes) ||
              !try_reduce_in_place(host, watch, input, output, recipe)) {
     reduce_pipelined(host, watch, input, output, recipe);
   }

@@ -5,6 +5,8 @@
 #include <vector>
 
 #include "comm/kernels/stream.hpp"
+#include "comm/os/clock.hpp"
+#include "comm/shm/copy_trials.hpp"
 #include "comm/shm/host_channel.hpp"
 #include "comm/shm/peer_memory.hpp"
 
@@ -41,6 +43,8 @@ struct Host {
   PeerMemory peers;
   StreamKernels kernels;
   std::size_t chunk_bytes;
+  CopyTrialTable gather_trials;
+  CopyTrialTable scatter_trials;
 
   // Working space, kept so that a steady call allocates nothing.
   Scratch fetched;
@@ -49,6 +53,25 @@ struct Host {
   std::vector<Cursor> cursors;
   std::vector<const std::byte*> pointers;
 };
+
+/// Where the piece for `receiver` lies in the payload of `sender`, which has none for itself.
+inline std::size_t piece_index(int sender, int receiver) { return receiver < sender ? receiver : receiver - 1; }
+
+/// Offers `mine`, and moves up to `bytes` for each peer by `in_place(reach)`, or by `staged()` if there is no reach or
+/// that returns false. Without `trials` the kernel is not used.
+template <class InPlace, class Staged>
+void take_best_way(Host& host, Watch& watch, const ByteStreams& mine, std::size_t bytes, double factor,
+                   CopyTrials* trials, InPlace in_place, Staged staged) {
+  const Reach least = trials && trials->wants_kernel() ? Reach::Kernel : Reach::Mapped;
+  const Reach reach = host.peers.expose(watch, mine, least, factor);
+  // The clock starts once all ranks are here.
+  const bool timed = trials && trials->is_trial();
+  const Instant start = timed ? Clock::now() : Instant();
+  if (reach == Reach::None || !in_place(reach)) staged();
+  if (!trials || reach == Reach::Mapped) return;
+  const std::chrono::duration<double> spent = (timed ? Clock::now() : start) - start;
+  trials->record(reach == Reach::Kernel, spent.count() / static_cast<double>(bytes));
+}
 
 /// A Formula, and the factor that multiplies this rank's input first.
 struct Recipe {

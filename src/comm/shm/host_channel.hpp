@@ -19,6 +19,9 @@ namespace shoal::comm {
 /// In a *step* each rank fills its outbox, posts its flag, waits for all other flags and reads their payloads. Steps
 /// alternate between two slots. A rank reuses a slot only after every peer has posted the step in between, which they
 /// do once they have finished reading it, so no acknowledgements are needed.
+///
+/// Two ranks also trade slots after each use. A rank then writes where it has just read, so a cache line changes cores
+/// once for each payload, and not once to be written and again to be read.
 class HostChannel {
  public:
   /// `members` are the group's members on this host, in order. The first one makes the memory and sends it to the rest.
@@ -90,8 +93,9 @@ class HostChannel {
   }
   Seat& seat(int rank) const { return reinterpret_cast<Seat*>(base_)[rank]; }
   Slot& slot(int rank, std::uint32_t step) const {
+    const std::size_t place = size_ == 2 ? (rank + step / 2) % 2 : rank;
     return *reinterpret_cast<Slot*>(base_ + size_ * sizeof(Seat) +
-                                    (2 * rank + step % 2) * (128 + round_up(capacity_, 128)));
+                                    (2 * place + step % 2) * (128 + round_up(capacity_, 128)));
   }
   void wait_for(Watch& watch, int peer) const;
 

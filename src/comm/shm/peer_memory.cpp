@@ -12,10 +12,10 @@ namespace shoal::comm {
 namespace {
 
 // The bits of an offer's note.
-constexpr std::uint32_t kListed = 1;   // The payload lists the streams.
-constexpr std::uint32_t kInArena = 2;  // They all lie in the arena.
-constexpr std::uint32_t kGrown = 4;    // Files of the arena's segments have just been sent.
-constexpr int kSegmentsShift = 8;      // The rest counts the segments sent so far.
+constexpr std::uint32_t kInArena = 1;   // The payload lists the streams, which all lie in the arena.
+constexpr std::uint32_t kByKernel = 2;  // It lists them, and this rank would have the kernel copy.
+constexpr std::uint32_t kGrown = 4;     // Files of the arena's segments have just been sent.
+constexpr int kSegmentsShift = 8;       // The rest counts the segments sent so far.
 
 // An offer is a list of words: for each stream the position of its first extent, and one more for the end; then each
 // extent's address, size, segment and offset in that.
@@ -81,7 +81,8 @@ Reach PeerMemory::expose(Watch& watch, const ByteStreams& mine, Reach least, dou
   const auto reachable = [&](const Extent& extent) { return !extent.data || arena_.locate(extent.data, extent.bytes); };
   const bool in_arena = arenas_work_ && std::ranges::all_of(mine.all(), reachable);
   std::uint32_t note = 0;
-  if ((in_arena || kernel_wanted) && write_offer(mine)) note = in_arena ? kListed | kInArena : kListed;
+  if ((in_arena || kernel_wanted) && write_offer(mine))
+    note = (in_arena ? kInArena : 0) | (kernel_wanted ? kByKernel : 0);
   for (; in_arena && segments_sent_ < arena_.segments(); ++segments_sent_) {
     channel_.send_file(watch, segments_sent_, arena_.file(segments_sent_));
     note |= kGrown;
@@ -100,7 +101,7 @@ Reach PeerMemory::expose(Watch& watch, const ByteStreams& mine, Reach least, dou
     return expose(watch, mine, least, factor);
   }
   reach_ = Reach::None;
-  if ((all & kListed) != 0 && kernel_wanted) reach_ = Reach::Kernel;
+  if ((all & kByKernel) != 0) reach_ = Reach::Kernel;
   if ((all & kInArena) != 0) reach_ = Reach::Mapped;
   return reach_;
 }

@@ -25,8 +25,8 @@ class PeerMemory {
   /// Takes two steps to find out whether the kernel lets all ranks read each other.
   PeerMemory(Watch& watch, HostChannel& channel, const Arena& arena);
 
-  /// A step in which each rank offers its streams. Returns the reach that all have, or None if that is below `least`.
-  /// `factor` is as in HostChannel::post.
+  /// A step in which each rank offers its streams. Returns the reach that all have, or None if that is below any rank's
+  /// `least`. `factor` is as in HostChannel::post.
   Reach expose(Watch& watch, const ByteStreams& mine, Reach least, double factor = 1.0);
 
   /// Adds to `into` a stream that `peer` offered, until the next step. With Mapped the addresses are this process's,

@@ -9,10 +9,8 @@
 namespace shoal::comm {
 namespace {
 
-/// Where the piece for `receiver` lies in the payload of `sender`, which has none for itself.
-std::size_t piece_index(int sender, int receiver) { return receiver < sender ? receiver : receiver - 1; }
-
-void scatter_staged(Host& host, Watch& watch, const ByteStreams& inputs, Cursor output, const Recipe& recipe) {
+void scatter_staged(Host& host, Watch& watch, const ByteStreams& inputs, Cursor output, const Recipe& recipe,
+                    bool streaming) {
   HostChannel& channel = host.channel;
   const int me = channel.rank();
   const std::size_t longest = inputs.longest();
@@ -37,7 +35,7 @@ void scatter_staged(Host& host, Watch& watch, const ByteStreams& inputs, Cursor 
         host.seen.add({const_cast<std::byte*>(channel.inbox(peer, payload)) + piece * piece_index(peer, me), bytes});
       }
     }
-    host.kernels.reduce(recipe.formula, host.seen, channel.factors(), output);
+    host.kernels.reduce(recipe.formula, host.seen, channel.factors(), output, streaming);
     offset += piece;
   } while (offset < longest);
 }
@@ -63,31 +61,39 @@ bool fetch(Host& host, const ByteStreams& inputs) {
   return succeeded;
 }
 
-bool try_scatter_in_place(Host& host, Watch& watch, const ByteStreams& inputs, Cursor output, const Recipe& recipe) {
+bool scatter_in_place(Host& host, Watch& watch, Reach reach, const ByteStreams& inputs, Cursor output,
+                      const Recipe& recipe, bool streaming) {
   HostChannel& channel = host.channel;
-  const bool kernel = worth_kernel_copy_to_reduce(inputs.longest(), channel.size(), host.chunk_bytes);
-  const Reach reach = host.peers.expose(watch, inputs, kernel ? Reach::Kernel : Reach::Mapped, recipe.premultiply);
-  if (reach == Reach::None) return false;
   host.seen.clear();
   if (reach == Reach::Mapped) {
     for (int peer = 0; peer < channel.size(); ++peer) host.peers.add_stream(host.seen, peer, channel.rank());
   } else if (!host.peers.release(watch, fetch(host, inputs), recipe.premultiply)) {
     return false;  // No output has been written, so staging can start afresh.
   }
-  host.kernels.reduce(recipe.formula, host.seen, channel.factors(), output);
+  host.kernels.reduce(recipe.formula, host.seen, channel.factors(), output, streaming);
   return reach == Reach::Kernel || host.peers.release(watch);
 }
 
 }  // namespace
 
 void reduce_scatter(Host& host, Watch& watch, const ByteStreams& inputs, ByteStream output, const Recipe& recipe) {
+  const int size = host.channel.size();
   Cursor target(output);
-  if (host.channel.size() == 1) {
+  if (size == 1) {
     host.kernels.reduce(recipe.formula, inputs, recipe.premultiply == 1.0 ? nullptr : &recipe.premultiply, target);
-  } else if (!worth_reading_in_place(inputs.longest(), host.chunk_bytes) ||
-             !try_scatter_in_place(host, watch, inputs, target, recipe)) {
-    scatter_staged(host, watch, inputs, target, recipe);
+    return;
   }
+  const std::size_t longest = inputs.longest();
+  const std::size_t total = bytes_in(inputs.all());
+  const bool streaming = worth_streaming(total, size, host.chunk_bytes);
+  const auto staged = [&] { scatter_staged(host, watch, inputs, target, recipe, streaming); };
+  if (!worth_reading_in_place(longest, host.chunk_bytes)) return staged();
+
+  CopyTrials& trials = host.scatter_trials.at(longest, host.chunk_bytes, longest == total);
+  take_best_way(
+      host, watch, inputs, longest, recipe.premultiply,
+      kernel_may_copy_to_reduce(longest, size, host.chunk_bytes) ? &trials : nullptr,
+      [&](Reach reach) { return scatter_in_place(host, watch, reach, inputs, target, recipe, streaming); }, staged);
 }
 
 }  // namespace shoal::comm
