@@ -12,7 +12,8 @@ struct Counters {
   std::int64_t prefetches = 0;
   /// How often a unit's gradients were reduced.
   std::int64_t reductions = 0;
-  /// Communication and gradient buffers. On the CPU, the count stops growing after the first steps.
+  /// Communication and gradient buffers. On the CPU, the count stops growing after the first steps: a buffer
+  /// that is lent to malloc for the time of each forward counts once.
   std::int64_t buffers_allocated = 0;
   std::int64_t bytes_allocated = 0;
   /// The most units that had a buffer of gathered weights at once, prefetched ones included.

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "fsdp/runtime/heap.hpp"
 #include "fsdp/runtime/tensors.hpp"
 #include "fsdp/unit/region.hpp"
 #include "fsdp/unit/unit_state.hpp"
@@ -143,6 +144,7 @@ void Gradients::renew_buffer(std::size_t piece, Counters& counters) {
   slot.buffer = unit_.store.allocate_private(local.sizes(), dtype);
   // No reduction writes the gaps between the parameters of a flat shard.
   if (!unit_.options.use_orig_params) as_bytes(slot.buffer).zero_();
+  if (std::exchange(slot.lent, false)) return;
   ++counters.buffers_allocated;
   counters.bytes_allocated += static_cast<std::int64_t>(slot.buffer.nbytes());
 }
@@ -191,6 +193,25 @@ void Gradients::disown_buffers() {
     if (slot.target.defined()) continue;
     slot.wrapped.reset();
     slot.buffer.reset();
+  }
+}
+
+void Gradients::lend_buffers_to_heap(std::span<Gradients* const> all) {
+  std::vector<Slot*> idle;
+  for (Gradients* gradients : all) {
+    for (Slot& slot : gradients->slots_) {
+      if (!slot.target.defined() && slot.buffer.defined() && is_worth_returning_to_heap(slot.buffer))
+        idle.push_back(&slot);
+    }
+  }
+  // The highest one stays, or malloc would hand the top of its heap to the kernel, to be faulted in again.
+  const auto highest =
+      std::ranges::max_element(idle, {}, [](const Slot* slot) { return slot->buffer.const_data_ptr(); });
+  for (Slot* slot : idle) {
+    if (slot == *highest) continue;
+    slot->wrapped.reset();
+    slot->buffer.reset();
+    slot->lent = true;
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "shoal/fsdp/statistics.hpp"
@@ -68,6 +69,8 @@ class Gradients {
   /// Lets go of the buffers of the published gradients, so that each is freed with its grad. Otherwise they serve
   /// again.
   void disown_buffers();
+  /// A forward begins. Does the same for those buffers on the CPU whose memory its activations can use.
+  static void lend_buffers_to_heap(std::span<Gradients* const> all);
 
   /// Whether a gradient of the parameter waits for a sync, or is in its shard.
   bool exists(std::size_t parameter) const;
@@ -88,6 +91,7 @@ class Gradients {
     bool target_is_grad = false;
     bool used = false;
     bool expected = false;
+    bool lent = false;
   };
 
   std::size_t segment_of(std::size_t parameter) const;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <ATen/core/Tensor.h>
+
 // Hints to glibc's malloc, which holds autograd's tensors on the CPU. With another allocator they do nothing.
 namespace shoal::fsdp {
 
@@ -9,5 +11,8 @@ void keep_freed_gradients_in_heap();
 
 /// Returns free pages to the kernel: for after the whole model has been cut into shards.
 void trim_heap();
+
+/// Whether the tensor's memory is malloc's, and can be freed and taken again at every step for next to nothing.
+bool is_worth_returning_to_heap(const at::Tensor& tensor);
 
 }  // namespace shoal::fsdp

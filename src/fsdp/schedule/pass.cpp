@@ -58,6 +58,7 @@ void Pass::await_shards(const Marker& written) const {
 
 void Pass::prepare(std::span<const std::size_t> units, Purpose purpose) {
   std::vector<std::pair<ScheduledUnit*, Changes>> prepared;
+  std::vector<Gradients*> idle;
   bool any_copied = false;
   for (const std::size_t index : units) {
     ScheduledUnit& unit = units_[index];
@@ -66,11 +67,13 @@ void Pass::prepare(std::span<const std::size_t> units, Purpose purpose) {
     unit.adapter->refresh(unit.store.shards());
     unit.phase = Phase::Running;
     if (purpose != Purpose::Evaluation) unit.adapter->check_for_strays();
+    if (purpose != Purpose::Backward) idle.push_back(&unit.gradients);
     prepared.emplace_back(&unit, unit.take_in_changes());
     any_copied |= unit.store.copied_shards();
     if (purpose != Purpose::Backward) unit.decoys.show();
   }
   if (prepared.empty()) return;
+  Gradients::lend_buffers_to_heap(idle);
 
   // The engine's own copies into the blocks are not covered by the user's event.
   const Marker stepped = purpose != Purpose::Backward ? std::exchange(post_optimizer_, nullptr) : nullptr;

@@ -4,6 +4,7 @@ import inspect
 import pickle
 import re
 import time
+import weakref
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,19 @@ import torch.distributed as dist
 import torch.distributed.fsdp as fsdp2
 from torch import nn
 from torch.distributed.tensor import Shard
-from twins import Net, Twins, batch, cpu_mesh, every_mode, hybrid_mesh, one_backward, run, shard_blocks, when_gathered
+from twins import (
+    WIDTH,
+    Net,
+    Twins,
+    batch,
+    cpu_mesh,
+    every_mode,
+    hybrid_mesh,
+    one_backward,
+    run,
+    shard_blocks,
+    when_gathered,
+)
 
 import shoal
 
@@ -154,6 +167,30 @@ def test_all_reduce_hook_and_custom_all_reduce(mode):
         assert calls == [2]
 
     run(body, mode, 4)
+
+
+@every_mode
+def test_a_forward_gets_the_memory_of_cleared_gradients(mode):
+    def block():
+        return nn.Sequential(nn.Linear(WIDTH, 600), nn.Tanh(), nn.Linear(600, 600), nn.Linear(600, WIDTH))
+
+    def body():
+        model = Net(block, depth=4)
+        twins = Twins(model, optimizer=lambda each: torch.optim.SGD(each.parameters(), lr=0.01)).train()
+        allocated = shoal.statistics(model).buffers_allocated
+        twins.backward()
+        held = model.blocks[0][2].weight.grad
+        values = held.to_local().clone()
+        dropped = [weakref.ref(each[2].weight.grad) for each in model.blocks[1:]]
+        twins.step()
+        loss = model(torch.ones(2, WIDTH)).sum()
+        assert sum(each() is not None for each in dropped) <= 1
+        (0 * loss).backward()
+        twins.train()
+        assert torch.equal(held.to_local(), values)
+        assert shoal.statistics(model).buffers_allocated <= allocated + 1
+
+    run(body, mode, 2)
 
 
 @pytest.mark.parametrize("mode", ["gathered", "gloo"])
