@@ -119,14 +119,19 @@ def _train(optimizer_name: str, redundancy: int, rounds: int, *, protects: bool)
         optimizer = OPTIMIZERS[optimizer_name](model.parameters())
         run: Any = shoal.protect(model, optimizer, redundancy=redundancy) if is_protected else optimizer
         steppers.append((model, optimizer, run))
-    seconds = []
-    for model, optimizer, run in steppers * rounds:
+
+    def take(steps: int, model: Gpt, optimizer: torch.optim.Optimizer, run: Any) -> float:
         began = time.perf_counter()
-        for _ in range(max(5, redundancy)):
+        for _ in range(steps):
             functional.cross_entropy(model(text[:, :-1]).flatten(end_dim=1), text[:, 1:].flatten()).backward()
             run.step()
             optimizer.zero_grad()
-        seconds.append(time.perf_counter() - began)
+        return time.perf_counter() - began
+
+    if rounds > 1:
+        # A copy then leaves with a round's first step, and does not travel in the other model's time.
+        take(redundancy - 1, *steppers[-1])
+    seconds = [take(max(5, redundancy), *stepper) for stepper in steppers * rounds]
     dist.destroy_process_group()
     return seconds
 

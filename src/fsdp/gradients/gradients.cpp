@@ -199,9 +199,10 @@ void Gradients::disown_buffers() {
 void Gradients::lend_buffers_to_heap(std::span<Gradients* const> all) {
   std::vector<Slot*> idle;
   for (Gradients* gradients : all) {
-    for (Slot& slot : gradients->slots_) {
-      if (!slot.target.defined() && slot.buffer.defined() && is_worth_returning_to_heap(slot.buffer))
-        idle.push_back(&slot);
+    for (std::size_t piece = 0; piece < gradients->slots_.size(); ++piece) {
+      Slot& slot = gradients->slots_[piece];
+      const bool in_use = slot.target.defined() || gradients->unit_.store.shards()[piece].parameter.grad().defined();
+      if (!in_use && slot.buffer.defined() && is_worth_returning_to_heap(slot.buffer)) idle.push_back(&slot);
     }
   }
   // The highest one stays, or malloc would hand the top of its heap to the kernel, to be faulted in again.
