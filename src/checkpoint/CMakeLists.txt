@@ -7,9 +7,9 @@ target_link_libraries(shoal_checkpoint
   PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> $<BUILD_INTERFACE:xxHash::headers>)
 shoal_use_precompiled(shoal_checkpoint library)
 
-file(GLOB without_torch CONFIGURE_DEPENDS format/*.cpp)
-set_source_files_properties(${without_torch} PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
-# Only these touch every byte or every row. The rest waits for the disk, and optimising it would double its compile time.
-file(GLOB_RECURSE bookkeeping CONFIGURE_DEPENDS *.cpp)
-list(FILTER bookkeeping EXCLUDE REGEX "/(checksum|recipe|selection)\\.cpp$")
-set_source_files_properties(${bookkeeping} PROPERTIES COMPILE_OPTIONS -Og)
+set_target_properties(shoal_checkpoint PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
+
+# Only three files touch every byte or every row. The rest waits for the disk, and optimising it would double its compile time.
+target_compile_options(shoal_checkpoint PRIVATE -Og)
+set_source_files_properties(format/checksum.cpp format/recipe.cpp format/selection.cpp
+                            PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)

@@ -17,6 +17,8 @@ find_library(SHOAL_TORCH_PYTHON torch_python HINTS "${SHOAL_TORCH_LIBRARY_DIR}" 
 target_link_libraries(shoal_python PRIVATE shoal::backend $<TARGET_NAME_IF_EXISTS:shoal::fsdp>
                                            $<TARGET_NAME_IF_EXISTS:shoal::survive> "${SHOAL_TORCH_PYTHON}")
 shoal_use_precompiled(shoal_python bindings)
+set_target_properties(shoal_python PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 5)
+target_link_libraries(shoal_python PRIVATE shoal_relative_paths)
 
 # The package compares these with the torch that it finds, before it loads the extension.
 file(STRINGS "${SHOAL_TORCH_DIR}/version.py" torch_version REGEX "^__version__")

@@ -1,3 +1,2 @@
 shoal_add_test(backend_test shoal_test_support)
 shoal_use_precompiled(backend_test tests)
-set_target_properties(backend_test PROPERTIES UNITY_BUILD ON)
