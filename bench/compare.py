@@ -152,8 +152,9 @@ def scale() -> Results:
 
 
 def describe_machine() -> str:
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    processor = model[1] if model else platform.machine()
+    # Virtual machines give several generations one name.
+    model = re.search(r"cpu family\s*: (\d+)\n.*\nmodel name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    processor = f"{model[2]} (family {model[1]})" if model else platform.machine()
     return f"{len(os.sched_getaffinity(0))} cores of {processor}, torch {torch.__version__}"
 
 
