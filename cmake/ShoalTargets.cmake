@@ -27,6 +27,7 @@ if(SHOAL_WARNINGS_AS_ERRORS)
   add_compile_options(-Werror)
 endif()
 if(SHOAL_SANITIZE)
+  # Instrumented code is slow to optimise.
   string(REPLACE -O2 -O1 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
   add_compile_options(-fsanitize=${SHOAL_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
   add_link_options(-fsanitize=${SHOAL_SANITIZE})

@@ -9,7 +9,9 @@ shoal_use_precompiled(shoal_checkpoint library)
 
 set_target_properties(shoal_checkpoint PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
 
+# The format's code must compile without torch's headers.
+file(GLOB without_torch CONFIGURE_DEPENDS format/*.cpp)
+set_source_files_properties(${without_torch} PROPERTIES SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)
 # Only three files touch every byte or every row. The rest waits for the disk, and optimising it would double its compile time.
 target_compile_options(shoal_checkpoint PRIVATE -Og)
-set_source_files_properties(format/checksum.cpp format/recipe.cpp format/selection.cpp
-                            PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
+set_source_files_properties(format/checksum.cpp format/recipe.cpp format/selection.cpp PROPERTIES COMPILE_OPTIONS -O2)
