@@ -114,16 +114,19 @@ TEST(Choice, DataRidesOnTheAgreementOnlyWhileLatencyRules) {
 
 TEST(Choice, TheFasterCopyIsFoundAndFoundAgainWhenTheMachineChanges) {
   CopyTrials trials;
+  bool last = true;
+  int streak = 0;
   for (const bool kernel_is_faster : {true, false, true}) {
     std::uint32_t slow_calls = 0;
     for (std::uint32_t call = 0; call < CopyTrials::kPeriod; ++call) {
       const bool by_kernel = trials.wants_kernel();
       const bool slow = by_kernel != kernel_is_faster;
-      const double first_touch = call < 2 && !slow ? 100 : 0;
-      trials.record(by_kernel, (slow ? 2 : 1) + first_touch);
+      streak = std::exchange(last, by_kernel) == by_kernel ? streak + 1 : 0;
+      const double cold_caches = streak < 3 && !slow ? 100 : 0;
+      trials.record(by_kernel, (slow ? 2 : 1) + cold_caches);
       slow_calls += slow ? 1 : 0;
     }
-    EXPECT_EQ(slow_calls, CopyTrials::kTrials / 2);
+    EXPECT_EQ(slow_calls, CopyTrials::kRun);
   }
 }
 
