@@ -13,7 +13,7 @@ import torch.distributed as dist
 from mesh_layouts import Layout, make_model
 from torch import nn
 from torch.distributed import fsdp
-from twins import batch, loss_of, run, whole
+from twins import batch, run, whole
 
 import shoal
 
@@ -30,7 +30,7 @@ OPTIMIZERS = [
 def train(model, optimizer, steps, norm_type, share=0, shares=1):
     norms = []
     for step in steps:
-        loss_of(model(batch(0, step, (ROWS, 5)).chunk(shares)[share])).backward()
+        model(batch(0, step, (ROWS, 5)).chunk(shares)[share]).sub(0.5).square().mean().backward()
         norms.append(whole(nn.utils.clip_grad_norm_(model.parameters(), 0.3, norm_type)))
         optimizer.step()
         optimizer.zero_grad()
@@ -70,6 +70,8 @@ def try_layout(seed, folder):
 @pytest.mark.parametrize(("mode", "size"), JOBS)
 def test_random_layouts_match_one_process(mode, size, tmp_path):
     def body():
+        # Adaptive optimizers magnify float32's rounding where a gradient is near zero, differently on each processor.
+        torch.set_default_dtype(torch.float64)
         for index in range(COUNT):
             try_layout(1000 * JOBS.index((mode, size)) + index, tmp_path)
 
