@@ -226,9 +226,10 @@ void bind_functions(py::module_& module) {
     return std::pair(range.first, range.count);
   });
   module.def("needs_reshard_group", &fsdp::needs_reshard_group);
-  module.def("set_factoring_limits", [](std::int64_t least_bytes, std::int64_t chunk_bytes, std::int64_t least_rows) {
-    fsdp::factoring_limits() = {least_bytes, chunk_bytes, least_rows};
-  });
+  module.def("set_factoring_limits",
+             [](std::int64_t least, std::int64_t chunked, std::int64_t chunk, std::int64_t rows, double stacked) {
+               fsdp::factoring_limits() = {least, chunked, chunk, rows, stacked};
+             });
   module.def("repoint", &fsdp::repoint);
   module.def("mark_unfilled", &fsdp::mark_unfilled, Unlocked());
   module.def("is_unfilled", &fsdp::is_unfilled, Unlocked());

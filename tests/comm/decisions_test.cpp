@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "comm/choice.hpp"
 #include "comm/faults/blame.hpp"

@@ -56,6 +56,10 @@ std::optional<Tap> Tap::at(Node& node, std::size_t edge) {
   return Tap(node, edge, lookup != nullptr);
 }
 
+std::int64_t Tap::height() const {
+  return node_->input_metadata(0).shape_as_dim_vector().front().maybe_as_int().value_or(0);
+}
+
 Tap::Factors Tap::open(const at::Tensor& output_gradient) {
   Factors none = is_lookup_ ? Factors(Lookup{}) : Factors(Product{});
   const bool is_traced = c10::GradMode::is_enabled() || c10::impl::TorchDispatchModeTLS::stack_len() > 0;

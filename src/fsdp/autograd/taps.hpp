@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/function.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <variant>
 
@@ -21,6 +22,8 @@ class Tap {
 
   torch::autograd::Node& node() const { return *node_; }
   bool is_lookup() const { return is_lookup_; }
+  /// The number of rows in each factor of a product.
+  std::int64_t height() const;
 
   /// Just before the node runs: takes the factors, and cuts the edge so that the node leaves that gradient out. If
   /// anyone could tell the difference, the factors are undefined and the node does as usual.

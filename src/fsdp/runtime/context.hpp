@@ -5,6 +5,7 @@
 
 #include "fsdp/runtime/buffer_pool.hpp"
 #include "fsdp/runtime/collectives.hpp"
+#include "fsdp/runtime/shared_scratch.hpp"
 #include "fsdp/runtime/streams.hpp"
 #include "shoal/fsdp/statistics.hpp"
 
@@ -28,6 +29,8 @@ struct Context {
   /// The inputs and the outputs of reductions.
   BufferPool packed{device, streams, counters};
   BufferPool reduced{device, streams, counters};
+  /// Where ranks stack the factors of a gradient.
+  SharedScratch stacked;
 
   std::int64_t units_present = 0;
   std::int64_t prefetches_in_flight = 0;

@@ -1,5 +1,7 @@
 #include "fsdp/schedule/factored_reductions.hpp"
 
+#include <ATen/ops/empty.h>
+
 #include <algorithm>
 #include <unordered_map>
 #include <utility>
@@ -57,6 +59,17 @@ bool runs_in_turn(const Graph& graph) {
   });
 }
 
+/// A collective on the one mesh of `products`. Their heights may differ between ranks, and so are no part of the plan.
+void keep_worthwhile(std::span<FactoredReductions::Site* const> products, const UnitTree& units,
+                     Collectives& collectives) {
+  const at::Tensor message = at::empty({std::ssize(products)}, at::TensorOptions(c10::kLong));
+  auto* heights = message.mutable_data_ptr<std::int64_t>();
+  std::ranges::transform(products, heights, [](const auto* site) { return site->tap.height(); });
+  const ScheduledUnit& first = units[products.front()->unit];
+  collectives.all_reduce(first.mesh, first.label("count the tokens of"), message, c10d::ReduceOp::SUM);
+  for (auto* site : products) site->is_agreed = is_worth_factoring(units[site->unit], site->piece, *heights++);
+}
+
 }  // namespace
 
 void FactoredReductions::plan(const Graph& graph, const UnitTree& units, std::span<const Step> steps) {
@@ -86,7 +99,17 @@ void FactoredReductions::plan(const Graph& graph, const UnitTree& units, std::sp
 
 void FactoredReductions::agree(const UnitTree& units, Collectives& collectives) {
   const std::vector<std::size_t> differing = find_disagreement(plan_, units_, units, collectives);
-  for (Site& site : sites_) site.is_agreed = std::ranges::count(differing, site.unit) == 0;
+  std::vector<Site*> products;
+  for (Site& site : sites_) {
+    site.is_agreed = std::ranges::count(differing, site.unit) == 0;
+    if (site.is_agreed && !site.tap.is_lookup()) products.push_back(&site);
+  }
+  for (auto first = products.begin(); first != products.end();) {
+    const Mesh& mesh = units[(*first)->unit].mesh;
+    const auto is_on_mesh = [&](const Site* site) { return same_groups(units[site->unit].mesh, mesh); };
+    const auto others = std::stable_partition(first, products.end(), is_on_mesh);
+    keep_worthwhile({std::exchange(first, others), others}, units, collectives);
+  }
 }
 
 }  // namespace shoal::fsdp

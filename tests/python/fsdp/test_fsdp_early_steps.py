@@ -62,8 +62,9 @@ def test_the_same_bits_with_the_later_blocks_stepped_early(mode):
     def body():
         assert {2, 3} <= set(compare(Net(depth=4)))
         assert 2 in compare(Net(depth=4), mp_policy=shoal.MixedPrecisionPolicy(torch.bfloat16, torch.float32))
-        factor_every_matrix()
-        assert 2 in compare(Net(depth=4), reshard_after_forward=False)
+        for stacked_share in (0, 100):
+            factor_every_matrix(stacked_share=stacked_share)
+            assert 2 in compare(Net(depth=4), reshard_after_forward=False)
 
     run(body, mode)
 

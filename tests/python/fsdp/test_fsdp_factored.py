@@ -1,5 +1,6 @@
 """Large matrices' gradients are reduced from their factors. With the limits lowered here, every matrix is large."""
 
+import math
 import random
 
 import pytest
@@ -9,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
-from twins import WIDTH, Block, Twins, both_residencies, factor_every_matrix, loss_of, run, tokens
+from twins import WIDTH, Block, Twins, batch, both_residencies, cpu_mesh, factor_every_matrix, loss_of, run, tokens
 
 import shoal
 
@@ -38,18 +39,25 @@ def reading(finish=None):
     return lambda model, rank, step: loss_of(model(tokens(rank, step), finish)).backward()
 
 
+def count_calls(twins, work, *actions):
+    """How often the root unit does each action in a step, as the profiler shows it."""
+    with torch.autograd.profiler.profile() as profile:
+        twins.train(work, steps=1)
+    names = [event.name for event in profile.function_events if "unit 'blocks" not in event.name]
+    return [sum(name.startswith(f"shoal:{action}") for name in names) for action in actions]
+
+
 def train(model, work, mode="shared", size=2, **options):
-    """Returns how many chunks and lookups the root unit reduced in a step, as the profiler shows them."""
+    """Trains with products reduced and with factors stacked. Returns the number of products and of lookups."""
 
     def body():
         factor_every_matrix(chunk_bytes=1 << 20)
         twins = Twins(model(), **options).train(work, steps=1)
-        with torch.autograd.profiler.profile() as profile:
+        counts = count_calls(twins, work, "reduce a chunk", "reduce the rows")
+        for stacked_share in (0, math.inf):
+            factor_every_matrix(stacked_share=stacked_share)
             twins.train(work, steps=1)
-        names = [event.name for event in profile.function_events if "unit 'blocks" not in event.name]
-        factor_every_matrix()
-        twins.train(work, steps=1)
-        return [sum(name.startswith(f"shoal:reduce {what}") for name in names) for what in ("a chunk", "the rows")]
+        return counts
 
     return run(body, mode, size, hosts=None)[0]
 
@@ -63,9 +71,9 @@ def test_products_and_lookups_match_one_process(mode, tied):
 @pytest.mark.parametrize("size", [2, 4])
 def test_random_tables_and_texts(size):
     def body():
-        for seed in range(25):
+        for seed in range(40):
             choices = random.Random(seed)
-            factor_every_matrix(chunk_bytes=choices.randint(1, 600))
+            factor_every_matrix(choices.randint(1, 600), choices.choice([0, 4, math.inf]), choices.choice([1, 200]))
             rows = choices.randint(1, 30)
             settings = {"padding_idx": choices.choice([None, choices.randrange(rows)])}
             settings |= choices.choice([{}, {"sparse": True}, {"scale_grad_by_freq": True}])
@@ -79,6 +87,39 @@ def test_random_tables_and_texts(size):
             Twins(Language(tied, rows, **settings)).train(work, steps=2)
 
     run(body, size=size)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "stacks"),
+    [((1, 1, 1), 1), ((0, 4, 0), 1), ((0, 0, 0), 1), ((1, 1, 40), 0), ((9, 9, 9), 1), ((14, 14, 14), 0)],
+)
+@pytest.mark.parametrize("is_large", [True, False])
+def test_factors_are_stacked_if_all_ranks_together_have_few_tokens(lengths, stacks, is_large):
+    def work(model, rank, step):
+        for each in range(2):
+            model(batch(rank, step + 9 * each, (lengths[rank], 32))).square().sum().backward()
+
+    def body():
+        factor_every_matrix(chunk_bytes=1 << 20, stacked_share=2, least_chunked_bytes=1 if is_large else 1 << 20)
+        twins = Twins(nn.Linear(32, 50), shard=shoal.fully_shard, mesh=cpu_mesh(), tolerance=1e-4)
+        return count_calls(twins, work, "stack the factors", "reduce a chunk")
+
+    assert run(body, size=3, hosts=None) == [[2 * stacks, 2 * (is_large and not stacks)]] * 3
+
+
+@pytest.mark.parametrize(
+    ("stored", "computed", "stacks"),
+    [(torch.float64, None, 2), (torch.float64, torch.float32, 2), (torch.float32, torch.bfloat16, 0)],
+)
+def test_only_wide_types_are_stacked(stored, computed, stacks):
+    def body():
+        factor_every_matrix(chunk_bytes=1 << 20, stacked_share=math.inf)
+        tolerance = 0.05 if computed == torch.bfloat16 else 2e-5
+        policy = shoal.MixedPrecisionPolicy(computed, computed)
+        twins = Twins(Language().to(stored), mp_policy=policy, tolerance=tolerance)
+        return count_calls(twins, reading(), "stack the factors")
+
+    assert run(body, hosts=None)[0] == [stacks]
 
 
 @pytest.mark.parametrize("reduce_dtype", [None, torch.float32])

@@ -27,8 +27,8 @@ def try_programs(seeds, folder):
     warnings.simplefilter("ignore")
     refusals, failures = [], []
     for seed in seeds:
-        if seed == seeds[len(seeds) // 2]:
-            factor_every_matrix()
+        if seed >= seeds[len(seeds) // 2]:
+            factor_every_matrix(stacked_share=100 * (seeds.index(seed) % 2))
         program = write_program(seed, dist.get_world_size())
         try:
             verdict, reason = judge(program, folder)

@@ -59,8 +59,8 @@ def _dawdle(choices):
     pause()
 
 
-def factor_every_matrix(chunk_bytes=100):
-    shoal._C.fsdp.set_factoring_limits(1, chunk_bytes, 1)
+def factor_every_matrix(chunk_bytes=100, stacked_share=0.0, least_chunked_bytes=1):
+    shoal._C.fsdp.set_factoring_limits(1, least_chunked_bytes, chunk_bytes, 1, stacked_share)
 
 
 def hybrid_mesh(replicas):
