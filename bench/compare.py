@@ -81,8 +81,7 @@ def beside_mpi(prefixes: list[Path]) -> Results:
     return results
 
 
-def step_times(engines: Iterable[str], measure: Callable[[str], dict[str, float]]) -> dict[str, float]:
-    runs = {engine: measure(engine) for engine in engines}
+def times_with_one_loss(runs: dict[str, dict[str, float]]) -> dict[str, float]:
     losses = {engine: run["loss"] for engine, run in runs.items() if engine != ALONE}
     # ResNet turns one last bit of the gradients' norm into 0.2% of the loss within three steps.
     if not math.isclose(min(losses.values()), max(losses.values()), rel_tol=1e-2, abs_tol=1e-3):
@@ -93,14 +92,13 @@ def step_times(engines: Iterable[str], measure: Callable[[str], dict[str, float]
 def steps(workloads: Mapping[str, Workload], engines: Iterable[str]) -> Results:
     results = {}
     for name, workload in workloads.items():
-        measure = functools.partial(training.step_time, workload=workload, ranks=2)
-        results[name] = beside(f"{name}, ms", launch(functools.partial(step_times, engines, measure)), "Shoal", ALONE)
+        runs = launch(functools.partial(training.step_times, engines, workload, 2))
+        results[name] = beside(f"{name}, ms", [*map(times_with_one_loss, runs)], "Shoal", ALONE)
     return results
 
 
 def tensor_parallel_steps() -> Results:
-    runs = launch(lambda: step_times(tensor_parallel.COMPARED, tensor_parallel.step_time))
-    return beside("deep, 2 by 2, ms", runs, "Shoal")
+    return beside("deep, 2 by 2, ms", [*map(times_with_one_loss, launch(tensor_parallel.step_times))], "Shoal")
 
 
 def fine_tunes() -> Results:

@@ -27,10 +27,10 @@ def measure(case: str, megabits: int, launches: int) -> tuple[float, float, floa
     alone: list[float] = []
     with network(count, megabits=megabits) as hosts:
         for _ in range(launches):
-            runs.append(training.step_time(", ".join(["Shoal", *strategy]), shape, len(places), hosts, places))
+            runs.append(training.step_across_hosts(", ".join(["Shoal", *strategy]), shape, hosts, places))
             # Compute that is far from being the bound need not be measured again.
             if not alone or 2 * alone[0] > wire_ms:
-                alone.append(training.step_time(training.ALONE, shape, len(places), hosts, places)["ms"])
+                alone.append(training.step_across_hosts(training.ALONE, shape, hosts, places)["ms"])
     ms, sent = (statistics.median(run[key] for run in runs) for key in ("ms", "bytes"))
     return ms, ms / max(wire_ms, statistics.median(alone)), sent / least_bytes
 

@@ -6,11 +6,12 @@ import os
 import statistics
 import time
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ranks import FORK, run_ranks
+from ranks import FORK, Turns, run_jobs, run_ranks
 
 # isort: split
 import torch
@@ -23,6 +24,7 @@ import shoal
 from architectures import Built, Published, Workload
 from namespaces import Network, bytes_sent
 
+Step = Callable[[], Tensor]
 WARM_UP_STEPS = 2
 # The bound on time: each rank computes all gradients, and updates its share of the weights.
 ALONE = "No communication"
@@ -74,7 +76,7 @@ def _spread(engine: str, built: Built) -> nn.Module:
     return built.model
 
 
-def _make_step(engine: str, workload: Workload, ranks: int) -> Callable[[], Tensor]:
+def _make_step(engine: str, workload: Workload, ranks: int) -> Step:
     built = workload.build(ranks // dist.get_world_size())
     model = _spread(engine, built)
     whole = list(model.parameters())
@@ -109,26 +111,53 @@ def _import_everything(workload: Workload) -> None:
     shoal.fully_shard  # noqa: B018
 
 
-def step_time(
-    engine: str, workload: Workload, ranks: int, network: Network | None = None, places: list[int] | None = None
-) -> dict[str, float]:
-    """Rank 0's median step, its last loss, and on a network the bytes that its host sends in a step."""
+def time_in_turns(
+    engines: Iterable[str], make_step: Callable[[str], Step], timed_steps: int, ranks: int
+) -> dict[str, dict[str, float]]:
+    """For each engine, rank 0's median step and its last loss.
+
+    Each engine is a job of its own. They take turns step by step, so that a drift in the cores' speed falls on all.
+    """
+    names = list(engines)
+    turns = Turns(len(names), ranks)
+
+    def measure(job: int) -> dict[str, float]:
+        step = make_step(names[job])
+        seconds = []
+        for _ in range(WARM_UP_STEPS + timed_steps):
+            with turns.take(job):
+                begin = time.perf_counter()
+                loss = step()
+                seconds.append(time.perf_counter() - begin)
+        with turns.take(job):  # No job ends while another is being timed.
+            return {"ms": 1e3 * statistics.median(seconds[WARM_UP_STEPS:]), "loss": loss.item()}
+
+    jobs = [(partial(measure, job), _backend(name)) for job, name in enumerate(names)]
+    return dict(zip(names, run_jobs(jobs, ranks), strict=True))
+
+
+def step_times(engines: Iterable[str], workload: Workload, ranks: int) -> dict[str, dict[str, float]]:
+    _import_everything(workload)
+    return time_in_turns(engines, partial(_make_step, workload=workload, ranks=ranks), workload.timed_steps, ranks)
+
+
+def step_across_hosts(engine: str, workload: Workload, network: Network, places: list[int]) -> dict[str, float]:
+    """Rank 0's median step, and the bytes that its host sends in one."""
 
     def measure() -> dict[str, float]:
-        step = _make_step(engine, workload, ranks)
+        step = _make_step(engine, workload, len(places))
         seconds = []
         for _ in range(WARM_UP_STEPS + workload.timed_steps):
             dist.barrier()
-            sent = bytes_sent() if network else 0
+            sent = bytes_sent()
             begin = time.perf_counter()
-            loss = step()
+            step()
             seconds.append(time.perf_counter() - begin)
         dist.barrier()
-        result = {"ms": 1e3 * statistics.median(seconds[WARM_UP_STEPS:]), "loss": loss.item()}
-        return {**result, "bytes": bytes_sent() - sent} if network else result
+        return {"ms": 1e3 * statistics.median(seconds[WARM_UP_STEPS:]), "bytes": bytes_sent() - sent}
 
     _import_everything(workload)
-    return run_ranks(measure, ranks, _backend(engine), network=network, places=places)
+    return run_ranks(measure, len(places), _backend(engine), network=network, places=places)
 
 
 def proportional_bytes(process: int) -> int:
