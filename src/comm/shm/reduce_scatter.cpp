@@ -85,7 +85,7 @@ void reduce_scatter(Host& host, Watch& watch, const ByteStreams& inputs, ByteStr
   }
   const std::size_t longest = inputs.longest();
   const std::size_t total = bytes_in(inputs.all());
-  const bool streaming = worth_streaming(total, size, host.chunk_bytes);
+  const bool streaming = worth_streaming(longest, size, host.chunk_bytes);
   const auto staged = [&] { scatter_staged(host, watch, inputs, target, recipe, streaming); };
   if (!worth_reading_in_place(longest, host.chunk_bytes)) return staged();
 
