@@ -83,8 +83,8 @@ def beside_mpi(prefixes: list[Path]) -> Results:
 
 def times_with_one_loss(runs: dict[str, dict[str, float]]) -> dict[str, float]:
     losses = {engine: run["loss"] for engine, run in runs.items() if engine != ALONE}
-    # ResNet turns one last bit of the gradients' norm into 0.2% of the loss within three steps.
-    if not math.isclose(min(losses.values()), max(losses.values()), rel_tol=1e-2, abs_tol=1e-3):
+    # On any engine, ResNet turns one last bit of the gradients' norm into 0.1% of the third loss, and 6% of the sixth.
+    if not math.isclose(min(losses.values()), max(losses.values()), rel_tol=3e-3):
         raise AssertionError(f"The engines' losses differ: {losses}")
     return {engine: run["ms"] for engine, run in runs.items()}
 

@@ -114,7 +114,7 @@ def _import_everything(workload: Workload) -> None:
 def time_in_turns(
     engines: Iterable[str], make_step: Callable[[str], Step], timed_steps: int, ranks: int
 ) -> dict[str, dict[str, float]]:
-    """For each engine, rank 0's median step and its last loss.
+    """For each engine, rank 0's median step, and its loss in the first timed one.
 
     Each engine is a job of its own. They take turns step by step, so that a drift in the cores' speed falls on all.
     """
@@ -123,14 +123,14 @@ def time_in_turns(
 
     def measure(job: int) -> dict[str, float]:
         step = make_step(names[job])
-        seconds = []
+        seconds, losses = [], []
         for _ in range(WARM_UP_STEPS + timed_steps):
             with turns.take(job):
                 begin = time.perf_counter()
-                loss = step()
+                losses.append(step().item())
                 seconds.append(time.perf_counter() - begin)
         with turns.take(job):  # No job ends while another is being timed.
-            return {"ms": 1e3 * statistics.median(seconds[WARM_UP_STEPS:]), "loss": loss.item()}
+            return {"ms": 1e3 * statistics.median(seconds[WARM_UP_STEPS:]), "loss": losses[WARM_UP_STEPS]}
 
     jobs = [(partial(measure, job), _backend(name)) for job, name in enumerate(names)]
     return dict(zip(names, run_jobs(jobs, ranks), strict=True))
