@@ -196,7 +196,7 @@ void Gradients::disown_buffers() {
   }
 }
 
-void Gradients::lend_buffers_to_heap(std::span<Gradients* const> all) {
+bool Gradients::lend_buffers_to_heap(std::span<Gradients* const> all) {
   std::vector<Slot*> idle;
   for (Gradients* gradients : all) {
     for (std::size_t piece = 0; piece < gradients->slots_.size(); ++piece) {
@@ -214,6 +214,7 @@ void Gradients::lend_buffers_to_heap(std::span<Gradients* const> all) {
     slot->buffer.reset();
     slot->lent = true;
   }
+  return !idle.empty();
 }
 
 bool Gradients::exists(std::size_t parameter) const {

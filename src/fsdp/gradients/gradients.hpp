@@ -69,8 +69,9 @@ class Gradients {
   /// Lets go of the buffers of the published gradients, so that each is freed with its grad. Otherwise they serve
   /// again.
   void disown_buffers();
-  /// A forward begins. Does the same for those buffers on the CPU whose memory its activations can use.
-  static void lend_buffers_to_heap(std::span<Gradients* const> all);
+  /// A forward begins. Does the same for those buffers on the CPU whose memory its activations can use, and says
+  /// whether there were any.
+  static bool lend_buffers_to_heap(std::span<Gradients* const> all);
 
   /// Whether a gradient of the parameter waits for a sync, or is in its shard.
   bool exists(std::size_t parameter) const;

@@ -9,7 +9,7 @@ namespace shoal::fsdp {
 /// pages back to the kernel in between, and faulting them in again can take a fifth of a step.
 void keep_freed_gradients_in_heap();
 
-/// Returns free pages to the kernel: for after the whole model has been cut into shards.
+/// Returns free pages to the kernel. Those that are used again must be faulted in, so it is not for every step.
 void trim_heap();
 
 /// Whether the tensor's memory is malloc's, and can be freed and taken again at every step for next to nothing.

@@ -71,6 +71,7 @@ class Pass {
   int depth_ = 0;
   std::int64_t number_ = 0;
   const char* kind_ = "";
+  bool has_trimmed_heap_ = false;
   /// The groups that share the weights of a running unit.
   std::vector<Group> groups_;
   Marker post_optimizer_;

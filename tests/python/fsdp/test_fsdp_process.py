@@ -1,8 +1,10 @@
 """Sharding one model changes nothing for other code in the process."""
 
 import copy
+import ctypes
 import gc
 import importlib
+import mmap
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -135,3 +137,28 @@ def test_an_adam_that_has_changed_steps_dtensors():
         assert "_init_group" not in vars(twins.optimizers[0])
 
     run(body)
+
+
+def test_the_heap_is_trimmed_after_the_first_step_and_never_again():
+    libc, size = ctypes.CDLL(None), 24 << 20
+
+    def resident_share(address):
+        pages = (ctypes.c_ubyte * (size // mmap.PAGESIZE - 1))()
+        start = ctypes.c_void_p(-address % mmap.PAGESIZE + address)
+        assert libc.mincore(start, ctypes.c_size_t(len(pages) * mmap.PAGESIZE), pages) == 0
+        return sum(page & 1 for page in pages) / len(pages)
+
+    def body():
+        model = shoal.fully_shard(nn.Linear(600, 600), mesh=cpu_mesh())
+        shares = []
+        for _ in range(3):
+            model(torch.ones(1, 600)).sum().backward()
+            model.zero_grad()
+            # The higher one stays, so that the hole is not at the top of the heap.
+            blocks = sorted((torch.ones(size, dtype=torch.uint8) for _ in range(2)), key=torch.Tensor.data_ptr)
+            hole = blocks.pop(0).data_ptr()
+            model(torch.ones(1, 600)).sum().backward()
+            shares.append(round(resident_share(hole)))
+        assert shares == [0, 1, 1]
+
+    run(body, size=2)
