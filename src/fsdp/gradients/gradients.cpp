@@ -174,6 +174,7 @@ std::optional<Delivery> Gradients::publish(std::size_t piece, bool used_by_any_r
   // A gradient that is still waiting for a sync keeps its claim.
   if (!unreduced && !partial[piece].defined()) slot.used = false;
   if (!reduced || !used_by_any_rank) return std::nullopt;
+  has_published_ = true;
 
   const Shard& shard = unit_.store.shards()[piece];
   if (slot.target_is_grad) return Delivery{shard.parameter, {}};
@@ -196,7 +197,7 @@ void Gradients::disown_buffers() {
   }
 }
 
-bool Gradients::lend_buffers_to_heap(std::span<Gradients* const> all) {
+void Gradients::lend_buffers_to_heap(std::span<Gradients* const> all) {
   std::vector<Slot*> idle;
   for (Gradients* gradients : all) {
     for (std::size_t piece = 0; piece < gradients->slots_.size(); ++piece) {
@@ -214,7 +215,11 @@ bool Gradients::lend_buffers_to_heap(std::span<Gradients* const> all) {
     slot->buffer.reset();
     slot->lent = true;
   }
-  return !idle.empty();
+}
+
+bool Gradients::are_spent() const {
+  const auto has_gradient = [](const Shard& shard) { return shard.parameter.grad().defined(); };
+  return has_published_ && std::ranges::none_of(unit_.store.shards(), has_gradient);
 }
 
 bool Gradients::exists(std::size_t parameter) const {

@@ -69,9 +69,10 @@ class Gradients {
   /// Lets go of the buffers of the published gradients, so that each is freed with its grad. Otherwise they serve
   /// again.
   void disown_buffers();
-  /// A forward begins. Does the same for those buffers on the CPU whose memory its activations can use, and says
-  /// whether there were any.
-  static bool lend_buffers_to_heap(std::span<Gradients* const> all);
+  /// A forward begins. Does the same for those buffers on the CPU whose memory its activations can use.
+  static void lend_buffers_to_heap(std::span<Gradients* const> all);
+  /// Whether the shards have had gradients and now have none, as after an optimizer's step.
+  bool are_spent() const;
 
   /// Whether a gradient of the parameter waits for a sync, or is in its shard.
   bool exists(std::size_t parameter) const;
@@ -104,6 +105,7 @@ class Gradients {
   /// For each parameter.
   std::vector<at::Tensor> aside_;
   bool has_set_aside_ = false;
+  bool has_published_ = false;
 };
 
 }  // namespace shoal::fsdp

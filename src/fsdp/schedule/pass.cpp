@@ -74,8 +74,12 @@ void Pass::prepare(std::span<const std::size_t> units, Purpose purpose) {
     if (purpose != Purpose::Backward) unit.decoys.show();
   }
   if (prepared.empty()) return;
+  Gradients::lend_buffers_to_heap(idle);
   // The first step ran without the optimizer's state, so it leaves holes in the heap that later steps do not fill.
-  if (Gradients::lend_buffers_to_heap(idle) && !std::exchange(has_trimmed_heap_, true)) trim_heap();
+  if (!has_trimmed_heap_ && std::ranges::any_of(idle, &Gradients::are_spent)) {
+    has_trimmed_heap_ = true;
+    trim_heap();
+  }
 
   // The engine's own copies into the blocks are not covered by the user's event.
   const Marker stepped = purpose != Purpose::Backward ? std::exchange(post_optimizer_, nullptr) : nullptr;

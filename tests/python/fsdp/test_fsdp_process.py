@@ -139,7 +139,8 @@ def test_an_adam_that_has_changed_steps_dtensors():
     run(body)
 
 
-def test_the_heap_is_trimmed_after_the_first_step_and_never_again():
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_the_heap_is_trimmed_after_the_first_step_and_never_again(in_backward):
     libc, size = ctypes.CDLL(None), 24 << 20
 
     def resident_share(address):
@@ -150,14 +151,19 @@ def test_the_heap_is_trimmed_after_the_first_step_and_never_again():
 
     def body():
         model = shoal.fully_shard(nn.Linear(600, 600), mesh=cpu_mesh())
+        optimizer = torch.optim.SGD(model.parameters())
         shares = []
         for _ in range(3):
-            model(torch.ones(1, 600)).sum().backward()
-            model.zero_grad()
+            loss = model(torch.ones(1, 600)).sum()
+            if in_backward:
+                shoal.backward_and_step(loss, optimizer)
+            else:
+                loss.backward()
+                optimizer.zero_grad()
             # The higher one stays, so that the hole is not at the top of the heap.
             blocks = sorted((torch.ones(size, dtype=torch.uint8) for _ in range(2)), key=torch.Tensor.data_ptr)
             hole = blocks.pop(0).data_ptr()
-            model(torch.ones(1, 600)).sum().backward()
+            model(torch.ones(1, 600))
             shares.append(round(resident_share(hole)))
         assert shares == [0, 1, 1]
 
