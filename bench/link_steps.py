@@ -7,8 +7,10 @@ import argparse
 import statistics
 from dataclasses import replace
 
-import architectures
 import training
+
+# isort: split
+import architectures
 from links import PAYLOAD
 from namespaces import network
 
