@@ -1,12 +1,11 @@
 #include <gtest/gtest.h>
+#include <sys/time.h>
 #include <sys/wait.h>
 #include <torch/torch.h>
 
 #include <algorithm>
-#include <chrono>
 #include <csignal>
 #include <random>
-#include <thread>
 
 #include "survive/memory/backup.hpp"
 #include "survive/memory/candidates.hpp"
@@ -62,6 +61,17 @@ class UpdateOfRandomTensors {
   std::vector<at::Tensor> expected_;
 };
 
+/// Kills the process at any instruction. A timer interrupts it on a busy machine too, where a thread might not run.
+void die_soon_after(const Record::Header& header, std::int64_t progress) {
+  static const Record::Header* const watched = &header;
+  static const std::int64_t least = progress;
+  const auto look = [](int) {
+    if (watched->progress >= least) raise(SIGKILL);
+  };
+  const itimerval often{.it_interval = {0, 100}, .it_value = {0, 100}};
+  if (signal(SIGALRM, look) == SIG_ERR || setitimer(ITIMER_REAL, &often, nullptr) != 0) _exit(1);
+}
+
 TEST(Update, GivesTheBitsOfWholeTensorsHoweverOftenItIsKilled) {
   constexpr unsigned kSeeds = 12;
   constexpr int kKills = 3;
@@ -75,11 +85,7 @@ TEST(Update, GivesTheBitsOfWholeTensorsHoweverOftenItIsKilled) {
       const pid_t child = fork();
       ASSERT_GE(child, 0);
       if (child == 0) {
-        // A thread of its own kills it at any instruction of a later chunk.
-        std::thread([&] {
-          while (header.progress < before + 3) std::this_thread::sleep_for(std::chrono::microseconds(20));
-          raise(SIGKILL);
-        }).detach();
+        die_soon_after(header, before + 3);
         finish_update(update.record(), {});
         _exit(0);
       }
