@@ -39,7 +39,11 @@ Backend::Backend(std::shared_ptr<comm::Communicator> communicator, StorePtr stor
   count_group(communicator_, timeout_);
 }
 
-Backend::~Backend() {
+Backend::~Backend() { disconnect(); }
+
+void Backend::release_resources() { disconnect(); }
+
+void Backend::disconnect() {
   run_unlocked([this] {
     replace_communicator(nullptr);
     tracker_->stop();
@@ -267,10 +271,7 @@ void Backend::waitForPendingWorks() {
 
 void Backend::shutdown() {
   waitForPendingWorks();
-  run_unlocked([this] {
-    replace_communicator(nullptr);
-    tracker_->stop();
-  });
+  disconnect();
   throw_if_interrupted();
 }
 

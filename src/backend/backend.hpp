@@ -57,6 +57,8 @@ class Backend final : public c10d::Backend, public FastPaths {
   Backend(std::shared_ptr<comm::Communicator> communicator, StorePtr store, int rank, int size,
           backend::Options options);
   ~Backend() override;
+  /// Runs in the destructor's place while a weak reference remains, such as a background save's.
+  void release_resources() override;
 
   // backend.cpp: the life of a group and of its calls.
   const std::string getBackendName() const override { return "shoal"; }
@@ -162,6 +164,7 @@ class Backend final : public c10d::Backend, public FastPaths {
   /// Fills the call's stand-ins, after the collective before it has written its outputs.
   void copy_in_turn(const CallPtr& work, bool becomes_last);
   WorkPtr hand_out(CallPtr work);
+  void disconnect();
   /// Installs another communicator, or none, and ends the old one.
   void replace_communicator(std::shared_ptr<comm::Communicator> next);
 

@@ -1,5 +1,6 @@
 #include "shoal/backend/group.hpp"
 
+#include <gmock/gmock.h>
 #include <gtest/gtest-spi.h>
 #include <gtest/gtest.h>
 #include <torch/torch.h>
@@ -7,6 +8,7 @@
 
 #include <csignal>
 #include <cstdlib>
+#include <optional>
 #include <string>
 
 #include "shoal/backend/fast_paths.hpp"
@@ -106,6 +108,21 @@ TEST(Group, SplitsOnceItIsConnected) {
       }
       world.barrier();
     }
+  });
+}
+
+TEST(Group, EndsWithItsLastOwnerThoughAWeakReferenceRemains) {
+  run_ranks(2, [](const Group& world) {
+    std::optional<Group> pair = world.split({0, 1});
+    EXPECT_EQ(count_ranks(*pair), 2);
+    const c10::weak_intrusive_ptr<c10d::Backend> weak(pair->backend());
+    if (world.rank() == 0) {
+      pair.reset();
+    } else {
+      EXPECT_THAT(failure_of([&] { pair->barrier(); }), testing::HasSubstr("rank 0 left the group"));
+    }
+    // Rank 0 keeps its weak reference for as long as rank 1 waits.
+    if (world.rank() == 0) failure_of([&] { world.barrier(); });
   });
 }
 

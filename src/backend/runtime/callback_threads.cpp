@@ -1,5 +1,7 @@
 #include "backend/runtime/callback_threads.hpp"
 
+#include <pthread.h>
+
 #include <thread>
 #include <utility>
 
@@ -36,6 +38,7 @@ void CallbackThreads::extend_turn() {
 }
 
 void CallbackThreads::serve() {
+  pthread_setname_np(pthread_self(), "shoal-callback");
   own_pool = this;
   std::unique_lock lock(mutex_);
   while (true) {

@@ -1,5 +1,7 @@
 #include "backend/runtime/job_thread.hpp"
 
+#include <pthread.h>
+
 #include <utility>
 
 namespace shoal::backend {
@@ -40,6 +42,7 @@ void JobThread::stop() {
 bool JobThread::can_wait() const { return getpid() == process_ && std::this_thread::get_id() != thread_.get_id(); }
 
 void JobThread::serve() {
+  pthread_setname_np(pthread_self(), "shoal-jobs");
   std::unique_lock lock(mutex_);
   while (true) {
     changed_.wait(lock, [this] { return stopping_ || !jobs_.empty(); });

@@ -6,12 +6,25 @@
 
 #include <algorithm>
 #include <string>
+#include <tuple>
 #include <utility>
 
 #include "backend/runtime/convert.hpp"
 #include "backend/runtime/interpreter.hpp"
 
 namespace shoal::backend {
+namespace {
+
+thread_local bool on_comms_thread = false;
+
+// Whether this reference is the last cannot be asked beforehand, since the program may drop its own at any moment.
+void drop_on_comms_thread(c10::intrusive_ptr<Work> work) {
+  const bool outer = std::exchange(on_comms_thread, true);
+  work.reset();
+  on_comms_thread = outer;
+}
+
+}  // namespace
 
 Work::Work(const Operation& operation, int rank, at::TensorList inputs, Settings settings, Staging& staging,
            std::shared_ptr<Tracker> tracker)
@@ -20,6 +33,21 @@ Work::Work(const Operation& operation, int rank, at::TensorList inputs, Settings
       settings_(std::move(settings)),
       buffers_(staging, operation.prefers_hold && !settings_.async),
       tracker_(std::move(tracker)) {}
+
+Work::~Work() {
+  if (on_comms_thread) drop_belongings();
+}
+
+void Work::release_resources() { drop_belongings(); }
+
+void Work::drop_belongings() {
+  if (!tracker_) return;
+  const std::shared_ptr<Tracker> tracker = std::move(tracker_);
+  std::tuple belongings(std::move(settings_.results), std::move(buffers_), std::move(next_), std::move(value_future_),
+                        std::move(status_future_), std::exchange(exception_, nullptr));
+  // Dropping a tensor may take Python's lock, for which comm's thread must not wait.
+  if (on_comms_thread) tracker->post(Tracker::Job::InOrder, [belongings = std::move(belongings)] {});
+}
 
 void Work::started(comm::Request request) {
   if (opType_ == c10d::OpType::SEND) tracker_->add_send(request);
@@ -86,13 +114,8 @@ void Work::complete_async(c10::intrusive_ptr<Work> work, std::exception_ptr erro
   const bool futures_are_owed = work->value_is_owed_ || work->status_is_owed_;
   lock.unlock();
   const std::shared_ptr<Tracker> tracker = work->tracker_;
-  // Dropping the last reference may take Python's lock, so this thread must not be left with it.
-  if (!futures_are_owed) {
-    if (tracker->has_completion_hook() || work.use_count() == 1)
-      tracker->post(Tracker::Job::InOrder, [work = std::move(work)] { work->report_completion(); });
-    return;
-  }
   if (tracker->has_completion_hook()) tracker->post(Tracker::Job::InOrder, [work] { work->report_completion(); });
+  if (!futures_are_owed) return drop_on_comms_thread(std::move(work));
   const auto kind = work->issued_by_callback_ ? Tracker::Job::UrgentFutures : Tracker::Job::Futures;
   tracker->post(kind, [work = std::move(work)] { work->mark_futures(); });
 }

@@ -45,6 +45,9 @@ class Work final : public c10d::Work {
   /// `inputs` is only shown to the profiler.
   Work(const Operation& operation, int rank, at::TensorList inputs, Settings settings, Staging& staging,
        std::shared_ptr<Tracker> tracker);
+  ~Work() override;
+  /// Runs in the destructor's place while a weak reference remains, such as the group's to its latest call.
+  void release_resources() override;
 
   Buffers& buffers() { return buffers_; }
   const Settings& settings() const { return settings_; }
@@ -80,6 +83,7 @@ class Work final : public c10d::Work {
   using Clock = std::chrono::steady_clock;
   using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
 
+  void drop_belongings();
   void settle(std::exception_ptr error);
   bool wait_until_completed(std::chrono::milliseconds timeout);
   /// Completes the futures that were handed out before the call ended, unless another thread has begun to.

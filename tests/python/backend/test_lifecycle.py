@@ -6,7 +6,8 @@ import threading
 import time
 import traceback
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -128,6 +129,45 @@ def test_a_call_holds_its_tensors_until_it_ends_and_no_longer():
         assert output.mean(1).tolist() == [1, 2]
 
     run(body, 2)
+
+
+def watch_for_freeing(tensor):
+    """Gives a future of the name of the thread that frees the tensor."""
+    freed = Future()
+    weakref.finalize(tensor, lambda: freed.set_result(Path("/proc/thread-self/comm").read_text().strip()))
+    return freed
+
+
+@pytest.mark.parametrize("finish", [dist.Work.wait, lambda work: work.get_future().wait()], ids=["wait", "future"])
+def test_a_group_does_not_keep_the_result_of_its_latest_call(finish):
+    def body(rank):
+        tensor = torch.ones(1000)
+        freed = watch_for_freeing(tensor)
+        finish(dist.all_reduce(tensor, async_op=True))
+        del tensor
+        assert freed.result(timeout=20)
+
+    run(body, 2)
+
+
+@on_each_transport
+@pytest.mark.parametrize("call", ["all_reduce", "receive"])
+def test_the_tensors_of_a_forgotten_call_are_freed_but_not_by_the_progress_thread(env, call):
+    def body(rank):
+        gate, tensor = dist.new_group(), torch.ones(1000)
+        if rank == 1:
+            dist.barrier(gate)
+            dist.all_reduce(tensor) if call == "all_reduce" else dist.send(tensor, 0)
+        else:
+            freed = watch_for_freeing(tensor)
+            dist.all_reduce(tensor, async_op=True) if call == "all_reduce" else dist.irecv(tensor, 1)
+            del tensor
+            assert not freed.done()
+            dist.barrier(gate)
+            assert freed.result(timeout=20) == "shoal-jobs"
+        dist.barrier(gate)
+
+    run(body, 2, env=env)
 
 
 def test_the_completion_hook_sees_every_call():
