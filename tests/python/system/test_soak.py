@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
 from workloads import advance, collectives, training
 
 from harness import run
@@ -20,9 +22,24 @@ def resources():
     return {
         "KiB": int(status["RssAnon"].split()[0]) + int(status["RssShmem"].split()[0]),
         "descriptors": len(os.listdir("/proc/self/fd")),
-        "threads": int(status["Threads"]),
+        "threads": sorted(name.read_text().strip() for name in Path("/proc/self/task").glob("*/comm")),
         "mappings": len(Path("/proc/self/maps").read_text().splitlines()),
     }
+
+
+def forget_a_call(rank):
+    """Each rank drops a call's handle before the call can end. A thread then frees its tensors.
+
+    That thread starts on first need, which a call that is waited for also has now and then: when its handle is dropped
+    before the progress thread has let go of it.
+    """
+    for first in range(2):
+        if rank != first:
+            dist.recv(torch.empty(1), first)
+        dist.all_reduce(torch.ones(1), async_op=True)
+        if rank == first:
+            dist.send(torch.ones(1), 1 - first)
+        dist.barrier()
 
 
 @pytest.mark.parametrize(
@@ -44,6 +61,7 @@ def test_soak(env, calls, pytestconfig):
         def stretch(calls, steps):
             for _ in range(steps):
                 advance(mixed, calls // steps)
+                forget_a_call(rank)
                 next(sharded)
             return resources()
 
