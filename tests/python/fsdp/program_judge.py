@@ -12,9 +12,12 @@ from program_sides import ROWS, Plain, Sharded, Skip
 from torch.distributed.tensor import DTensor
 from twins import local
 
+import shoal
+
 NAMES_A_PARAMETER = re.compile("|".join(map(re.escape, (*NAMES, "extra.weight", "_flat_param_"))))
 # An unsynced gradient is not in `grad` yet, and a failure or a load drops it. Such statements wait for the sync.
 NEEDS_SYNCED_GRADIENTS = re.compile(r"\.grad\b|optimizer|clip_grad|hook\(|raises_in|kept\[|load\(|inputs=|extra|twin")
+RAW_WRITE = re.compile(r"^[\w.\[\]]+\.data(\.\w+_\(| \*=)")
 SYNCS = re.compile(r"^(train|loss)\(model\b")
 
 
@@ -101,12 +104,27 @@ def _agree(verdict):
     return Verdict(int(worst))
 
 
+def _shards_of(sharded):
+    return [local(parameter).detach().clone() for parameter in sharded.scope["model"].parameters()]
+
+
+def _reshard_after_an_uneven_write(sharded, before):
+    """A collective. Kept weights would be refused only on the ranks that the write changed, and the others go on."""
+    writers = torch.tensor(int(not all(map(torch.equal, before, _shards_of(sharded)))))
+    dist.all_reduce(writers)
+    if 0 < writers < dist.get_world_size():
+        for module in sharded.scope["model"].modules():
+            if isinstance(module, shoal.FSDPModule):
+                module.reshard()
+
+
 def judge(program, folder):
     """A collective. Returns the worst verdict of any rank, and this rank's reason."""
     sharded, plain = Sharded(program.layout, folder), Plain(program.layout, folder)
     ending = ("with torch.no_grad(): see(model(x(0)))", "model.zero_grad()", "kept.update(model.state_dict())")
     for line in (*program.lines, *ending):
         verdict, reason, goes_on = Verdict.SAME, "", False
+        before = _shards_of(sharded) if sharded.keeps_weights and RAW_WRITE.search(line) else None
         try:
             if goes_on := _run_line(line, sharded, plain):
                 _compare_sides(sharded, plain)
@@ -119,6 +137,8 @@ def judge(program, folder):
         verdict = _agree(verdict)
         if verdict != Verdict.SAME or not goes_on:
             break
+        if before is not None:
+            _reshard_after_an_uneven_write(sharded, before)
     return verdict, reason
 
 

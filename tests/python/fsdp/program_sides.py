@@ -89,7 +89,7 @@ class Plain:
 
     def __init__(self, layout, folder):
         self.layout, self.folder = layout, folder
-        self.seen, self.hooked, self.unsynced, self.stored = [], False, False, None
+        self.seen, self.hooked, self.unsynced, self.keeps_weights, self.stored = [], False, False, False, None
         model = self._make_model()
         self.scope = {name: getattr(self, name) for name in dir(type(self)) if not name.startswith("_")}
         self.scope.update(torch=torch, nn=nn, copy=copy, functional_call=functional_call, checkpoint=checkpoint)
@@ -261,6 +261,7 @@ class Sharded(Plain):
 
     def keep_weights_after_backward(self, model):
         model.set_reshard_after_backward(False)
+        self.keeps_weights = True
 
     def summoned(self, model):
         return shoal.summon_full_params(model)

@@ -173,6 +173,16 @@ def test_kept_weights_that_a_write_has_outdated_are_refused(mode):
     run(body, mode, size=1)
 
 
+def test_a_rank_that_such_a_write_missed_names_the_one_that_was_refused():
+    def body():
+        # The head has one row, which is rank 0's.
+        expected = r"'head\.weight' was changed through \.data" if dist.get_rank() == 0 else "rank 0"
+        with pytest.raises(RuntimeError, match=expected):
+            halve_head_before_backward(Twins(Net(depth=1)).model, 0, 0)
+
+    run(body, "gathered")
+
+
 @both_residencies
 def test_hooks_on_shards_see_the_reduced_gradient_and_survive_casts(mode):
     def body():
