@@ -114,6 +114,26 @@ TEST(Meaning, StepWhileFullParametersAreSummonedIsRefused) {
   });
 }
 
+TEST(Meaning, AllRanksRefuseToWriteBackParametersThatShareMemory) {
+  // Only rank 0 has rows of the two biases.
+  const NetMaker make = [] {
+    auto net = std::make_shared<Net>();
+    net->linear("0", kWidth, 1);
+    net->linear("1", kWidth, 1);
+    return net;
+  };
+  in_each_mode(2, [&](const Group& world, Mode mode) {
+    const Trial trial(world, mode, make, {});
+    const auto& model = trial.model;
+    const auto shards = model.named_parameters();
+    shards["1.bias"].set_data(shards["0.bias"].data());
+    expect_error([&] { model.with_full_parameters([] {}); }, {"'0.bias'", "'1.bias'", "share their memory"});
+    model.with_full_parameters([] {}, /*write_back=*/false);
+    shards["1.bias"].set_data(shards["0.bias"].data().clone());
+    model.with_full_parameters([] {});
+  });
+}
+
 TEST(Neighbours, ForkedChildCannotChangeTheShards) {
   in_each_mode(2, [](const Group& world, Mode mode) {
     Trial trial(world, mode, kTwoBlocks);

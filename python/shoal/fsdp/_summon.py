@@ -7,8 +7,9 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from shoal._C import fsdp as native
 from shoal.fsdp._dtensors import local_of, make_dtensor
-from shoal.fsdp._parameters import Managed, is_dense
+from shoal.fsdp._parameters import is_dense
 from shoal.fsdp._tree import tree_of
 from shoal.fsdp._uninitialised import as_unfilled
 from shoal.fsdp._unit import Unit, unit_of, units_in
@@ -47,20 +48,29 @@ def summon(units: Iterable[Unit], *, writeback: bool, initialising: bool = False
 
 
 def _refuse_shared_memory(units: list[Unit]) -> None:
-    """The copies of two such parameters would be independent, and the last one to be written back would win."""
-    owners: dict[tuple[int, int], Managed] = {}
+    """The copies of two such parameters would be independent, and the last one to be written back would win.
+
+    A collective, because an empty shard does not show whose memory it has.
+    """
     for unit in units:
         unit.settle()
-    for unit in (each for tree in dict.fromkeys(map(tree_of, units)) for each in tree.units):
-        for shard, local in zip(unit.shards, map(local_of, unit.dtensors), strict=True):
-            if not is_dense(local) or local.is_meta or not local.numel():
-                continue
-            other = owners.setdefault((local.untyped_storage()._cdata, int(local.storage_offset())), shard)
-            if other is not shard and (unit in units or other.owner in units):
-                raise RuntimeError(
-                    f"shoal: parameters {other.names[0]} and {shard.names[0]} share their memory, so whole copies of "
-                    "them cannot be written back. Give one a clone, or summon them with writeback=False."
-                )
+    trees = dict.fromkeys(map(tree_of, units))
+    shards = [pair for tree in trees for unit in tree.units for pair in zip(unit.shards, unit.dtensors, strict=True)]
+    firsts: dict[tuple[int, int], int] = {}
+    found = torch.full((), -1, device="cpu")
+    for index, (shard, dtensor) in enumerate(shards):
+        if is_dense(local := local_of(dtensor)) and not local.is_meta and local.numel():
+            first = firsts.setdefault((local.untyped_storage()._cdata, int(local.storage_offset())), index)
+            if first != index and (shard.owner in units or shards[first][0].owner in units):
+                found.fill_(first * len(shards) + index)
+    for group, device in {unit.groups.shard: unit.groups.device for unit in units if not unit.summoned}.items():
+        native.Mesh(device, group, None, None).maximum(device, "look for parameters that share memory", found)
+    if found >= 0:
+        one, other = (shards[index][0].names[0] for index in divmod(int(found), len(shards)))
+        raise RuntimeError(
+            f"shoal: parameters {one} and {other} share their memory, so whole copies of them cannot be written back. "
+            "Give one a clone, or summon them with writeback=False."
+        )
 
 
 @contextmanager

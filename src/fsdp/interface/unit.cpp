@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
+#include <algorithm>
 #include <stdexcept>
 #include <utility>
 
@@ -10,6 +11,7 @@
 #include "fsdp/runtime/tensors.hpp"
 #include "fsdp/schedule/schedule.hpp"
 #include "fsdp/schedule/scheduled_unit.hpp"
+#include "fsdp/unit/own_memory.hpp"
 #include "fsdp/unit/region.hpp"
 
 namespace shoal::fsdp {
@@ -208,6 +210,12 @@ std::vector<at::Tensor> Unit::summon() {
   std::vector<at::Tensor> copies = gather_whole();
   state_->phase = Phase::Summoned;
   return copies;
+}
+
+void Unit::check_has_own_memory(const std::vector<std::shared_ptr<Unit>>& units) const {
+  std::vector<const UnitState*> all(units.size());
+  std::ranges::transform(units, all.begin(), [](const auto& each) { return each->state_.get(); });
+  fsdp::check_has_own_memory(*state_, all, "whole copies of them cannot be written back");
 }
 
 void Unit::dismiss(const std::vector<at::Tensor>& whole, bool write_back) {

@@ -86,6 +86,8 @@ class Unit {
   std::vector<at::Tensor> gather_whole();
   /// The same, for copies that the user may change. No pass uses the unit until dismiss().
   std::vector<at::Tensor> summon();
+  /// With plain shards, before summoned copies that will be written back. It may be a collective; see own_memory.hpp.
+  void check_has_own_memory(const std::vector<std::shared_ptr<Unit>>& units) const;
   /// Takes back a tensor for each parameter, or none after a failure. Their requires_grad reaches the shards, and with
   /// `write_back` this rank's part of their values.
   void dismiss(const std::vector<at::Tensor>& whole, bool write_back);

@@ -150,6 +150,9 @@ void ShardedModel::reshard() const {
 
 void ShardedModel::with_full_parameters(const std::function<void()>& body, bool write_back) const {
   const auto& units = state_->units;
+  for (const auto& unit : units) {
+    if (write_back) unit->check_has_own_memory(units);
+  }
   // For each summoned unit, the module's own parameters, which point at the copies.
   std::vector<std::vector<at::Tensor>> summoned;
   std::exception_ptr error;

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "fsdp/runtime/storages.hpp"
 #include "fsdp/runtime/tensors.hpp"
+#include "fsdp/unit/own_memory.hpp"
 
 namespace shoal::fsdp {
 
@@ -44,20 +44,9 @@ bool UnitTree::is_within(std::size_t unit, std::size_t ancestor) const {
 }
 
 void UnitTree::check_has_own_memory(const ScheduledUnit& unit) const {
-  for (const auto& other : units_) {
-    // Shards that lie in their own blocks are apart.
-    if (!unit.store.copied_shards() && !other->store.copied_shards()) continue;
-    for (const Shard& mine : unit.store.shards()) {
-      const auto shares_it = [&](const Shard& shard) {
-        return &shard != &mine && mine.local.numel() > 0 &&
-               is_same_storage(shard.local.storage(), mine.local.storage()) &&
-               shard.local.storage_offset() == mine.local.storage_offset();
-      };
-      const auto found = std::ranges::find_if(other->store.shards(), shares_it);
-      TORCH_CHECK(found == other->store.shards().end(), "Parameters '", name_of(mine), "' and '", name_of(*found),
-                  "' share their memory, so forward cannot write the weights of ", unit.title(), ". Give one a clone.");
-    }
-  }
+  std::vector<const UnitState*> all(size());
+  std::ranges::transform(units_, all.begin(), [](const auto& each) { return each.get(); });
+  fsdp::check_has_own_memory(unit, all, "forward cannot write the weights of " + unit.title());
 }
 
 std::optional<std::size_t> UnitTree::owner_of(const c10::TensorImpl* tensor) const {

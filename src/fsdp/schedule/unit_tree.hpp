@@ -29,7 +29,7 @@ class UnitTree {
   /// Decides whether the hosts have room for their copies, alike on all ranks. Comes before weights are made.
   void weigh_copies();
 
-  /// Throws if a shard of `unit` has the memory of another shard, which a write to its whole parameter would miss.
+  /// For a forward that writes the weights of `unit`. It may be a collective; see own_memory.hpp.
   void check_has_own_memory(const ScheduledUnit& unit) const;
 
   /// The unit that has this whole parameter. The answer never changes, so any thread may ask.

@@ -223,6 +223,13 @@ bool ShardStore::is_retyped() const {
   return false;
 }
 
+bool ShardStore::holds_its_shards() const {
+  for (std::size_t piece = 0; piece < shards_.size(); ++piece) {
+    if (!blocks_[piece].holds(shards_[piece].local)) return false;
+  }
+  return true;
+}
+
 void ShardStore::lay_out_again() {
   // The old memory is never written again, so a storage that cannot move may stay in it.
   for (std::size_t piece = 0; piece < shards_.size(); ++piece) {

@@ -74,6 +74,8 @@ class ShardStore {
   /// Throws unless every shard has a shape and a device that its block can take.
   void check_shards() const;
   bool is_retyped() const;
+  /// Whether every shard lies in its own block.
+  bool holds_its_shards() const;
   /// A collective. Makes new blocks for the shards' dtypes.
   void lay_out_again();
   /// Makes the blocks hold the shards' values. Returns whether any shard is another tensor than it was last time, which

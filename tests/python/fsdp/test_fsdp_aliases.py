@@ -8,7 +8,20 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.func import functional_call
-from twins import WIDTH, Block, Net, Twins, batch, both_residencies, every_mode, local, loss_of, run, when_gathered
+from twins import (
+    WIDTH,
+    Block,
+    Net,
+    Twins,
+    batch,
+    both_residencies,
+    cpu_mesh,
+    every_mode,
+    local,
+    loss_of,
+    run,
+    when_gathered,
+)
 
 import shoal
 
@@ -181,6 +194,29 @@ def test_a_rank_that_such_a_write_missed_names_the_one_that_was_refused():
             halve_head_before_backward(Twins(Net(depth=1)).model, 0, 0)
 
     run(body, "gathered")
+
+
+def summon(model):
+    with shoal.summon_full_params(model):
+        pass
+
+
+@every_mode
+@pytest.mark.parametrize("write", [summon, lambda model: model(batch(0))], ids=["summon", "forward"])
+def test_all_ranks_refuse_to_write_parameters_that_share_memory(mode, write):
+    def body():
+        # Only rank 0 has rows of the two biases.
+        model = nn.Sequential(nn.Linear(WIDTH, 1), nn.Linear(1, 1))
+        for module in (*model, model):
+            shoal.fully_shard(module, mesh=cpu_mesh(), writes_weights=True)
+        model(batch(0)).sum().backward()
+        model[1].bias.data = model[0].bias.data
+        with pytest.raises(RuntimeError, match=r"0\.bias'? and '?1\.bias'? share their memory"):
+            write(model)
+        model[1].bias.data = model[0].bias.data.clone()
+        write(model)
+
+    run(body, mode, size=3)
 
 
 @both_residencies
