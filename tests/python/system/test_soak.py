@@ -63,7 +63,9 @@ def test_soak(env, calls, pytestconfig):
                 advance(mixed, calls // steps)
                 forget_a_call(rank)
                 next(sharded)
-            return resources()
+            sample = resources()
+            dist.barrier()  # A peer that left now would close a connection under the count.
+            return sample
 
         return [stretch(3000, 20), *(stretch(calls // 4, steps // 4) for _ in range(4))]
 
