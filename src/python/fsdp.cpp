@@ -26,9 +26,9 @@ namespace py = pybind11;
 namespace shoal::python {
 namespace {
 
-using fsdp::Mesh;
 using fsdp::Root;
 using fsdp::Unit;
+using fsdp::UnitGroups;
 
 // The engine takes the GIL while it holds its own lock, so nothing may call it with the GIL held.
 using Unlocked = py::call_guard<py::gil_scoped_release>;
@@ -39,14 +39,14 @@ std::optional<Group> group_for(c10d::ProcessGroup* group, c10::Device device) {
 }
 
 void bind_settings(py::module_& module) {
-  py::class_<Mesh>(module, "Mesh")
+  py::class_<UnitGroups>(module, "Mesh")
       .def(py::init(
           [](c10::Device device, c10d::ProcessGroup* shard, c10d::ProcessGroup* replicas, c10d::ProcessGroup* reshard) {
-            return Mesh{group_for(shard, device), group_for(replicas, device), group_for(reshard, device)};
+            return UnitGroups{group_for(shard, device), group_for(replicas, device), group_for(reshard, device)};
           }))
       .def(
           "agree_on_copies",
-          [](const Mesh& mesh, c10::Device device, const std::vector<std::string>& names,
+          [](const UnitGroups& mesh, c10::Device device, const std::vector<std::string>& names,
              std::vector<at::Tensor> tensors,
              bool replace) { return fsdp::agree_on_copies(std::move(tensors), names, mesh, device, replace); },
           Unlocked())
@@ -110,7 +110,7 @@ void bind_controls(py::module_& module) {
 
 template <typename Adapter>
 std::shared_ptr<Unit> make_unit(py::handle owner, std::string name, const std::vector<fsdp::Parameter>& parameters,
-                                const Mesh& mesh, const UnitOptions& options, const Unit* sibling) {
+                                const UnitGroups& mesh, const UnitOptions& options, const Unit* sibling) {
   auto adapter = std::make_shared<Adapter>(owner);
   const py::gil_scoped_release unlocked;
   auto unit = std::make_shared<Unit>(std::move(name), parameters, mesh, options, sibling);
@@ -238,7 +238,7 @@ void bind_root(py::module_& module) {
 
 void bind_functions(py::module_& module) {
   module.def("owned_rows", [](std::int64_t rows, int ranks, int rank) {
-    const fsdp::ElementRange range = fsdp::owned_rows(rows, ranks, rank);
+    const Range range = owned_rows(rows, ranks, rank);
     return std::pair(range.first, range.count);
   });
   module.def("needs_reshard_group", &fsdp::needs_reshard_group);

@@ -13,10 +13,10 @@
 #include <vector>
 
 #include "comm/digest.hpp"
+#include "fsdp/geometry/region_copies.hpp"
 #include "fsdp/gradients/gradient_norm.hpp"
 #include "fsdp/gradients/whole_tensors.hpp"
 #include "fsdp/runtime/tensors.hpp"
-#include "fsdp/unit/region.hpp"
 #include "python/bindings.hpp"
 
 namespace py = pybind11;
@@ -30,10 +30,10 @@ using Runs = std::vector<std::vector<std::pair<std::int64_t, std::int64_t>>>;
 using Sizes = std::vector<std::int64_t>;
 using ProcessGroups = std::vector<c10d::ProcessGroup*>;
 
-fsdp::Cut to_cut(const CutTuple& cut) { return std::make_from_tuple<fsdp::Cut>(cut); }
+Placement placement_of(const CutTuple& cut) { return Placement::strided_shard(std::get<0>(cut), std::get<3>(cut)); }
 
-fsdp::Region to_region(const Runs& runs) {
-  fsdp::Region region(runs.size());
+Region to_region(const Runs& runs) {
+  Region region(runs.size());
   for (std::size_t dim = 0; dim < runs.size(); ++dim) {
     for (const auto& [first, count] : runs[dim]) region[dim].push_back({first, count});
   }
@@ -41,10 +41,16 @@ fsdp::Region to_region(const Runs& runs) {
 }
 
 Runs runs_of(const Sizes& shape, const std::vector<CutTuple>& described) {
-  std::vector<fsdp::Cut> cuts(described.size());
-  std::ranges::transform(described, cuts.begin(), to_cut);
+  std::vector<Placement> placements;
+  std::vector<int> mesh_shape;
+  std::vector<int> coordinate;
+  for (const CutTuple& cut : described) {
+    placements.push_back(placement_of(cut));
+    mesh_shape.push_back(std::get<1>(cut));
+    coordinate.push_back(std::get<2>(cut));
+  }
   Runs runs;
-  for (const auto& along_one : fsdp::region_of(shape, cuts)) {
+  for (const auto& along_one : region_of(shape, placements, mesh_shape, coordinate)) {
     runs.emplace_back();
     for (const auto& [first, count] : along_one) runs.back().emplace_back(first, count);
   }
@@ -86,7 +92,8 @@ at::Tensor spread_digest(const ProcessGroups& cutting, const std::vector<at::Ten
   const auto own = static_cast<std::int64_t>(digest.folded() & ((std::uint64_t{1} << bits) - 1));
   const at::Tensor sum = at::full({}, own, at::TensorOptions(device).dtype(c10::kLong));
   for (const Group& group : groups) {
-    fsdp::Collectives(device).all_reduce(fsdp::Mesh{.shard = group}, "digest the gradients", sum, c10d::ReduceOp::SUM);
+    fsdp::Collectives(device).all_reduce(fsdp::UnitGroups{.shard = group}, "digest the gradients", sum,
+                                         c10d::ReduceOp::SUM);
   }
   return sum;
 }
@@ -94,12 +101,15 @@ at::Tensor spread_digest(const ProcessGroups& cutting, const std::vector<at::Ten
 void transform_wholes(const ProcessGroups& mesh, c10::Device device,
                       const std::vector<std::tuple<at::Tensor, Sizes, std::vector<std::optional<CutTuple>>>>& described,
                       const std::function<at::Tensor(std::size_t, const at::Tensor&)>& transform) {
+  std::vector<MeshAxis> axes;
+  for (const Group& group : groups_for(mesh, device)) axes.push_back({"", group});
   std::vector<fsdp::SpreadTensor> tensors;
   for (const auto& [local, shape, cuts] : described) {
-    tensors.push_back({local, shape, {}});
-    for (const auto& cut : cuts) tensors.back().cuts.push_back(cut ? std::optional(to_cut(*cut)) : std::nullopt);
+    std::vector<Placement> placements;
+    for (const auto& cut : cuts) placements.push_back(cut ? placement_of(*cut) : Placement::replicate());
+    tensors.push_back({local, {Mesh(axes), placements, shape}});
   }
-  fsdp::transform_whole_tensors(groups_for(mesh, device), device, tensors, transform);
+  fsdp::transform_whole_tensors(tensors, device, transform);
 }
 
 }  // namespace

@@ -16,12 +16,12 @@ using Shape = std::vector<std::int64_t>;
 TEST(Layout, CutsRowsAsDTensorDoes) {
   const std::vector<ParameterSpec> parameters{{{5, 3}}, {{}}};
   const Layout layout = make_layout(parameters, 4, /*flat=*/false);
-  const std::vector<ElementRange> ranges{{0, 6}, {6, 6}, {12, 3}, {15, 0}};
+  const std::vector<Range> ranges{{0, 6}, {6, 6}, {12, 3}, {15, 0}};
   const std::vector<Shape> shapes{{2, 3}, {2, 3}, {1, 3}, {0, 3}};
   for (int rank = 0; rank < 4; ++rank) {
     EXPECT_EQ(layout.owned(0, rank), ranges[rank]);
     EXPECT_EQ(layout.shard_shape(0, rank), shapes[rank]);
-    EXPECT_EQ(layout.owned(1, rank), (ElementRange{0, 1}));
+    EXPECT_EQ(layout.owned(1, rank), (Range{0, 1}));
   }
 }
 
@@ -48,7 +48,7 @@ TEST(Layout, RanksOwnEveryElementOnceAndWhereItLies) {
 
       std::int64_t next = 0;
       for (int rank = 0; rank < ranks; ++rank) {
-        const ElementRange range = layout.owned(parameter, rank);
+        const Range range = layout.owned(parameter, rank);
         if (range.count == 0) continue;
         ASSERT_EQ(range.first, next);
         ASSERT_EQ(rank * piece.block + layout.offset_in_block(parameter, rank), location.offset + range.first);

@@ -10,7 +10,6 @@
 
 #include "fsdp/gradients/whole_tensors.hpp"
 #include "fsdp/interface/root.hpp"
-#include "fsdp/unit/region.hpp"
 #include "streams/bare_backend.hpp"
 #include "streams/device.hpp"
 #include "support/ranks.hpp"
@@ -39,7 +38,7 @@ at::Tensor run_layer(const std::vector<at::Tensor>& weights, int layer, const at
 }
 
 at::Tensor own_region(const at::Tensor& whole, std::int64_t dim, const Group& world) {
-  const fsdp::ElementRange rows = fsdp::owned_rows(whole.size(dim), world.size(), world.rank());
+  const Range rows = owned_rows(whole.size(dim), world.size(), world.rank());
   return whole.narrow(dim, rows.first, rows.count);
 }
 
@@ -70,15 +69,15 @@ void expect_to_match(const Group& world, const UnitOptions& options) {
 
   const std::vector<at::Tensor> weights = make_weights();
   std::vector units{
-      std::make_shared<fsdp::Unit>("", std::vector<fsdp::Parameter>(), fsdp::Mesh{.shard = world}, options)};
+      std::make_shared<fsdp::Unit>("", std::vector<fsdp::Parameter>(), fsdp::UnitGroups{.shard = world}, options)};
   for (std::size_t first = 0; first < weights.size(); first += 3) {
     const std::vector<fsdp::Parameter> cut{{.names = {"up"}, .tensor = weights[first], .dim = 1},
                                            {.names = {"down"}, .tensor = weights[first + 1], .dim = 1}};
     const auto leader =
-        units.emplace_back(std::make_shared<fsdp::Unit>("layer", cut, fsdp::Mesh{.shard = world}, options));
+        units.emplace_back(std::make_shared<fsdp::Unit>("layer", cut, fsdp::UnitGroups{.shard = world}, options));
     const std::vector<fsdp::Parameter> bias{{{"bias"}, weights[first + 2]}};
     leader->accompany(units.emplace_back(
-        std::make_shared<fsdp::Unit>("layer", bias, fsdp::Mesh{.replicas = world}, options, leader.get())));
+        std::make_shared<fsdp::Unit>("layer", bias, fsdp::UnitGroups{.replicas = world}, options, leader.get())));
     units.front()->contain(leader);
   }
   std::vector<at::Tensor> shards;
@@ -130,14 +129,15 @@ TEST(Engine, WholeTensorsReachTheirOwnersWithNoRace) {
     const at::Tensor whole = at::arange(15.0F).view({3, 5}).to(sim::device());
     std::vector<fsdp::SpreadTensor> tensors;
     for (const std::int64_t dim : {0, 1, 1}) {
-      tensors.push_back(
-          {own_region(whole, dim, world).clone(at::MemoryFormat::Contiguous), {3, 5}, {fsdp::Cut{dim, 2}}});
+      tensors.push_back({own_region(whole, dim, world).clone(at::MemoryFormat::Contiguous),
+                         {Mesh(world, {{"data", 2}}), {Placement::shard(dim)}, {3, 5}}});
     }
-    fsdp::transform_whole_tensors({&world, 1}, sim::device(), tensors, [](std::size_t, const at::Tensor& matrix) {
+    fsdp::transform_whole_tensors(tensors, sim::device(), [](std::size_t, const at::Tensor& matrix) {
       return matrix.flip({0, 1});
     });
     for (const fsdp::SpreadTensor& tensor : tensors) {
-      EXPECT_TRUE(tensor.local.cpu().equal(own_region(whole.cpu().flip({0, 1}), tensor.cuts[0]->dim, world)));
+      EXPECT_TRUE(
+          tensor.local.cpu().equal(own_region(whole.cpu().flip({0, 1}), tensor.spec.placements()[0].dim(), world)));
     }
     EXPECT_THAT(sim::take_races(), testing::IsEmpty());
   });

@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "shoal/fsdp/region.hpp"
+
 namespace shoal {
 
 /// The part of one of the model's parameters that lies in a shard.
@@ -14,11 +16,13 @@ struct ShardSlice {
   std::vector<std::string> names;
   /// Of the whole parameter.
   std::vector<std::int64_t> shape;
-  /// This rank owns `count` elements, which may be none, from element `first` in row-major order.
+  /// This rank owns `count` elements, which may be none. The first has the index `first` in row-major order.
   std::int64_t first = 0;
   std::int64_t count = 0;
   /// Where they start in the shard.
   std::int64_t offset = 0;
+  /// Which elements they are. If it is empty, as in a flat shard, they are consecutive.
+  Region region;
 };
 
 /// One tensor that the optimizer steps. It may be written between passes, by any means.

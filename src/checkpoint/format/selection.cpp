@@ -40,15 +40,6 @@ bool fits(const Grid& grid, const Shape& shape) {
   return !grid.empty() && std::equal(grid.begin(), grid.end(), shape.begin(), shape.end(), runs_fit);
 }
 
-Shape shape_of(const Grid& grid) {
-  Shape shape;
-  for (const std::vector<Range>& runs : grid) {
-    shape.push_back(0);
-    for (const Range& run : runs) shape.back() += run.count;
-  }
-  return shape;
-}
-
 Holding holding_of(const Grid& grid, const Shape& shape) {
   const std::int64_t count = elements_in(shape_of(grid));
   if (count == 0 || grid.empty()) return {{0, count}, {}};

@@ -9,8 +9,7 @@
 /// The elements of a tensor that a rank holds, when they need not be consecutive.
 namespace shoal::checkpoint {
 
-/// For each of a tensor's dimensions, runs of indices in rising order. It stands for all their combinations.
-using Grid = std::vector<std::vector<Range>>;
+using Grid = Region;
 
 /// Wherever a range comes with a grid that is not empty, the grid tells the elements and the range is {0, their
 /// number}.
@@ -23,7 +22,6 @@ struct Holding {
 
 /// Whether the grid has runs for each dimension, which are not empty, lie inside it, and rise with gaps between them.
 bool fits(const Grid& grid, const Shape& shape);
-Shape shape_of(const Grid& grid);
 /// A plain range where the grid is empty or whole rows that follow each other. Otherwise the grid must fit.
 Holding holding_of(const Grid& grid, const Shape& shape);
 /// Whether every element lies in exactly one of the holdings. Those with grids must cut each dimension in the same

@@ -7,6 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include "shoal/fsdp/region.hpp"
+
 namespace shoal::checkpoint {
 
 using Shape = std::vector<std::int64_t>;
@@ -31,14 +33,8 @@ struct TensorType {
 
 std::string to_string(const Shape& shape);
 
-/// Consecutive elements of a tensor in row-major order, or consecutive bytes of a file.
-struct Range {
-  std::int64_t first = 0;
-  std::int64_t count = 0;
-
-  std::int64_t end() const { return first + count; }
-  auto operator<=>(const Range&) const = default;
-};
+/// Here, consecutive elements of a tensor in row-major order, or consecutive bytes of a file.
+using shoal::Range;
 
 inline Range intersect(Range a, Range b) {
   const auto first = std::max(a.first, b.first);

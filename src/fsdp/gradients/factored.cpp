@@ -29,10 +29,10 @@ struct MatrixReduction {
     if (is_used) gradients.note_use(piece);
   }
 
-  ElementRange rows_of(int rank) const { return owned_rows(place.shape[0], group.size(), rank); }
+  Range rows_of(int rank) const { return owned_rows(place.shape[0], group.size(), rank); }
   /// At most `count` of them, after the first `done`.
-  ElementRange rows_of(int rank, std::int64_t done, std::int64_t count) const {
-    const ElementRange owned = rows_of(rank);
+  Range rows_of(int rank, std::int64_t done, std::int64_t count) const {
+    const Range owned = rows_of(rank);
     return {owned.first + done, std::clamp<std::int64_t>(owned.count - done, 0, count)};
   }
 
@@ -95,7 +95,7 @@ void reduce_products(const MatrixReduction& matrix, const Product& product) {
 struct Stack {
   std::int64_t height = 0;
   /// This rank's rows.
-  ElementRange own;
+  Range own;
 };
 
 /// A collective. Once it returns, no rank still reads the last stack.
@@ -230,7 +230,7 @@ void reduce_factored(Gradients& gradients, std::size_t piece, const Lookup& look
             .to(matrix.batch.dtype);
   }
   for (int rank = 0; rank < matrix.group.size(); ++rank) {
-    const ElementRange owned = matrix.rows_of(rank);
+    const Range owned = matrix.rows_of(rank);
     reduction.counts.push_back((position(owned.first + owned.count) - position(owned.first)) * matrix.width);
   }
   const std::int64_t first = matrix.rows_of(matrix.group.rank()).first;

@@ -9,7 +9,7 @@
 
 #include "fsdp/runtime/heap.hpp"
 #include "fsdp/runtime/tensors.hpp"
-#include "fsdp/unit/region.hpp"
+#include "fsdp/unit/interleaving.hpp"
 #include "fsdp/unit/unit_state.hpp"
 
 namespace shoal::fsdp {

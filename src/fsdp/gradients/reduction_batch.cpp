@@ -11,8 +11,7 @@ namespace shoal::fsdp {
 namespace {
 
 double divide_factor(const UnitState& unit) {
-  const double factor =
-      unit.controls.gradient_divide_factor.value_or(unit.mesh.shard_size() * unit.mesh.replica_count());
+  const double factor = unit.controls.gradient_divide_factor.value_or(unit.mesh.data_size());
   if (std::isfinite(factor) && factor != 0) return factor;
   throw std::invalid_argument(c10::str("The gradient divide factor of ", unit.title(), " is ", factor, "."));
 }

@@ -48,7 +48,7 @@ const std::int32_t* UsageExchange::read(const Message& message) {
   const std::int32_t* fields = message.values.const_data_ptr<std::int32_t>();
   const auto agree = [&](Field digest) { return fields[digest] == -fields[digest + 1]; };
   if (!agree(OrderDigest)) {
-    const Mesh& mesh = message.units.front()->mesh;
+    const UnitGroups& mesh = message.units.front()->mesh;
     std::string titles;
     for (const UnitState* unit : message.units) titles += (titles.empty() ? "" : ", ") + unit->title();
     TORCH_CHECK_WITH(DistBackendError, false, "Ranks ran different units, so their gradients are wrong. On rank ",
@@ -71,7 +71,7 @@ void UsageExchange::check_earlier() {
 }
 
 std::vector<Usage> UsageExchange::run(std::span<Gradients* const> units) {
-  const Mesh& mesh = units.front()->unit().mesh;
+  const UnitGroups& mesh = units.front()->unit().mesh;
   Message message;
   std::vector<Usage> used;
   for (const Gradients* gradients : units) {

@@ -9,6 +9,7 @@
 #include <numeric>
 #include <utility>
 
+#include "fsdp/geometry/region_copies.hpp"
 #include "fsdp/runtime/collectives.hpp"
 #include "fsdp/runtime/tensors.hpp"
 
@@ -26,23 +27,23 @@ struct Traveller {
   /// Meaningful only on the ranks that it has reached.
   at::Tensor bundle;
 
+  bool is_cut(std::size_t level) const { return tensor->spec.placements()[level].is_shard(); }
+
   /// The regions in the bundle, once it has crossed the dimensions from `level` on.
   std::int64_t regions_from(std::size_t level) const {
     std::int64_t count = 1;
-    for (const std::optional<Cut>& cut : std::span(tensor->cuts).subspan(level)) count *= cut ? cut->ranks : 1;
+    for (; level < owner.size(); ++level) count *= is_cut(level) ? tensor->spec.mesh().axes()[level].group.size() : 1;
     return count;
   }
 
   /// The region at this position in the owner's bundle.
   Region region(std::int64_t position) const {
-    std::vector<Cut> cuts;
-    for (std::size_t level = 0; level < tensor->cuts.size(); ++level) {
-      if (const std::optional<Cut>& cut = tensor->cuts[level]) {
-        cuts.push_back(*cut);
-        cuts.back().rank = static_cast<int>(position / regions_from(level + 1) % cut->ranks);
-      }
+    const std::vector<int> sizes = tensor->spec.mesh().shape();
+    std::vector<int> coordinate(sizes.size());
+    for (std::size_t level = 0; level < sizes.size(); ++level) {
+      if (is_cut(level)) coordinate[level] = static_cast<int>(position / regions_from(level + 1) % sizes[level]);
     }
-    return region_of(tensor->shape, cuts);
+    return region_of(tensor->spec.shape(), tensor->spec.placements(), sizes, coordinate);
   }
 
   at::Tensor slot(std::int64_t position, c10::IntArrayRef shape) const {
@@ -59,7 +60,10 @@ class Round {
     auto number = static_cast<int>(travellers_.size());
     for (const Group& group : mesh_)
       traveller.owner.push_back(std::exchange(number, number / group.size()) % group.size());
-    traveller.padded = c10::multiply_integers(shape_of(traveller.region(0)));
+    // With stripes, the first region need not be the largest.
+    for (std::int64_t position = 0; position < traveller.regions_from(0); ++position) {
+      traveller.padded = std::max(traveller.padded, c10::multiply_integers(shape_of(traveller.region(position))));
+    }
     traveller.bundle = at::zeros({traveller.padded}, options_);
     traveller.slot(0, tensor.local.sizes()).copy_(tensor.local);
     travellers_.push_back(std::move(traveller));
@@ -68,7 +72,7 @@ class Round {
   void run(const std::function<at::Tensor(std::size_t, const at::Tensor&)>& transform) {
     for (std::size_t level = mesh_.size(); level-- > 0;) collect(level);
     for (const Traveller* mine : here(0)) {
-      const at::Tensor whole = at::empty(mine->tensor->shape, options_);
+      const at::Tensor whole = at::empty(mine->tensor->spec.shape(), options_);
       for (std::int64_t position = 0; position < mine->regions_from(0); ++position) {
         const Region region = mine->region(position);
         copy_into_region(whole, region, mine->slot(position, shape_of(region)));
@@ -101,7 +105,7 @@ class Round {
     std::vector<Traveller*> arriving;
     std::int64_t from_each = 0;
     for (Traveller* each : here(level + 1)) {
-      if (!each->tensor->cuts[level]) continue;
+      if (!each->is_cut(level)) continue;
       sends[each->owner[level]].push_back(each->bundle);
       if (each->owner[level] != group.rank()) continue;
       arriving.push_back(each);
@@ -126,7 +130,7 @@ class Round {
       const std::int64_t count = each->regions_from(level + 1) * each->padded;
       counts[each->owner[level]] += count;
       for (int rank = 0; each->owner[level] == group.rank() && rank < group.size(); ++rank) {
-        sends[rank].push_back(elements(each->bundle, each->tensor->cuts[level] ? rank * count : 0, count));
+        sends[rank].push_back(elements(each->bundle, each->is_cut(level) ? rank * count : 0, count));
       }
     }
     const at::Tensor received = exchange(group, sends, counts);
@@ -162,15 +166,17 @@ class Round {
 
 }  // namespace
 
-void transform_whole_tensors(std::span<const Group> mesh, c10::Device device, std::span<const SpreadTensor> tensors,
+void transform_whole_tensors(std::span<const SpreadTensor> tensors, c10::Device device,
                              const std::function<at::Tensor(std::size_t, const at::Tensor&)>& transform) {
+  if (tensors.empty()) return;
   const PlainOps plain;
+  std::vector<Group> mesh;
+  for (const MeshAxis& axis : tensors.front().spec.mesh().axes()) mesh.push_back(axis.group);
   std::vector<std::size_t> order(tensors.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, std::greater<>(),
-                           [&](std::size_t index) { return c10::multiply_integers(tensors[index].shape); });
-  std::size_t ranks = 1;
-  for (const Group& group : mesh) ranks *= group.size();
+                           [&](std::size_t index) { return c10::multiply_integers(tensors[index].spec.shape()); });
+  const std::size_t ranks = tensors.front().spec.mesh().size();
   for (std::size_t first = 0; first < order.size(); first += ranks) {
     Round round(mesh, tensors.front().local.options().device(device));
     for (std::size_t next = first; next < std::min(first + ranks, order.size()); ++next) {

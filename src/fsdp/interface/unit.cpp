@@ -13,8 +13,8 @@
 #include "fsdp/runtime/tensors.hpp"
 #include "fsdp/schedule/schedule.hpp"
 #include "fsdp/schedule/scheduled_unit.hpp"
+#include "fsdp/unit/interleaving.hpp"
 #include "fsdp/unit/own_memory.hpp"
-#include "fsdp/unit/region.hpp"
 
 namespace shoal::fsdp {
 namespace {
@@ -120,7 +120,7 @@ void take_back_copies(ScheduledUnit& unit, const std::vector<at::Tensor>& whole,
 
 }  // namespace
 
-Unit::Unit(std::string name, const std::vector<Parameter>& parameters, Mesh mesh, const UnitOptions& options,
+Unit::Unit(std::string name, const std::vector<Parameter>& parameters, UnitGroups mesh, const UnitOptions& options,
            const Unit* sibling) {
   const PlainOps plain;
   state_ = std::make_shared<ScheduledUnit>(std::move(name), parameters, std::move(mesh), options,
@@ -311,7 +311,8 @@ void Unit::agree_on_values() {
       const bool copied = unit.store.layout().pieces[piece].copied();
       if (!copied && unit.mesh.replica_count() == 1) continue;
       const at::Tensor values = unit.store.block(piece).to(unit.device);
-      collectives.broadcast(copied ? unit.mesh : Mesh{.replicas = unit.mesh.replicas}, unit.label("agree on"), values);
+      collectives.broadcast(copied ? unit.mesh : UnitGroups{.replicas = unit.mesh.replicas}, unit.label("agree on"),
+                            values);
       unit.store.block(piece).copy_(values);
     }
     unit.store.update_shards();

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "fsdp/runtime/mesh.hpp"
+#include "fsdp/runtime/unit_groups.hpp"
 #include "fsdp/unit/model_adapter.hpp"
 #include "fsdp/unit/parameter.hpp"
 #include "shoal/fsdp/controls.hpp"
@@ -24,7 +24,7 @@ class Unit {
   /// A collective. Cuts the values of the first rank that has any into shards. If none has, the shard is on the meta
   /// device, until the adapter reports a real one. `mesh` stands in for the options' two sizes. A `sibling` shares its
   /// controls.
-  Unit(std::string name, const std::vector<Parameter>& parameters, Mesh mesh, const UnitOptions& options,
+  Unit(std::string name, const std::vector<Parameter>& parameters, UnitGroups mesh, const UnitOptions& options,
        const Unit* sibling = nullptr);
   ~Unit();
   Unit(const Unit&) = delete;
@@ -67,7 +67,7 @@ class Unit {
   UnitControls& controls();
   /// True also asks for the all-reduce between replicas, so that the next backward leaves gradients in the shards.
   void set_requires_gradient_sync(bool sync);
-  /// Between passes. See Mesh::scatter and UnitState::reworks_gradients.
+  /// Between passes. See UnitGroups::scatter and UnitState::reworks_gradients.
   void set_scatter_group(std::optional<Group> group);
   void set_reworks_gradients(bool reworks);
   /// Has a reshard undo the writes that were made since an explicit unshard, as programs for FSDP2 may expect.

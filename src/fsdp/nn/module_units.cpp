@@ -33,9 +33,9 @@ class MeshMaker {
  public:
   MeshMaker(const Group& world, const ShardOptions& options) : world_(world), options_(options) {}
 
-  Mesh make(const UnitOptions& settings) {
+  UnitGroups make(const UnitOptions& settings) {
     const int size = settings.shard_size == 0 ? world_.size() : settings.shard_size;
-    Mesh mesh;
+    UnitGroups mesh;
     if (settings.shard_size != 1) mesh.shard = group(size, 1);
     if (settings.shard_size == 1 || size < world_.size()) mesh.replicas = group(world_.size() / size, size);
     if (needs_reshard_group(settings.reshard_size, size)) mesh.reshard = group(settings.reshard_size, 1);
@@ -183,7 +183,7 @@ std::vector<std::shared_ptr<Unit>> make_units(const ModuleTree& tree, const Grou
   const c10::Device device = *settings.front().options.device;
   const Initializer initializer(tree, options, device);
   MeshMaker maker(world, options);
-  std::vector<Mesh> meshes;
+  std::vector<UnitGroups> meshes;
   // A unit is sharded, and its whole parameters freed, as soon as the last module that holds one is initialized.
   std::multimap<std::size_t, std::size_t> complete_after;
   for (std::size_t unit = 0; unit < tree.units.size(); ++unit) {

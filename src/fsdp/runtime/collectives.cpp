@@ -172,13 +172,13 @@ PendingCall Collectives::all_to_all(const Group& group, std::string label, at::T
   return pending;
 }
 
-void Collectives::all_reduce(const Mesh& mesh, const std::string& label, const at::Tensor& tensor,
+void Collectives::all_reduce(const UnitGroups& mesh, const std::string& label, const at::Tensor& tensor,
                              c10d::ReduceOp::RedOpType op) {
   if (mesh.shard) wait(all_reduce(*mesh.shard, label, tensor, op));
   if (mesh.replicas) wait(all_reduce(*mesh.replicas, label, tensor, op));
 }
 
-void Collectives::broadcast(const Mesh& mesh, const std::string& label, const at::Tensor& tensor, int source) {
+void Collectives::broadcast(const UnitGroups& mesh, const std::string& label, const at::Tensor& tensor, int source) {
   if (tensor.numel() == 0) return;
   std::vector<at::Tensor> tensors{as_bytes(tensor)};
   auto options = call_options<c10d::BroadcastOptions>(false);
@@ -215,7 +215,7 @@ void Collectives::note_blocked(Clock::time_point since) {
   if (samples_.size() < kMaxSamples) samples_.push_back(static_cast<float>(seconds));
 }
 
-TimeSummary Collectives::summarize(const Mesh& mesh) {
+TimeSummary Collectives::summarize(const UnitGroups& mesh) {
   TORCH_CHECK(!in_pass_, "A time summary cannot be taken inside a forward or backward pass.");
   // The last rank to reach a call waits for nobody, so the shortest time for each call is its communication.
   at::Tensor shortest = at::zeros({kMaxSamples}, c10::kFloat);
@@ -231,7 +231,7 @@ TimeSummary Collectives::summarize(const Mesh& mesh) {
   return summary;
 }
 
-void maximum_over(const Mesh& mesh, c10::Device device, const std::string& label, const at::Tensor& tensor) {
+void maximum_over(const UnitGroups& mesh, c10::Device device, const std::string& label, const at::Tensor& tensor) {
   const PlainOps plain;
   const at::Tensor on_device = tensor.to(device);
   Collectives(device).all_reduce(mesh, label, on_device, c10d::ReduceOp::MAX);

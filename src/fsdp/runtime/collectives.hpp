@@ -10,7 +10,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "fsdp/runtime/mesh.hpp"
+#include "fsdp/runtime/unit_groups.hpp"
 #include "shoal/backend/fast_paths.hpp"
 #include "shoal/backend/group.hpp"
 #include "shoal/fsdp/statistics.hpp"
@@ -55,15 +55,16 @@ class Collectives {
   /// The sizes count elements, for each rank.
   PendingCall all_to_all(const Group& group, std::string label, at::Tensor output, at::Tensor input,
                          std::vector<std::int64_t> output_sizes, std::vector<std::int64_t> input_sizes);
-  void all_reduce(const Mesh& mesh, const std::string& label, const at::Tensor& tensor, c10d::ReduceOp::RedOpType op);
+  void all_reduce(const UnitGroups& mesh, const std::string& label, const at::Tensor& tensor,
+                  c10d::ReduceOp::RedOpType op);
   /// The ranks of a mesh count shards first.
-  void broadcast(const Mesh& mesh, const std::string& label, const at::Tensor& tensor, int source = 0);
+  void broadcast(const UnitGroups& mesh, const std::string& label, const at::Tensor& tensor, int source = 0);
   void barrier(const Group& group, std::string label);
 
   void begin_pass();
   void end_pass();
   /// A collective. Covers the time since the previous call.
-  TimeSummary summarize(const Mesh& mesh);
+  TimeSummary summarize(const UnitGroups& mesh);
 
  private:
   using Clock = std::chrono::steady_clock;

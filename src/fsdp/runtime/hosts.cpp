@@ -14,7 +14,7 @@ constexpr std::int64_t kPartsOfMemory = 4;
 
 }  // namespace
 
-Hosts survey_hosts(const Mesh& mesh, c10::Device device, const std::string& label) {
+Hosts survey_hosts(const UnitGroups& mesh, c10::Device device, const std::string& label) {
   const FastPaths* shard = mesh.shard ? fast_paths(*mesh.shard) : nullptr;
   const FastPaths* replicas = mesh.replicas ? fast_paths(*mesh.replicas) : nullptr;
   if (!device.is_cpu() || (shard == nullptr && replicas == nullptr)) return {};

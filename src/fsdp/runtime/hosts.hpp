@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string>
 
-#include "fsdp/runtime/mesh.hpp"
+#include "fsdp/runtime/unit_groups.hpp"
 
 namespace shoal::fsdp {
 
@@ -21,6 +21,6 @@ struct Hosts {
 };
 
 /// A collective.
-Hosts survey_hosts(const Mesh& mesh, c10::Device device, const std::string& label);
+Hosts survey_hosts(const UnitGroups& mesh, c10::Device device, const std::string& label);
 
 }  // namespace shoal::fsdp

@@ -105,7 +105,7 @@ void FactoredReductions::agree(const UnitTree& units, Collectives& collectives) 
     if (site.is_agreed && !site.tap.is_lookup()) products.push_back(&site);
   }
   for (auto first = products.begin(); first != products.end();) {
-    const Mesh& mesh = units[(*first)->unit].mesh;
+    const UnitGroups& mesh = units[(*first)->unit].mesh;
     const auto is_on_mesh = [&](const Site* site) { return same_groups(units[site->unit].mesh, mesh); };
     const auto others = std::stable_partition(first, products.end(), is_on_mesh);
     keep_worthwhile({std::exchange(first, others), others}, units, collectives);

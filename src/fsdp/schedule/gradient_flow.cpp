@@ -132,7 +132,7 @@ void GradientFlow::publish() {
   has_published_ = false;
   std::erase_if(reduced_, [](const ScheduledUnit* unit) { return !unit->syncs_gradients(); });
   while (!reduced_.empty()) {
-    const Mesh& mesh = reduced_.front()->mesh;
+    const UnitGroups& mesh = reduced_.front()->mesh;
     std::vector<Gradients*> same_mesh;
     std::erase_if(reduced_, [&](ScheduledUnit* unit) {
       if (same_groups(unit->mesh, mesh)) same_mesh.push_back(&unit->gradients);

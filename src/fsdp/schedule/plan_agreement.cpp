@@ -12,10 +12,10 @@ namespace shoal::fsdp {
 std::vector<std::size_t> find_disagreement(std::span<const std::uint64_t> plan, std::span<const std::size_t> planned,
                                            const UnitTree& units, Collectives& collectives) {
   const auto digest = static_cast<std::int64_t>(digest_of(plan.data(), plan.size_bytes()) >> 1U);
-  std::vector<std::pair<const Mesh*, bool>> agreements;
+  std::vector<std::pair<const UnitGroups*, bool>> agreements;
   std::vector<std::size_t> differing;
   for (const std::size_t unit : planned) {
-    const Mesh& mesh = units[unit].mesh;
+    const UnitGroups& mesh = units[unit].mesh;
     auto known = std::ranges::find_if(agreements, [&](const auto& each) { return same_groups(*each.first, mesh); });
     if (known == agreements.end()) {
       const at::Tensor message = at::empty({2}, at::TensorOptions(c10::kLong));

@@ -12,7 +12,7 @@
 #include "fsdp/runtime/collectives.hpp"
 #include "fsdp/runtime/storages.hpp"
 #include "fsdp/runtime/tensors.hpp"
-#include "fsdp/unit/region.hpp"
+#include "fsdp/unit/interleaving.hpp"
 #include "fsdp/unit/shard_store.hpp"
 
 namespace shoal::fsdp {
@@ -32,7 +32,7 @@ struct Bounds {
   bool differ() const { return !is_empty() && -negated_least != greatest; }
 };
 
-void combine(std::span<Bounds> bounds, const Mesh& mesh, c10::Device device, const std::string& label) {
+void combine(std::span<Bounds> bounds, const UnitGroups& mesh, c10::Device device, const std::string& label) {
   if (bounds.empty()) return;
   const at::Tensor message = at::empty({2 * std::ssize(bounds)}, at::TensorOptions(c10::kLong));
   auto* fields = static_cast<Bounds*>(message.mutable_data_ptr());
@@ -41,11 +41,11 @@ void combine(std::span<Bounds> bounds, const Mesh& mesh, c10::Device device, con
   std::copy_n(fields, bounds.size(), bounds.begin());
 }
 
-int own_place(const Mesh& mesh) { return mesh.replica_rank() * mesh.shard_size() + mesh.shard_rank(); }
+int own_place(const UnitGroups& mesh) { return mesh.replica_rank() * mesh.shard_size() + mesh.shard_rank(); }
 
 /// Groups of replicas may number their ranks in different orders. Gives each source the number that its shard group has
 /// among this rank's replicas.
-void renumber(std::span<Source> sources, const Mesh& mesh, c10::Device device) {
+void renumber(std::span<Source> sources, const UnitGroups& mesh, c10::Device device) {
   if (mesh.shard_size() == 1 || mesh.replica_count() == 1) return;
   std::vector<Bounds> found(sources.size());
   std::ranges::transform(sources, found.begin(),
@@ -63,7 +63,7 @@ at::Tensor dense_on(c10::Device device, const at::Tensor& tensor) {
   return tensor.detach().to(device).resolve_conj().resolve_neg().contiguous();
 }
 
-at::Tensor copy_from(int source, const at::Tensor& tensor, const Mesh& mesh, c10::Device device) {
+at::Tensor copy_from(int source, const at::Tensor& tensor, const UnitGroups& mesh, c10::Device device) {
   const at::Tensor copy = at::empty(tensor.sizes(), tensor.options().device(device));
   if (own_place(mesh) == source) copy.copy_(tensor);
   Collectives(device).broadcast(mesh, "broadcast the first values", copy, source);
@@ -102,7 +102,7 @@ std::uint64_t digest_of_values(const at::Tensor& tensor) {
 
 }  // namespace
 
-std::vector<Source> find_sources(std::span<const at::Tensor> tensors, const Mesh& mesh, c10::Device device) {
+std::vector<Source> find_sources(std::span<const at::Tensor> tensors, const UnitGroups& mesh, c10::Device device) {
   std::vector<Bounds> places(tensors.size());
   std::ranges::transform(tensors, places.begin(), [&](const at::Tensor& tensor) {
     return tensor.is_meta() ? Bounds() : Bounds::of(own_place(mesh));
@@ -116,8 +116,8 @@ std::vector<Source> find_sources(std::span<const at::Tensor> tensors, const Mesh
   return sources;
 }
 
-void distribute(const ShardStore& store, std::size_t parameter, const at::Tensor& whole, int source, const Mesh& mesh,
-                c10::Device device) {
+void distribute(const ShardStore& store, std::size_t parameter, const at::Tensor& whole, int source,
+                const UnitGroups& mesh, c10::Device device) {
   if (whole.numel() == 0) return;
   // Not every backend has a scatter, and for one NCCL would connect all pairs of ranks and keep their buffers.
   const bool scatters = device.is_cpu() && whole.dim() > 0 && (!mesh.shard || fast_paths(*mesh.shard) != nullptr);
@@ -133,7 +133,7 @@ void distribute(const ShardStore& store, std::size_t parameter, const at::Tensor
 }
 
 std::vector<at::Tensor> agree_on_copies(std::vector<at::Tensor> tensors, const std::vector<std::string>& names,
-                                        const Mesh& mesh, c10::Device device, bool replace) {
+                                        const UnitGroups& mesh, c10::Device device, bool replace) {
   if (mesh.shard_size() * mesh.replica_count() == 1) return tensors;
   const PlainOps plain;
   const char* to_keep = "Set sync_buffers to false to leave each rank its own";

@@ -30,13 +30,7 @@ std::int64_t round_up(std::int64_t value, std::int64_t multiple) {
   return (value + multiple - 1) / multiple * multiple;
 }
 
-ElementRange owned_rows(std::int64_t rows, int ranks, int rank) {
-  const std::int64_t each = (rows + ranks - 1) / ranks;
-  const std::int64_t first = std::min(each * rank, rows);
-  return {first, std::min(each, rows - first)};
-}
-
-ElementRange Layout::owned(std::size_t parameter, int rank) const {
+Range Layout::owned(std::size_t parameter, int rank) const {
   const Location& location = locations[parameter];
   const Piece& piece = pieces[location.piece];
   if (piece.copied()) return {0, location.numel};

@@ -5,6 +5,8 @@
 #include <span>
 #include <vector>
 
+#include "shoal/fsdp/region.hpp"
+
 // Where a unit's elements lie, and which rank owns them. All sizes are in elements.
 //
 // A segment is flat storage of one dtype. It is a row of pieces, and a piece is one equal block per rank: the unit in
@@ -12,12 +14,6 @@
 //
 // A parameter's elements are numbered shard by shard. That is row-major order, unless its segment is interleaved.
 namespace shoal::fsdp {
-
-struct ElementRange {
-  std::int64_t first = 0;
-  std::int64_t count = 0;
-  bool operator==(const ElementRange&) const = default;
-};
 
 struct ParameterSpec {
   std::vector<std::int64_t> shape;
@@ -66,7 +62,7 @@ struct Layout {
   std::vector<Segment> segments;
 
   /// The elements of a parameter that `rank` owns.
-  ElementRange owned(std::size_t parameter, int rank) const;
+  Range owned(std::size_t parameter, int rank) const;
   /// Where they start in the rank's block.
   std::int64_t offset_in_block(std::size_t parameter, int rank) const;
   /// The shape of the rank's block without its padding.
@@ -83,9 +79,6 @@ struct Layout {
 inline constexpr std::int64_t kAlignment = 32;
 
 std::int64_t round_up(std::int64_t value, std::int64_t multiple);
-
-/// The rows that `rank` owns, when `rows` are cut as DTensor's Shard(0) cuts them.
-ElementRange owned_rows(std::int64_t rows, int ranks, int rank);
 
 /// Segments, and pieces, are numbered in the order of their first parameters.
 Layout make_layout(std::span<const ParameterSpec> parameters, int ranks, bool flat);

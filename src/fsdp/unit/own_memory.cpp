@@ -42,7 +42,7 @@ bool leaves_a_rank_empty(const Layout& layout) {
 }
 
 /// The bytes of its storage from a tensor's first element to its last.
-ElementRange extent_of(const at::Tensor& tensor) {
+Range extent_of(const at::Tensor& tensor) {
   std::int64_t span = 1;
   for (std::int64_t dim = 0; dim < tensor.dim(); ++dim) span += (tensor.size(dim) - 1) * tensor.stride(dim);
   return {tensor.storage_offset() * tensor.element_size(), span * tensor.element_size()};
@@ -62,8 +62,8 @@ at::Tensor bytes_in(const at::Tensor& map, std::int64_t first, const at::Tensor&
 
 bool overlap(const at::Tensor& a, const at::Tensor& b) {
   if (a.numel() == 0 || b.numel() == 0 || !is_same_storage(a.storage(), b.storage())) return false;
-  const ElementRange one = extent_of(a);
-  const ElementRange other = extent_of(b);
+  const Range one = extent_of(a);
+  const Range other = extent_of(b);
   if (one.first >= other.first + other.count || other.first >= one.first + one.count) return false;
   if (a.is_non_overlapping_and_dense() && b.is_non_overlapping_and_dense()) return true;
   // Columns of one matrix alternate in its storage.

@@ -10,13 +10,13 @@
 #include "fsdp/runtime/heap.hpp"
 #include "fsdp/runtime/storages.hpp"
 #include "fsdp/runtime/tensors.hpp"
-#include "fsdp/unit/region.hpp"
+#include "fsdp/unit/interleaving.hpp"
 #include "fsdp/unit/settings.hpp"
 
 namespace shoal::fsdp {
 namespace {
 
-Sharing choose_sharing(const Mesh& mesh, const UnitOptions& options, c10::Device device) {
+Sharing choose_sharing(const UnitGroups& mesh, const UnitOptions& options, c10::Device device) {
   const bool allowed = allows_sharing(options);
   if (options.writes_weights || (options.offload && !device.is_cpu())) return Sharing::Private;
   if (!mesh.shard) return Sharing::Alone;
@@ -31,7 +31,7 @@ int kind_of(c10::ScalarType dtype, bool keeps_dtype, bool frozen = false, bool m
 
 const std::string& name_of(const Shard& shard) { return shard.slices.front().names.front(); }
 
-ShardStore::ShardStore(std::span<const Parameter> parameters, std::span<const Source> sources, Mesh mesh,
+ShardStore::ShardStore(std::span<const Parameter> parameters, std::span<const Source> sources, UnitGroups mesh,
                        const UnitOptions& options, c10::Device device)
     : mesh_(std::move(mesh)),
       flat_(!options.use_orig_params),
@@ -58,7 +58,7 @@ ShardStore::ShardStore(std::span<const Parameter> parameters, std::span<const So
     Shard shard{.local = blocks_[index].make_shard(),
                 .primary = mesh_.replica_rank() == 0 && (rank == 0 || !piece.copied())};
     for (const std::size_t parameter : piece.parameters) {
-      const ElementRange range = layout_.owned(parameter, rank);
+      const Range range = layout_.owned(parameter, rank);
       shard.slices.push_back({parameters[parameter].names, specs_[parameter].shape, range.first, range.count,
                               layout_.offset_in_block(parameter, rank)});
       if (!sources[parameter]) {
@@ -152,7 +152,7 @@ at::Tensor ShardStore::allocate_shards(std::size_t segment, c10::ScalarType dtyp
 
 at::Tensor ShardStore::own_part(std::size_t parameter, const at::Tensor& whole) const {
   const std::size_t piece = layout_.locations[parameter].piece;
-  const ElementRange range = layout_.owned(parameter, mesh_.shard_rank());
+  const Range range = layout_.owned(parameter, mesh_.shard_rank());
   const at::Tensor flat = layout_.is_interleaved(piece) ? line_up_shards(layout_, piece, whole) : whole.reshape({-1});
   return flat.narrow(0, range.first, range.count);
 }

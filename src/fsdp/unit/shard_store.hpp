@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "fsdp/runtime/fork_guard.hpp"
-#include "fsdp/runtime/mesh.hpp"
+#include "fsdp/runtime/unit_groups.hpp"
 #include "fsdp/unit/block.hpp"
 #include "fsdp/unit/first_values.hpp"
 #include "fsdp/unit/layout.hpp"
@@ -31,7 +31,7 @@ enum class Sharing : std::uint8_t {
 class ShardStore {
  public:
   /// A collective. The shards start as zeros, or on the meta device where a parameter has no source.
-  ShardStore(std::span<const Parameter> parameters, std::span<const Source> sources, Mesh mesh,
+  ShardStore(std::span<const Parameter> parameters, std::span<const Source> sources, UnitGroups mesh,
              const UnitOptions& options, c10::Device device);
 
   const Layout& layout() const { return layout_; }
@@ -111,7 +111,7 @@ class ShardStore {
   bool is_replaced(std::size_t piece, const ModelAdapter& adapter) const;
   ShardIdentity identify(std::size_t piece, const void* object) const;
 
-  Mesh mesh_;
+  UnitGroups mesh_;
   bool flat_;
   bool has_values_;
   std::optional<c10::ScalarType> param_dtype_;

@@ -65,7 +65,7 @@ std::shared_ptr<UnitControls> make_controls(const UnitOptions& options) {
 
 }  // namespace
 
-UnitState::UnitState(std::string unit_name, const std::vector<Parameter>& described, Mesh unit_mesh,
+UnitState::UnitState(std::string unit_name, const std::vector<Parameter>& described, UnitGroups unit_mesh,
                      const UnitOptions& settings, const UnitState* sibling)
     : mesh(std::move(unit_mesh)),
       options(settings),

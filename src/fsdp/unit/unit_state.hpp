@@ -25,8 +25,8 @@ namespace shoal::fsdp {
 struct UnitState {
   /// A collective. Cuts the values of the first rank that has any into shards. With a `sibling`, the two have the same
   /// controls.
-  UnitState(std::string unit_name, const std::vector<Parameter>& described, Mesh unit_mesh, const UnitOptions& settings,
-            const UnitState* sibling);
+  UnitState(std::string unit_name, const std::vector<Parameter>& described, UnitGroups unit_mesh,
+            const UnitOptions& settings, const UnitState* sibling);
 
   /// For messages: "unit 'blocks.0'".
   std::string title() const;
@@ -80,7 +80,7 @@ struct UnitState {
   [[noreturn]] void refuse_write(std::size_t parameter) const;
 
   std::string name;
-  Mesh mesh;
+  UnitGroups mesh;
   UnitOptions options;
   c10::Device device;
   /// The same on all ranks of the mesh, and different for all their units.

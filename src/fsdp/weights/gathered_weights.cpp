@@ -6,7 +6,7 @@
 
 #include "fsdp/runtime/context.hpp"
 #include "fsdp/runtime/tensors.hpp"
-#include "fsdp/unit/region.hpp"
+#include "fsdp/unit/interleaving.hpp"
 #include "fsdp/unit/unit_state.hpp"
 #include "fsdp/weights/weights.hpp"
 
@@ -306,7 +306,7 @@ class GatheredWeights final : public Weights {
   Buffer staged_;
   /// The interleaved segments, until they are rearranged into `whole_`.
   Buffer landing_;
-  /// This rank's part of `whole_`, kept from forward to backward for Mesh::reshard.
+  /// This rank's part of `whole_`, kept from forward to backward for UnitGroups::reshard.
   Buffer part_;
   std::vector<PendingCall> pending_;
   std::vector<at::Tensor> custom_outputs_;

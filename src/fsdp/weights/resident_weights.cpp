@@ -1,7 +1,7 @@
 #include "fsdp/weights/resident_weights.hpp"
 
 #include "fsdp/runtime/tensors.hpp"
-#include "fsdp/unit/region.hpp"
+#include "fsdp/unit/interleaving.hpp"
 #include "fsdp/unit/unit_state.hpp"
 
 namespace shoal::fsdp {

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[3]
-ENGINE = ["runtime", "unit", "weights", "gradients", "autograd", "schedule", "interface", "nn"]
+ENGINE = ["geometry", "runtime", "unit", "weights", "gradients", "autograd", "schedule", "interface", "nn"]
 
 
 def folder_graph():
