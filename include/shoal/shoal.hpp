@@ -1,6 +1,7 @@
 #pragma once
 
 // All of Shoal's C++ interface, except shoal/nccl/init.hpp, which is built only on request.
+#include "shoal/backend/error.hpp"
 #include "shoal/backend/fast_paths.hpp"
 #include "shoal/backend/group.hpp"
 #include "shoal/backend/label.hpp"

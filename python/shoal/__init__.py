@@ -12,7 +12,7 @@ from shoal import _torch_check  # noqa: F401
 from shoal import _backend, _replace
 from shoal._backend import describe, label, split_group
 from shoal._build import VERSION as __version__
-from shoal._C import Options
+from shoal._C import AbortedError, MismatchError, Options, PeerLostError, TimedOutError
 from shoal._record_streams import avoid_record_streams
 from shoal._replace import replace
 
@@ -37,16 +37,20 @@ if TYPE_CHECKING:
     from shoal.survival import Run, protect, survive
 
 __all__ = [
+    "AbortedError",
     "AdamW",
     "CPUOffloadPolicy",
     "CheckpointError",
     "FSDPModule",
     "GradScaler",
+    "MismatchError",
     "MixedPrecisionPolicy",
     "OffloadPolicy",
     "Options",
+    "PeerLostError",
     "PendingSave",
     "Run",
+    "TimedOutError",
     "__version__",
     "async_save",
     "avoid_record_streams",

@@ -23,7 +23,7 @@ struct FolderLocks {
   /// Those used more than once, the latest first.
   std::list<std::shared_ptr<FolderLock>> kept;
   std::set<std::string> leaders;
-  comm::Birthplace birthplace;
+  comm::OwnerProcess owner_process;
 };
 
 /// A forked child starts with none.
@@ -36,7 +36,7 @@ FolderLocks& folder_locks() {
     });
     return new FolderLocks;
   }();
-  if (!locks->birthplace.is_this_process()) locks = new FolderLocks;
+  if (!locks->owner_process.is_this_process()) locks = new FolderLocks;
   return *locks;
 }
 

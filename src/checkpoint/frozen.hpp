@@ -5,14 +5,12 @@
 #include <vector>
 
 #include "checkpoint/contents.hpp"
+#include "checkpoint/save.hpp"
 #include "checkpoint/state.hpp"
 
 /// A checkpoint may leave frozen parameters out. It keeps digests of each, so that a load can tell whether the model
 /// has the weights that the trained ones belong to. Formats 1 and 2 kept only a *sample*, the first few elements.
 namespace shoal::checkpoint {
-
-/// Marks the parameters that need no gradient, have no optimizer state, and are not among those to `keep`.
-void leave_out_frozen(JobState& state, const std::set<std::string>& keep);
 
 /// The stored tensor that stands for the part, if it was left out, or null.
 const StoredTensor* find_frozen(const Incoming& incoming, const LocalTensor& local, const Part& part);

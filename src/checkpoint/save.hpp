@@ -12,6 +12,9 @@ namespace shoal::checkpoint {
 /// A front's description of its job. It is called where a failure on one rank reaches all.
 using Describe = std::function<JobState()>;
 
+/// Marks the parameters that need no gradient, have no optimizer state, and are not among those to `keep`.
+void leave_out_frozen(JobState& state, const std::set<std::string>& keep);
+
 void save_state(const Ranks& ranks, const std::filesystem::path& root, const Describe& describe, int keep_last);
 
 /// Returns once this rank's share is copied. The result waits for the rest and throws its error; it is a collective

@@ -13,6 +13,8 @@
 #include "cli/diagnosis.hpp"
 #include "cli/text.hpp"
 #include "cli/timing.hpp"
+#include "comm/os/process.hpp"
+#include "comm/os/procfs.hpp"
 #include "shoal/backend/launch.hpp"
 
 namespace shoal::cli {
@@ -44,11 +46,6 @@ std::string first_line(const char* path) {
   return line;
 }
 
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
 template <typename Value>
 std::vector<Value> gather_values(comm::Communicator& world, const Value& value) {
   std::vector<Value> values(static_cast<std::size_t>(world.size()));
@@ -58,15 +55,15 @@ std::vector<Value> gather_values(comm::Communicator& world, const Value& value) 
 
 std::vector<RankFacts> examine_ranks(comm::Communicator& world) {
   const comm::Description description = world.describe();
-  const std::string boot = first_line("/proc/sys/kernel/random/boot_id");
+  const std::string boot = comm::boot_id();
   SelfReport self{
       .kernel = to_word(boot.empty() ? description.members[static_cast<std::size_t>(world.rank())].machine : boot),
       .instruction_set = to_word(description.instruction_set),
       .torch_version = to_word(TORCH_VERSION),
       .links = to_word(join(description.links, ",")),
-      .threads = static_cast<int>(std::strtol(variable("OMP_NUM_THREADS").c_str(), nullptr, 10)),
-      .transport = to_word(variable("SHOAL_TRANSPORT")),
-      .named_host = !variable("SHOAL_HOST").empty(),
+      .threads = static_cast<int>(std::strtol(comm::environment_value("OMP_NUM_THREADS").c_str(), nullptr, 10)),
+      .transport = to_word(comm::environment_value("SHOAL_TRANSPORT")),
+      .named_host = !comm::environment_value("SHOAL_HOST").empty(),
       .huge_pages = first_line("/sys/kernel/mm/transparent_hugepage/enabled").find("[never]") == std::string::npos};
   sched_getaffinity(0, sizeof self.cpus, &self.cpus);
 

@@ -6,9 +6,12 @@
 #include <array>
 #include <cerrno>
 #include <system_error>
-#include <utility>
+
+#include "comm/os/process.hpp"
 
 namespace shoal::cli {
+
+using comm::Descriptor;
 
 /// Returns the result of a system call, or throws if it failed.
 template <typename Result>
@@ -16,26 +19,6 @@ Result checked(Result result, const char* action) {
   if (result < 0) throw std::system_error(errno, std::generic_category(), action);
   return result;
 }
-
-class Descriptor {
- public:
-  explicit Descriptor(int number = -1) : number_(number) {}
-  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
-  Descriptor& operator=(Descriptor&& other) noexcept {
-    std::swap(number_, other.number_);
-    return *this;
-  }
-  ~Descriptor() { close(); }
-
-  int get() const { return number_; }
-  explicit operator bool() const { return number_ >= 0; }
-  void close() {
-    if (number_ >= 0) ::close(std::exchange(number_, -1));
-  }
-
- private:
-  int number_;
-};
 
 struct Pipe {
   Pipe() {

@@ -6,13 +6,11 @@
 #include <chrono>
 #include <csignal>
 #include <cstring>
-#include <filesystem>
-#include <fstream>
 #include <iostream>
-#include <sstream>
 #include <thread>
 
 #include "cli/posix.hpp"
+#include "comm/os/procfs.hpp"
 
 namespace shoal::cli {
 
@@ -20,17 +18,8 @@ void adopt_orphans() { checked(prctl(PR_SET_CHILD_SUBREAPER, 1), "cannot become 
 
 std::set<pid_t> list_children() {
   std::set<pid_t> children;
-  std::error_code no_proc;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc", no_proc)) {
-    pid_t process = 0;
-    if (!(std::istringstream(entry.path().filename()) >> process)) continue;
-    // The line reads "pid (name) state parent ...", and the name may hold any character.
-    std::string line;
-    std::getline(std::ifstream(entry.path() / "stat"), line, '\0');
-    char state = 0;
-    pid_t parent = 0;
-    std::istringstream(line.substr(line.rfind(')') + 1)) >> state >> parent;
-    if (parent == getpid()) children.insert(process);
+  for (const pid_t process : comm::all_processes()) {
+    if (const auto status = comm::status_of(process); status && status->parent == getpid()) children.insert(process);
   }
   return children;
 }

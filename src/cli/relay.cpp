@@ -68,7 +68,7 @@ void Relay::run() {
       }
     }
     if (polled[0].revents == 0) continue;
-    if (char sign = 0; ::read(changed_.reader.get(), &sign, 1) == 0) changed_.reader.close();
+    if (char sign = 0; ::read(changed_.reader.get(), &sign, 1) == 0) changed_.reader = {};
     const std::scoped_lock lock(mutex_);
     sources_.splice(sources_.end(), opened_);
   }
@@ -79,7 +79,7 @@ void Relay::read(Source& source) {
   std::array<char, 65536> buffer;
   const ssize_t count = ::read(source.pipe.get(), buffer.data(), buffer.size());
   if (count <= 0) {
-    if (count == 0 || errno != EINTR) source.pipe.close();
+    if (count == 0 || errno != EINTR) source.pipe = {};
     return;
   }
   const std::string_view fresh(buffer.data(), static_cast<std::size_t>(count));
@@ -102,7 +102,7 @@ void Relay::emit(Source& source, std::string_view text) {
   }
   unfinished = text.back() == '\n' ? nullptr : &source;
   // With no one left to read, the rank gets the SIGPIPE that it would get without a launcher.
-  if (!write_fully(source.destination, output)) source.pipe.close();
+  if (!write_fully(source.destination, output)) source.pipe = {};
 }
 
 }  // namespace shoal::cli

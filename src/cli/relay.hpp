@@ -21,7 +21,7 @@ class Relay {
   /// Rank 0's standard output is the job's, and has no label, so that it can be piped. A spare has no rank.
   void label(std::int64_t writer, std::optional<int> rank);
   /// No more will be opened.
-  void close() { changed_.writer.close(); }
+  void close() { changed_.writer = {}; }
   /// Returns after close(), once every descriptor from open() is closed, in all processes. The other methods may be
   /// called meanwhile, by one thread.
   void run();

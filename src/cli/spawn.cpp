@@ -7,11 +7,11 @@
 #include <csignal>
 #include <cstdlib>
 #include <cstring>
-#include <filesystem>
 #include <stdexcept>
 #include <string>
 
 #include "comm/os/limits.hpp"
+#include "comm/os/procfs.hpp"
 
 namespace shoal::cli {
 namespace {
@@ -51,8 +51,7 @@ void execute(std::vector<std::string> command) {
   for (std::string& word : command) arguments.push_back(word.data());
   arguments.push_back(nullptr);
   // `shoal` means this very program, whether or not it is on the path.
-  std::error_code unknown;
-  const std::string self = command[0] == "shoal" ? std::filesystem::read_symlink("/proc/self/exe", unknown) : "";
+  const std::string self = command[0] == "shoal" ? comm::own_program() : "";
   execvp(self.empty() ? arguments[0] : self.c_str(), arguments.data());
 }
 
@@ -107,7 +106,7 @@ pid_t Spawner::start(std::optional<int> rank, std::int64_t writer) {
     const int error = errno;
     _exit(write(failure.writer.get(), &error, sizeof error) < 0 ? 1 : 127);
   }
-  failure.writer.close();
+  failure.writer = {};
   int error = 0;
   if (read(failure.reader.get(), &error, sizeof error) > 0) refuse_program(options_.command[0], error);
   return process;
@@ -116,11 +115,7 @@ pid_t Spawner::start(std::optional<int> rank, std::int64_t writer) {
 void Spawner::bind(pid_t process, int rank) const {
   const CoreShare share = share_of_cores(cores_, quota_, rank, options_.ranks);
   if (!share.cpus || options_.no_bind) return;
-  std::error_code ended;
-  std::filesystem::directory_iterator thread("/proc/" + std::to_string(process) + "/task", ended);
-  for (; thread != std::filesystem::directory_iterator(); thread.increment(ended)) {
-    sched_setaffinity(std::stoi(thread->path().filename()), sizeof(cpu_set_t), &*share.cpus);
-  }
+  for (const pid_t thread : comm::threads_of(process)) sched_setaffinity(thread, sizeof(cpu_set_t), &*share.cpus);
 }
 
 }  // namespace shoal::cli

@@ -11,25 +11,25 @@
 #include <string>
 #include <thread>
 
-#include "cli/crew.hpp"
 #include "cli/process_tree.hpp"
 #include "cli/relay.hpp"
+#include "cli/workers.hpp"
 
 namespace shoal::cli {
 namespace {
 
 /// Follows a job from its start until no rank is left.
-class Watch {
+class Supervisor {
  public:
-  Watch(Crew& crew, double grace_seconds)
-      : crew_(crew),
+  Supervisor(Workers& workers, double grace_seconds)
+      : workers_(workers),
         grace_(std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(grace_seconds))) {}
 
   void run() {
     const sigset_t signals = supervised_signals();
     const Descriptor pending(checked(signalfd(-1, &signals, SFD_CLOEXEC), "cannot watch for signals"));
-    while (crew_.is_at_work()) {
-      crew_.wait(pending.get(), time_left());
+    while (workers_.is_at_work()) {
+      workers_.wait(pending.get(), time_left());
       siginfo_t info{};
       const timespec no_wait{};
       const int signal = sigtimedwait(&signals, &info, &no_wait);
@@ -46,7 +46,7 @@ class Watch {
       }
       if (deadline_ && Clock::now() >= *deadline_ && !escalate()) return;
     }
-    if (const auto death = crew_.unanswered_death(); death && exit_code_ == 0) blame(death->first, death->second);
+    if (const auto death = workers_.unanswered_death(); death && exit_code_ == 0) blame(death->first, death->second);
   }
 
   void give_up(const std::string& why) {
@@ -75,12 +75,12 @@ class Watch {
     int status = 0;
     const pid_t process = waitpid(which, &status, WNOHANG);
     if (process <= 0) return false;
-    if (const std::optional<std::string> name = crew_.bury(process, status)) blame(*name, status);
+    if (const std::optional<std::string> name = workers_.on_exit(process, status)) blame(*name, status);
     return true;
   }
 
   void blame(const std::string& rank, int status) {
-    crew_.stop(rank + " " + describe_status(status));
+    workers_.stop(rank + " " + describe_status(status));
     if (!told_to_end_) {
       note(exit_code_ == 0 ? rank + " failed first: it " + describe_status(status)
                            : "then " + rank + " " + describe_status(status));
@@ -89,11 +89,11 @@ class Watch {
     if (!deadline_) deadline_ = Clock::now() + kTimeToNotice;
   }
 
-  void send(int signal) const { crew_.signal(signal); }
+  void send(int signal) const { workers_.signal(signal); }
 
   void tell_to_end(int signal) {
     told_to_end_ = true;
-    crew_.stop("the launcher is ending the job");
+    workers_.stop("the launcher is ending the job");
     deadline_ = Clock::now() + grace_;
     send(signal);
     send(SIGCONT);
@@ -116,18 +116,18 @@ class Watch {
 
   /// Takes the next step against ranks that outstay the deadline. False once only SIGKILL is left.
   bool escalate() {
-    if (!crew_.is_at_work()) return false;
+    if (!workers_.is_at_work()) return false;
     if (!told_to_end_) {
       note("stopped the other ranks");
       tell_to_end(SIGTERM);
       return true;
     }
-    for (const std::string& rank : crew_.names_of_ranks()) note("killed " + rank + ", which did not end");
+    for (const std::string& rank : workers_.names_of_ranks()) note("killed " + rank + ", which did not end");
     if (exit_code_ == 0) exit_code_ = 128 + SIGKILL;
     return false;
   }
 
-  Crew& crew_;
+  Workers& workers_;
   Clock::duration grace_;
   std::optional<Clock::time_point> deadline_;
   bool told_to_end_ = false;
@@ -148,15 +148,15 @@ sigset_t supervised_signals() {
 int supervise(const RunOptions& options) {
   adopt_orphans();
   Relay relay;
-  Crew crew(options, relay);
-  Watch watch(crew, options.grace_seconds);
+  Workers workers(options, relay);
+  Supervisor supervisor(workers, options.grace_seconds);
   {
     // Output has its own thread so that a reader who has stopped reading cannot keep the job alive.
     const std::jthread output([&relay] { relay.run(); });
     try {
-      watch.run();
+      supervisor.run();
     } catch (const std::exception& error) {
-      watch.give_up(error.what());
+      supervisor.give_up(error.what());
     }
     kill_descendants();
     relay.close();
@@ -169,8 +169,8 @@ int supervise(const RunOptions& options) {
     sigaddset(&ending, kFrontDied);
     pthread_sigmask(SIG_UNBLOCK, &ending, nullptr);
   }
-  std::cerr << watch.report();
-  return watch.exit_code();
+  std::cerr << supervisor.report();
+  return supervisor.exit_code();
 }
 
 }  // namespace shoal::cli

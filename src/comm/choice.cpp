@@ -25,7 +25,7 @@ bool kernel_may_copy_to_reduce(std::size_t bytes_per_peer, int local_ranks, std:
   return kernel_may_copy(bytes_per_peer, chunk_bytes) && bytes_per_peer * (local_ranks - 1) <= 8 * chunk_bytes;
 }
 
-bool worth_streaming(std::size_t bytes, int local_ranks, std::size_t chunk_bytes) {
+bool bypasses_cache(std::size_t bytes, int local_ranks, std::size_t chunk_bytes) {
   return bytes * local_ranks >= 128 * chunk_bytes;  // By default 32 MiB, a usual size of shared cache.
 }
 

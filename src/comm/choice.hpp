@@ -17,7 +17,7 @@ bool kernel_may_copy_to_reduce(std::size_t bytes_per_peer, int local_ranks, std:
 
 /// Whether a call touches so many bytes on each rank that writing its output through the cache only evicts what is
 /// useful.
-bool worth_streaming(std::size_t bytes, int local_ranks, std::size_t chunk_bytes);
+bool bypasses_cache(std::size_t bytes, int local_ranks, std::size_t chunk_bytes);
 
 /// Whether every rank of a host should reduce the whole buffer itself, in one step.
 bool all_reduce_in_one_step(std::size_t bytes, int local_ranks, std::size_t chunk_bytes);

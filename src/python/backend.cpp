@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <array>
+#include <exception>
 #include <filesystem>
 #include <functional>
 #include <memory>
@@ -48,16 +49,43 @@ void run_without_lock(const std::function<void()>& waiting) {
   waiting();
 }
 
-/// Both of torch's ways of turning an exception into Python's take this one's type from it.
-struct ArgumentError final : torch::PyTorchError {
-  using PyTorchError::PyTorchError;
+/// torch has two ways of turning an exception into Python's, and only for this class do both let it choose its type.
+struct TypedError final : torch::PyTorchError {
+  TypedError(PyObject* type, const std::string& message) : PyTorchError(message), type(type) {}
   PyObject* python_type() override { return type; }
-  static inline PyObject* type = nullptr;
+  PyObject* type;
 };
 
-void bind_argument_error(py::module_& module) {
+// These are set when the module is loaded, and never freed.
+PyObject* argument_error = nullptr;
+std::array<PyObject*, static_cast<std::size_t>(comm::ErrorKind::System) + 1> group_errors{};
+
+PyObject*& type_for(comm::ErrorKind kind) { return group_errors.at(static_cast<std::size_t>(kind)); }
+
+void bind_errors(py::module_& module) {
+  using comm::ErrorKind;
   const py::tuple bases = py::make_tuple(py::handle(PyExc_ValueError), py::handle(PyExc_RuntimeError));
-  ArgumentError::type = py::exception<ArgumentError>(module, "ArgumentError", bases).release().ptr();
+  argument_error = py::exception<TypedError>(module, "ArgumentError", bases).release().ptr();
+  py::enum_<ErrorKind> kinds(module, "ErrorKind");
+  kinds.value("SYSTEM", ErrorKind::System);
+  type_for(ErrorKind::System) = py::object(py::module_::import("torch._C").attr("_DistBackendError")).release().ptr();
+  const auto add = [&](ErrorKind kind, const char* constant, const char* name, const char* meaning) {
+    kinds.value(constant, kind);
+    const py::dict members(py::arg("_kind") = kind);
+    type_for(kind) = PyErr_NewExceptionWithDoc(c10::str("shoal.", name).c_str(), meaning, type_for(ErrorKind::System),
+                                               members.ptr());
+    module.attr(name) = py::handle(type_for(kind));
+  };
+  add(ErrorKind::Mismatch, "MISMATCH", "MismatchError", "Ranks made different calls.");
+  add(ErrorKind::PeerLost, "PEER_LOST", "PeerLostError", "A rank died, left early or was cut off.");
+  add(ErrorKind::Timeout, "TIMEOUT", "TimedOutError", "A rank did not enter a call, or did not finish it, in time.");
+  add(ErrorKind::Aborted, "ABORTED", "AbortedError", "A rank aborted the group, or was interrupted.");
+}
+
+/// The error that the group has failed with, or None.
+py::object error_of(const Backend& group) {
+  const std::optional<comm::Error> error = group.communicator()->error();
+  return error ? py::handle(type_for(error->kind()))(error->what()) : py::none();
 }
 
 c10::intrusive_ptr<Options> make_options(bool eager, const std::optional<std::string>& transport,
@@ -174,9 +202,12 @@ class LabelScope {
 }  // namespace
 
 void bind_backend(py::module_& module) {
-  bind_argument_error(module);
+  bind_errors(module);
   backend::install({check_signals, run_without_lock, [] { return !Py_IsInitialized(); },
-                    [](const std::string& message) { throw ArgumentError(message); }});
+                    [](const std::string& message) { throw TypedError(argument_error, message); },
+                    [](const comm::Error& error) {
+                      return std::make_exception_ptr(TypedError(type_for(error.kind()), error.what()));
+                    }});
   bind_options(module);
   py::class_<backend::GlooDevice>(module, "GlooDevice").def(py::init<std::string, std::string, std::optional<bool>>());
 
@@ -189,6 +220,7 @@ void bind_backend(py::module_& module) {
       .def("get_error", &Backend::getError, WithoutLock())
       .def("_set_default_timeout", &Backend::setTimeout)
       .def("_describe", &describe)
+      .def("_error", &error_of)
       .def("_name_subgroup", &Backend::name_subgroup)
       .def("_prepare_for_exit", &Backend::prepare_for_exit, WithoutLock());
 

@@ -32,16 +32,16 @@ void defer_group(Snapshot& snapshot, fsdp::AdamSettings settings, const std::arr
 }
 
 void bind_job(py::module_& module) {
-  py::enum_<Verdict>(module, "Verdict")
-      .value("RUN", Verdict::Run)
-      .value("DONE", Verdict::Done)
-      .value("RERAISE", Verdict::Rethrow)
-      .value("DISMISSED", Verdict::Dismissed);
+  py::enum_<Action>(module, "Action")
+      .value("RUN", Action::Run)
+      .value("DONE", Action::Done)
+      .value("RERAISE", Action::Rethrow)
+      .value("DISMISSED", Action::Dismissed);
   using Step = std::function<void()>;
   module.def(
       "enter",
       [](int min_ranks, int multiple_of, int tries, Step abort_groups, Step destroy_groups, std::function<pid_t()> fork,
-         decltype(Interpreter::set_variable) set_variable) {
+         decltype(Hooks::set_variable) set_variable) {
         Job::of_this_process().enter(
             {min_ranks, multiple_of, tries},
             {std::move(abort_groups), std::move(destroy_groups), std::move(fork), std::move(set_variable)});
@@ -51,8 +51,8 @@ void bind_job(py::module_& module) {
       "begin", [] { return Job::of_this_process().begin(); }, WithoutLock());
   module.def(
       "fail",
-      [](bool from_group, const std::string& message) {
-        return Job::of_this_process().fail({from_group, message});
+      [](std::optional<comm::ErrorKind> kind, const std::string& message) {
+        return Job::of_this_process().fail({kind, message});
       },
       WithoutLock());
   module.def(

@@ -11,6 +11,7 @@
 #include <optional>
 #include <string>
 
+#include "shoal/backend/error.hpp"
 #include "shoal/backend/fast_paths.hpp"
 #include "shoal/backend/label.hpp"
 #include "support/ranks.hpp"
@@ -135,6 +136,18 @@ TEST(Group, ShrinksAroundTheRanksThatItLost) {
     EXPECT_EQ(count_ranks(world.shrink(world.lost())), 2);
   };
   run_ranks(3, body, {.doomed = {0}});
+}
+
+TEST(Group, ItsErrorHasAKindAndCulprits) {
+  run_ranks(3, [](const Group& world) {
+    try {
+      world.all_reduce(torch::ones({world.rank() == 1 ? 2 : 1}));
+      ADD_FAILURE();
+    } catch (const GroupError& error) {
+      EXPECT_EQ(error.kind(), comm::ErrorKind::Mismatch);
+      EXPECT_EQ(error.culprits(), std::vector{1});
+    }
+  });
 }
 
 TEST(Label, TheInnermostAppearsInReports) {

@@ -75,7 +75,7 @@ TEST(Kernels, CopyExactlyTheBytesAskedFor) {
       Bytes target(source.size());
       Bytes expected(source.size());
       std::copy_n(source.begin() + from, bytes, expected.begin() + to);
-      (trial % 2 == 0 ? kernels->copy : kernels->stream)(target.data() + to, source.data() + from, bytes);
+      (trial % 2 == 0 ? kernels->copy : kernels->copy_non_temporal)(target.data() + to, source.data() + from, bytes);
       ASSERT_TRUE(target == expected) << kernels->name << ", " << bytes << " bytes";
     }
   }

@@ -83,7 +83,7 @@ TEST(Routing, NarrowRoutesHaveFewHopsAndPeers) {
   }
 }
 
-TEST(Routing, LoansKeepEveryLinkNearItsBound) {
+TEST(Routing, DelegationsKeepEveryLinkNearItsBound) {
   std::mt19937 random(3);
   for (int trial = 0; trial < 2000; ++trial) {
     std::vector<std::size_t> owned(2 + random() % 20);
@@ -93,18 +93,18 @@ TEST(Routing, LoansKeepEveryLinkNearItsBound) {
     shares.plan(owned, true);
 
     std::vector<std::size_t> blocks(owned.size());
-    std::vector<std::size_t> lent(owned.size());
-    for (const Shares::Loan& loan : shares.loans()) {
-      ASSERT_EQ(loan.begin, shares.kept_by(loan.owner) + lent[loan.owner]);
-      lent[loan.owner] += loan.count;
-      blocks[loan.helper] += loan.count;
+    std::vector<std::size_t> delegated(owned.size());
+    for (const Shares::Delegation& delegation : shares.delegations()) {
+      ASSERT_EQ(delegation.begin, shares.kept_by(delegation.owner) + delegated[delegation.owner]);
+      delegated[delegation.owner] += delegation.count;
+      blocks[delegation.helper] += delegation.count;
     }
     const std::size_t total = std::reduce(owned.begin(), owned.end());
     // The host that owns least has to send all the rest.
     const std::size_t bound = total - std::ranges::min(owned);
     for (int host = 0; host < std::ssize(owned); ++host) {
-      ASSERT_EQ(shares.kept_by(host) + lent[host], owned[host]);
-      const std::size_t received = (owned.size() - 1) * (shares.kept_by(host) + blocks[host]) + lent[host];
+      ASSERT_EQ(shares.kept_by(host) + delegated[host], owned[host]);
+      const std::size_t received = (owned.size() - 1) * (shares.kept_by(host) + blocks[host]) + delegated[host];
       EXPECT_LE(std::max(received, total - shares.kept_by(host)), bound + bound / 20) << "trial " << trial;
     }
   }

@@ -110,7 +110,7 @@ TEST(Update, GivesTheBitsOfWholeTensorsHoweverOftenItIsKilled) {
 
 constexpr int kUnfinished = 5;
 
-Sighting seen(std::int64_t generation, std::int64_t step, int rank, int by = 0) {
+FoundRecord seen(std::int64_t generation, std::int64_t step, int rank, int by = 0) {
   return {.generation = generation,
           .step = step,
           .rank = rank,
@@ -119,9 +119,9 @@ Sighting seen(std::int64_t generation, std::int64_t step, int rank, int by = 0) 
           .seen_by = by};
 }
 
-std::vector<std::int64_t> steps_to_try(const std::vector<Sighting>& sightings) {
+std::vector<std::int64_t> steps_to_try(const std::vector<FoundRecord>& found) {
   std::vector<std::int64_t> steps;
-  for (const Candidate& each : find_candidates(sightings, {"a", "a", "b"})) steps.push_back(each.step);
+  for (const Candidate& each : find_candidates(found, {"a", "a", "b"})) steps.push_back(each.step);
   return steps;
 }
 
@@ -146,24 +146,24 @@ TEST(Pages, ADroppedBlockServesTheNextOfItsSizeAsZeros) {
   Pages pages;
   auto block = pages.allocate(kBytes);
   const auto neighbour = pages.allocate(kBytes);
-  std::byte* const place = block.get();
-  for (std::byte* data : {place, neighbour.get()}) std::fill_n(data, kBytes, std::byte{7});
+  std::byte* const address = block.get();
+  for (std::byte* data : {address, neighbour.get()}) std::fill_n(data, kBytes, std::byte{7});
   block = nullptr;
-  EXPECT_NE(pages.allocate(3 * kBytes).get(), place);
+  EXPECT_NE(pages.allocate(3 * kBytes).get(), address);
   block = pages.allocate(kBytes);
-  ASSERT_EQ(block.get(), place);
-  EXPECT_EQ(std::count(place, place + kBytes, std::byte{0}), kBytes);
+  ASSERT_EQ(block.get(), address);
+  EXPECT_EQ(std::count(address, address + kBytes, std::byte{0}), kBytes);
   EXPECT_EQ(std::count(neighbour.get(), neighbour.get() + kBytes, std::byte{7}), kBytes);
 }
 
-TEST(Guardians, AreOnAnotherHost) {
+TEST(Buddies, AreOnAnotherHost) {
   std::mt19937 chance(0);
   for (int trial = 0; trial < 200; ++trial) {
     std::vector<std::string> hosts(1 + chance() % 9);
     for (std::string& host : hosts) host = std::to_string(chance() % 4);
-    const std::vector<int> guardians = choose_guardians(hosts);
-    ASSERT_EQ(guardians.empty(), std::ranges::count(hosts, hosts[0]) == std::ssize(hosts));
-    for (std::size_t rank = 0; rank < guardians.size(); ++rank) EXPECT_NE(hosts[guardians[rank]], hosts[rank]);
+    const std::vector<int> buddies = choose_buddies(hosts);
+    ASSERT_EQ(buddies.empty(), std::ranges::count(hosts, hosts[0]) == std::ssize(hosts));
+    for (std::size_t rank = 0; rank < buddies.size(); ++rank) EXPECT_NE(hosts[buddies[rank]], hosts[rank]);
   }
 }
 

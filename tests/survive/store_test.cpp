@@ -8,6 +8,8 @@
 #include <random>
 #include <string>
 
+#include "comm/codec.hpp"
+#include "comm/net/roster.hpp"
 #include "survive/store/store_client.hpp"
 #include "survive/store/store_server.hpp"
 
@@ -17,11 +19,11 @@ namespace {
 using namespace std::chrono_literals;
 
 /// For "one_host", "clear" or "tls".
-StoreAccess access_for(const std::string& kind, const comm::Key& key, std::uint64_t secret = 1) {
+comm::SideChannel access_for(const std::string& kind, const comm::Key& key, std::uint64_t secret = 1) {
   if (kind == "one_host") return {};
   const comm::Address loopback = comm::local_address("", "");
-  return StoreAccess({.credentials = {{secret}, kind == "tls" ? std::optional(key) : std::nullopt},
-                      .cards = {{loopback, 0}, {loopback, 1}}});
+  return comm::SideChannel(comm::Roster{.credentials = {{secret}, kind == "tls" ? std::optional(key) : std::nullopt},
+                                        .cards = {{loopback, 0}, {loopback, 1}}});
 }
 
 /// Sends `bytes`, and returns whether the other side then hung up without an answer.
@@ -40,7 +42,7 @@ class Store : public testing::TestWithParam<std::string> {
  protected:
   c10::intrusive_ptr<c10d::Store> join() const { return join_store(access, "127.0.0.1", port); }
 
-  StoreAccess access = access_for(GetParam(), {1});
+  comm::SideChannel access = access_for(GetParam(), {1});
   std::unique_ptr<StoreServer> server = std::make_unique<StoreServer>(access);
   int port = server->port();
 };
@@ -82,15 +84,16 @@ TEST_P(Store, AWaitEndsWithTheKeyTheTimeoutOrTheServer) {
 
 TEST_P(Store, DropsAClientThatTalksNonsense) {
   const std::string cut_short = std::string("\3\0\0\0", 4) + "abc";
-  for (const std::string& bytes : {std::string("GET / HTTP/1.1\r\n"), cut_short, encode_fields({}),
-                                   encode_fields({"set", "key"}), encode_fields({"add", "key", "x"})}) {
+  for (const std::string& bytes :
+       {std::string("GET / HTTP/1.1\r\n"), cut_short, comm::codec::frame(Fields{}),
+        comm::codec::frame(Fields{"set", "key"}), comm::codec::frame(Fields{"add", "key", "x"})}) {
     EXPECT_TRUE(hangs_up_on(access.secure(access.begin_connecting("127.0.0.1", port)), access.opening() + bytes));
   }
   EXPECT_EQ(join()->getNumKeys(), 0);
 }
 
 TEST_P(Store, TakesNoRequestFromAStranger) {
-  const std::string request = encode_fields({"set", "veto", std::string(100, 'x')});
+  const std::string request = comm::codec::frame(Fields{"set", "veto", std::string(100, 'x')});
   const auto plain = [&] { return comm::connection_over(access.begin_connecting("127.0.0.1", port)); };
   EXPECT_TRUE(hangs_up_on(plain(), request));
   EXPECT_TRUE(hangs_up_on(plain(), access_for("clear", {}, 2).opening() + request));

@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch._C._distributed_c10d import Backend
 
+from shoal._C import ErrorKind
 from shoal._C.checkpoint import JobState, LoadSteps, Waiter
 
 DOCUMENT: str
 
-class Verdict(enum.Enum):
+class Action(enum.Enum):
     RUN = 0
     DONE = 1
     RERAISE = 2
@@ -24,9 +25,9 @@ def enter(
     set_variable: Callable[[str, str], None],
     /,
 ) -> None: ...
-def begin() -> Verdict: ...
-def fail(from_group: bool, message: bytes, /) -> Verdict: ...
-def finish() -> Verdict: ...
+def begin() -> Action: ...
+def fail(kind: ErrorKind | None, message: bytes, /) -> Action: ...
+def finish() -> Action: ...
 def end() -> None: ...
 
 class Snapshot:

@@ -64,18 +64,18 @@ def survive(function: Any = None, /, *, min_ranks: int = 1, multiple_of: int = 1
 
 
 def _run(function: Callable[[], Any], rewind: Callable[[], None]) -> Any:
-    verdict = native.begin()
-    while verdict == native.Verdict.RUN:
+    action = native.begin()
+    while action == native.Action.RUN:
         rewind()
         try:
             result = function()
         except BaseException as error:
             has_finished = isinstance(error, SystemExit) and not error.code
-            verdict = native.finish() if has_finished else native.fail(*_classify(error))
-            if verdict in (native.Verdict.RERAISE, native.Verdict.DONE):
+            action = native.finish() if has_finished else native.fail(*_classify(error))
+            if action in (native.Action.RERAISE, native.Action.DONE):
                 raise
         else:
-            if (verdict := native.finish()) == native.Verdict.DONE:
+            if (action := native.finish()) == native.Action.DONE:
                 return result
             del result
     raise SystemExit(0)
@@ -121,18 +121,30 @@ def _rendezvous(url: str, timeout: timedelta = dist.default_pg_timeout) -> Itera
     yield _C.open_store(timeout), rank, size
 
 
-def _classify(error: BaseException) -> tuple[bool, bytes]:
-    """Whether a group or a store is behind the error, and its message."""
+def _classify(error: BaseException) -> tuple[_C.ErrorKind | None, bytes]:
+    """The kind and the message of the group's or store's error that is behind this one, or None and its own."""
     causes: list[BaseException] = [error]
     while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
         causes.append(cause)
-    # Gloo's errors have no class of their own, and those that pass through a future lose theirs.
-    messages = [str(each) for each in causes if isinstance(each, dist.DistError) or "gloo/transport" in str(each)]
+    # An error loses its class as it passes through a future's callback, but its group still has it.
     for group in c10d._world.pg_map if isinstance(error, RuntimeError) else ():
-        if (backend := find_backend(group)) and (failure := backend._describe()["error"]):
-            messages.append(str(failure))
-    from_group = bool(messages) and isinstance(error, Exception)
-    return from_group, (messages[0] if from_group else repr(error)).encode(errors="replace")
+        if (backend := find_backend(group)) and (failure := backend._error()):
+            causes.append(failure)
+    for cause in causes if isinstance(error, Exception) else ():
+        if (kind := _kind_of(cause)) is not None:
+            return kind, str(cause).encode(errors="replace")
+    return None, repr(error).encode(errors="replace")
+
+
+def _kind_of(error: BaseException) -> _C.ErrorKind | None:
+    if isinstance(error, dist.DistStoreError):
+        return _C.ErrorKind.TIMEOUT
+    if isinstance(error, dist.DistError):
+        return getattr(error, "_kind", _C.ErrorKind.SYSTEM)
+    # Gloo raises a bare RuntimeError, and keeps no record of it. Only the text tells it from the program's own.
+    if "gloo/transport" in str(error):
+        return _C.ErrorKind.TIMEOUT if "timed out" in str(error).lower() else _C.ErrorKind.PEER_LOST
+    return None
 
 
 def _abort_groups() -> None:

@@ -7,6 +7,7 @@
 #include "backend/calls/arguments.hpp"
 #include "backend/runtime/convert.hpp"
 #include "backend/runtime/refusal.hpp"
+#include "shoal/backend/error.hpp"
 
 // The calls that move data without arithmetic.
 namespace shoal::backend {
@@ -91,11 +92,11 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_
   const auto timeout = options.timeout.count() == 0 ? std::chrono::milliseconds(1) : options.timeout;
   try {
     submit(begin(kBarrier, {}, {.async = false, .timeout = timeout}), comm::Barrier{});
-  } catch (const c10::DistBackendError&) {
+  } catch (const std::exception&) {
     const auto error = communicator()->error();
     if (!error || (error->kind() != comm::ErrorKind::Timeout && error->kind() != comm::ErrorKind::PeerLost)) throw;
     const int own_name = communicator()->describe().members[rank_].name;
-    throw c10::DistBackendError(error->what() + monitored_summary(*error, own_name));
+    throw_group_error({error->kind(), error->what() + monitored_summary(*error, own_name), error->culprits()});
   }
 }
 

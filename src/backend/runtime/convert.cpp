@@ -84,11 +84,6 @@ comm::Reduction to_reduction(const c10d::ReduceOp& op, at::ScalarType dtype) {
   return reduction;
 }
 
-// The errors are made without a C++ backtrace, which would bury the report and differ from rank to rank.
-std::exception_ptr to_exception(const comm::Error& error) {
-  return std::make_exception_ptr(c10::DistBackendError(std::string(error.what())));
-}
-
 std::exception_ptr current_exception_for_torch() {
   try {
     throw;

@@ -18,9 +18,6 @@ comm::DataType to_data_type(at::ScalarType dtype);
 /// Refuses a dtype that cannot be reduced that way.
 comm::Reduction to_reduction(const c10d::ReduceOp& op, at::ScalarType dtype);
 
-/// A c10::DistBackendError with the same message.
-std::exception_ptr to_exception(const comm::Error& error);
-
 /// In a catch block: the exception that torch's users should see in place of the current one.
 std::exception_ptr current_exception_for_torch();
 

@@ -7,6 +7,7 @@
 
 #include "backend/runtime/flight_log.hpp"
 #include "backend/runtime/refusal.hpp"
+#include "shoal/backend/error.hpp"
 
 namespace shoal::backend {
 namespace {
@@ -37,6 +38,10 @@ void refuse(const std::string& message) {
   throw c10::ValueError(message);
 }
 
+std::exception_ptr to_exception(const comm::Error& error) {
+  return installed.to_exception ? installed.to_exception(error) : std::make_exception_ptr(GroupError(error));
+}
+
 bool interpreter_has_ended() { return installed.has_ended && installed.has_ended(); }
 
 void run_unlocked(const std::function<void()>& waiting) {
@@ -48,3 +53,5 @@ void run_unlocked(const std::function<void()>& waiting) {
 }
 
 }  // namespace shoal::backend
+
+void shoal::throw_group_error(const comm::Error& error) { std::rethrow_exception(backend::to_exception(error)); }

@@ -1,8 +1,11 @@
 #pragma once
 
 #include <chrono>
+#include <exception>
 #include <functional>
 #include <string>
+
+#include "shoal/comm/error.hpp"
 
 namespace shoal::backend {
 
@@ -15,6 +18,8 @@ struct Interpreter {
   bool (*has_ended)() = nullptr;
   /// Throws its error for a bad argument. Any thread may call it.
   void (*refuse)(const std::string& message) = nullptr;
+  /// Makes its error for a group's. Any thread may call it.
+  std::exception_ptr (*to_exception)(const comm::Error& error) = nullptr;
 };
 
 void install(const Interpreter& interpreter);
@@ -25,6 +30,9 @@ inline constexpr std::chrono::milliseconds kInterruptPoll{50};
 /// Whether a signal handler wants this thread's wait to end. Its exception is kept for throw_if_interrupted().
 bool interrupted();
 void throw_if_interrupted();
+
+/// What throw_group_error() throws.
+std::exception_ptr to_exception(const comm::Error& error);
 
 void run_unlocked(const std::function<void()>& waiting);
 

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "backend/recovery.hpp"
 #include "backend/runtime/interpreter.hpp"
 #include "comm/os/process.hpp"
 

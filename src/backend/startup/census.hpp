@@ -4,7 +4,6 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
-#include <string>
 
 #include "shoal/comm/communicator.hpp"
 
@@ -25,9 +24,5 @@ class Forming {
 };
 
 void count_group(const std::shared_ptr<comm::Communicator>& group, std::chrono::milliseconds timeout);
-/// Any thread may call it.
-void abort_all_groups(const std::string& reason);
-/// That of the group that was made last, or the default.
-std::chrono::milliseconds latest_timeout();
 
 }  // namespace shoal::backend

@@ -151,7 +151,7 @@ c10::intrusive_ptr<Backend> stand_in_for_gloo(const Backend::StorePtr& store, in
     auto group = c10::make_intrusive<Backend>(store, rank, size, options);
     watch->stop();
     return group;
-  } catch (const c10::Error&) {
+  } catch (const std::exception&) {
     const auto culprit = watch->culprit();
     if (!culprit) throw;
     throw c10::DistBackendError(

@@ -4,7 +4,7 @@
 
 #include "backend/startup/run_number.hpp"
 
-#include <c10/util/Exception.h>
+#include <c10/util/StringUtil.h>
 
 #include <algorithm>
 #include <sstream>
@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "backend/runtime/interpreter.hpp"
+#include "shoal/backend/error.hpp"
 
 namespace shoal::backend {
 namespace {
@@ -62,11 +63,12 @@ std::int64_t number_this_run(c10d::Store& store, const Launch& launch, std::chro
     if (interrupted()) throw_if_interrupted();
     if (std::chrono::floor<milliseconds>(std::chrono::steady_clock::now() - start) > timeout) {
       const std::string absent = absent_ranks(store, run, launch.size);
-      TORCH_CHECK_WITH(DistBackendError, absent.empty(), absent, " did not join the group within ",
-                       std::chrono::duration<double>(timeout).count(),
-                       " s\nCheck that every rank was started, and that it can reach the launcher's store at ",
-                       launch.store_host, ":", launch.store_port, ".");
-      return run;
+      if (absent.empty()) return run;
+      throw_group_error(
+          {comm::ErrorKind::Timeout,
+           c10::str(absent, " did not join the group within ", std::chrono::duration<double>(timeout).count(),
+                    " s\nCheck that every rank was started, and that it can reach the launcher's store at ",
+                    launch.store_host, ":", launch.store_port, ".")});
     }
     std::this_thread::sleep_for(pause);
   }

@@ -10,11 +10,11 @@
 #include <string>
 #include <utility>
 
+#include "backend/recovery.hpp"
 #include "backend/runtime/convert.hpp"
 #include "backend/startup/census.hpp"
 #include "backend/startup/run_number.hpp"
 #include "backend/startup/tcp_store.hpp"
-#include "comm/net/startup.hpp"
 #include "shoal/backend/group.hpp"
 #include "shoal/backend/launch.hpp"
 
@@ -49,15 +49,15 @@ struct JobStore {
   int parts = 0;
 };
 
-JobStore& lent_store() {
-  static auto& lent = *new JobStore;
-  return lent;
+JobStore& overriding_store() {
+  static auto& overriding = *new JobStore;
+  return overriding;
 }
 
 }  // namespace
 
-void backend::lend_store(c10::intrusive_ptr<c10d::Store> store, std::string host) {
-  lent_store() = {std::move(store), std::move(host)};
+void backend::override_store(c10::intrusive_ptr<c10d::Store> store, std::string host) {
+  overriding_store() = {std::move(store), std::move(host)};
 }
 
 std::string backend::host_of(c10::intrusive_ptr<c10d::Store> store) {
@@ -65,8 +65,8 @@ std::string backend::host_of(c10::intrusive_ptr<c10d::Store> store) {
   if (const auto* tcp = dynamic_cast<const c10d::TCPStore*>(store.get())) return tcp->getHost();
   // By its class, since a subgroup may have a clone of it.
   const c10d::Store* given = store.get();
-  const c10d::Store* lent = lent_store().store.get();
-  return given && lent && typeid(*given) == typeid(*lent) ? lent_store().host : "";
+  const c10d::Store* overriding = overriding_store().store.get();
+  return given && overriding && typeid(*given) == typeid(*overriding) ? overriding_store().host : "";
 }
 
 std::shared_ptr<comm::Communicator> backend::meet(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
@@ -89,19 +89,13 @@ std::shared_ptr<comm::Communicator> backend::meet(comm::Communicator& parent, co
   return translating_errors([&] { return parent.split(members, adapter, std::move(options)); });
 }
 
-comm::Roster backend::agree_on_credentials(const Launch& launch) {
+comm::SideChannel backend::open_side_channel(const Launch& launch) {
   comm::Options options{
       .group = {.name = "survive"}, .transport = comm::Transport::Auto, .store_host = launch.store_host};
   const auto store = open_store_with(launch, options);
   const Forming forming(options);
   StoreAdapter adapter(*store);
-  return translating_errors([&] {
-    const comm::Settings settings(launch.rank, launch.size, options);
-    comm::Roster roster = comm::meet(adapter, settings, options.group.timeout, [](int /*awaited*/) {}).roster;
-    if (roster.flaw) throw roster.flaw->to_error();
-    roster.endpoints = {};
-    return roster;
-  });
+  return translating_errors([&] { return comm::SideChannel(adapter, launch.rank, launch.size, options); });
 }
 
 c10::intrusive_ptr<c10d::Store> open_store(const Launch& launch, std::chrono::milliseconds timeout) {
@@ -111,9 +105,9 @@ c10::intrusive_ptr<c10d::Store> open_store(const Launch& launch, std::chrono::mi
 c10::intrusive_ptr<c10d::Store> backend::open_store_with(const Launch& launch, const comm::Options& options) {
   const std::chrono::milliseconds timeout = options.group.timeout;
   if (launch.size == 1) return c10::make_intrusive<c10d::HashStore>();
-  if (JobStore& lent = lent_store(); lent.store) {
-    lent.store->setTimeout(timeout);
-    return c10::make_intrusive<c10d::PrefixStore>(std::to_string(lent.parts++), lent.store);
+  if (JobStore& overriding = overriding_store(); overriding.store) {
+    overriding.store->setTimeout(timeout);
+    return c10::make_intrusive<c10d::PrefixStore>(std::to_string(overriding.parts++), overriding.store);
   }
 
   // The server outlives every group: a fast rank that starts the next one must not reach a server about to close.

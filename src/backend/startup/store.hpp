@@ -11,24 +11,13 @@
 #include "shoal/comm/communicator.hpp"
 #include "shoal/comm/options.hpp"
 
-namespace shoal::comm {
-struct Roster;
-}
-
 namespace shoal::backend {
 
 /// The address of a store's server, or nothing for a store that has none.
 std::string host_of(c10::intrusive_ptr<c10d::Store> store);
 
-/// Makes open_store() hand out parts of `store`, in place of the launcher's. Null ends that.
-void lend_store(c10::intrusive_ptr<c10d::Store> store, std::string host = {});
-
 /// shoal::open_store, for ranks that may have their interface or their key file in code.
 c10::intrusive_ptr<c10d::Store> open_store_with(const Launch& launch, const comm::Options& options);
-
-/// All ranks meet as for a group, with the environment's settings, but only for what that gives them to prove
-/// themselves to each other. The roster has no endpoints.
-comm::Roster agree_on_credentials(const Launch& launch);
 
 /// Makes a communicator whose ranks meet in a c10d store. Its waits can be interrupted, and it throws torch's errors.
 std::shared_ptr<comm::Communicator> meet(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,

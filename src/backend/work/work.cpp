@@ -12,6 +12,7 @@
 
 #include "backend/runtime/convert.hpp"
 #include "backend/runtime/interpreter.hpp"
+#include "shoal/backend/error.hpp"
 
 namespace shoal::backend {
 namespace {
@@ -38,18 +39,18 @@ Work::Work(const Operation& operation, int rank, at::TensorList inputs, Settings
       tracker_(std::move(tracker)) {}
 
 Work::~Work() {
-  if (on_comms_thread) drop_belongings();
+  if (on_comms_thread) drop_resources();
 }
 
-void Work::release_resources() { drop_belongings(); }
+void Work::release_resources() { drop_resources(); }
 
-void Work::drop_belongings() {
+void Work::drop_resources() {
   if (!tracker_) return;
   const std::shared_ptr<Tracker> tracker = std::move(tracker_);
-  std::tuple belongings(std::move(settings_.results), std::move(buffers_), std::move(next_), std::move(value_future_),
-                        std::move(status_future_), std::exchange(exception_, nullptr));
+  std::tuple resources(std::move(settings_.results), std::move(buffers_), std::move(next_), std::move(value_future_),
+                       std::move(status_future_), std::exchange(exception_, nullptr));
   // Dropping a tensor may take Python's lock, for which comm's thread must not wait.
-  if (on_comms_thread) tracker->post(Tracker::Job::InOrder, [belongings = std::move(belongings)] {});
+  if (on_comms_thread) tracker->post(Tracker::Job::InOrder, [resources = std::move(resources)] {});
 }
 
 void Work::record(FlightLog& log, std::string_view detail, std::uint64_t messages) {
@@ -176,11 +177,12 @@ bool Work::wait_until_completed(std::chrono::milliseconds timeout) {
 bool Work::wait(std::chrono::milliseconds timeout) {
   if (!wait_until_completed(timeout)) {
     const char* direction = opType_ == c10d::OpType::SEND ? " to rank " : " from rank ";
-    TORCH_CHECK_WITH(DistBackendError, false, "wait() timed out after ", timeout.count(), " ms, but its ",
-                     c10d::opTypeToString(opType_), settings_.peer ? c10::str(direction, *settings_.peer) : "",
-                     " is still running. If that has not ended ", settings_.timeout.count(), " ms after ",
-                     message_ > 0 ? "a wait() with no timeout" : "it",
-                     " began, its error will name the ranks at fault.");
+    const std::string report =
+        c10::str("wait() timed out after ", timeout.count(), " ms, but its ", c10d::opTypeToString(opType_),
+                 settings_.peer ? c10::str(direction, *settings_.peer) : "",
+                 " is still running. If that has not ended ", settings_.timeout.count(), " ms after ",
+                 message_ > 0 ? "a wait() with no timeout" : "it", " began, its error will name the ranks at fault.");
+    throw_group_error({comm::ErrorKind::Timeout, report});
   }
   mark_futures();
   std::unique_lock lock(mutex_);

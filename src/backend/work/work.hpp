@@ -97,7 +97,7 @@ class Work final : public c10d::Work {
   using Clock = std::chrono::steady_clock;
   using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
 
-  void drop_belongings();
+  void drop_resources();
   void settle(std::exception_ptr error);
   bool wait_until_completed(std::chrono::milliseconds timeout);
   /// Completes the futures that were handed out before the call ended, unless another thread has begun to.

@@ -9,7 +9,6 @@
 #include <condition_variable>
 #include <csignal>
 #include <cstdio>
-#include <fstream>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -20,6 +19,7 @@
 #include "checkpoint/format/fail.hpp"
 #include "checkpoint/format/local_files.hpp"
 #include "comm/os/process.hpp"
+#include "comm/os/procfs.hpp"
 
 namespace shoal::checkpoint {
 namespace {
@@ -98,7 +98,7 @@ class KernelLock : public FolderLock {
   }
   ~KernelLock() override { KernelLock::release(); }
 
-  bool is_held() const override { return birthplace_.is_this_process() && is_in_place(); }
+  bool is_held() const override { return owner_process_.is_this_process() && is_in_place(); }
 
   void release() noexcept override {
     if (KernelLock::is_held()) ::unlink(path_.c_str());
@@ -127,7 +127,7 @@ class KernelLock : public FolderLock {
 
   fs::path path_;
   comm::Descriptor file_;
-  comm::Birthplace birthplace_;
+  comm::OwnerProcess owner_process_;
 };
 
 /// It needs no conditional write: of two jobs that each write a lease and then list the folder, one sees the other.
@@ -150,10 +150,10 @@ class Lease : public FolderLock {
   }
   ~Lease() override { Lease::release(); }
 
-  bool is_held() const override { return birthplace_.is_this_process() && is_present(root_ / name_); }
+  bool is_held() const override { return owner_process_.is_this_process() && is_present(root_ / name_); }
 
   void release() noexcept override {
-    if (!birthplace_.is_this_process()) std::ignore = renewer_.release();
+    if (!owner_process_.is_this_process()) std::ignore = renewer_.release();
     if (!renewer_) return;
     {
       const std::scoped_lock lock(renewer_->mutex);
@@ -236,7 +236,7 @@ class Lease : public FolderLock {
   std::string name_;
   std::int64_t renewals_ = 0;
   std::unique_ptr<Renewer> renewer_;
-  comm::Birthplace birthplace_;
+  comm::OwnerProcess owner_process_;
 };
 
 }  // namespace
@@ -244,11 +244,9 @@ class Lease : public FolderLock {
 std::string own_identity() {
   // It tells this process from an earlier one with the same number.
   static const std::uint64_t nonce = random_number();
-  std::string boot = to_hex(nonce);
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  struct stat pids {};
-  ::stat("/proc/self/ns/pid", &pids);
-  return concat(::getpid(), ' ', boot, ' ', pids.st_ino, ' ', comm::machine_name(), ' ', to_hex(nonce));
+  std::string boot = comm::boot_id();
+  if (boot.empty()) boot = to_hex(nonce);
+  return concat(::getpid(), ' ', boot, ' ', comm::pid_namespace(), ' ', comm::machine_name(), ' ', to_hex(nonce));
 }
 
 std::unique_ptr<FolderLock> lock_folder(const fs::path& root, const std::set<std::string>& job) {

@@ -19,7 +19,7 @@ int main(int argc, char** argv) try {
   Keeper keeper(Descriptor::from([] { return STDIN_FILENO; }));
   do {
     keeper.serve(std::chrono::milliseconds(100));
-  } while (name.empty() ? keeper.has_lines() : lifelong_name(launcher) == name);
+  } while (name.empty() ? keeper.has_clients() : lifelong_name(launcher) == name);
   return 0;
 } catch (const std::exception& error) {
   std::cerr << "shoal-keeper: " << error.what() << '\n';

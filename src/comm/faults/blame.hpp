@@ -71,7 +71,7 @@ struct Halt {
 };
 
 /// Where this rank stood in the group when its own program learnt of a loss.
-struct Lesson {
+struct KnownLoss {
   std::uint64_t issued = 0;
   Instant when;
 };
@@ -83,7 +83,7 @@ struct News {
   std::vector<Absence> absences;  ///< In the order heard.
   bool cut_off = false;           ///< Most of the job is unreachable, so the fault lies on this side.
   std::vector<Halt> halts;
-  std::map<int, Lesson> lessons;  ///< By the name of the lost rank.
+  std::map<int, KnownLoss> known_losses;  ///< By the name of the lost rank.
 };
 
 /// Where a waiting rank stands.

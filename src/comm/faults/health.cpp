@@ -15,7 +15,7 @@ Health::Health(const Settings& settings, Monitor& monitor, MonitorSet& all_monit
 Health::~Health() { monitor_.close(members_.context); }
 
 Error Health::fail(Fault fault) {
-  const Fault standing = monitor_.pronounce({members_.context, history_.finished() + 1, std::move(fault)});
+  const Fault standing = monitor_.publish({members_.context, history_.finished() + 1, std::move(fault)});
 
   failed_.store(true, std::memory_order_release);
   return standing.to_error();
@@ -84,12 +84,12 @@ void Health::while_blocked(std::optional<int> member) {
   if (settings_.interrupted()) fail(interruption(members_.my_name()));
 }
 
-std::optional<Health::Inquest> Health::inquest() {
-  std::optional<Monitor::Canvass> canvass = monitor_.canvass(members_.context, members_.ranks);
-  if (!canvass || !canvass->settled) return std::nullopt;
-  Inquest inquest{std::move(canvass->answers)};
-  for (const auto& [rank, awaited] : canvass->waits) inquest.waits[settings_.names[rank]] = settings_.names[awaited];
-  return inquest;
+std::optional<Health::Findings> Health::investigate() {
+  std::optional<Monitor::Survey> survey = monitor_.survey(members_.context, members_.ranks);
+  if (!survey || !survey->settled) return std::nullopt;
+  Findings findings{std::move(survey->answers)};
+  for (const auto& [rank, awaited] : survey->waits) findings.waits[settings_.names[rank]] = settings_.names[awaited];
+  return findings;
 }
 
 }  // namespace shoal::comm

@@ -76,13 +76,13 @@ class Health {
   /// Lets inquiries see the wait, and fails the group if the user interrupts it.
   void while_blocked(std::optional<int> member = std::nullopt);
 
-  struct Inquest {
+  struct Findings {
     Answers answers;
     Waits waits;
   };
   /// For a call that has timed out, on every turn of its wait. Gives what is known once it is this rank's to judge.
   /// Another rank inquires only while its own call is overdue, so either its verdict comes or this rank's turn does.
-  std::optional<Inquest> inquest();
+  std::optional<Findings> investigate();
 
  private:
   void check_news(const Situation& situation);

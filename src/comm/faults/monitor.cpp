@@ -7,12 +7,12 @@
 namespace shoal::comm {
 namespace {
 
-// No group has this context. An inquiry about it is a roll call of the whole job.
-constexpr std::uint64_t kRollCall = 0;
+// No group has this context. An inquiry about it is a survey of the whole job.
+constexpr std::uint64_t kWholeJob = 0;
 constexpr Milliseconds kAskEvery{200};
 // Silence is counted in ticks of the control thread, so that a machine too busy to read answers blames nobody for it.
 constexpr std::uint64_t kTicksOfSilence = 6;
-constexpr Milliseconds kHearingLapses{1000};
+constexpr Milliseconds kInquiryLapses{1000};
 constexpr Milliseconds kBlockLapses{300};
 constexpr Milliseconds kFarewellDelay{250};
 constexpr Milliseconds kRecently{10'000};
@@ -26,7 +26,7 @@ void Monitor::open(std::uint64_t context, const History& history) {
   const std::lock_guard lock(mutex_);
   Context& state = context_of(context);
   state.history = &history;
-  for (const int name : learnt_) state.lessons[name] = {};
+  for (const int name : learnt_) state.known_losses[name] = {};
 }
 
 void Monitor::declare(const Claim& claim) {
@@ -35,7 +35,7 @@ void Monitor::declare(const Claim& claim) {
   if (own_claims_.size() > kMostClaims) own_claims_.pop_front();
   for (const Claim& theirs : claims_) {
     if (std::ranges::count(own_claims_, theirs.context, &Claim::context) > 0) continue;
-    for (Verdict& verdict : blame_claims(claim, theirs)) uphold(std::move(verdict));
+    for (Verdict& verdict : blame_claims(claim, theirs)) adopt(std::move(verdict));
   }
 }
 
@@ -52,7 +52,7 @@ void Monitor::hear_claim(const Claim& theirs) {
   // Ranks whose names for their groups are out of step still agree, if this one has made the same group.
   if (std::ranges::count(own_claims_, theirs.context, &Claim::context) > 0) return;
   for (const Claim& mine : own_claims_) {
-    for (Verdict& verdict : blame_claims(mine, theirs)) uphold(std::move(verdict));
+    for (Verdict& verdict : blame_claims(mine, theirs)) adopt(std::move(verdict));
   }
 }
 
@@ -109,7 +109,7 @@ News Monitor::news_for(std::uint64_t context, const std::vector<int>& members) {
     if (record != records.end()) news.absences.emplace_back(record->second).member = member;
     if (const auto halt = halt_of(members[member], context, state)) news.halts.emplace_back(*halt).member = member;
   }
-  news.lessons = state.lessons;
+  news.known_losses = state.known_losses;
   std::ranges::stable_sort(news.absences, {}, &Absence::when);
   const auto unreachable = [](const auto& entry) { return entry.second.how == Departure::How::Unreachable; };
   news.cut_off = 2 * std::ranges::count_if(gone_, unreachable) > roster_.size();
@@ -132,7 +132,7 @@ void Monitor::learn(const std::vector<int>& lost) {
   for (const int name : lost) {
     if (!learnt_.insert(name).second) continue;
     for (auto& [context, state] : contexts_) {
-      if (state.history) state.lessons[name] = {state.history->issued(), Clock::now()};
+      if (state.history) state.known_losses[name] = {state.history->issued(), Clock::now()};
     }
     ++epoch_;
   }
@@ -148,7 +148,7 @@ void Monitor::halt(const Fault& cause, bool relayed) {
   for (const auto& entry : contexts_) {
     const Context& state = entry.second;
     const auto known_when_made = [&](int name) {
-      return state.lessons.contains(name) && state.lessons.at(name).when == Instant();
+      return state.known_losses.contains(name) && state.known_losses.at(name).when == Instant();
     };
     if (!state.history) continue;
     const bool spared = std::ranges::all_of(cause.culprits, known_when_made);
@@ -168,7 +168,7 @@ bool Monitor::is_gone(int rank) {
   return gone_.contains(rank);
 }
 
-void Monitor::uphold(Verdict verdict) {
+void Monitor::adopt(Verdict verdict) {
   Context& state = context_of(verdict.context);
   if (state.verdict) return;
   channel_.tell_everyone(verdict);
@@ -177,9 +177,9 @@ void Monitor::uphold(Verdict verdict) {
   ++epoch_;
 }
 
-Fault Monitor::pronounce(const Verdict& verdict) {
+Fault Monitor::publish(const Verdict& verdict) {
   const std::lock_guard lock(mutex_);
-  uphold(verdict);
+  adopt(verdict);
   const Fault standing = context_of(verdict.context).verdict.value_or(verdict).fault;
   remember(standing);
   return standing;
@@ -188,9 +188,9 @@ Fault Monitor::pronounce(const Verdict& verdict) {
 void Monitor::fail_all(const Fault& fault) {
   const std::lock_guard lock(mutex_);
   // The first group may still be about to open.
-  uphold({kFirstContext, 1, fault});
+  adopt({kFirstContext, 1, fault});
   for (const auto& [context, state] : contexts_) {
-    if (state.history) uphold({context, 1, fault});
+    if (state.history) adopt({context, 1, fault});
   }
 }
 
@@ -240,53 +240,53 @@ Status Monitor::status_in(std::uint64_t context) {
   return status;
 }
 
-std::optional<Monitor::Canvass> Monitor::canvass(std::uint64_t context, const std::vector<int>& members) {
+std::optional<Monitor::Survey> Monitor::survey(std::uint64_t context, const std::vector<int>& members) {
   const std::lock_guard lock(mutex_);
   const Instant now = Clock::now();
   Context& state = context_of(context);
-  Hearing& hearing = state.hearing;
-  if (hearing.leader < 0 || now - hearing.asked > kHearingLapses)
-    hearing = {roster_.rank, now, now - 2 * kAskEvery, {}, ticks_};
-  if (hearing.leader != roster_.rank) return std::nullopt;
-  if (now - hearing.asked > kAskEvery) {
-    hearing.asked = now;
+  OpenInquiry& inquiry = state.inquiry;
+  if (inquiry.leader < 0 || now - inquiry.asked > kInquiryLapses)
+    inquiry = {roster_.rank, now, now - 2 * kAskEvery, {}, ticks_};
+  if (inquiry.leader != roster_.rank) return std::nullopt;
+  if (now - inquiry.asked > kAskEvery) {
+    inquiry.asked = now;
     channel_.tell_everyone(Inquiry{context});
   }
-  hearing.answers[roster_.rank] = status_in(context);
+  inquiry.answers[roster_.rank] = status_in(context);
 
-  Canvass canvass{Answers(members.size()), {}, true, std::chrono::duration_cast<Milliseconds>(now - hearing.opened)};
+  Survey survey{Answers(members.size()), {}, true, std::chrono::duration_cast<Milliseconds>(now - inquiry.opened)};
   for (std::size_t member = 0; member < members.size(); ++member) {
     const int rank = members[member];
-    if (hearing.answers.contains(rank)) canvass.answers[member] = hearing.answers[rank];
+    if (inquiry.answers.contains(rank)) survey.answers[member] = inquiry.answers[rank];
     if (!state.closed.contains(rank)) continue;
     const std::uint64_t finished = state.closed[rank].finished.value_or(0);
-    canvass.answers[member] = {finished, finished};
+    survey.answers[member] = {finished, finished};
   }
-  for (const auto& [rank, status] : hearing.answers) {
-    if (status.blocked_on >= 0) canvass.waits[rank] = status.blocked_on;
+  for (const auto& [rank, status] : inquiry.answers) {
+    if (status.blocked_on >= 0) survey.waits[rank] = status.blocked_on;
   }
   for (int rank = 0; rank < roster_.size(); ++rank)
-    canvass.settled &= hearing.answers.contains(rank) || gone_.contains(rank);
-  canvass.settled |= ticks_ - hearing.tick_of_news >= kTicksOfSilence;
-  return canvass;
+    survey.settled &= inquiry.answers.contains(rank) || gone_.contains(rank);
+  survey.settled |= ticks_ - inquiry.tick_of_news >= kTicksOfSilence;
+  return survey;
 }
 
 // Of inquiries that overlap, the lowest rank's is the only one that everyone answers and passes on.
 bool Monitor::answer(int origin, std::uint64_t context) {
   const Instant now = Clock::now();
-  Hearing& hearing = context_of(context).hearing;
-  if (hearing.leader >= 0 && hearing.leader < origin && now - hearing.asked <= kHearingLapses) return false;
-  hearing = {origin, now, now, {}};
+  OpenInquiry& inquiry = context_of(context).inquiry;
+  if (inquiry.leader >= 0 && inquiry.leader < origin && now - inquiry.asked <= kInquiryLapses) return false;
+  inquiry = {origin, now, now, {}};
   channel_.reply(origin, Answer{context, status_in(context)});
   return true;
 }
 
 bool Monitor::on_message(int origin, const Body& body) {
   const std::lock_guard lock(mutex_);
-  if (const auto* inquiry = std::get_if<Inquiry>(&body)) return answer(origin, inquiry->context);
+  if (const auto* asked = std::get_if<Inquiry>(&body)) return answer(origin, asked->context);
   if (const auto* reply = std::get_if<Answer>(&body)) {
-    Hearing& hearing = context_of(reply->context).hearing;
-    if (hearing.answers.insert_or_assign(origin, reply->status).second) hearing.tick_of_news = ticks_;
+    OpenInquiry& inquiry = context_of(reply->context).inquiry;
+    if (inquiry.answers.insert_or_assign(origin, reply->status).second) inquiry.tick_of_news = ticks_;
   }
   if (const auto* departure = std::get_if<Departure>(&body)) record(*departure);
   if (const auto* closed = std::get_if<Closed>(&body)) {
@@ -341,21 +341,21 @@ void Monitor::on_link_mended() {
   }
 }
 
-// One silent link does not show which end is cut off, or who went with it. A roll call does.
+// One silent link does not show which end is cut off, or who went with it. A survey does.
 void Monitor::on_link_silent(int peer) {
   if (is_gone(peer)) return;
   std::vector<int> everyone(roster_.size());
   std::iota(everyone.begin(), everyone.end(), 0);
-  const std::optional<Canvass> roll = canvass(kRollCall, everyone);
-  if (!roll || !roll->settled) return;
+  const std::optional<Survey> replies = survey(kWholeJob, everyone);
+  if (!replies || !replies->settled) return;
 
   std::vector<int> unreachable;
   for (const int rank : everyone) {
     const auto answered_from_there = [&](int other) {
-      return roll->answers[other] && roster_.cards[other].address.same_ip(roster_.cards[rank].address);
+      return replies->answers[other] && roster_.cards[other].address.same_ip(roster_.cards[rank].address);
     };
     // A rank that is silent on a machine that answers is frozen, which is for the call's timeout to judge.
-    if (rank == peer || (!roll->answers[rank] && std::ranges::none_of(everyone, answered_from_there)))
+    if (rank == peer || (!replies->answers[rank] && std::ranges::none_of(everyone, answered_from_there)))
       unreachable.push_back(rank);
   }
   const std::lock_guard lock(mutex_);

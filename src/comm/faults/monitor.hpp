@@ -38,7 +38,7 @@ class Monitor final : public ControlChannel::Listener {
   bool is_gone(int rank);
 
   /// Spreads a verdict, unless the group already has one. Returns the one that stands.
-  Fault pronounce(const Verdict& verdict);
+  Fault publish(const Verdict& verdict);
   /// Fails every group that this rank has open.
   void fail_all(const Fault& fault);
   /// Reports a connection that ended. Unless the rank's farewell comes soon, it is declared dead.
@@ -56,7 +56,7 @@ class Monitor final : public ControlChannel::Listener {
   /// `gave_up` shows for some seconds more, to those who were waiting for this rank and time out next.
   void note_blocked_on(int rank, bool gave_up = false);
 
-  struct Canvass {
+  struct Survey {
     Answers answers;
     std::map<int, int> waits;  ///< Of all ranks that are blocked, members or not.
     /// All ranks that are not gone have answered, or no new answer has come for so long that the rest count as silent.
@@ -65,7 +65,7 @@ class Monitor final : public ControlChannel::Listener {
   };
   /// Keeps an inquiry going for as long as it is called, and gives the answers so far. Gives nothing while another
   /// rank is inquiring: one rank judges, so that all get the same verdict.
-  std::optional<Canvass> canvass(std::uint64_t context, const std::vector<int>& members);
+  std::optional<Survey> survey(std::uint64_t context, const std::vector<int>& members);
 
   bool on_message(int origin, const Body& body) override;
   void on_link_ended(int peer, ControlChannel::Ending ending) override;
@@ -74,7 +74,7 @@ class Monitor final : public ControlChannel::Listener {
   void on_tick() override;
 
  private:
-  struct Hearing {
+  struct OpenInquiry {
     int leader = -1;
     Instant opened;
     Instant asked;
@@ -87,9 +87,9 @@ class Monitor final : public ControlChannel::Listener {
     std::optional<Verdict> verdict;
     Instant verdict_time;
     std::map<int, Absence> closed;
-    Hearing hearing;
+    OpenInquiry inquiry;
     std::optional<std::uint64_t> finished_at_last_fault;
-    std::map<int, Lesson> lessons;
+    std::map<int, KnownLoss> known_losses;
     std::set<int> resumed;  // Halted ranks that have made a call here since.
     Instant created = Clock::now();
   };
@@ -102,7 +102,7 @@ class Monitor final : public ControlChannel::Listener {
 
   std::optional<Halt> halt_of(int rank, std::uint64_t context, const Context& state) const;
   void hear_claim(const Claim& theirs);
-  void uphold(Verdict verdict);
+  void adopt(Verdict verdict);
   void remember(const Fault& fault);
   bool answer(int origin, std::uint64_t context);
   Status status_in(std::uint64_t context);

@@ -41,9 +41,9 @@ Fault halt_fault(const Halt& halt, const std::vector<int>& names) {
 /// A call that a program makes when it already knows of the loss is part of its recovery, in which ranks may be slow.
 bool is_held_up_by(const Halt& halt, const News& news, const Situation& situation, std::size_t members) {
   const auto made_knowingly = [&](int culprit) {
-    const auto lesson = news.lessons.find(culprit);
-    if (lesson == news.lessons.end()) return false;
-    return situation.call > 0 ? situation.call > lesson->second.issued : situation.issued > lesson->second.when;
+    const auto loss = news.known_losses.find(culprit);
+    if (loss == news.known_losses.end()) return false;
+    return situation.call > 0 ? situation.call > loss->second.issued : situation.issued > loss->second.when;
   };
   if (std::ranges::all_of(halt.cause.culprits, made_knowingly)) return false;
   if (situation.call > 0) return situation.call > halt.issued;
@@ -54,7 +54,7 @@ bool is_held_up_by(const Halt& halt, const News& news, const Situation& situatio
 Fault loss_fault(const News& news, const Absence& first, const std::vector<int>& names) {
   // A rank that ends after another's loss has halted it is no new fault.
   const auto halt = std::ranges::find(news.halts, first.member, &Halt::member);
-  if (halt != news.halts.end() && news.lessons.empty()) return halt_fault(*halt, names);
+  if (halt != news.halts.end() && news.known_losses.empty()) return halt_fault(*halt, names);
   std::vector<int> culprits;
   for (const Absence& absence : news.absences) {
     const bool together = first.how == How::Unreachable || std::chrono::abs(absence.when - first.when) <= kTogether;

@@ -39,8 +39,8 @@ void Watch::check(int awaited, Instant stalled_since) {
                             signature_.to_string() + ", and gives up after " + seconds_text(timeout_));
   }
   if (now - *start_ <= timeout_) return;
-  if (const auto inquest = health_.inquest())
-    throw health_.fail(blame_stall(timeout_, inquest->answers, inquest->waits, members.names));
+  if (const auto findings = health_.investigate())
+    throw health_.fail(blame_stall(timeout_, findings->answers, findings->waits, members.names));
 }
 
 void Watch::check_while_moving(int awaited) {
@@ -51,12 +51,12 @@ void Watch::report_mismatch(int member) {
   const Members& members = health_.members();
   for (const Instant since = Clock::now();; std::this_thread::sleep_for(kShortNap)) {
     check(member, since);
-    const auto canvass = health_.monitor().canvass(members.context, members.ranks);
-    if (!canvass) continue;
+    const auto survey = health_.monitor().survey(members.context, members.ranks);
+    if (!survey) continue;
     Quorum quorum = Quorum::Everyone;
-    if (canvass->age > kWaitForEveryone) quorum = Quorum::Decisive;
-    if (canvass->age > kWaitForMajority) quorum = Quorum::Present;
-    if (auto fault = blame_mismatch(signature_.number, canvass->answers, members.names, quorum))
+    if (survey->age > kWaitForEveryone) quorum = Quorum::Decisive;
+    if (survey->age > kWaitForMajority) quorum = Quorum::Present;
+    if (auto fault = blame_mismatch(signature_.number, survey->answers, members.names, quorum))
       throw health_.fail(std::move(*fault));
   }
 }

@@ -85,7 +85,7 @@ void CallQueue::start(CallPlan plan, Milliseconds timeout, std::shared_ptr<Reque
 
 // A call cannot be put down once it has begun, neither for a deadline nor for a signal handler that needs it to end. So
 // a caller takes only a small one that all members have reached.
-void CallQueue::carry(Request::State& request, Instant deadline) {
+void CallQueue::progress(Request::State& request, Instant deadline) {
   Lock lock(mutex_);
   if (runner_ == std::this_thread::get_id()) {
     throw std::logic_error("this thread is in the middle of a call on the group, so it cannot wait for the group");

@@ -16,13 +16,13 @@ namespace shoal::comm {
 
 /// Numbers a group's collectives as they are issued, and runs them in that order: a blocking one on its caller's
 /// thread, and the others on the progress thread, or on their caller's if it comes to wait first.
-class CallQueue final : public Carrier {
+class CallQueue final : public ProgressEngine {
  public:
   CallQueue(Executor& executor, Health& health) : executor_(executor), health_(health) {}
 
   std::shared_ptr<Mapping> run(CallPlan& plan, Milliseconds timeout);
   void start(CallPlan plan, Milliseconds timeout, std::shared_ptr<Request::State> request);
-  void carry(Request::State& request, Instant deadline) override;
+  void progress(Request::State& request, Instant deadline) override;
   void note_wait(const Request::State& request, bool timed) override;
   /// Waits for the queued calls.
   void close();

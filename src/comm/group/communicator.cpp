@@ -50,7 +50,7 @@ class Communicator::Impl : public std::enable_shared_from_this<Impl> {
     fabric->attachments.forget(members.context);
   }
 
-  bool is_usable() const { return fabric->birthplace.is_this_process(); }
+  bool is_usable() const { return fabric->owner_process.is_this_process(); }
 
   /// Every call that involves other ranks comes through here.
   Impl& checked() {
@@ -73,10 +73,10 @@ class Communicator::Impl : public std::enable_shared_from_this<Impl> {
     if (plan.signature.kind == CallKind::AllGatherShared) plan.signature.layout = regions.digest_of(plan.inputs.all());
   }
 
-  std::shared_ptr<Request::State> make_request(Carrier& carrier, Completion completion) {
+  std::shared_ptr<Request::State> make_request(ProgressEngine& engine, Completion completion) {
     const auto self = shared_from_this();
     return std::make_shared<Request::State>(std::shared_ptr<Health>(self, &health),
-                                            std::shared_ptr<Carrier>(self, &carrier), std::move(completion));
+                                            std::shared_ptr<ProgressEngine>(self, &engine), std::move(completion));
   }
 
   Request start_message(MessageCall call, const CallOptions& options, Completion completion) {

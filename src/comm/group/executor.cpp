@@ -16,7 +16,7 @@ std::vector<int> anchors_of(const Roster& roster, const Members& members) {
   return anchors;
 }
 
-Extent only_extent(ByteStream stream) { return stream.empty() ? Extent() : stream.front(); }
+Extent only_extent(ExtentList list) { return list.empty() ? Extent() : list.front(); }
 
 }  // namespace
 
@@ -86,15 +86,15 @@ std::shared_ptr<Mapping> Executor::dispatch(const CallPlan& plan, Watch& watch) 
       const Extent input = only_extent(plan.inputs.all());
       const Extent output = only_extent(plan.outputs.all());
       if (cluster_ && scatters) {
-        reduce_scatter(*cluster_, watch, plan.inputs, plan.outputs, plan.recipe);
+        reduce_scatter(*cluster_, watch, plan.inputs, plan.outputs, plan.weighted);
       } else if (cluster_ && plan.signature.kind == CallKind::Reduce) {
-        reduce(*cluster_, watch, plan.inputs, plan.outputs, plan.recipe);
+        reduce(*cluster_, watch, plan.inputs, plan.outputs, plan.weighted);
       } else if (cluster_) {
-        all_reduce(*cluster_, watch, input, output, plan.recipe);
+        all_reduce(*cluster_, watch, input, output, plan.weighted);
       } else if (plan.signature.kind == CallKind::AllReduce) {
-        all_reduce(*host_, watch, input, output, plan.recipe);
+        all_reduce(*host_, watch, input, output, plan.weighted);
       } else {
-        reduce_scatter(*host_, watch, plan.inputs, plan.outputs[0], plan.recipe);
+        reduce_scatter(*host_, watch, plan.inputs, plan.outputs[0], plan.weighted);
       }
       break;
     }
@@ -115,7 +115,7 @@ void Executor::barrier(Watch& watch) {
   }
 }
 
-void Executor::gather_all(Watch& watch, ByteStream input, const ByteStreams& outputs) {
+void Executor::gather_all(Watch& watch, ExtentList input, const ExtentLists& outputs) {
   if (cluster_) {
     all_gather(*cluster_, watch, input, outputs);
   } else {
@@ -127,7 +127,7 @@ std::vector<std::uint64_t> Executor::gather_words(Watch& watch, std::vector<std:
   const int size = health_.members().size();
   std::vector<std::uint64_t> all(mine.size() * size);
   const Extent input{reinterpret_cast<std::byte*>(mine.data()), mine.size() * sizeof(std::uint64_t)};
-  ByteStreams outputs;
+  ExtentLists outputs;
   for (int member = 0; member < size; ++member) {
     outputs.open();
     outputs.add({reinterpret_cast<std::byte*>(&all[member * mine.size()]), input.bytes});
@@ -139,7 +139,7 @@ std::vector<std::uint64_t> Executor::gather_words(Watch& watch, std::vector<std:
 void Executor::gather_any_size(Watch& watch, std::vector<std::vector<std::byte>>& blocks) {
   const int me = health_.members().me;
   const std::vector<std::uint64_t> sizes = gather_words(watch, {blocks[me].size()});
-  ByteStreams outputs;
+  ExtentLists outputs;
   for (std::size_t member = 0; member < blocks.size(); ++member) {
     blocks[member].resize(sizes[member]);
     outputs.open();
@@ -174,10 +174,10 @@ void Executor::exchange_blocks(const CallPlan& plan, Watch& watch) {
 
 void Executor::report_sizes(const CallPlan& plan, Watch& watch) {
   const bool in_bytes = plan.signature.bytes.has_value();
-  const auto gather_counts = [&](const ByteStreams& streams) {
-    std::vector<std::uint64_t> counts(streams.size());
-    for (int other = 0; other < streams.size(); ++other)
-      counts[other] = streams.bytes(other) / (in_bytes ? 1 : size_of(plan.signature.type));
+  const auto gather_counts = [&](const ExtentLists& lists) {
+    std::vector<std::uint64_t> counts(lists.size());
+    for (int other = 0; other < lists.size(); ++other)
+      counts[other] = lists.bytes(other) / (in_bytes ? 1 : size_of(plan.signature.type));
     return gather_words(watch, std::move(counts));
   };
   const std::vector<std::uint64_t> sent = gather_counts(plan.inputs);

@@ -28,7 +28,7 @@ class Executor {
  private:
   std::shared_ptr<Mapping> dispatch(const CallPlan& plan, Watch& watch);
   void barrier(Watch& watch);
-  void gather_all(Watch& watch, ByteStream input, const ByteStreams& outputs);
+  void gather_all(Watch& watch, ExtentList input, const ExtentLists& outputs);
   void gather_any_size(Watch& watch, std::vector<std::vector<std::byte>>& blocks);
   void exchange_blocks(const CallPlan& plan, Watch& watch);
   std::vector<std::uint64_t> gather_words(Watch& watch, std::vector<std::uint64_t> mine);

@@ -14,7 +14,7 @@
 namespace shoal::comm {
 namespace {
 
-// A roll call and a wait's grace follow the silence, and must end within the time that the user set.
+// A survey and a wait's grace follow the silence, and must end within the time that the user set.
 Milliseconds silence_limit(Milliseconds peer_timeout) {
   return std::max(peer_timeout - Milliseconds(1200), peer_timeout / 2);
 }
@@ -36,7 +36,7 @@ void leave_at_exit(int status, void* /*unused*/) {
   lock.unlock();
   for (const std::weak_ptr<Fabric>& weak : fabrics) {
     const std::shared_ptr<Fabric> fabric = weak.lock();
-    if (!fabric || !fabric->birthplace.is_this_process()) continue;
+    if (!fabric || !fabric->owner_process.is_this_process()) continue;
     if (status == 0 || fabric->monitor.failed_recently()) fabric->monitor.leave();
   }
   LibraryCall::forbid_all();
@@ -72,7 +72,7 @@ void await_neighbours(Fabric& fabric, Milliseconds timeout, const WaitCheck& che
                             ". Check whether the process is stopped and whether a firewall is in the way, or choose "
                             "another network interface with SHOAL_SOCKET_IFNAME.",
                         unmet};
-      throw fabric.monitor.pronounce({kFirstContext, 1, fault}).to_error();
+      throw fabric.monitor.publish({kFirstContext, 1, fault}).to_error();
     }
     std::this_thread::sleep_for(pause);
   }

@@ -29,7 +29,7 @@ struct Fabric {
   void welcome(Arrival arrival);
   void report(int peer, const Fault& fault);
 
-  const Birthplace birthplace;
+  const OwnerProcess owner_process;
   const Settings settings;
   const Roster roster;
   /// Of the whole job, so a subgroup with a fabric of its own takes its parent's.

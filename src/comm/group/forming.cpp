@@ -32,8 +32,8 @@ std::shared_ptr<Fabric> form_subgroup(Health& stand_in, std::shared_ptr<MonitorS
   if (fault.kind == ErrorKind::Timeout && absent != members.names.end()) {
     stand_in.monitor().note_blocked_on(members.ranks[absent - members.names.begin()], true);
     for (; !stand_in.error(); std::this_thread::sleep_for(Milliseconds(2))) {
-      if (const auto inquest = stand_in.inquest()) {
-        fault = pass_blame_on(fault, inquest->waits);
+      if (const auto findings = stand_in.investigate()) {
+        fault = pass_blame_on(fault, findings->waits);
         break;
       }
     }

@@ -60,7 +60,7 @@ class Planner {
     begin_move(CallKind::Broadcast, call.type, call.count);
     set_root(call.root);
     const Extent data = checked_extent(call.data, call.count, call.type);
-    add_stream(plan_.inputs, is_root() ? data : Extent());
+    add_list(plan_.inputs, is_root() ? data : Extent());
     add_for_root(plan_.outputs, data);
   }
 
@@ -70,8 +70,8 @@ class Planner {
     const Extent input = checked_extent(call.input, call.count, call.type);
     const Extent output = checked_extent(call.output, call.count, call.type);
     require_apart_or(input, output, 0);
-    add_stream(plan_.inputs, input);
-    add_stream(plan_.outputs, output);
+    add_list(plan_.inputs, input);
+    add_list(plan_.outputs, output);
   }
 
   void operator()(const Reduce& call) {
@@ -82,7 +82,7 @@ class Planner {
     const Extent output = is_root() ? checked_extent(call.output, call.count, call.type) : Extent();
     require_apart_or(input, output, 0);
     add_for_root(plan_.inputs, input);
-    add_stream(plan_.outputs, output);
+    add_list(plan_.outputs, output);
   }
 
   void operator()(const AllGather& call) {
@@ -190,9 +190,9 @@ class Planner {
     return checked_extent(block.data, block.count, type);
   }
 
-  static void add_stream(ByteStreams& streams, const Extent& extent) {
-    streams.open();
-    streams.add(extent);
+  static void add_list(ExtentLists& lists, const Extent& extent) {
+    lists.open();
+    lists.add(extent);
   }
 
   bool is_root() const { return plan_.root == members_.me; }
@@ -229,30 +229,29 @@ class Planner {
     signature_.op = reduction.op;
     signature_.scale = scale;
     const int divisor = reduction.op == ReduceOp::Average ? members_.size() : 1;
-    plan_.recipe = {{type, output, reduction.op, divisor, scale}, reduction.premultiply};
+    plan_.weighted = {{type, output, reduction.op, divisor, scale}, reduction.premultiply};
   }
 
-  void add_for_root(ByteStreams& streams, const Extent& extent) const {
-    for (int member = 0; member < members_.size(); ++member)
-      add_stream(streams, member == plan_.root ? extent : Extent());
+  void add_for_root(ExtentLists& lists, const Extent& extent) const {
+    for (int member = 0; member < members_.size(); ++member) add_list(lists, member == plan_.root ? extent : Extent());
   }
 
   template <class AnyBlock>
-  void add_blocks(ByteStreams& streams, const std::vector<AnyBlock>& blocks, bool used) const {
+  void add_blocks(ExtentLists& lists, const std::vector<AnyBlock>& blocks, bool used) const {
     require(!used || std::ssize(blocks) == members_.size(), "a list must have one block for each rank");
     for (int member = 0; member < members_.size(); ++member) {
-      add_stream(streams, used ? extent_of(blocks[member], signature_.type) : Extent());
+      add_list(lists, used ? extent_of(blocks[member], signature_.type) : Extent());
     }
   }
 
-  void add_even(ByteStreams& one, const void* block_data, ByteStreams& each, const void* whole_data) const {
+  void add_even(ExtentLists& one, const void* block_data, ExtentLists& each, const void* whole_data) const {
     const Extent block = checked_extent(block_data, signature_.count, signature_.type);
     const Extent whole =
         checked_extent(whole_data, checked_product(signature_.count, members_.size()), signature_.type);
     require_apart_or(block, whole, members_.me * block.bytes);
-    add_stream(one, block);
+    add_list(one, block);
     for (int member = 0; member < members_.size(); ++member)
-      add_stream(each, {whole.data + member * block.bytes, block.bytes});
+      add_list(each, {whole.data + member * block.bytes, block.bytes});
   }
 
   /// A list of one even part gets the same signature as the plain call.

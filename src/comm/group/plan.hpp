@@ -6,7 +6,7 @@
 
 #include "comm/faults/health.hpp"
 #include "comm/faults/signature.hpp"
-#include "comm/kernels/stream.hpp"
+#include "comm/kernels/extents.hpp"
 #include "comm/shm/host.hpp"
 #include "shoal/comm/collectives.hpp"
 
@@ -15,18 +15,18 @@ namespace shoal::comm {
 /// A collective with its arguments checked, in the one form that the algorithms take.
 ///
 ///   kind                        inputs            outputs
-///   all-gather, broadcast       one stream        one for each member
+///   all-gather, broadcast       one list          one for each member
 ///   shared all-gather           the whole parts   one for each member
-///   reduce-scatter, reduce      one for each      one stream
-///   all-reduce                  one stream        one stream
+///   reduce-scatter, reduce      one for each      one list
+///   all-reduce                  one list          one list
 ///   gather, scatter, all-to-all one for each      one for each
 struct CallPlan {
   Signature signature;
-  ByteStreams inputs;
-  ByteStreams outputs;
-  Recipe recipe;
+  ExtentLists inputs;
+  ExtentLists outputs;
+  WeightedFormula weighted;
   int root = -1;
-  std::vector<std::vector<std::byte>>* blocks = nullptr;  ///< Of an AllGatherAnySize, which has no streams.
+  std::vector<std::vector<std::byte>>* blocks = nullptr;  ///< Of an AllGatherAnySize, which has no lists.
 };
 
 /// Each overwrites `plan`, whose capacity it reuses, leaving the call's number to be filled in. The first throws

@@ -62,7 +62,7 @@ void PointToPoint::start(MessageCall call, const std::shared_ptr<Request::State>
 }
 
 // It ends no message but its own, since the others' completions must not run on this thread.
-void PointToPoint::carry(Request::State& request, Instant deadline) {
+void PointToPoint::progress(Request::State& request, Instant deadline) {
   constexpr std::chrono::microseconds kPatience{1000};
   constexpr std::chrono::microseconds kSpin{3};  // A prompt answer from this host comes sooner than a yield returns.
   if (!dozing_ && !request.is_fresh()) return;
@@ -238,13 +238,13 @@ void PointToPoint::watch_clocks() {
     Pending& pending = messages_.at(number);
     const MessageCall& call = pending.call;
     if (std::exchange(pending.warned, true)) {
-      auto inquest = health_.inquest();
-      if (!inquest) return;
+      auto findings = health_.investigate();
+      if (!findings) return;
       const Members& members = health_.members();
       std::optional<int> peer;
       // This rank's own wait does not show if it is on a future, and would then seem to be the end of a chain.
-      if (call.member != Situation::kAnyone) peer = inquest->waits[members.my_name()] = members.names[call.member];
-      throw health_.fail(blame_message(call.timeout, peer, call.is_send, describe(call), inquest->waits));
+      if (call.member != Situation::kAnyone) peer = findings->waits[members.my_name()] = members.names[call.member];
+      throw health_.fail(blame_message(call.timeout, peer, call.is_send, describe(call), findings->waits));
     }
     alarms_.erase(alarms_.begin());
     pending.alarm = pending.timed_since.value_or(pending.issued) + call.timeout;

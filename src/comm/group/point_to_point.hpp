@@ -33,12 +33,12 @@ struct MessageCall {
 
 /// One group's sends and receives. Those that cannot end at once are seen through by a progress thread of their own,
 /// so they neither wait for collectives nor hold them up. Its work grows with the peers, not with the idle messages.
-class PointToPoint final : public Carrier {
+class PointToPoint final : public ProgressEngine {
  public:
   PointToPoint(Messenger& messenger, Health& health) : messenger_(messenger), health_(health) {}
 
   void start(MessageCall call, const std::shared_ptr<Request::State>& request);
-  void carry(Request::State& request, Instant deadline) override;
+  void progress(Request::State& request, Instant deadline) override;
   void note_wait(const Request::State& request, bool timed) override;
   /// Waits for the sends, and cancels the receives.
   void close();

@@ -15,18 +15,18 @@ void Request::State::finish(Outcome result) {
   changed.notify_all();
 }
 
-std::shared_ptr<Carrier> Request::State::busy_carrier() const {
-  return done.load(std::memory_order_acquire) || !birthplace.is_this_process() ? nullptr : carrier.lock();
+std::shared_ptr<ProgressEngine> Request::State::busy_engine() const {
+  return done.load(std::memory_order_acquire) || !owner_process.is_this_process() ? nullptr : engine.lock();
 }
 
 void Request::State::note_wait(bool timed) const {
-  if (const auto busy = busy_carrier()) busy->note_wait(*this, timed);
+  if (const auto busy = busy_engine()) busy->note_wait(*this, timed);
 }
 
 bool Request::State::wait_until(Instant deadline, bool timed) {
   const auto is_done = [this] { return done.load(std::memory_order_acquire); };
   // Request's contract lets no other waiting thread run the completion.
-  if (const auto busy = busy_carrier(); busy && starter == std::this_thread::get_id()) busy->carry(*this, deadline);
+  if (const auto busy = busy_engine(); busy && starter == std::this_thread::get_id()) busy->progress(*this, deadline);
   note_wait(false);
   // A short call is over sooner than this thread could sleep and be woken.
   const Instant spin_until = std::min(deadline, Clock::now() + std::chrono::microseconds(100));

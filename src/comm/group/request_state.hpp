@@ -10,7 +10,7 @@
 #include <utility>
 
 #include "comm/faults/health.hpp"
-#include "comm/group/carrier.hpp"
+#include "comm/group/progress_engine.hpp"
 #include "comm/os/process.hpp"
 #include "shoal/comm/request.hpp"
 
@@ -20,8 +20,8 @@ namespace shoal::comm {
 inline Error copy_of(const Error& error) { return {error.kind(), error.what(), error.culprits()}; }
 
 struct Request::State {
-  State(std::weak_ptr<Health> health, std::weak_ptr<Carrier> carrier, Completion completion)
-      : health(std::move(health)), carrier(std::move(carrier)), completion(std::move(completion)) {}
+  State(std::weak_ptr<Health> health, std::weak_ptr<ProgressEngine> engine, Completion completion)
+      : health(std::move(health)), engine(std::move(engine)), completion(std::move(completion)) {}
 
   /// Runs and drops the completion, then lets waiters go.
   void finish(Outcome result);
@@ -29,14 +29,14 @@ struct Request::State {
   bool wait_until(Instant deadline, bool timed);
   void note_wait(bool timed) const;
   /// Null if there is nothing left for it to do, and in a forked child.
-  std::shared_ptr<Carrier> busy_carrier() const;
-  bool is_fresh() const { return Clock::now() - started < Carrier::kPrompt; }
+  std::shared_ptr<ProgressEngine> busy_engine() const;
+  bool is_fresh() const { return Clock::now() - started < ProgressEngine::kPrompt; }
 
   const std::weak_ptr<Health> health;
-  const std::weak_ptr<Carrier> carrier;
+  const std::weak_ptr<ProgressEngine> engine;
   const Instant started = Clock::now();
   const std::thread::id starter = std::this_thread::get_id();
-  const Birthplace birthplace;
+  const OwnerProcess owner_process;
   // Of a send or receive.
   std::uint64_t number = 0;
   std::optional<int> peer;

@@ -8,7 +8,7 @@
 #include <stdexcept>
 
 #include "comm/hash.hpp"
-#include "comm/kernels/stream.hpp"
+#include "comm/kernels/extents.hpp"
 #include "comm/os/memory.hpp"
 
 namespace shoal::comm {
@@ -25,7 +25,7 @@ class SharedRegions {
 
   /// A digest of where the extents lie, which is the same on ranks that mean the same memory. Throws
   /// std::invalid_argument if one lies in no region.
-  std::uint64_t digest_of(ByteStream extents) {
+  std::uint64_t digest_of(ExtentList extents) {
     const std::lock_guard lock(mutex_);
     Hash hash;
     for (const Extent& extent : extents) {

@@ -9,10 +9,10 @@ namespace {
 void sum_between_hosts(Cluster& cluster, Watch& watch, const Extent& totals, const Formula& formula) {
   const Topology& topology = cluster.topology;
   const Extent incoming = cluster.incoming.take(totals.bytes);
-  const ByteStream mine(&totals, 1);
-  const ByteStream theirs(&incoming, 1);
+  const ExtentList mine(&totals, 1);
+  const ExtentList theirs(&incoming, 1);
   // Every hop is two-way, if need be with an empty message, so each rank's entry is seen by another at once.
-  const auto hop = [&](int member, ByteStream out, ByteStream in) { cluster.exchanger.swap(watch, member, &out, &in); };
+  const auto hop = [&](int member, ExtentList out, ExtentList in) { cluster.exchanger.swap(watch, member, &out, &in); };
 
   if (topology.is_guest(cluster.my_host)) {
     const int member = cluster.counterpart_on(cluster.my_host - 1);
@@ -33,29 +33,29 @@ void sum_between_hosts(Cluster& cluster, Watch& watch, const Extent& totals, con
   if (has_guest) cluster.exchanger.swap(watch, cluster.counterpart_on(cluster.my_host + 1), &mine, nullptr);
 }
 
-/// Fills `streams` with one for each rank of the host, of which only the first is not empty.
-const ByteStreams& only_first(ByteStreams& streams, int ranks, ByteStream first) {
-  streams.clear();
-  streams.open();
-  streams.add(first);
-  while (streams.size() < ranks) streams.open();
-  return streams;
+/// Fills `lists` with one for each rank of the host, of which only the first is not empty.
+const ExtentLists& only_first(ExtentLists& lists, int ranks, ExtentList first) {
+  lists.clear();
+  lists.open();
+  lists.add(first);
+  while (lists.size() < ranks) lists.open();
+  return lists;
 }
 
 }  // namespace
 
-Extent agree(Cluster& cluster, Watch& watch, ByteStream input, const Formulas& formulas) {
+Extent agree(Cluster& cluster, Watch& watch, ExtentList input, const Formulas& formulas) {
   const int ranks = cluster.host.channel.size();
   const Extent totals = cluster.partial.take(formulas.widen(bytes_in(input)));
-  const ByteStream all(&totals, 1);
-  const ByteStream mine = cluster.position() == 0 ? all : ByteStream();
+  const ExtentList all(&totals, 1);
+  const ExtentList mine = cluster.position() == 0 ? all : ExtentList();
   reduce_scatter(cluster.host, watch, only_first(cluster.local, ranks, input), mine, formulas.inside);
   if (cluster.position() == 0) sum_between_hosts(cluster, watch, totals, formulas.between);
   if (ranks > 1) all_gather(cluster.host, watch, mine, only_first(cluster.local, ranks, all));
   return totals;
 }
 
-void agree(Cluster& cluster, Watch& watch) { agree(cluster, watch, {}, Formulas(Recipe{})); }
+void agree(Cluster& cluster, Watch& watch) { agree(cluster, watch, {}, Formulas(WeightedFormula{})); }
 
 // Where every host has one rank, a host's sum is that rank's input, and can be widened after it has travelled. Not so
 // once it has been multiplied, which each rank decides for itself.

@@ -11,10 +11,10 @@ namespace shoal::comm {
 namespace {
 
 /// Each rank's bytes, with zeros in the others' places, combine by "or" into the whole output.
-Extent gather_on_agreement(Cluster& cluster, Watch& watch, ByteStream input, const ByteStreams& outputs) {
+Extent gather_on_agreement(Cluster& cluster, Watch& watch, ExtentList input, const ExtentLists& outputs) {
   std::size_t before = 0;
   for (int member = 0; member < cluster.me; ++member) before += outputs.bytes(member);
-  ByteStreams& padded = cluster.other;
+  ExtentLists& padded = cluster.other;
   padded.clear();
   padded.open();
   padded.add({nullptr, before});
@@ -23,23 +23,23 @@ Extent gather_on_agreement(Cluster& cluster, Watch& watch, ByteStream input, con
   return agree(cluster, watch, padded[0], Formulas(kOverlay));
 }
 
-/// Copies out of `whole` the streams of the members that are `wanted`.
+/// Copies out of `whole` the lists of the members that are `wanted`.
 template <class Wanted>
-void copy_streams(const Cluster& cluster, Extent whole, const ByteStreams& outputs, Wanted wanted) {
+void copy_lists(const Cluster& cluster, Extent whole, const ExtentLists& outputs, Wanted wanted) {
   for (int member = 0; member < outputs.size(); whole.data += outputs.bytes(member++)) {
     Cursor target(outputs[member]);
     if (wanted(member)) cluster.host.kernels.unpack(target, whole.data, outputs.bytes(member));
   }
 }
 
-bool gather_rides_on_agreement(const Cluster& cluster, const ByteStreams& outputs) {
+bool gather_rides_on_agreement(const Cluster& cluster, const ExtentLists& outputs) {
   return ride_on_agreement(bytes_in(outputs.all()), 1, cluster.topology.hosts(), cluster.host.chunk_bytes);
 }
 
 }  // namespace
 
-void gather_inside_host(Cluster& cluster, Watch& watch, ByteStream input, const ByteStreams& outputs) {
-  ByteStreams& local = cluster.local;
+void gather_inside_host(Cluster& cluster, Watch& watch, ExtentList input, const ExtentLists& outputs) {
+  ExtentLists& local = cluster.local;
   local.clear();
   for (const int member : cluster.topology.members_on(cluster.my_host)) {
     local.open();
@@ -48,10 +48,10 @@ void gather_inside_host(Cluster& cluster, Watch& watch, ByteStream input, const 
   all_gather(cluster.host, watch, input, local);
 }
 
-void all_gather(Cluster& cluster, Watch& watch, ByteStream input, const ByteStreams& outputs) {
+void all_gather(Cluster& cluster, Watch& watch, ExtentList input, const ExtentLists& outputs) {
   if (gather_rides_on_agreement(cluster, outputs)) {
     const Extent whole = gather_on_agreement(cluster, watch, input, outputs);
-    copy_streams(cluster, whole, outputs, [&](int member) { return member != cluster.me; });
+    copy_lists(cluster, whole, outputs, [&](int member) { return member != cluster.me; });
     // What is in place already is not written, since the root of a broadcast may pass constant memory.
     Cursor own(input);
     Cursor target(outputs[cluster.me]);
@@ -63,11 +63,11 @@ void all_gather(Cluster& cluster, Watch& watch, ByteStream input, const ByteStre
   gather_between_hosts(cluster, watch, outputs, cluster.routes_for(outputs));
 }
 
-void all_gather_shared(Cluster& cluster, Watch& watch, const ByteStreams& outputs) {
+void all_gather_shared(Cluster& cluster, Watch& watch, const ExtentLists& outputs) {
   if (gather_rides_on_agreement(cluster, outputs)) {
     const Extent whole = gather_on_agreement(cluster, watch, outputs[cluster.me], outputs);
     const auto is_remote = [&](int member) { return cluster.topology.host_of(member) != cluster.my_host; };
-    if (cluster.position() == 0) copy_streams(cluster, whole, outputs, is_remote);
+    if (cluster.position() == 0) copy_lists(cluster, whole, outputs, is_remote);
   } else {
     agree(cluster, watch);
     gather_between_hosts(cluster, watch, outputs, cluster.routes_for(outputs), LaneGatherer::Start::Shared);

@@ -9,8 +9,8 @@
 namespace shoal::comm {
 namespace {
 
-/// Fills `blocks` with one stream for each member, which together cover `whole`.
-void cut_into_blocks(const Topology& topology, int members, Extent whole, ByteStreams& blocks) {
+/// Fills `blocks` with one list for each member, which together cover `whole`.
+void cut_into_blocks(const Topology& topology, int members, Extent whole, ExtentLists& blocks) {
   const std::size_t owners = static_cast<std::size_t>(topology.hosts()) * topology.lanes();
   const std::size_t block = round_up((whole.bytes + owners - 1) / owners, 64);
   Cursor cursor({&whole, 1});
@@ -23,8 +23,8 @@ void cut_into_blocks(const Topology& topology, int members, Extent whole, ByteSt
 
 }  // namespace
 
-void all_reduce(Cluster& cluster, Watch& watch, Extent input, Extent output, const Recipe& recipe) {
-  const Formulas formulas(recipe);
+void all_reduce(Cluster& cluster, Watch& watch, Extent input, Extent output, const WeightedFormula& weighted) {
+  const Formulas formulas(weighted);
   const Topology& topology = cluster.topology;
   if (ride_on_agreement(formulas.widen(input.bytes), 2, topology.hosts(), cluster.host.chunk_bytes)) {
     const Extent totals = agree(cluster, watch, {&input, 1}, formulas);
@@ -42,7 +42,7 @@ void all_reduce(Cluster& cluster, Watch& watch, Extent input, Extent output, con
   LaneGatherer gatherer(cluster, watch, routes, LaneGatherer::Start::Speakers);
   const int levels = static_cast<int>(routes.size());
   Cursor source({&input, 1});
-  // With nothing lent, the gather's first two stages can follow at once on the last sum.
+  // With nothing delegated, the gather's first two stages can follow at once on the last sum.
   const auto step = [&](std::size_t index, int stage, Batch& batch) {
     if (stage == 0) {
       Window& window = cluster.workspace.window(index);

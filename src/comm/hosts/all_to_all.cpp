@@ -4,7 +4,7 @@
 
 namespace shoal::comm {
 
-void exchange_with_all(Cluster& cluster, Watch& watch, const ByteStreams& inputs, const ByteStreams& outputs) {
+void exchange_with_all(Cluster& cluster, Watch& watch, const ExtentLists& inputs, const ExtentLists& outputs) {
   Cursor source(inputs[cluster.me]);
   Cursor target(outputs[cluster.me]);
   cluster.host.kernels.copy(target, source, inputs.bytes(cluster.me));

@@ -12,10 +12,10 @@ namespace shoal::comm {
 namespace {
 
 /// Has each lane carry an equal part of `data` from the root's host.
-void scatter_and_gather(Cluster& cluster, Watch& watch, int first_host, ByteStream data, const Routes& routes) {
+void scatter_and_gather(Cluster& cluster, Watch& watch, int first_host, ExtentList data, const Routes& routes) {
   const Topology& topology = cluster.topology;
   const int last_speaker = topology.members_on(first_host)[topology.lanes() - 1];
-  ByteStreams& parts = cluster.other;
+  ExtentLists& parts = cluster.other;
   parts.clear();
   Cursor source(data);
   for (int member = 0; member < watch.health().members().size(); ++member) {
@@ -47,25 +47,25 @@ void pass_along_chain(Cluster& cluster, Watch& watch, int root, Extent data, std
     // The root shares a window with its host before the speakers send it. The other hosts share it once it has come.
     if (stage != (is_first ? 0 : 2) || cluster.host.channel.size() == 1) return;
     const std::size_t offset = window * lanes * segment;
-    ByteStreams& streams = cluster.local;
-    streams.clear();
+    ExtentLists& lists = cluster.local;
+    lists.clear();
     for (int position = 0; position < cluster.host.channel.size(); ++position) {
-      streams.open();
-      if (!is_first) streams.add(segment_of(window, position));
+      lists.open();
+      if (!is_first) lists.add(segment_of(window, position));
       if (cluster.host.channel.member(position) == root)
-        streams.add({data.data + offset, clip(data.bytes, offset, lanes * segment)});
+        lists.add({data.data + offset, clip(data.bytes, offset, lanes * segment)});
     }
-    all_gather(cluster.host, watch, streams[cluster.position()], streams);
+    all_gather(cluster.host, watch, lists[cluster.position()], lists);
   };
   cluster.exchanger.pipeline(watch, (data.bytes + segment * lanes - 1) / (segment * lanes), 3, Pacing::None, step);
 }
 
 }  // namespace
 
-void broadcast(Cluster& cluster, Watch& watch, int root, const ByteStreams& outputs) {
+void broadcast(Cluster& cluster, Watch& watch, int root, const ExtentLists& outputs) {
   const Topology& topology = cluster.topology;
   const std::size_t bytes = outputs.bytes(root);
-  const ByteStream input = cluster.me == root ? outputs[root] : ByteStream();
+  const ExtentList input = cluster.me == root ? outputs[root] : ExtentList();
   if (ride_on_agreement(bytes, 1, topology.hosts(), cluster.host.chunk_bytes)) {
     all_gather(cluster, watch, input, outputs);
     return;

@@ -13,7 +13,7 @@ const Routes& Cluster::routes_for(std::size_t bytes, bool even) {
   return routes;
 }
 
-bool Cluster::is_even(const ByteStreams& members) const {
+bool Cluster::is_even(const ExtentLists& members) const {
   std::size_t total = 0;
   std::size_t most = 0;
   for (int each = 0; each < topology.hosts(); ++each) {
@@ -30,9 +30,9 @@ std::size_t Cluster::windows_for(std::size_t bytes, bool even) const {
   return std::max<std::size_t>(1, (bytes + all_lanes - 1) / all_lanes);
 }
 
-void Cluster::combine(const Formula& formula, std::initializer_list<ByteStream> operands, ByteStream output) {
+void Cluster::combine(const Formula& formula, std::initializer_list<ExtentList> operands, ExtentList output) {
   operands_.clear();
-  for (const ByteStream operand : operands) {
+  for (const ExtentList operand : operands) {
     operands_.open();
     operands_.add(operand);
   }

@@ -11,7 +11,7 @@
 #include "comm/hosts/workspace.hpp"
 #include "comm/shm/host.hpp"
 
-/// The collectives of a group that spans hosts, one to a file. Streams are indexed by member.
+/// The collectives of a group that spans hosts, one to a file. Lists are indexed by member.
 namespace shoal::comm {
 
 struct Cluster {
@@ -29,20 +29,20 @@ struct Cluster {
   int counterpart_on(int other_host) const { return topology.members_on(other_host)[position()]; }
   int counterpart_in(int node) const { return counterpart_on(topology.first_host(node)); }
 
-  /// Adds to the last of `streams` those of a lane's members on the hosts from `first` up to `last`.
-  void add_lane(ByteStreams& streams, const ByteStreams& members, int lane, int first, int last) const {
-    topology.for_each_in_lane(lane, first, last, [&](int member) { streams.add(members[member]); });
+  /// Adds to the last of `lists` those of a lane's members on the hosts from `first` up to `last`.
+  void add_lane(ExtentLists& lists, const ExtentLists& members, int lane, int first, int last) const {
+    topology.for_each_in_lane(lane, first, last, [&](int member) { lists.add(members[member]); });
   }
 
-  /// Whether the hosts own about equal parts of the members' streams.
-  bool is_even(const ByteStreams& members) const;
+  /// Whether the hosts own about equal parts of the members' lists.
+  bool is_even(const ExtentLists& members) const;
   /// These are for a call of `bytes` in all.
   const Routes& routes_for(std::size_t bytes, bool even);
-  const Routes& routes_for(const ByteStreams& members) { return routes_for(bytes_in(members.all()), is_even(members)); }
+  const Routes& routes_for(const ExtentLists& members) { return routes_for(bytes_in(members.all()), is_even(members)); }
   std::size_t windows_for(std::size_t bytes, bool even) const;
 
-  /// Reduces one or two streams, in the order given.
-  void combine(const Formula& formula, std::initializer_list<ByteStream> operands, ByteStream output);
+  /// Reduces one or two lists, in the order given.
+  void combine(const Formula& formula, std::initializer_list<ExtentList> operands, ExtentList output);
 
   const Topology& topology;
   Host& host;
@@ -55,35 +55,36 @@ struct Cluster {
   Workspace workspace;
   Scratch partial;
   Scratch incoming;
-  ByteStreams local;
-  ByteStreams other;
+  ExtentLists local;
+  ExtentLists other;
 
  private:
   std::array<Routes, 2> routes_;  // By Fan, planned on first need.
-  ByteStreams operands_;
+  ExtentLists operands_;
 };
 
 /// Opens every call, along one pattern whatever the call is, so that ranks which disagree still meet. It returns only
 /// once all members have entered with the same signature. On the way it sums `input`, which may be empty, and gives
 /// the totals, which last until the next call.
-Extent agree(Cluster& cluster, Watch& watch, ByteStream input, const Formulas& formulas);
+Extent agree(Cluster& cluster, Watch& watch, ExtentList input, const Formulas& formulas);
 void agree(Cluster& cluster, Watch& watch);
 /// Opens a large reduction. Returns the type in which the hosts' own sums travel.
 DataType agree_to_reduce(Cluster& cluster, Watch& watch, const Formulas& formulas);
 
 /// These are whole calls, which begin with the agreement.
-void all_gather(Cluster& cluster, Watch& watch, ByteStream input, const ByteStreams& outputs);
-/// The ranks of a host share `outputs`, and their own streams are in place.
-void all_gather_shared(Cluster& cluster, Watch& watch, const ByteStreams& outputs);
-void broadcast(Cluster& cluster, Watch& watch, int root, const ByteStreams& outputs);
-void reduce_scatter(Cluster& cluster, Watch& watch, const ByteStreams& inputs, const ByteStreams& output,
-                    const Recipe& recipe);
-void reduce(Cluster& cluster, Watch& watch, const ByteStreams& inputs, const ByteStreams& output, const Recipe& recipe);
+void all_gather(Cluster& cluster, Watch& watch, ExtentList input, const ExtentLists& outputs);
+/// The ranks of a host share `outputs`, and their own lists are in place.
+void all_gather_shared(Cluster& cluster, Watch& watch, const ExtentLists& outputs);
+void broadcast(Cluster& cluster, Watch& watch, int root, const ExtentLists& outputs);
+void reduce_scatter(Cluster& cluster, Watch& watch, const ExtentLists& inputs, const ExtentLists& output,
+                    const WeightedFormula& weighted);
+void reduce(Cluster& cluster, Watch& watch, const ExtentLists& inputs, const ExtentLists& output,
+            const WeightedFormula& weighted);
 /// A rank that does not want the result gives an output with null data.
-void all_reduce(Cluster& cluster, Watch& watch, Extent input, Extent output, const Recipe& recipe);
+void all_reduce(Cluster& cluster, Watch& watch, Extent input, Extent output, const WeightedFormula& weighted);
 
 /// These are parts of calls, for after the agreement.
-void gather_inside_host(Cluster& cluster, Watch& watch, ByteStream input, const ByteStreams& outputs);
-void exchange_with_all(Cluster& cluster, Watch& watch, const ByteStreams& inputs, const ByteStreams& outputs);
+void gather_inside_host(Cluster& cluster, Watch& watch, ExtentList input, const ExtentLists& outputs);
+void exchange_with_all(Cluster& cluster, Watch& watch, const ExtentLists& inputs, const ExtentLists& outputs);
 
 }  // namespace shoal::comm

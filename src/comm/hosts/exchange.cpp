@@ -8,7 +8,7 @@
 
 namespace shoal::comm {
 
-void Exchanger::swap(Watch& watch, int member, const ByteStream* out, const ByteStream* in) {
+void Exchanger::swap(Watch& watch, int member, const ExtentList* out, const ExtentList* in) {
   const Flight flight(*this);
   Batch& batch = batches_.front();
   batch.witnesses_ = true;
@@ -27,7 +27,7 @@ Exchanger::Flight::~Flight() {
 
 void Exchanger::clear(Batch& batch) {
   batch.addresses_.clear();
-  batch.streams_.clear();
+  batch.lists_.clear();
   batch.started_ = 0;
   batch.witnesses_ = false;
 }
@@ -39,7 +39,7 @@ void Exchanger::report(Watch& watch, const Batch& batch, Batch::Leg& leg) {
 }
 
 void Exchanger::drop_empty_legs(Batch& batch) {
-  std::erase_if(batch.addresses_, [&](const Batch::Address& leg) { return batch.streams_.bytes(leg.stream) == 0; });
+  std::erase_if(batch.addresses_, [&](const Batch::Address& leg) { return batch.lists_.bytes(leg.list) == 0; });
 }
 
 // A rank that only sends, like the root of a reduce, would fill its sockets with all its windows at once. Its link
@@ -58,13 +58,13 @@ void Exchanger::answer_one_way_legs(Batch& batch) {
 void Exchanger::start(Watch& watch, Batch& batch) {
   const Members& members = watch.health().members();
   if (batch.legs_.size() < batch.addresses_.size()) batch.legs_ = std::vector<Batch::Leg>(batch.addresses_.size());
-  for (const auto& [is_send, member, stream] : batch.addresses_) {
+  for (const auto& [is_send, member, list] : batch.addresses_) {
     Batch::Leg& leg = *std::construct_at(&batch.legs_[batch.started_++]);
     leg.member = member;
     leg.is_send = is_send;
     leg.peer = members.ranks[member];
-    leg.envelope = {members.context, kCollectiveTag, watch.digest(), batch.streams_.bytes(stream)};
-    leg.cursor = Cursor(batch.streams_[stream]);
+    leg.envelope = {members.context, kCollectiveTag, watch.digest(), batch.lists_.bytes(list)};
+    leg.cursor = Cursor(batch.lists_[list]);
     if (messenger_.post(leg, queue_)) report(watch, batch, leg);
   }
 }

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "comm/faults/watch.hpp"
-#include "comm/kernels/stream.hpp"
+#include "comm/kernels/extents.hpp"
 #include "comm/net/messenger.hpp"
 
 namespace shoal::comm {
@@ -17,29 +17,29 @@ namespace shoal::comm {
 class Batch {
  public:
   /// Each begins a leg. The caller adds its bytes to what it returns.
-  ByteStreams& send_to(int member) { return open(true, member); }
-  ByteStreams& receive_from(int member) { return open(false, member); }
+  ExtentLists& send_to(int member) { return open(true, member); }
+  ExtentLists& receive_from(int member) { return open(false, member); }
 
  private:
   friend class Exchanger;
   struct Address {
     bool is_send;
     int member;
-    int stream;
+    int list;
   };
   struct Leg : Transfer {
     int member = 0;
     bool reported = false;
   };
 
-  ByteStreams& open(bool is_send, int member) {
-    addresses_.push_back({is_send, member, streams_.size()});
-    streams_.open();
-    return streams_;
+  ExtentLists& open(bool is_send, int member) {
+    addresses_.push_back({is_send, member, lists_.size()});
+    lists_.open();
+    return lists_;
   }
 
   std::vector<Address> addresses_;
-  ByteStreams streams_;
+  ExtentLists lists_;
   std::vector<Leg> legs_;
   std::size_t started_ = 0;
   bool witnesses_ = false;
@@ -58,9 +58,9 @@ class Exchanger {
 
   explicit Exchanger(Messenger& messenger) : messenger_(messenger) {}
 
-  /// Sends and receives at the same time. Either stream may be null, for no message; an empty one is a message.
+  /// Sends and receives at the same time. Either list may be null, for no message; an empty one is a message.
   /// What arrives shows that the member has entered the call, even if what was sent to it never leaves.
-  void swap(Watch& watch, int member, const ByteStream* out, const ByteStream* in);
+  void swap(Watch& watch, int member, const ExtentList* out, const ExtentList* in);
 
   /// Takes each of `windows` through each of `stages` by calling `step(window, stage, batch)`. The legs that a step
   /// adds have ended before the window's next step, and those with no bytes are left out. The last stage adds none.

@@ -8,7 +8,7 @@ namespace shoal::comm {
 
 /// The three parts of a reduction that spans hosts. Together they round exactly as the whole would.
 struct Formulas {
-  explicit Formulas(const Recipe& whole)
+  explicit Formulas(const WeightedFormula& whole)
       : accumulator(accumulator_of(whole.formula.input, whole.formula.op)),
         inside{{whole.formula.input, accumulator, whole.formula.op}, whole.premultiply},
         between{accumulator, accumulator, whole.formula.op},
@@ -19,12 +19,12 @@ struct Formulas {
   std::size_t widen(std::size_t bytes) const { return bytes / size_of(input()) * size_of(accumulator); }
 
   DataType accumulator;
-  Recipe inside;
+  WeightedFormula inside;
   Formula between;
   Formula last;
 };
 
 /// Combines buffers of which all but one hold zeros at each place.
-inline constexpr Recipe kOverlay{{DataType::UInt8, DataType::UInt8, ReduceOp::BitOr}};
+inline constexpr WeightedFormula kOverlay{{DataType::UInt8, DataType::UInt8, ReduceOp::BitOr}};
 
 }  // namespace shoal::comm

@@ -31,7 +31,7 @@ void LaneReducer::step(std::size_t index, int stage, Batch& batch) {
 
 void LaneReducer::sum_inside_host(Window& window, Buffers& buffers) {
   const int hosts = cluster_.topology.hosts();
-  ByteStreams& lanes = cluster_.local;
+  ExtentLists& lanes = cluster_.local;
   lanes.clear();
   for (int lane = 0; lane < cluster_.host.channel.size(); ++lane) {
     lanes.open();
@@ -39,16 +39,16 @@ void LaneReducer::sum_inside_host(Window& window, Buffers& buffers) {
   }
   const std::size_t input_size = size_of(formulas_.input());
   const std::size_t size = size_of(leaf_);
-  Recipe recipe = formulas_.inside;
-  recipe.formula.output = leaf_;
-  const bool input_is_sum = lanes.size() == 1 && leaf_ == formulas_.input() && recipe.premultiply == 1.0 &&
+  WeightedFormula weighted = formulas_.inside;
+  weighted.formula.output = leaf_;
+  const bool input_is_sum = lanes.size() == 1 && leaf_ == formulas_.input() && weighted.premultiply == 1.0 &&
                             std::ranges::all_of(lanes.all(), &Extent::data);
   const Extent sums = buffers.sums.take(input_is_sum ? 0 : lanes.bytes(cluster_.position()) / input_size * size);
-  if (!input_is_sum) reduce_scatter(cluster_.host, watch_, lanes, {&sums, 1}, recipe);
+  if (!input_is_sum) reduce_scatter(cluster_.host, watch_, lanes, {&sums, 1}, weighted);
   window.written = false;
   if (!cluster_.speaks_for_lane()) return;
 
-  Cursor source(input_is_sum ? lanes[0] : ByteStream(&sums, 1));
+  Cursor source(input_is_sum ? lanes[0] : ExtentList(&sums, 1));
   window.counts.assign(hosts, 0);
   window.owned.clear();
   for (int host = 0; host < hosts; ++host) {
@@ -58,7 +58,7 @@ void LaneReducer::sum_inside_host(Window& window, Buffers& buffers) {
     window.owned.open();
     window.owned.add(source, window.counts[host] * size);
   }
-  window.shares.plan(window.counts, may_lend_ && routes_.size() == 1);
+  window.shares.plan(window.counts, may_delegate_ && routes_.size() == 1);
   window.held.clear();
   for (int block = 0; block < hosts; ++block) {
     window.held.open();
@@ -72,19 +72,19 @@ void LaneReducer::trade(Window& window, const Level& level, Buffers& buffers, Ba
   for (const int block : level.kept) sizes_.push_back(sizes_.back() + window.held.bytes(block));
   window.incoming = buffers.incoming.take(level.branches * sizes_.back());
   for (const Level::Trade& trade : level.trades) {
-    ByteStreams& out = batch.send_to(cluster_.counterpart_on(trade.host));
+    ExtentLists& out = batch.send_to(cluster_.counterpart_on(trade.host));
     for (const int block : trade.given) out.add(window.held[block]);
   }
   for (const Level::Trade& trade : level.trades) {
-    ByteStreams& in = batch.receive_from(cluster_.counterpart_on(trade.host));
+    ExtentLists& in = batch.receive_from(cluster_.counterpart_on(trade.host));
     for (const int at : trade.taken)
       in.add(part_of(window.incoming, trade.branch * sizes_.back() + sizes_[at], sizes_[at + 1] - sizes_[at]));
   }
 }
 
 /// Joins the branches' sums as Topology's tree does. The last addition is by the formula `last`.
-void LaneReducer::sum_level(const Window& window, const Level& level, const Formula& last, ByteStream output) {
-  ByteStreams& mine = cluster_.local;
+void LaneReducer::sum_level(const Window& window, const Level& level, const Formula& last, ExtentList output) {
+  ExtentLists& mine = cluster_.local;
   mine.clear();
   mine.open();
   for (const int block : level.kept) mine.add(window.held[block]);
@@ -98,10 +98,10 @@ void LaneReducer::sum_level(const Window& window, const Level& level, const Form
   rooms_.clear();
   for (int branch = 0; branch < level.branches; ++branch) {
     places_[branch] = part_of(space, branch * bytes, bytes);
-    const ByteStream place(&places_[branch], 1);
+    const ExtentList place(&places_[branch], 1);
     const Extent came = part_of(window.incoming, branch * mine.bytes(0), mine.bytes(0));
     const bool is_mine = branch == level.my_branch;
-    if (widens) cluster_.combine(formulas_.inside.formula, {is_mine ? mine[0] : ByteStream(&came, 1)}, place);
+    if (widens) cluster_.combine(formulas_.inside.formula, {is_mine ? mine[0] : ExtentList(&came, 1)}, place);
     sums_.push_back(is_mine && !widens ? mine[0] : place);
     rooms_.push_back(branch);
   }
@@ -110,7 +110,7 @@ void LaneReducer::sum_level(const Window& window, const Level& level, const Form
     const std::size_t pairs = sums_.size() - fewer;
     for (std::size_t to = 0; to < fewer; ++to) {
       const std::size_t from = to + std::min(to, pairs);
-      const ByteStream place(&places_[rooms_[from]], 1);
+      const ExtentList place(&places_[rooms_[from]], 1);
       if (to < pairs) cluster_.combine(formulas_.between, {sums_[from], sums_[from + 1]}, place);
       sums_[to] = to < pairs ? place : sums_[from];
       rooms_[to] = rooms_[from];
@@ -138,9 +138,11 @@ void LaneReducer::keep_sums(Window& window, const Level& level, Buffers& buffers
 
 void LaneReducer::finish_block(Window& window, Buffers& buffers, Batch& batch) {
   const int host = cluster_.my_host;
-  const std::vector<Shares::Loan>& loans = window.shares.loans();
-  const auto involves_me = [&](const Shares::Loan& loan) { return loan.owner == host || loan.helper == host; };
-  if (std::ranges::none_of(loans, involves_me) && only_speakers_have_inputs(window)) {
+  const std::vector<Shares::Delegation>& delegations = window.shares.delegations();
+  const auto involves_me = [&](const Shares::Delegation& delegation) {
+    return delegation.owner == host || delegation.helper == host;
+  };
+  if (std::ranges::none_of(delegations, involves_me) && only_speakers_have_inputs(window)) {
     sum_level(window, routes_.back(), formulas_.last, window.outputs[cluster_.me]);
     window.written = true;
     return;
@@ -154,11 +156,12 @@ void LaneReducer::finish_block(Window& window, Buffers& buffers, Batch& batch) {
   const std::array block = {part_of(space, 0, kept * size), part_of(space, window.totals.bytes, borrowed * size)};
   sum_level(window, routes_.back(), formulas_.between, std::span(block).subspan(kept == 0 ? 1 : 0));
   Cursor for_others({&block[1], 1});
-  for (const Shares::Loan& loan : loans) {
-    if (loan.helper == host) batch.send_to(cluster_.counterpart_on(loan.owner)).add(for_others, loan.count * size);
-    if (loan.owner == host)
-      batch.receive_from(cluster_.counterpart_on(loan.helper))
-          .add(part_of(space, loan.begin * size, loan.count * size));
+  for (const Shares::Delegation& delegation : delegations) {
+    if (delegation.helper == host)
+      batch.send_to(cluster_.counterpart_on(delegation.owner)).add(for_others, delegation.count * size);
+    if (delegation.owner == host)
+      batch.receive_from(cluster_.counterpart_on(delegation.helper))
+          .add(part_of(space, delegation.begin * size, delegation.count * size));
   }
 }
 
@@ -177,8 +180,8 @@ void LaneReducer::deliver(const Window& window) {
   const Extent mine = cluster_.speaks_for_lane() ? part_of(window.totals, 0, bytes_for(position))
                                                  : cluster_.incoming.take(bytes_for(position));
   if (!only_speakers_have_inputs(window)) {
-    ByteStreams& out = cluster_.local;
-    ByteStreams& in = cluster_.other;
+    ExtentLists& out = cluster_.local;
+    ExtentLists& in = cluster_.other;
     out.clear();
     in.clear();
     std::size_t offset = mine.bytes;

@@ -6,13 +6,13 @@
 
 namespace shoal::comm {
 
-void reduce(Cluster& cluster, Watch& watch, const ByteStreams& inputs, const ByteStreams& output,
-            const Recipe& recipe) {
+void reduce(Cluster& cluster, Watch& watch, const ExtentLists& inputs, const ExtentLists& output,
+            const WeightedFormula& weighted) {
   if (inputs.all().empty() || cluster.routes_for(inputs).size() == 1) {
-    reduce_scatter(cluster, watch, inputs, output, recipe);
+    reduce_scatter(cluster, watch, inputs, output, weighted);
     return;
   }
-  all_reduce(cluster, watch, inputs.all().front(), output.all().empty() ? Extent() : output.all().front(), recipe);
+  all_reduce(cluster, watch, inputs.all().front(), output.all().empty() ? Extent() : output.all().front(), weighted);
 }
 
 }  // namespace shoal::comm

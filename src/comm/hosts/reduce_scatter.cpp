@@ -7,9 +7,9 @@
 
 namespace shoal::comm {
 
-void reduce_scatter(Cluster& cluster, Watch& watch, const ByteStreams& inputs, const ByteStreams& output,
-                    const Recipe& recipe) {
-  const Formulas formulas(recipe);
+void reduce_scatter(Cluster& cluster, Watch& watch, const ExtentLists& inputs, const ExtentLists& output,
+                    const WeightedFormula& weighted) {
+  const Formulas formulas(weighted);
   const std::size_t bytes = formulas.widen(bytes_in(inputs.all()));
   if (ride_on_agreement(bytes, 1, cluster.topology.hosts(), cluster.host.chunk_bytes)) {
     std::size_t before = 0;
@@ -21,15 +21,15 @@ void reduce_scatter(Cluster& cluster, Watch& watch, const ByteStreams& inputs, c
   }
   const DataType leaf = agree_to_reduce(cluster, watch, formulas);
 
-  ByteStreams outputs;
+  ExtentLists outputs;
   for (int member = 0; member < inputs.size(); ++member) {
     outputs.open();
     if (member == cluster.me) outputs.add(output[0]);
   }
   const Routes& routes = cluster.routes_for(inputs);
   const std::size_t windows = cluster.windows_for(bytes, cluster.is_even(inputs));
-  WindowCutter input_cutter(inputs, size_of(recipe.formula.input), windows);
-  WindowCutter output_cutter(outputs, size_of(recipe.formula.output), windows);
+  WindowCutter input_cutter(inputs, size_of(weighted.formula.input), windows);
+  WindowCutter output_cutter(outputs, size_of(weighted.formula.output), windows);
   LaneReducer reducer(cluster, watch, routes, formulas, leaf, true);
   const auto step = [&](std::size_t index, int stage, Batch& batch) {
     if (stage == 0) {

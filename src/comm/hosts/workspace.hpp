@@ -12,15 +12,15 @@ namespace shoal::comm {
 
 /// What a pipeline remembers of a window from one stage to the next.
 struct Window {
-  // Set by the caller before the first stage. `inputs` and `outputs` have a stream for each member.
-  ByteStreams inputs;
-  ByteStreams outputs;
+  // Set by the caller before the first stage. `inputs` and `outputs` have a list for each member.
+  ExtentLists inputs;
+  ExtentLists outputs;
   Scratch unwanted;
 
   std::vector<std::size_t> counts;  // Of the elements that each host owns in this rank's lane.
   Shares shares;
-  ByteStreams owned;  // By host.
-  ByteStreams held;   // By block.
+  ExtentLists owned;  // By host.
+  ExtentLists held;   // By block.
   Extent incoming;
   Extent totals;
   bool written = false;
@@ -50,27 +50,27 @@ class Workspace {
   std::vector<std::array<Buffers, Exchanger::kDepth + 1>> buffers_;
 };
 
-/// Cuts streams into windows that each take the same fraction of every stream.
+/// Cuts lists into windows that each take the same fraction of every list.
 class WindowCutter {
  public:
   /// Cuts fall between elements of `size` bytes.
-  WindowCutter(const ByteStreams& streams, std::size_t size, std::size_t windows)
-      : streams_(streams), size_(size), windows_(windows) {
-    cursors_.reserve(streams.size());
-    for (int index = 0; index < streams.size(); ++index) cursors_.emplace_back(streams[index]);
+  WindowCutter(const ExtentLists& lists, std::size_t size, std::size_t windows)
+      : lists_(lists), size_(size), windows_(windows) {
+    cursors_.reserve(lists.size());
+    for (int index = 0; index < lists.size(); ++index) cursors_.emplace_back(lists[index]);
   }
 
-  void cut_next(ByteStreams& window) {
+  void cut_next(ExtentLists& window) {
     window.clear();
-    for (int index = 0; index < streams_.size(); ++index) {
-      const std::size_t count = (streams_.bytes(index) / size_ + windows_ - 1) / windows_;
+    for (int index = 0; index < lists_.size(); ++index) {
+      const std::size_t count = (lists_.bytes(index) / size_ + windows_ - 1) / windows_;
       window.open();
       window.add(cursors_[index], round_up(count, 16) * size_);
     }
   }
 
  private:
-  const ByteStreams& streams_;
+  const ExtentLists& lists_;
   std::size_t size_;
   std::size_t windows_;
   std::vector<Cursor> cursors_;

@@ -20,10 +20,10 @@ struct Avx2 {
   }
   static Floats widen(Halves halves) { return _mm256_cvtph_ps(__m128i(halves)); }
   static Halves narrow(Floats floats) { return Halves(_mm256_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT)); }
-  static void stream(std::byte* to, Words words) {
+  static void store_non_temporal(std::byte* to, Words words) {
     _mm256_stream_si256(reinterpret_cast<__m256i*>(to), __m256i(words));
   }
-  static void end_stream() { _mm_sfence(); }
+  static void fence() { _mm_sfence(); }
 };
 
 }  // namespace

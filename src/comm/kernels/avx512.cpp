@@ -19,10 +19,10 @@ struct Avx512 {
   static Halves truncate(Words words) { return Halves(_mm512_maskz_cvtepi32_epi16(kAll, __m512i(words))); }
   static Floats widen(Halves halves) { return _mm512_maskz_cvtph_ps(kAll, __m256i(halves)); }
   static Halves narrow(Floats floats) { return Halves(_mm512_maskz_cvtps_ph(kAll, floats, _MM_FROUND_TO_NEAREST_INT)); }
-  static void stream(std::byte* to, Words words) {
+  static void store_non_temporal(std::byte* to, Words words) {
     _mm512_stream_si512(reinterpret_cast<__m512i*>(to), __m512i(words));
   }
-  static void end_stream() { _mm_sfence(); }
+  static void fence() { _mm_sfence(); }
 };
 
 }  // namespace

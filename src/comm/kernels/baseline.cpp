@@ -42,14 +42,14 @@ struct Baseline {
   }
 
 #if defined(__x86_64__)
-  static void stream(std::byte* to, Words words) {
+  static void store_non_temporal(std::byte* to, Words words) {
     _mm_stream_si128(reinterpret_cast<__m128i*>(to), __builtin_bit_cast(__m128i, words));
   }
-  static void end_stream() { _mm_sfence(); }
+  static void fence() { _mm_sfence(); }
 #else
-  // Arm cores detect a run of whole-line stores and stream it by themselves.
-  static void stream(std::byte* to, Words words) { __builtin_memcpy(to, &words, sizeof words); }
-  static void end_stream() {}
+  // Arm cores detect a run of whole-line stores and bypass the cache by themselves.
+  static void store_non_temporal(std::byte* to, Words words) { __builtin_memcpy(to, &words, sizeof words); }
+  static void fence() {}
 #endif
 };
 

@@ -34,7 +34,7 @@ struct Kernels {
   const char* name;
   void (*copy)(std::byte* to, const std::byte* from, std::size_t bytes);
   /// A copy that bypasses the cache, for destinations too large to stay in it.
-  void (*stream)(std::byte* to, const std::byte* from, std::size_t bytes);
+  void (*copy_non_temporal)(std::byte* to, const std::byte* from, std::size_t bytes);
   /// Returns false, having done nothing, if the formula has no vector form.
   bool (*try_reduce)(const Formula& formula, const Operands& operands);
 };

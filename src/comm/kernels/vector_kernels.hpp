@@ -14,7 +14,7 @@ struct VectorOf {
   typedef T Type __attribute__((vector_size(Bytes)));
 };
 
-/// The kernels for one instruction set. `Isa` gives the vector width, conversions of Float16, and a streaming store.
+/// The kernels for one instruction set. `Isa` gives the vector width, conversions of Float16, and a non-temporal store.
 ///
 /// Each `Isa` is private to a file with its own compiler flags, and this code calls no function that other files
 /// share. Otherwise the linker could pick an AVX copy of that function for a processor without AVX.
@@ -244,7 +244,7 @@ class VectorKernels {
   }
 
   /// Copies whole groups of vectors with aligned stores, and the ragged ends with memcpy.
-  template <bool Streaming>
+  template <bool NonTemporal>
   static void copy_vectors(std::byte* to, const std::byte* from, std::size_t bytes) {
     constexpr std::size_t kGroup = kUnroll * kBytes;
     std::size_t at = -reinterpret_cast<std::uintptr_t>(to) % 64;
@@ -256,15 +256,15 @@ class VectorKernels {
       for (std::size_t u = 0; u < kUnroll; ++u) group[u] = load<Words>(from + at + u * kBytes);
 #pragma GCC unroll 4
       for (std::size_t u = 0; u < kUnroll; ++u) {
-        if constexpr (Streaming) {
-          Isa::stream(to + at + u * kBytes, group[u]);
+        if constexpr (NonTemporal) {
+          Isa::store_non_temporal(to + at + u * kBytes, group[u]);
         } else {
           store(to + at + u * kBytes, group[u]);
         }
       }
     }
     __builtin_memcpy(to + at, from + at, bytes - at);
-    if constexpr (Streaming) Isa::end_stream();
+    if constexpr (NonTemporal) Isa::fence();
   }
 
   // Above this size glibc's memcpy turns to `rep movsb`, which is many times slower on some AMD processors.
@@ -278,7 +278,7 @@ class VectorKernels {
     }
   }
 
-  static void stream(std::byte* to, const std::byte* from, std::size_t bytes) {
+  static void copy_non_temporal(std::byte* to, const std::byte* from, std::size_t bytes) {
     if (bytes > kShortCopy) {
       copy_vectors<true>(to, from, bytes);
     } else {
@@ -287,7 +287,7 @@ class VectorKernels {
   }
 
  public:
-  static constexpr Kernels named(const char* name) { return {name, copy, stream, try_reduce}; }
+  static constexpr Kernels named(const char* name) { return {name, copy, copy_non_temporal, try_reduce}; }
 };
 
 }  // namespace shoal::comm

@@ -95,7 +95,7 @@ class Mailroom {
   bool begin_offered_payload(int peer, Box& box, std::uint64_t charge);
   static void advance(Box& box, std::size_t bytes);
 
-  StreamKernels kernels_;
+  ExtentKernels kernels_;
   std::unordered_map<int, Box> boxes_;
   std::map<Place, Transfer*> receives_;
   std::size_t receives_from_any_ = 0;

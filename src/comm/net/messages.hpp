@@ -84,9 +84,7 @@ struct Status {
   auto fields() { return std::tie(entered, finished, waited_ms, recent, witnessed, blocked_on); }
 };
 
-struct Heartbeat {
-  auto fields() { return std::tie(); }
-};
+struct Heartbeat {};
 
 struct Join {
   Card card;
@@ -186,12 +184,16 @@ struct Message {
   auto fields() { return std::tie(body, origin, destination, serial); }
 };
 
+constexpr bool is_valid(ErrorKind kind) { return kind <= ErrorKind::System; }
+constexpr bool is_valid(Protection protection) { return protection <= Protection::KeyFile; }
+constexpr bool is_valid(Departure::How how) { return how <= Departure::How::Unreachable; }
+
 inline constexpr std::size_t kMaxMessageBytes = std::size_t{16} << 20;
 
 /// Gives a message with its length in front.
-std::string encode(Message message);
-std::string encode(Invitation invitation);
-std::string encode(Fault fault);
+std::string encode(const Message& message);
+std::string encode(const Invitation& invitation);
+std::string encode(const Fault& fault);
 std::optional<Invitation> decode_invitation(std::string_view bytes);
 std::optional<Fault> decode_fault(std::string_view bytes);
 

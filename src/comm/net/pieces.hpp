@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <span>
 
-#include "comm/kernels/stream.hpp"
+#include "comm/kernels/extents.hpp"
 
 namespace shoal::comm {
 

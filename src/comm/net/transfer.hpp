@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "comm/kernels/stream.hpp"
+#include "comm/kernels/extents.hpp"
 #include "comm/os/sleep.hpp"
 
 namespace shoal::comm {

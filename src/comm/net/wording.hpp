@@ -5,13 +5,11 @@
 
 #include "comm/net/messages.hpp"
 #include "comm/os/clock.hpp"
+#include "comm/text.hpp"
 
 /// Phrases that reports share. Ranks here are names, as in Options::names.
 namespace shoal::comm {
 
-std::string rank_text(int name);
-/// "rank 1, rank 2 and rank 5". A very long list is cut short.
-std::string ranks_text(const std::vector<int>& names);
 std::string seconds_text(Milliseconds duration);
 
 Fault interruption(int name);

@@ -12,6 +12,7 @@
 #include <atomic>
 #include <cerrno>
 #include <csignal>
+#include <cstdlib>
 #include <system_error>
 #include <vector>
 
@@ -51,30 +52,42 @@ ProcessState& process_state() {
 
 std::mutex& process_mutex() { return process_state().mutex; }
 
-Birthplace::Birthplace() : forks_(fork_depth.load(std::memory_order_relaxed)) {
+OwnerProcess::OwnerProcess() : forks_(fork_depth.load(std::memory_order_relaxed)) {
   process_state();  // Forks are counted only once its handlers are installed.
 }
 
-bool Birthplace::is_this_process() const { return forks_ == fork_depth.load(std::memory_order_relaxed); }
+bool OwnerProcess::is_this_process() const { return forks_ == fork_depth.load(std::memory_order_relaxed); }
 
 Descriptor Descriptor::from(const std::function<int()>& open) {
-  Descriptor made;
+  int error = 0;
+  Descriptor made = std::move(from_each([&] {
+    const int fd = open();
+    error = errno;
+    return std::vector{fd};
+  })[0]);
+  errno = error;
+  return made;
+}
+
+std::vector<Descriptor> Descriptor::from_each(const std::function<std::vector<int>()>& open) {
+  std::vector<Descriptor> made;
   ProcessState& state = process_state();
   const std::lock_guard lock(state.mutex);
-  made.fd_ = open();
-  if (made) {
-    state.owned.resize(std::max<std::size_t>(state.owned.size(), made.fd_ + 1));
-    state.owned[made.fd_] = true;
+  for (const int fd : open()) {
+    made.emplace_back(fd).only_in_.emplace();
+    if (fd < 0) continue;
+    state.owned.resize(std::max<std::size_t>(state.owned.size(), fd + 1));
+    state.owned[fd] = true;
   }
   return made;
 }
 
 Descriptor::~Descriptor() {
-  if (fd_ < 0 || !birthplace_.is_this_process()) return;
+  if (fd_ < 0 || (only_in_ && !only_in_->is_this_process())) return;
   const int saved = errno;
   ProcessState& state = process_state();
   const std::lock_guard lock(state.mutex);
-  state.owned[fd_] = false;
+  if (only_in_) state.owned[fd_] = false;
   close(fd_);
   errno = saved;
 }
@@ -120,6 +133,11 @@ std::string machine_name() {
   std::array<char, 256> name{};
   gethostname(name.data(), name.size() - 1);
   return name.data();
+}
+
+std::string environment_value(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+  return value != nullptr ? value : "";
 }
 
 void make_room_for_descriptors(std::size_t count) {

@@ -4,9 +4,11 @@
 #include <cstdint>
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <thread>
 #include <utility>
+#include <vector>
 
 namespace shoal::comm {
 
@@ -15,25 +17,29 @@ std::mutex& process_mutex();
 
 /// Remembers which process made an object. A forked child has a copy of the object but none of its threads or
 /// descriptors, and must leave it alone.
-class Birthplace {
+class OwnerProcess {
  public:
-  Birthplace();
+  OwnerProcess();
   bool is_this_process() const;
 
  private:
   std::uint32_t forks_;
 };
 
-/// Owns a file descriptor. A forked child closes it at once, or peers would not see this process die.
+/// Owns a file descriptor.
 class Descriptor {
  public:
   Descriptor() = default;
-  /// Takes what `open` returns. If that is negative, the object is empty and errno is as `open` left it.
+  /// For one that a forked child is meant to have too.
+  explicit Descriptor(int inheritable) : fd_(inheritable) {}
+  /// Takes what `open` returns. If that is negative, the object is empty and errno is as `open` left it. A forked child
+  /// closes it at once, or peers would not see this process die. No thread can fork while `open` runs.
   static Descriptor from(const std::function<int()>& open);
-  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)), birthplace_(other.birthplace_) {}
+  static std::vector<Descriptor> from_each(const std::function<std::vector<int>()>& open);
+  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)), only_in_(other.only_in_) {}
   Descriptor& operator=(Descriptor other) noexcept {
     std::swap(fd_, other.fd_);
-    std::swap(birthplace_, other.birthplace_);
+    std::swap(only_in_, other.only_in_);
     return *this;
   }
   ~Descriptor();
@@ -43,7 +49,7 @@ class Descriptor {
 
  private:
   int fd_ = -1;
-  Birthplace birthplace_;
+  std::optional<OwnerProcess> only_in_;
 };
 
 /// Throws std::system_error for errno.
@@ -57,6 +63,8 @@ void ask_for_short_slices();
 
 void fill_random(void* data, std::size_t bytes);
 std::string machine_name();
+/// Empty if it is not set.
+std::string environment_value(const char* name);
 
 /// Raises the soft limit on descriptors, as far as the hard limit allows, to leave room for `count` more.
 void make_room_for_descriptors(std::size_t count);

@@ -7,7 +7,6 @@
 #include <netdb.h>
 #include <poll.h>
 #include <sys/ioctl.h>
-#include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -26,6 +25,7 @@ namespace {
 struct SocketName {
   sockaddr_storage storage{};
   socklen_t length = sizeof storage;
+  int type = SOCK_STREAM;
 
   sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage); }
 };
@@ -44,10 +44,10 @@ SocketName name_of(const Address& address) {
   return name;
 }
 
-SocketName name_of(const std::string& abstract_name) {
+SocketName name_of(const std::string& abstract_name, int type) {
   sockaddr_un local{.sun_family = AF_UNIX};
   const std::size_t length = abstract_name.copy(local.sun_path + 1, sizeof local.sun_path - 1);
-  SocketName name;
+  SocketName name{.type = type};
   std::memcpy(&name.storage, &local, name.length = offsetof(sockaddr_un, sun_path) + 1 + length);
   return name;
 }
@@ -86,10 +86,17 @@ void avoid_bbr(const Descriptor& socket) {
   }
 }
 
-Descriptor open_socket(int family, int type = SOCK_STREAM) {
+Descriptor open_socket(int family, int type) {
   Descriptor made = Descriptor::from([&] { return socket(family, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
   if (made && family != AF_UNIX && type == SOCK_STREAM) avoid_bbr(made);
   return made;
+}
+
+ucred credentials_of_peer(const Descriptor& socket) {
+  ucred peer{.pid = 0, .uid = static_cast<uid_t>(-1)};
+  socklen_t length = sizeof peer;
+  getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length);
+  return peer;
 }
 
 /// Returns false for a local peer that belongs to another user.
@@ -99,22 +106,20 @@ bool prepare_connection(const Descriptor& socket, int family) {
     setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
     return true;
   }
-  ucred peer{};
-  socklen_t length = sizeof peer;
-  if (getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 && peer.uid == geteuid()) return true;
+  if (credentials_of_peer(socket).uid == geteuid()) return true;
   errno = EACCES;
   return false;
 }
 
 Descriptor listen_on(SocketName name, int reuses_port = 0) {
-  Descriptor socket = open_socket(name.storage.ss_family);
+  Descriptor socket = open_socket(name.storage.ss_family, name.type);
   if (socket && reuses_port != 0) setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &reuses_port, sizeof reuses_port);
   if (!socket || bind(socket.get(), name.get(), name.length) != 0 || listen(socket.get(), SOMAXCONN) != 0) return {};
   return socket;
 }
 
 Descriptor dial_name(SocketName name, std::optional<SocketName> source = std::nullopt) {
-  Descriptor socket = open_socket(name.storage.ss_family);
+  Descriptor socket = open_socket(name.storage.ss_family, name.type);
   if (!socket) throw_errno("opening a socket");
   if (source && source->storage.ss_family == name.storage.ss_family) {
     const int on = 1;
@@ -183,14 +188,7 @@ std::optional<std::size_t> transferred(ssize_t result) {
   return std::nullopt;
 }
 
-struct AttachmentSpace {
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> bytes{};
-
-  void lend_to(msghdr& message) {
-    message.msg_control = bytes.data();
-    message.msg_controllen = bytes.size();
-  }
-};
+struct alignas(cmsghdr) AttachmentSpace : std::array<char, CMSG_SPACE(kMostAttachments * sizeof(int))> {};
 
 }  // namespace
 
@@ -244,7 +242,7 @@ Descriptor listen_tcp(Address& address) {
 
 Descriptor listen_at(const Address& address) { return listen_on(name_of(address), 1); }
 
-Descriptor listen_local(const std::string& name) { return listen_on(name_of(name)); }
+Descriptor listen_local(const std::string& name, int type) { return listen_on(name_of(name, type)); }
 
 Descriptor dial_tcp(const Address& address, std::optional<Address> source) {
   if (!source) return dial_name(name_of(address));
@@ -252,7 +250,7 @@ Descriptor dial_tcp(const Address& address, std::optional<Address> source) {
   return dial_name(name_of(address), name_of(*source));
 }
 
-Descriptor dial_local(const std::string& name) { return dial_name(name_of(name)); }
+Descriptor dial_local(const std::string& name, int type) { return dial_name(name_of(name, type)); }
 
 Descriptor accept_from(const Descriptor& listener) {
   SocketName name;
@@ -261,16 +259,19 @@ Descriptor accept_from(const Descriptor& listener) {
   return socket && prepare_connection(socket, name.storage.ss_family) ? std::move(socket) : Descriptor();
 }
 
+pid_t peer_process(const Descriptor& socket) { return credentials_of_peer(socket).pid; }
+
 std::optional<std::size_t> send_some(const Descriptor& socket, std::span<const iovec> pieces,
-                                     const Descriptor* attachment) {
+                                     std::span<const int> attachments) {
   msghdr message{.msg_iov = const_cast<iovec*>(pieces.data()), .msg_iovlen = pieces.size()};
-  AttachmentSpace space;
-  if (attachment) {
-    space.lend_to(message);
-    const cmsghdr header{.cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
-    const int fd = attachment->get();
-    std::memcpy(space.bytes.data(), &header, sizeof header);
-    std::memcpy(space.bytes.data() + CMSG_LEN(0), &fd, sizeof fd);
+  std::optional<AttachmentSpace> space;
+  if (const std::size_t bytes = attachments.size_bytes(); bytes > 0) {
+    if (attachments.size() > kMostAttachments) throw std::length_error("a message has too many descriptors");
+    message.msg_control = space.emplace().data();
+    message.msg_controllen = CMSG_SPACE(bytes);
+    const cmsghdr header{.cmsg_len = CMSG_LEN(bytes), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+    std::memcpy(space->data(), &header, sizeof header);
+    std::memcpy(space->data() + CMSG_LEN(0), attachments.data(), bytes);
   }
   return transferred(sendmsg(socket.get(), &message, MSG_NOSIGNAL));
 }
@@ -278,7 +279,8 @@ std::optional<std::size_t> send_some(const Descriptor& socket, std::span<const i
 std::optional<std::size_t> send_some(const Descriptor& socket, const void* data, std::size_t bytes,
                                      const Descriptor* attachment) {
   const iovec piece{const_cast<void*>(data), bytes};
-  return send_some(socket, std::span(&piece, 1), attachment);
+  const int fd = attachment ? attachment->get() : -1;
+  return send_some(socket, std::span(&piece, 1), std::span(&fd, attachment ? 1 : 0));
 }
 
 std::optional<std::size_t> receive_some(const Descriptor& socket, std::span<const iovec> pieces) {
@@ -291,23 +293,27 @@ std::optional<std::size_t> receive_some(const Descriptor& socket, void* data, st
 }
 
 std::optional<std::size_t> receive_some(const Descriptor& socket, void* data, std::size_t bytes,
-                                        Descriptor& attachment) {
+                                        std::vector<Descriptor>& attachments, std::size_t most) {
   std::optional<std::size_t> result;
-  Descriptor received = Descriptor::from([&] {
+  attachments = Descriptor::from_each([&] {
     iovec piece{data, bytes};
-    msghdr message{.msg_iov = &piece, .msg_iovlen = 1};
-    AttachmentSpace space;
-    space.lend_to(message);
-    message.msg_controllen = CMSG_LEN(sizeof(int));  // The kernel closes any descriptor beyond the first.
-    result = transferred(recvmsg(socket.get(), &message, MSG_CMSG_CLOEXEC));
+    AttachmentSpace space{};
+    msghdr message{.msg_iov = &piece, .msg_iovlen = 1, .msg_control = space.data()};
+    message.msg_controllen = CMSG_LEN(std::min(most, kMostAttachments) * sizeof(int));
+    result = transferred(recvmsg(socket.get(), &message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT));
     const cmsghdr* header = result.value_or(0) > 0 ? CMSG_FIRSTHDR(&message) : nullptr;
-    int fd = -1;
-    if (header && header->cmsg_type == SCM_RIGHTS && header->cmsg_len == CMSG_LEN(sizeof fd)) {
-      std::memcpy(&fd, CMSG_DATA(header), sizeof fd);
-    }
-    return fd;
+    if (!header || header->cmsg_type != SCM_RIGHTS) return std::vector<int>();
+    const auto* first = reinterpret_cast<const int*>(CMSG_DATA(header));
+    return std::vector(first, first + (header->cmsg_len - CMSG_LEN(0)) / sizeof(int));
   });
-  if (received) attachment = std::move(received);
+  return result;
+}
+
+std::optional<std::size_t> receive_some(const Descriptor& socket, void* data, std::size_t bytes,
+                                        Descriptor& attachment) {
+  std::vector<Descriptor> received;
+  const std::optional<std::size_t> result = receive_some(socket, data, bytes, received, 1);
+  if (!received.empty()) attachment = std::move(received.front());
   return result;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <sys/socket.h>
 #include <sys/uio.h>
 
 #include <array>
@@ -7,18 +8,20 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "comm/os/clock.hpp"
 #include "comm/os/process.hpp"
 
-/// Non-blocking stream sockets: TCP between hosts, and abstract Unix sockets inside one.
+/// Non-blocking sockets: TCP between hosts, and abstract Unix sockets inside one.
 namespace shoal::comm {
 
 struct Address {
   bool v6 = false;
   std::array<std::uint8_t, 16> ip{};
   std::uint16_t port = 0;
+  auto fields() { return std::tie(v6, ip, port); }
 
   bool same_ip(const Address& other) const { return v6 == other.v6 && ip == other.ip; }
   bool is_loopback() const;
@@ -41,24 +44,31 @@ Descriptor listen_tcp(Address& address);
 /// For a server of another library. Empty, with errno set, on failure.
 Descriptor listen_at(const Address& address);
 /// Empty, with errno set, on failure. EADDRINUSE means that another process has the name.
-Descriptor listen_local(const std::string& name);
+Descriptor listen_local(const std::string& name, int type = SOCK_STREAM);
 
 /// Each is empty if the other side cannot be reached, with errno EAGAIN if it is only busy. A TCP connection may
 /// instead fail later, in its first transfer. They throw if this machine is short of something.
 Descriptor dial_tcp(const Address& address, std::optional<Address> source = std::nullopt);
-Descriptor dial_local(const std::string& name);
+Descriptor dial_local(const std::string& name, int type = SOCK_STREAM);
 
 /// Empty, with errno set, if no connection waits. Local connections of other users are dropped.
 Descriptor accept_from(const Descriptor& listener);
+/// The process at the other end of a local connection, or 0.
+pid_t peer_process(const Descriptor& socket);
+
+inline constexpr std::size_t kMostAttachments = 128;
 
 /// Each returns the bytes moved, which is 0 if the socket is not ready, or nothing once the connection has ended.
 std::optional<std::size_t> send_some(const Descriptor& socket, std::span<const iovec> pieces,
-                                     const Descriptor* attachment = nullptr);
+                                     std::span<const int> attachments = {});
 std::optional<std::size_t> receive_some(const Descriptor& socket, std::span<const iovec> pieces);
 std::optional<std::size_t> send_some(const Descriptor& socket, const void* data, std::size_t bytes,
                                      const Descriptor* attachment = nullptr);
 std::optional<std::size_t> receive_some(const Descriptor& socket, void* data, std::size_t bytes);
-/// Also takes a descriptor that came with the bytes.
+/// These also take the descriptors that came with the bytes. The kernel closes those beyond the `most`, or the first,
+/// and those for which this process has no room.
+std::optional<std::size_t> receive_some(const Descriptor& socket, void* data, std::size_t bytes,
+                                        std::vector<Descriptor>& attachments, std::size_t most);
 std::optional<std::size_t> receive_some(const Descriptor& socket, void* data, std::size_t bytes,
                                         Descriptor& attachment);
 

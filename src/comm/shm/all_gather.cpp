@@ -8,7 +8,7 @@
 namespace shoal::comm {
 namespace {
 
-void gather_staged(Host& host, Watch& watch, ByteStream input, const ByteStreams& outputs, bool streaming) {
+void gather_staged(Host& host, Watch& watch, ExtentList input, const ExtentLists& outputs, bool non_temporal) {
   HostChannel& channel = host.channel;
   const std::size_t longest = outputs.longest();
   const std::size_t piece = std::min(longest, host.chunk_bytes);
@@ -20,48 +20,48 @@ void gather_staged(Host& host, Watch& watch, ByteStream input, const ByteStreams
     host.kernels.pack(channel.outbox(piece), source, piece);
     channel.step(watch);
     // This rank's own piece is still in its cache, so it goes first.
-    host.kernels.copy(host.cursors[channel.rank()], again, piece, streaming);
+    host.kernels.copy(host.cursors[channel.rank()], again, piece, non_temporal);
     for (int distance = 1; distance < channel.size(); ++distance) {
       const int peer = (channel.rank() + distance) % channel.size();
-      host.kernels.unpack(host.cursors[peer], channel.inbox(peer, piece), piece, streaming);
+      host.kernels.unpack(host.cursors[peer], channel.inbox(peer, piece), piece, non_temporal);
     }
     offset += piece;
   } while (offset < longest);
 }
 
-void copy_whole(const Host& host, ByteStream to, ByteStream from, bool streaming) {
+void copy_whole(const Host& host, ExtentList to, ExtentList from, bool non_temporal) {
   Cursor source(from);
   Cursor target(to);
-  host.kernels.copy(target, source, bytes_in(from), streaming);
+  host.kernels.copy(target, source, bytes_in(from), non_temporal);
 }
 
-bool gather_in_place(Host& host, Watch& watch, Reach reach, ByteStream input, const ByteStreams& outputs,
-                     bool streaming) {
+bool gather_in_place(Host& host, Watch& watch, Reach reach, ExtentList input, const ExtentLists& outputs,
+                     bool non_temporal) {
   const HostChannel& channel = host.channel;
   bool succeeded = true;
   for (int distance = 1; distance < channel.size(); ++distance) {
     const int peer = (channel.rank() + distance) % channel.size();
     host.seen.clear();
-    host.peers.add_stream(host.seen, peer, 0);
+    host.peers.add_list(host.seen, peer, 0);
     if (reach == Reach::Mapped) {
-      copy_whole(host, outputs[peer], host.seen[0], streaming);
+      copy_whole(host, outputs[peer], host.seen[0], non_temporal);
     } else {
       succeeded = succeeded && host.peers.read(peer, host.seen[0], outputs[peer]);
     }
   }
-  copy_whole(host, outputs[channel.rank()], input, streaming);
+  copy_whole(host, outputs[channel.rank()], input, non_temporal);
   return host.peers.release(watch, succeeded);
 }
 
 }  // namespace
 
-void all_gather(Host& host, Watch& watch, ByteStream input, const ByteStreams& outputs) {
+void all_gather(Host& host, Watch& watch, ExtentList input, const ExtentLists& outputs) {
   const int size = host.channel.size();
   const std::size_t longest = outputs.longest();
   const std::size_t total = bytes_in(outputs.all());
-  const bool streaming = worth_streaming(total, size, host.chunk_bytes);
-  if (size == 1) return copy_whole(host, outputs[0], input, streaming);
-  const auto staged = [&] { gather_staged(host, watch, input, outputs, streaming); };
+  const bool non_temporal = bypasses_cache(total, size, host.chunk_bytes);
+  if (size == 1) return copy_whole(host, outputs[0], input, non_temporal);
+  const auto staged = [&] { gather_staged(host, watch, input, outputs, non_temporal); };
   if (!worth_reading_in_place(longest, host.chunk_bytes)) return staged();
 
   host.offered.clear();
@@ -70,7 +70,7 @@ void all_gather(Host& host, Watch& watch, ByteStream input, const ByteStreams& o
   CopyTrials& trials = host.gather_trials.at(longest, host.chunk_bytes, longest == total);
   take_best_way(
       host, watch, host.offered, longest, 1.0, kernel_may_copy(longest, host.chunk_bytes) ? &trials : nullptr,
-      [&](Reach reach) { return gather_in_place(host, watch, reach, input, outputs, streaming); }, staged);
+      [&](Reach reach) { return gather_in_place(host, watch, reach, input, outputs, non_temporal); }, staged);
 }
 
 }  // namespace shoal::comm

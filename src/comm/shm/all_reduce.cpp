@@ -38,20 +38,20 @@ void reduce_pointers(Host& host, const Formula& formula, const double* factors, 
          {host.pointers.data(), host.channel.size(), factors, output, mirror, bytes / size_of(formula.input)});
 }
 
-void reduce_in_one_step(Host& host, Watch& watch, Extent input, Extent output, const Recipe& recipe) {
+void reduce_in_one_step(Host& host, Watch& watch, Extent input, Extent output, const WeightedFormula& weighted) {
   HostChannel& channel = host.channel;
   if (channel.size() > 1 && input.bytes > 0)
     host.kernels.plain().copy(channel.outbox(input.bytes), input.data, input.bytes);
-  channel.step(watch, 0, recipe.premultiply);
+  channel.step(watch, 0, weighted.premultiply);
   for (int peer = 0; peer < channel.size(); ++peer) {
     host.pointers[peer] = peer == channel.rank() ? input.data : channel.inbox(peer, input.bytes);
   }
-  reduce_pointers(host, recipe.formula, channel.factors(), output.data, nullptr, input.bytes);
+  reduce_pointers(host, weighted.formula, channel.factors(), output.data, nullptr, input.bytes);
 }
 
 // A payload has the layout of a chunk. It holds this rank's input for the peers' slices of one chunk and, in this
 // rank's own slice, the result of the chunk before.
-void reduce_pipelined(Host& host, Watch& watch, Extent input, Extent output, const Recipe& recipe) {
+void reduce_pipelined(Host& host, Watch& watch, Extent input, Extent output, const WeightedFormula& weighted) {
   HostChannel& channel = host.channel;
   const int me = channel.rank();
   const auto copy = host.kernels.plain().copy;
@@ -63,7 +63,7 @@ void reduce_pipelined(Host& host, Watch& watch, Extent input, Extent output, con
       copy(channel.outbox(payload) + slicing.in_chunk(peer), input.data + slicing.offset(chunk, peer),
            slicing.bytes(chunk, peer));
     }
-    channel.step(watch, 0, recipe.premultiply);
+    channel.step(watch, 0, weighted.premultiply);
     for (int peer = 0; peer < channel.size(); ++peer) {
       host.pointers[peer] =
           peer == me ? input.data + slicing.offset(chunk, me) : channel.inbox(peer, payload) + slicing.in_chunk(me);
@@ -71,29 +71,29 @@ void reduce_pipelined(Host& host, Watch& watch, Extent input, Extent output, con
       copy(output.data + slicing.offset(chunk - 1, peer), channel.inbox(peer, payload) + slicing.in_chunk(peer),
            slicing.bytes(chunk - 1, peer));
     }
-    reduce_pointers(host, recipe.formula, channel.factors(), output.data + slicing.offset(chunk, me),
+    reduce_pointers(host, weighted.formula, channel.factors(), output.data + slicing.offset(chunk, me),
                     channel.outbox(payload) + slicing.in_chunk(me), slicing.bytes(chunk, me));
   }
 }
 
-bool try_reduce_in_place(Host& host, Watch& watch, Extent input, Extent output, const Recipe& recipe) {
+bool try_reduce_in_place(Host& host, Watch& watch, Extent input, Extent output, const WeightedFormula& weighted) {
   HostChannel& channel = host.channel;
   const int me = channel.rank();
   host.offered.clear();
   host.offered.open();
   host.offered.add(input);
   host.offered.add(output);
-  if (host.peers.expose(watch, host.offered, Reach::Mapped, recipe.premultiply) == Reach::None) return false;
+  if (host.peers.expose(watch, host.offered, Reach::Mapped, weighted.premultiply) == Reach::None) return false;
   host.seen.clear();
-  for (int peer = 0; peer < channel.size(); ++peer) host.peers.add_stream(host.seen, peer, 0);
+  for (int peer = 0; peer < channel.size(); ++peer) host.peers.add_list(host.seen, peer, 0);
 
   const Slicing slicing(channel, input.bytes);
   for (std::size_t chunk = 0; chunk < slicing.chunks(); ++chunk) {
     const std::size_t mine = slicing.offset(chunk, me);
     for (int peer = 0; peer < channel.size(); ++peer) host.pointers[peer] = host.seen[peer][0].data + mine;
-    reduce_pointers(host, recipe.formula, channel.factors(), output.data + mine, nullptr, slicing.bytes(chunk, me));
+    reduce_pointers(host, weighted.formula, channel.factors(), output.data + mine, nullptr, slicing.bytes(chunk, me));
     // After this step a peer no longer reads its slice of this rank's input, which may be the output as well.
-    channel.step(watch, 0, recipe.premultiply);
+    channel.step(watch, 0, weighted.premultiply);
     for (int peer = 0; peer < channel.size(); ++peer) {
       const std::size_t theirs = slicing.offset(chunk, peer);
       if (peer != me)
@@ -105,14 +105,14 @@ bool try_reduce_in_place(Host& host, Watch& watch, Extent input, Extent output, 
 
 }  // namespace
 
-void all_reduce(Host& host, Watch& watch, Extent input, Extent output, const Recipe& recipe) {
+void all_reduce(Host& host, Watch& watch, Extent input, Extent output, const WeightedFormula& weighted) {
   const int size = host.channel.size();
   host.pointers.resize(size);
   if (all_reduce_in_one_step(input.bytes, size, host.chunk_bytes)) {
-    reduce_in_one_step(host, watch, input, output, recipe);
+    reduce_in_one_step(host, watch, input, output, weighted);
   } else if (!all_reduce_in_place(input.bytes, size, host.chunk_bytes) ||
-             !try_reduce_in_place(host, watch, input, output, recipe)) {
-    reduce_pipelined(host, watch, input, output, recipe);
+             !try_reduce_in_place(host, watch, input, output, weighted)) {
+    reduce_pipelined(host, watch, input, output, weighted);
   }
 }
 

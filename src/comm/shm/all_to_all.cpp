@@ -6,14 +6,14 @@
 
 namespace shoal::comm {
 
-void all_to_all(Host& host, Watch& watch, const ByteStreams& inputs, const ByteStreams& outputs, std::size_t longest) {
+void all_to_all(Host& host, Watch& watch, const ExtentLists& inputs, const ExtentLists& outputs, std::size_t longest) {
   HostChannel& channel = host.channel;
   const int me = channel.rank();
   const int peers = std::max(channel.size() - 1, 1);
   const std::size_t piece = std::min(longest, channel.piece_bytes(peers));
   const std::size_t payload = piece * peers;
-  const bool streaming =
-      worth_streaming(bytes_in(inputs.all()) + bytes_in(outputs.all()), channel.size(), host.chunk_bytes);
+  const bool non_temporal =
+      bypasses_cache(bytes_in(inputs.all()) + bytes_in(outputs.all()), channel.size(), host.chunk_bytes);
   host.rewind(inputs);
   std::vector<Cursor> targets;
   targets.reserve(channel.size());
@@ -26,11 +26,11 @@ void all_to_all(Host& host, Watch& watch, const ByteStreams& inputs, const ByteS
         host.kernels.pack(channel.outbox(payload) + piece * piece_index(me, peer), host.cursors[peer], piece);
     }
     channel.step(watch);
-    host.kernels.copy(targets[me], host.cursors[me], piece, streaming);
+    host.kernels.copy(targets[me], host.cursors[me], piece, non_temporal);
     for (int peer = 0; peer < channel.size(); ++peer) {
       if (peer != me)
         host.kernels.unpack(targets[peer], channel.inbox(peer, payload) + piece * piece_index(peer, me), piece,
-                            streaming);
+                            non_temporal);
     }
     offset += piece;
   } while (offset < longest);

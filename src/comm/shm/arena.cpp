@@ -21,7 +21,7 @@ constexpr std::size_t kKeptPerHole = std::size_t{256} << 20;
 std::shared_ptr<std::byte> Arena::allocate(std::size_t bytes) {
   if (bytes > std::numeric_limits<std::size_t>::max() / 2) throw std::bad_alloc();
   bytes = round_up(std::max<std::size_t>(bytes, 1), kArenaAlignment);
-  if (const auto place = shareable_ && birthplace_.is_this_process() ? carve(bytes) : std::nullopt) {
+  if (const auto place = shareable_ && owner_process_.is_this_process() ? carve(bytes) : std::nullopt) {
     return {segments_.at(place->segment).memory->data() + place->offset,
             [arena = shared_from_this(), place = *place, bytes](const std::byte*) { arena->release(place, bytes); }};
   }
@@ -71,7 +71,7 @@ bool Arena::grow(std::size_t bytes) {
 
 void Arena::release(Place place, std::size_t bytes) {
   // A forked child shares these pages with its parent, which still uses them.
-  if (!birthplace_.is_this_process()) return;
+  if (!owner_process_.is_this_process()) return;
   const std::lock_guard lock(mutex_);
   const std::size_t offset = place.offset;
   Segment& segment = segments_.at(place.segment);

@@ -44,7 +44,7 @@ class Arena : public std::enable_shared_from_this<Arena> {
   bool grow(std::size_t bytes);
   void release(Place place, std::size_t bytes);
 
-  Birthplace birthplace_;
+  OwnerProcess owner_process_;
   bool shareable_;
   std::mutex mutex_;
   std::array<Segment, 24> segments_;

@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "comm/kernels/stream.hpp"
+#include "comm/kernels/extents.hpp"
 #include "comm/os/clock.hpp"
 #include "comm/shm/copy_trials.hpp"
 #include "comm/shm/host_channel.hpp"
@@ -33,23 +33,23 @@ struct Host {
         kernels(*watch.health().settings().kernels),
         chunk_bytes(watch.health().settings().chunk_bytes) {}
 
-  /// Points `cursors` at the start of each of the streams.
-  void rewind(const ByteStreams& streams) {
-    cursors.resize(streams.size());
-    for (int index = 0; index < streams.size(); ++index) cursors[index] = Cursor(streams[index]);
+  /// Points `cursors` at the start of each of the lists.
+  void rewind(const ExtentLists& lists) {
+    cursors.resize(lists.size());
+    for (int index = 0; index < lists.size(); ++index) cursors[index] = Cursor(lists[index]);
   }
 
   HostChannel channel;
   PeerMemory peers;
-  StreamKernels kernels;
+  ExtentKernels kernels;
   std::size_t chunk_bytes;
   CopyTrialTable gather_trials;
   CopyTrialTable scatter_trials;
 
   // Working space, kept so that a steady call allocates nothing.
   Scratch fetched;
-  ByteStreams offered;
-  ByteStreams seen;
+  ExtentLists offered;
+  ExtentLists seen;
   std::vector<Cursor> cursors;
   std::vector<const std::byte*> pointers;
 };
@@ -60,7 +60,7 @@ inline std::size_t piece_index(int sender, int receiver) { return receiver < sen
 /// Offers `mine`, and moves up to `bytes` for each peer by `in_place(reach)`, or by `staged()` if there is no reach or
 /// that returns false. Without `trials` the kernel is not used.
 template <class InPlace, class Staged>
-void take_best_way(Host& host, Watch& watch, const ByteStreams& mine, std::size_t bytes, double factor,
+void take_best_way(Host& host, Watch& watch, const ExtentLists& mine, std::size_t bytes, double factor,
                    CopyTrials* trials, InPlace in_place, Staged staged) {
   const Reach least = trials && trials->wants_kernel() ? Reach::Kernel : Reach::Mapped;
   const Reach reach = host.peers.expose(watch, mine, least, factor);
@@ -74,21 +74,22 @@ void take_best_way(Host& host, Watch& watch, const ByteStreams& mine, std::size_
 }
 
 /// A Formula, and the factor that multiplies this rank's input first.
-struct Recipe {
+struct WeightedFormula {
   Formula formula;
   double premultiply = 1.0;
 };
 
-/// `input` may be `outputs[rank]`. With all streams but one empty, this is a broadcast.
-void all_gather(Host& host, Watch& watch, ByteStream input, const ByteStreams& outputs);
+/// `input` may be `outputs[rank]`. With all lists but one empty, this is a broadcast.
+void all_gather(Host& host, Watch& watch, ExtentList input, const ExtentLists& outputs);
 
-/// `output` may be `inputs[rank]`. With all streams but one empty, this is a reduce.
-void reduce_scatter(Host& host, Watch& watch, const ByteStreams& inputs, ByteStream output, const Recipe& recipe);
+/// `output` may be `inputs[rank]`. With all lists but one empty, this is a reduce.
+void reduce_scatter(Host& host, Watch& watch, const ExtentLists& inputs, ExtentList output,
+                    const WeightedFormula& weighted);
 
 /// `input` may be `output`, and has the same type.
-void all_reduce(Host& host, Watch& watch, Extent input, Extent output, const Recipe& recipe);
+void all_reduce(Host& host, Watch& watch, Extent input, Extent output, const WeightedFormula& weighted);
 
-/// All ranks give the same `longest`, which no stream of any rank exceeds.
-void all_to_all(Host& host, Watch& watch, const ByteStreams& inputs, const ByteStreams& outputs, std::size_t longest);
+/// All ranks give the same `longest`, which no list of any rank exceeds.
+void all_to_all(Host& host, Watch& watch, const ExtentLists& inputs, const ExtentLists& outputs, std::size_t longest);
 
 }  // namespace shoal::comm

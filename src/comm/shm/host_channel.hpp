@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "comm/faults/watch.hpp"
-#include "comm/kernels/stream.hpp"
+#include "comm/kernels/extents.hpp"
 #include "comm/net/attachments.hpp"
 #include "comm/os/memory.hpp"
 

@@ -12,12 +12,12 @@ namespace shoal::comm {
 namespace {
 
 // The bits of an offer's note.
-constexpr std::uint32_t kInArena = 1;   // The payload lists the streams, which all lie in the arena.
-constexpr std::uint32_t kByKernel = 2;  // It lists them, and this rank would have the kernel copy.
+constexpr std::uint32_t kInArena = 1;   // The payload describes the lists, which all lie in the arena.
+constexpr std::uint32_t kByKernel = 2;  // It describes them, and this rank would have the kernel copy.
 constexpr std::uint32_t kGrown = 4;     // Files of the arena's segments have just been sent.
 constexpr int kSegmentsShift = 8;       // The rest counts the segments sent so far.
 
-// An offer is a list of words: for each stream the position of its first extent, and one more for the end; then each
+// An offer is a row of words: for each list the position of its first extent, and one more for the end; then each
 // extent's address, size, segment and offset in that.
 constexpr std::size_t kWordsPerExtent = 4;
 
@@ -58,7 +58,7 @@ bool PeerMemory::all_agree(Watch& watch, bool mine, double factor) {
   return true;
 }
 
-bool PeerMemory::write_offer(const ByteStreams& mine) const {
+bool PeerMemory::write_offer(const ExtentLists& mine) const {
   std::size_t position = mine.size() + 1;
   if ((position + kWordsPerExtent * mine.all().size()) * sizeof(std::uint64_t) > channel_.capacity()) return false;
   auto* words = reinterpret_cast<std::uint64_t*>(channel_.outbox(channel_.capacity()));
@@ -76,7 +76,7 @@ bool PeerMemory::write_offer(const ByteStreams& mine) const {
   return true;
 }
 
-Reach PeerMemory::expose(Watch& watch, const ByteStreams& mine, Reach least, double factor) {
+Reach PeerMemory::expose(Watch& watch, const ExtentLists& mine, Reach least, double factor) {
   const bool kernel_wanted = least == Reach::Kernel && kernel_works_;
   const auto reachable = [&](const Extent& extent) { return !extent.data || arena_.locate(extent.data, extent.bytes); };
   const bool in_arena = arenas_work_ && std::ranges::all_of(mine.all(), reachable);
@@ -121,7 +121,7 @@ void PeerMemory::map_new_segments(Watch& watch) {
   arenas_work_ = all_agree(watch, mapped);
 }
 
-void PeerMemory::add_stream(ByteStreams& into, int peer, int index) const {
+void PeerMemory::add_list(ExtentLists& into, int peer, int index) const {
   const auto* words = reinterpret_cast<const std::uint64_t*>(channel_.inbox(peer, channel_.capacity()));
   into.open();
   for (std::size_t at = words[index]; at < words[index + 1]; at += kWordsPerExtent) {
@@ -132,7 +132,7 @@ void PeerMemory::add_stream(ByteStreams& into, int peer, int index) const {
   }
 }
 
-bool PeerMemory::read(int peer, ByteStream from, ByteStream to) const {
+bool PeerMemory::read(int peer, ExtentList from, ExtentList to) const {
   constexpr std::size_t kMostBytes = std::size_t{1} << 30;  // The kernel stops short of 2 GiB.
   Cursor source(from);
   Cursor target(to);

@@ -6,7 +6,7 @@
 #include <memory>
 #include <vector>
 
-#include "comm/kernels/stream.hpp"
+#include "comm/kernels/extents.hpp"
 #include "comm/shm/arena.hpp"
 #include "comm/shm/host_channel.hpp"
 
@@ -25,16 +25,16 @@ class PeerMemory {
   /// Takes two steps to find out whether the kernel lets all ranks read each other.
   PeerMemory(Watch& watch, HostChannel& channel, const Arena& arena);
 
-  /// A step in which each rank offers its streams. Returns the reach that all have, or None if that is below any rank's
+  /// A step in which each rank offers its lists. Returns the reach that all have, or None if that is below any rank's
   /// `least`. `factor` is as in HostChannel::post.
-  Reach expose(Watch& watch, const ByteStreams& mine, Reach least, double factor = 1.0);
+  Reach expose(Watch& watch, const ExtentLists& mine, Reach least, double factor = 1.0);
 
-  /// Adds to `into` a stream that `peer` offered, until the next step. With Mapped the addresses are this process's,
+  /// Adds to `into` a list that `peer` offered, until the next step. With Mapped the addresses are this process's,
   /// and with Kernel they are the peer's.
-  void add_stream(ByteStreams& into, int peer, int index) const;
+  void add_list(ExtentLists& into, int peer, int index) const;
 
-  /// Copies from a stream of the peer's addresses. Returns false if the kernel refuses.
-  bool read(int peer, ByteStream from, ByteStream to) const;
+  /// Copies from a list of the peer's addresses. Returns false if the kernel refuses.
+  bool read(int peer, ExtentList from, ExtentList to) const;
 
   /// The step after which ranks may change their buffers again. Returns whether all ranks' reads succeeded.
   bool release(Watch& watch, bool succeeded = true, double factor = 1.0);
@@ -45,7 +45,7 @@ class PeerMemory {
     std::vector<std::shared_ptr<Mapping>> segments;
   };
 
-  bool write_offer(const ByteStreams& mine) const;
+  bool write_offer(const ExtentLists& mine) const;
   bool all_agree(Watch& watch, bool mine, double factor = 1.0);
   void map_new_segments(Watch& watch);
 

@@ -9,8 +9,8 @@
 namespace shoal::comm {
 namespace {
 
-void scatter_staged(Host& host, Watch& watch, const ByteStreams& inputs, Cursor output, const Recipe& recipe,
-                    bool streaming) {
+void scatter_staged(Host& host, Watch& watch, const ExtentLists& inputs, Cursor output, const WeightedFormula& weighted,
+                    bool non_temporal) {
   HostChannel& channel = host.channel;
   const int me = channel.rank();
   const std::size_t longest = inputs.longest();
@@ -23,7 +23,7 @@ void scatter_staged(Host& host, Watch& watch, const ByteStreams& inputs, Cursor 
       if (peer != me)
         host.kernels.pack(channel.outbox(payload) + piece * piece_index(me, peer), host.cursors[peer], piece);
     }
-    channel.step(watch, 0, recipe.premultiply);
+    channel.step(watch, 0, weighted.premultiply);
 
     const std::size_t bytes = clip(inputs.bytes(me), offset, piece);
     host.seen.clear();
@@ -35,13 +35,13 @@ void scatter_staged(Host& host, Watch& watch, const ByteStreams& inputs, Cursor 
         host.seen.add({const_cast<std::byte*>(channel.inbox(peer, payload)) + piece * piece_index(peer, me), bytes});
       }
     }
-    host.kernels.reduce(recipe.formula, host.seen, channel.factors(), output, streaming);
+    host.kernels.reduce(weighted.formula, host.seen, channel.factors(), output, non_temporal);
     offset += piece;
   } while (offset < longest);
 }
 
-/// Has the kernel copy the peers' streams for this rank, and points `host.seen` at the copies.
-bool fetch(Host& host, const ByteStreams& inputs) {
+/// Has the kernel copy the peers' lists for this rank, and points `host.seen` at the copies.
+bool fetch(Host& host, const ExtentLists& inputs) {
   const int me = host.channel.rank();
   std::byte* space = host.fetched.take(inputs.bytes(me) * (inputs.size() - 1)).data;
   bool succeeded = true;
@@ -52,7 +52,7 @@ bool fetch(Host& host, const ByteStreams& inputs) {
       continue;
     }
     host.offered.clear();
-    host.peers.add_stream(host.offered, peer, me);
+    host.peers.add_list(host.offered, peer, me);
     const Extent copy{space, inputs.bytes(me)};
     succeeded = succeeded && host.peers.read(peer, host.offered[0], {&copy, 1});
     host.seen.add(copy);
@@ -61,39 +61,42 @@ bool fetch(Host& host, const ByteStreams& inputs) {
   return succeeded;
 }
 
-bool scatter_in_place(Host& host, Watch& watch, Reach reach, const ByteStreams& inputs, Cursor output,
-                      const Recipe& recipe, bool streaming) {
+bool scatter_in_place(Host& host, Watch& watch, Reach reach, const ExtentLists& inputs, Cursor output,
+                      const WeightedFormula& weighted, bool non_temporal) {
   HostChannel& channel = host.channel;
   host.seen.clear();
   if (reach == Reach::Mapped) {
-    for (int peer = 0; peer < channel.size(); ++peer) host.peers.add_stream(host.seen, peer, channel.rank());
-  } else if (!host.peers.release(watch, fetch(host, inputs), recipe.premultiply)) {
+    for (int peer = 0; peer < channel.size(); ++peer) host.peers.add_list(host.seen, peer, channel.rank());
+  } else if (!host.peers.release(watch, fetch(host, inputs), weighted.premultiply)) {
     return false;  // No output has been written, so staging can start afresh.
   }
-  host.kernels.reduce(recipe.formula, host.seen, channel.factors(), output, streaming);
+  host.kernels.reduce(weighted.formula, host.seen, channel.factors(), output, non_temporal);
   return reach == Reach::Kernel || host.peers.release(watch);
 }
 
 }  // namespace
 
-void reduce_scatter(Host& host, Watch& watch, const ByteStreams& inputs, ByteStream output, const Recipe& recipe) {
+void reduce_scatter(Host& host, Watch& watch, const ExtentLists& inputs, ExtentList output,
+                    const WeightedFormula& weighted) {
   const int size = host.channel.size();
   Cursor target(output);
   if (size == 1) {
-    host.kernels.reduce(recipe.formula, inputs, recipe.premultiply == 1.0 ? nullptr : &recipe.premultiply, target);
+    host.kernels.reduce(weighted.formula, inputs, weighted.premultiply == 1.0 ? nullptr : &weighted.premultiply,
+                        target);
     return;
   }
   const std::size_t longest = inputs.longest();
   const std::size_t total = bytes_in(inputs.all());
-  const bool streaming = worth_streaming(longest, size, host.chunk_bytes);
-  const auto staged = [&] { scatter_staged(host, watch, inputs, target, recipe, streaming); };
+  const bool non_temporal = bypasses_cache(longest, size, host.chunk_bytes);
+  const auto staged = [&] { scatter_staged(host, watch, inputs, target, weighted, non_temporal); };
   if (!worth_reading_in_place(longest, host.chunk_bytes)) return staged();
 
   CopyTrials& trials = host.scatter_trials.at(longest, host.chunk_bytes, longest == total);
   take_best_way(
-      host, watch, inputs, longest, recipe.premultiply,
+      host, watch, inputs, longest, weighted.premultiply,
       kernel_may_copy_to_reduce(longest, size, host.chunk_bytes) ? &trials : nullptr,
-      [&](Reach reach) { return scatter_in_place(host, watch, reach, inputs, target, recipe, streaming); }, staged);
+      [&](Reach reach) { return scatter_in_place(host, watch, reach, inputs, target, weighted, non_temporal); },
+      staged);
 }
 
 }  // namespace shoal::comm

@@ -10,6 +10,7 @@
 #include "fsdp/gradients/gradients.hpp"
 #include "fsdp/runtime/storages.hpp"
 #include "fsdp/unit/unit_state.hpp"
+#include "shoal/backend/error.hpp"
 
 namespace shoal::fsdp {
 namespace {
@@ -51,9 +52,11 @@ const std::int32_t* UsageExchange::read(const Message& message) {
     const UnitGroups& mesh = message.units.front()->mesh;
     std::string titles;
     for (const UnitState* unit : message.units) titles += (titles.empty() ? "" : ", ") + unit->title();
-    TORCH_CHECK_WITH(DistBackendError, false, "Ranks ran different units, so their gradients are wrong. On rank ",
-                     mesh.replica_rank() * mesh.shard_size() + mesh.shard_rank(), " the backward reduced ", titles,
-                     ". All ranks must run the same units in the same order.");
+    const std::string report =
+        c10::str("Ranks ran different units, so their gradients are wrong. On rank ",
+                 mesh.replica_rank() * mesh.shard_size() + mesh.shard_rank(), " the backward reduced ", titles,
+                 ". All ranks must run the same units in the same order.");
+    throw_group_error({comm::ErrorKind::Mismatch, report});
   }
   if (!agree(WritesDigest)) {
     auto parameter = static_cast<std::size_t>(fields[LastWritten]);

@@ -17,6 +17,7 @@
 #include <utility>
 
 #include "fsdp/runtime/tensors.hpp"
+#include "shoal/backend/error.hpp"
 #include "shoal/backend/label.hpp"
 
 namespace shoal {
@@ -102,7 +103,7 @@ void Collectives::compare_labels(const Group& group, const std::string& label) c
   for (int rank = 0; rank < group.size(); ++rank, next += kLabelBytes) {
     ranks_by_label[std::string(next, strnlen(next, kLabelBytes))].push_back(rank);
   }
-  TORCH_CHECK_WITH(DistBackendError, ranks_by_label.size() == 1, describe_disagreement(ranks_by_label));
+  if (ranks_by_label.size() > 1) throw_group_error({comm::ErrorKind::Mismatch, describe_disagreement(ranks_by_label)});
 }
 
 PendingCall Collectives::start(const Group& group, std::string label, c10::function_ref<Work()> call) {

@@ -1,46 +1,43 @@
 #include "survive/job/spare.hpp"
 
-#include <fcntl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <array>
+#include <algorithm>
 #include <cerrno>
-#include <filesystem>
-#include <iterator>
-#include <string>
 #include <vector>
+
+#include "comm/os/procfs.hpp"
 
 namespace shoal::survival {
 
 bool can_fork(int known) {
-  namespace fs = std::filesystem;
-  if (std::distance(fs::directory_iterator("/proc/self/task"), {}) != 1) return false;
-  std::vector<int> open;
-  for (const auto& entry : fs::directory_iterator("/proc/self/fd")) open.push_back(std::stoi(entry.path().filename()));
-  // The listing's own descriptor is closed by now.
-  std::erase_if(open, [&](int file) { return file <= STDERR_FILENO || file == known || fcntl(file, F_GETFD) < 0; });
-  return open.empty();
+  const auto is_harmless = [&](int file) { return file <= STDERR_FILENO || file == known; };
+  return comm::threads_of(getpid()).size() == 1 && std::ranges::all_of(comm::open_descriptors(), is_harmless);
 }
 
-std::optional<std::int64_t> fork_spares(const Descriptor& line, const std::function<pid_t()>& fork_process) {
-  for (auto message = receive(line); message && message->kind != Say::Done; message = receive(line)) {
-    if (message->kind != Say::Fork) continue;
+std::optional<std::int64_t> fork_spares(const Descriptor& socket, const std::function<pid_t()>& fork_process) {
+  protocol::send(socket, protocol::Hello{.can_fork = true});
+  for (;;) {
+    std::vector<Descriptor> files;
+    const std::optional<protocol::Message> message = protocol::receive(socket, &files);
+    if (!message || std::holds_alternative<protocol::Done>(*message)) return std::nullopt;
+    const auto* request = std::get_if<protocol::Fork>(&*message);
+    if (request == nullptr) continue;
     // A child loses the message's own descriptors as it is forked.
-    const std::array output{dup(message->files.at(0).get()), dup(message->files.at(1).get())};
+    const Descriptor output(dup(files.at(0).get()));
+    const Descriptor errors(dup(files.at(1).get()));
     const pid_t child = fork_process();
     if (child == 0) {
       // As an orphan, the spare becomes the launcher's child.
       if (fork() != 0) _exit(0);
       setsid();
-      dup2(output[0], STDOUT_FILENO);
-      dup2(output[1], STDERR_FILENO);
+      dup2(output.get(), STDOUT_FILENO);
+      dup2(errors.get(), STDERR_FILENO);
+      return request->ticket;
     }
-    for (const int file : output) close(file);
-    if (child == 0) return message->number(0);
     while (child > 0 && waitpid(child, nullptr, 0) < 0 && errno == EINTR) continue;
   }
-  return std::nullopt;
 }
 
 }  // namespace shoal::survival

@@ -6,7 +6,7 @@
 #include <functional>
 #include <optional>
 
-#include "survive/keeper/line.hpp"
+#include "survive/keeper/protocol.hpp"
 
 namespace shoal::survival {
 
@@ -16,6 +16,6 @@ bool can_fork(int known);
 
 /// Forks a process each time that the keeper asks for one, so that a new spare need not load the program again. Returns
 /// the keeper's ticket in such a process, and nothing in this one, once the job is done.
-std::optional<std::int64_t> fork_spares(const Descriptor& line, const std::function<pid_t()>& fork_process);
+std::optional<std::int64_t> fork_spares(const Descriptor& socket, const std::function<pid_t()>& fork_process);
 
 }  // namespace shoal::survival

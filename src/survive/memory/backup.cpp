@@ -15,28 +15,28 @@ comm::Block sections_of(const Record& record) {
 
 }  // namespace
 
-std::vector<int> choose_guardians(const std::vector<std::string>& hosts) {
+std::vector<int> choose_buddies(const std::vector<std::string>& hosts) {
   std::vector<std::vector<int>> ranks_by_host;
   for (int rank = 0; rank < std::ssize(hosts); ++rank) {
     const auto same = std::ranges::find(ranks_by_host, hosts[rank], [&](const auto& ranks) { return hosts[ranks[0]]; });
     (same == ranks_by_host.end() ? ranks_by_host.emplace_back() : *same).push_back(rank);
   }
   if (ranks_by_host.size() < 2) return {};
-  std::vector<int> guardians(hosts.size());
+  std::vector<int> buddies(hosts.size());
   for (std::size_t host = 0; host < ranks_by_host.size(); ++host) {
     const std::vector<int>& next = ranks_by_host[(host + 1) % ranks_by_host.size()];
-    for (std::size_t place = 0; place < ranks_by_host[host].size(); ++place) {
-      guardians[ranks_by_host[host][place]] = next[place % next.size()];
+    for (std::size_t position = 0; position < ranks_by_host[host].size(); ++position) {
+      buddies[ranks_by_host[host][position]] = next[position % next.size()];
     }
   }
-  return guardians;
+  return buddies;
 }
 
 Backup::Backup(Recorder& recorder, const std::vector<std::string>& hosts, int rank) : recorder_(recorder) {
-  const std::vector<int> guardians = choose_guardians(hosts);
-  for (int other = 0; other < std::ssize(guardians); ++other) {
-    if (other == rank) guardian_ = guardians[other];
-    if (guardians[other] == rank) wards_[other] = {};
+  const std::vector<int> buddies = choose_buddies(hosts);
+  for (int other = 0; other < std::ssize(buddies); ++other) {
+    if (other == rank) buddy_ = buddies[other];
+    if (buddies[other] == rank) copies_[other] = {};
   }
 }
 
@@ -45,24 +45,23 @@ void Backup::start(comm::Communicator& group) {
   turn_ = 1 - turn_;
   recorder_.write_whole(own_.at(turn_));
   const Record own = own_.at(turn_).value();
-  own.header().standing = Standing::Committed;
+  own.header().state = RecordState::Committed;
   const comm::Block sections = sections_of(own);
   const auto keep = [own](const comm::Outcome& /*outcome*/) {};
-  transfers_.push_back(
-      group.send({&own.contents(), sizeof(Record::Contents)}, kByte, guardian_, kContentsTag, {}, keep));
-  transfers_.push_back(group.send({sections.data, sections.count}, kByte, guardian_, kSectionsTag, {}, keep));
+  transfers_.push_back(group.send({&own.contents(), sizeof(Record::Contents)}, kByte, buddy_, kContentsTag, {}, keep));
+  transfers_.push_back(group.send({sections.data, sections.count}, kByte, buddy_, kSectionsTag, {}, keep));
 
-  for (auto& [ward, turns] : wards_) {
+  for (auto& [owner, turns] : copies_) {
     Record::Contents contents;
-    group.receive({&contents, sizeof contents}, kByte, ward, kContentsTag).wait();
+    group.receive({&contents, sizeof contents}, kByte, owner, kContentsTag).wait();
     recorder_.make_room(turns.at(turn_), contents.bytes);
     const Record copy = turns.at(turn_).value();
     copy.contents() = contents;
     copy.header().settled = true;
     const auto seal = [copy](const comm::Outcome& outcome) {
-      if (!outcome.error) copy.header().standing = Standing::Committed;
+      if (!outcome.error) copy.header().state = RecordState::Committed;
     };
-    transfers_.push_back(group.receive(sections_of(copy), kByte, ward, kSectionsTag, {}, seal));
+    transfers_.push_back(group.receive(sections_of(copy), kByte, owner, kSectionsTag, {}, seal));
   }
 }
 

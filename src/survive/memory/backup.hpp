@@ -12,8 +12,8 @@
 
 namespace shoal::survival {
 
-/// For each rank, the one on the next host that keeps a copy of its state. Empty if there is one host.
-std::vector<int> choose_guardians(const std::vector<std::string>& hosts);
+/// For each rank its *buddy*, the one on the next host that keeps a copy of its state. Empty if there is one host.
+std::vector<int> choose_buddies(const std::vector<std::string>& hosts);
 
 /// Sends whole records to another host, behind the next steps. A rank keeps its own copy too, since all must go back to
 /// one step. Copies take turns, so that the last set stays whole until the next one is.
@@ -21,7 +21,7 @@ class Backup {
  public:
   Backup(Recorder& recorder, const std::vector<std::string>& hosts, int rank);
 
-  bool has_guardian() const { return guardian_ >= 0; }
+  bool has_buddy() const { return buddy_ >= 0; }
   /// All ranks must have returned from finish() since the last one.
   void start(comm::Communicator& group);
   void finish();
@@ -30,10 +30,10 @@ class Backup {
   using Turns = std::array<std::optional<Record>, 2>;
 
   Recorder& recorder_;
-  int guardian_ = -1;
+  int buddy_ = -1;
   Turns own_;
   /// By the rank whose they are.
-  std::map<int, Turns> wards_;
+  std::map<int, Turns> copies_;
   std::size_t turn_ = 0;
   std::vector<comm::Request> transfers_;
 };

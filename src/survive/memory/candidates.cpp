@@ -5,36 +5,36 @@
 #include <tuple>
 #include <utility>
 
-#include "comm/net/wording.hpp"
+#include "comm/text.hpp"
 
 namespace shoal::survival {
 namespace {
 
 /// The rank itself if it is there, as it then reads its own shards. Otherwise the host's ranks take turns.
-int choose_reader(const Sighting& sighting, const std::vector<std::string>& hosts) {
+int choose_reader(const FoundRecord& each, const std::vector<std::string>& hosts) {
   std::vector<int> neighbours;
   for (int rank = 0; rank < std::ssize(hosts); ++rank) {
-    if (hosts[rank] != hosts[sighting.seen_by]) continue;
-    if (rank == sighting.rank) return rank;
+    if (hosts[rank] != hosts[each.seen_by]) continue;
+    if (rank == each.rank) return rank;
     neighbours.push_back(rank);
   }
-  return neighbours[sighting.rank % neighbours.size()];
+  return neighbours[each.rank % neighbours.size()];
 }
 
 }  // namespace
 
-std::vector<Candidate> find_candidates(const std::vector<Sighting>& sightings, const std::vector<std::string>& hosts) {
+std::vector<Candidate> find_candidates(const std::vector<FoundRecord>& found, const std::vector<std::string>& hosts) {
   std::map<std::pair<std::int64_t, std::int64_t>, Candidate, std::greater<>> by_age;
-  for (Sighting sighting : sightings) {
-    if (sighting.rank == kSpoiltRank) continue;
-    Candidate& candidate = by_age[{sighting.generation, sighting.step}];
-    candidate.generation = sighting.generation;
-    candidate.step = sighting.step;
-    candidate.ranks = sighting.ranks;
-    candidate.is_committed |= sighting.is_committed;
-    sighting.seen_by = choose_reader(sighting, hosts);
-    const auto [entry, is_first] = candidate.records.try_emplace(sighting.rank, sighting);
-    if (!is_first && sighting.seen_by == sighting.rank) entry->second = sighting;
+  for (FoundRecord each : found) {
+    if (each.rank == kInvalidRank) continue;
+    Candidate& candidate = by_age[{each.generation, each.step}];
+    candidate.generation = each.generation;
+    candidate.step = each.step;
+    candidate.ranks = each.ranks;
+    candidate.is_committed |= each.is_committed;
+    each.seen_by = choose_reader(each, hosts);
+    const auto [entry, is_first] = candidate.records.try_emplace(each.rank, each);
+    if (!is_first && each.seen_by == each.rank) entry->second = each;
   }
   std::vector<Candidate> candidates;
   for (const auto& [age, candidate] : by_age) {
@@ -44,16 +44,16 @@ std::vector<Candidate> find_candidates(const std::vector<Sighting>& sightings, c
   return candidates;
 }
 
-std::string describe_loss(const std::vector<Sighting>& sightings) {
-  const auto age = [](const Sighting& each) { return std::tuple(each.is_committed, each.generation, each.step); };
-  const auto newest = std::ranges::max_element(sightings, {}, age);
-  if (newest == sightings.end() || !newest->is_committed) return "";
+std::string describe_loss(const std::vector<FoundRecord>& found) {
+  const auto age = [](const FoundRecord& each) { return std::tuple(each.is_committed, each.generation, each.step); };
+  const auto newest = std::ranges::max_element(found, {}, age);
+  if (newest == found.end() || !newest->is_committed) return "";
   std::vector<int> missing;
   for (int rank = 0; rank < newest->ranks; ++rank) {
-    const auto is_it = [&](const Sighting& each) {
+    const auto is_it = [&](const FoundRecord& each) {
       return each.rank == rank && each.generation == newest->generation && each.step == newest->step;
     };
-    if (std::ranges::none_of(sightings, is_it)) missing.push_back(rank);
+    if (std::ranges::none_of(found, is_it)) missing.push_back(rank);
   }
   return "the state" + (missing.empty() ? "" : " of " + comm::ranks_text(missing)) + " after step " +
          std::to_string(newest->step) + " is gone";

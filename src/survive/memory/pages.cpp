@@ -17,14 +17,14 @@ struct Pages::Returns {
   };
 
   std::mutex mutex;
-  bool is_bequeathed = false;
+  bool keeps_contents = false;
   std::multimap<std::size_t, Block> by_size;
-  comm::Birthplace birthplace;
+  comm::OwnerProcess owner_process;
 
   void give(const Block& block, std::size_t bytes) {
-    if (!birthplace.is_this_process()) return;
+    if (!owner_process.is_this_process()) return;
     const std::lock_guard lock(mutex);
-    if (is_bequeathed) return;
+    if (keeps_contents) return;
     madvise(block.data, bytes, MADV_REMOVE);
     by_size.emplace(bytes, block);
   }
@@ -38,9 +38,9 @@ struct Pages::Returns {
 
 Pages::Pages() : returns_(std::make_shared<Returns>()) {}
 
-void Pages::bequeath() {
+void Pages::keep_contents() {
   const std::lock_guard lock(returns_->mutex);
-  returns_->is_bequeathed = true;
+  returns_->keeps_contents = true;
 }
 
 std::shared_ptr<std::byte> Pages::allocate(std::size_t bytes) {

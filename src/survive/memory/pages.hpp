@@ -16,7 +16,7 @@ class Pages {
   /// Throws std::system_error if no file can be made.
   std::shared_ptr<std::byte> allocate(std::size_t bytes);
   /// From now on a dropped block keeps its contents, since a later generation may have taken it over.
-  void bequeath();
+  void keep_contents();
 
  private:
   struct Returns;

@@ -8,7 +8,7 @@
 
 #include "comm/digest.hpp"
 #include "comm/hash.hpp"
-#include "survive/keeper/shelf.hpp"
+#include "survive/keeper/held_files.hpp"
 
 namespace shoal::survival {
 namespace {
@@ -32,18 +32,18 @@ std::optional<Record> Record::open(std::shared_ptr<comm::Mapping> file) {
   return record.header().magic == magic_of(record.inode_) ? std::optional(std::move(record)) : std::nullopt;
 }
 
-std::string_view Record::offers(std::size_t list) const {
-  const std::span<char> text = array<char>(contents().offers.at(list));
+std::string_view Record::index(std::size_t listing) const {
+  const std::span<char> text = array<char>(contents().indexes.at(listing));
   return {text.data(), text.size()};
 }
 
 bool Record::has_any_in_place() const {
-  return std::ranges::any_of(places(), [](const Place& place) { return place.inode != 0; });
+  return std::ranges::any_of(locations(), [](const Location& location) { return location.inode != 0; });
 }
 
-std::span<std::byte> bytes_at(const Place& place, const Record& record, const Files& files) {
-  std::byte* start = place.inode == 0 ? record.at(0) : files.at(place.inode)->data();
-  return {start + place.offset, static_cast<std::size_t>(place.bytes)};
+std::span<std::byte> bytes_at(const Location& location, const Record& record, const Files& files) {
+  std::byte* start = location.inode == 0 ? record.at(0) : files.at(location.inode)->data();
+  return {start + location.offset, static_cast<std::size_t>(location.bytes)};
 }
 
 std::uint64_t digest_of(std::span<const std::byte> bytes) {

@@ -22,7 +22,7 @@
 /// Only processes of one build and one job ever read it, so the format is these structs.
 namespace shoal::survival {
 
-struct Place {
+struct Location {
   /// 0 for the record's own file.
   std::uint64_t inode = 0;
   std::int64_t offset = 0;
@@ -30,22 +30,22 @@ struct Place {
   /// Of bytes in place, by digest_of.
   std::uint64_t digest = 0;
   /// The tensor has been written outside the update, so no later record may leave it in place.
-  bool restless = false;
+  bool must_copy = false;
 };
 
 /// AdamW's step of one parameter.
 struct Update {
   enum Operand : std::uint8_t { Parameter, Average, Square, Maximum, Gradient };
-  std::array<Place, Gradient + 1> operands;
+  std::array<Location, Gradient + 1> operands;
   c10::ScalarType dtype = c10::kFloat;
   fsdp::AdamSettings settings;
 };
 
-enum class Standing : std::uint8_t {
-  Void,       ///< Half written, or outdated.
+enum class RecordState : std::uint8_t {
+  Empty,      ///< Half written, or outdated.
   Written,    ///< Whole, and no update has begun.
   Committed,  ///< All ranks have written theirs.
-  Spoilt,     ///< It was committed, and then a tensor in place was written.
+  Invalid,    ///< It was committed, and then a tensor in place was written.
 };
 
 class Record {
@@ -63,9 +63,9 @@ class Record {
     int ranks = 0;
     /// Of each operand, in one chunk of the update.
     std::int64_t chunk_bytes = 0;
-    /// Two lists of a checkpoint's offers. `places` has an entry for each of both.
-    std::array<Section, 2> offers;
-    Section places;
+    /// Of two checkpoint::Listings. `locations` has one for each entry of both.
+    std::array<Section, 2> indexes;
+    Section locations;
     Section updates;
     /// The old values of the chunk that is being updated.
     Section undo;
@@ -74,10 +74,10 @@ class Record {
 
   struct Header {
     std::uint64_t magic = 0;
-    std::atomic<Standing> standing;
+    std::atomic<RecordState> state;
     /// Twice the number of chunks that are done, and one more while the next is half done.
     std::atomic<std::int64_t> progress;
-    /// The update is done, and the places have their digests.
+    /// The update is done, and the locations have their digests.
     std::atomic<bool> settled;
     Contents contents;
   };
@@ -85,7 +85,7 @@ class Record {
   /// The sections start here.
   static constexpr std::int64_t kHeaderBytes = 4096;
 
-  /// A void record.
+  /// An empty record.
   static Record make(std::int64_t capacity);
   /// Nothing if the file is no record.
   static std::optional<Record> open(std::shared_ptr<comm::Mapping> file);
@@ -96,9 +96,9 @@ class Record {
   Contents& contents() const { return header().contents; }
   std::byte* at(std::int64_t offset) const { return file_->data() + offset; }
 
-  std::span<Place> places() const { return array<Place>(contents().places); }
+  std::span<Location> locations() const { return array<Location>(contents().locations); }
   std::span<Update> updates() const { return array<Update>(contents().updates); }
-  std::string_view offers(std::size_t list) const;
+  std::string_view index(std::size_t listing) const;
   bool has_any_in_place() const;
 
  private:
@@ -116,7 +116,7 @@ class Record {
 /// Memory files by inode.
 using Files = std::map<std::uint64_t, std::shared_ptr<comm::Mapping>>;
 
-std::span<std::byte> bytes_at(const Place& place, const Record& record, const Files& files);
+std::span<std::byte> bytes_at(const Location& location, const Record& record, const Files& files);
 
 /// Of all the bytes, to tell when a tensor has been written by a route that moves no version counter.
 std::uint64_t digest_of(std::span<const std::byte> bytes);

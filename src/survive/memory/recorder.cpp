@@ -6,18 +6,16 @@
 #include <map>
 #include <utility>
 
-#include "checkpoint/draft.hpp"
-#include "checkpoint/tensors.hpp"
 #include "survive/memory/update.hpp"
 
 namespace shoal::survival {
 namespace {
 
-using checkpoint::Outgoing;
+using checkpoint::Listing;
 
 constexpr std::size_t kAlignment = 64;
 
-void copy_source(const Outgoing::Source& source, std::byte* to) {
+void copy_source(const Listing::Entry& source, std::byte* to) {
   constexpr std::int64_t kFewElements = 1 << 16;
   const at::Tensor& tensor = source.tensor;
   const auto [first, count] = source.range;
@@ -32,18 +30,18 @@ void copy_source(const Outgoing::Source& source, std::byte* to) {
 
 }  // namespace
 
-void Recorder::begin_generation(std::int64_t generation, std::set<std::string> restless) {
+void Recorder::begin_generation(std::int64_t generation, std::set<std::string> always_copied) {
   generation_ = generation;
-  restless_ = std::move(restless);
+  always_copied_ = std::move(always_copied);
 }
 
-void Recorder::spoil() {
-  if (const std::optional<Record>& last = records_.at(newest_)) last->header().standing = Standing::Spoilt;
+void Recorder::invalidate_last() {
+  if (const std::optional<Record>& last = records_.at(newest_)) last->header().state = RecordState::Invalid;
 }
 
-void Recorder::evict(Resident& resident) {
-  restless_.insert(resident.name);
-  resident.place.reset();
+void Recorder::copy_from_now_on(StateTensor& tracked) {
+  always_copied_.insert(tracked.name);
+  tracked.location.reset();
 }
 
 void Recorder::prepare(bool defers, const std::vector<at::Tensor>& written) {
@@ -51,58 +49,53 @@ void Recorder::prepare(bool defers, const std::vector<at::Tensor>& written) {
   if (!last) return;
   std::set<const void*> addresses;
   for (const at::Tensor& tensor : written) addresses.insert(tensor.const_data_ptr());
-  const std::span<const Place> places = last->places();
-  for (std::size_t index = 0; index < resident_of_.size(); ++index) {
-    Resident* resident = resident_of_[index];
-    if (places[index].inode == 0 || resident == nullptr) continue;
-    const bool changed = addresses.contains(resident->tensor.const_data_ptr()) ||
-                         digest_of(bytes_at(places[index], *last, lodging_.files())) != places[index].digest;
-    if (changed) evict(*resident);
-    if (changed || (!defers && !resident->is_frozen)) spoil();
+  const std::span<const Location> locations = last->locations();
+  for (std::size_t index = 0; index < tensor_of_.size(); ++index) {
+    StateTensor* tracked = tensor_of_[index];
+    if (locations[index].inode == 0 || tracked == nullptr) continue;
+    const bool changed = addresses.contains(tracked->tensor.const_data_ptr()) ||
+                         digest_of(bytes_at(locations[index], *last, tensor_files_.files())) != locations[index].digest;
+    if (changed) copy_from_now_on(*tracked);
+    if (changed || (!defers && !tracked->is_frozen)) invalidate_last();
   }
 }
 
 void Recorder::adopt(const checkpoint::JobState& state) {
-  outgoing_[0] = Outgoing(kLater);
-  checkpoint::add_tensors(outgoing_[0], state);
-  offers_[0] = checkpoint::print_offers(outgoing_[0].offers());
-
-  residents_.clear();
+  listings_[0] = checkpoint::list_tensors(state);
+  tensors_.clear();
   for (const checkpoint::LocalTensor& local : state.model) {
-    if (local.is_parameter) residents_.push_back({local.tensor, {}, !local.tensor.requires_grad()});
+    if (local.is_parameter) tensors_.push_back({local.tensor, {}, !local.tensor.requires_grad()});
   }
   for (const checkpoint::OptimizerState& optimizer : state.optimizers) {
     for (const auto& [index, own] : optimizer.states) {
-      for (const auto& [key, tensor] : own.elementwise) residents_.push_back({tensor});
+      for (const auto& [key, tensor] : own.elementwise) tensors_.push_back({tensor});
     }
   }
-  std::map<const void*, Resident*> by_identity;
-  for (Resident& resident : residents_) by_identity[resident.tensor.unsafeGetTensorImpl()] = &resident;
-  resident_of_.clear();
-  for (const Outgoing::Source& source : outgoing_[0].sources()) {
+  std::map<const void*, StateTensor*> by_identity;
+  for (StateTensor& tracked : tensors_) by_identity[tracked.tensor.unsafeGetTensorImpl()] = &tracked;
+  tensor_of_.clear();
+  for (const Listing::Entry& source : listings_[0].entries) {
     const auto found = by_identity.find(source.tensor.unsafeGetTensorImpl());
-    Resident* resident = found == by_identity.end() ? nullptr : found->second;
-    if (resident != nullptr && resident->name.empty()) {
-      resident->name = outgoing_[0].offers()[resident_of_.size()].names[0];
-    }
-    resident_of_.push_back(resident);
+    StateTensor* tracked = found == by_identity.end() ? nullptr : found->second;
+    if (tracked != nullptr && tracked->name.empty()) tracked->name = source.name;
+    tensor_of_.push_back(tracked);
   }
 }
 
-void Recorder::settle_residents(bool defers) {
-  for (Resident& resident : residents_) {
-    const bool may_stay = (defers || resident.is_frozen) && !restless_.contains(resident.name);
-    resident.place = may_stay ? lodging_.lodge(resident.tensor) : std::nullopt;
+void Recorder::locate_tensors(bool defers) {
+  for (StateTensor& tracked : tensors_) {
+    const bool may_stay = (defers || tracked.is_frozen) && !always_copied_.contains(tracked.name);
+    tracked.location = may_stay ? tensor_files_.put(tracked.tensor) : std::nullopt;
   }
 }
 
 std::vector<Update> Recorder::divide(const std::vector<fsdp::FusedBatch>& batches) {
-  std::multimap<const void*, Resident*> by_address;
-  for (Resident& resident : residents_) {
-    if (resident.place) by_address.emplace(resident.tensor.const_data_ptr(), &resident);
+  std::multimap<const void*, StateTensor*> by_address;
+  for (StateTensor& tracked : tensors_) {
+    if (tracked.location) by_address.emplace(tracked.tensor.const_data_ptr(), &tracked);
   }
-  std::set<const void*> anchored;
-  for (const at::Tensor& tensor : anchors_.at(newest_)) anchored.insert(tensor.const_data_ptr());
+  std::set<const void*> in_last_record;
+  for (const at::Tensor& tensor : kept_alive_.at(newest_)) in_last_record.insert(tensor.const_data_ptr());
 
   std::vector<Update> updates;
   for (const fsdp::FusedBatch& batch : batches) {
@@ -118,21 +111,21 @@ std::vector<Update> Recorder::divide(const std::vector<fsdp::FusedBatch>& batche
       for (std::size_t operand = 0; operand < changed.size() && stays; ++operand) {
         const at::Tensor& tensor = changed[operand];
         const auto found = by_address.find(tensor.const_data_ptr());
-        stays = found != by_address.end() && found->second->place && tensor.is_contiguous() &&
+        stays = found != by_address.end() && found->second->location && tensor.is_contiguous() &&
                 tensor.dtype() == parameter.dtype() && found->second->tensor.nbytes() == parameter.nbytes();
-        if (stays) update.operands.at(operand) = *found->second->place;
+        if (stays) update.operands.at(operand) = *found->second->location;
       }
       if (stays) {
-        Place& place = update.operands[Update::Gradient];
-        gradients_.push_back(lodging_.lodge_gradient(gradient, parameter.const_data_ptr(), place));
+        Location& location = update.operands[Update::Gradient];
+        gradients_.push_back(tensor_files_.put_gradient(gradient, parameter.const_data_ptr(), location));
         updated_.push_back(parameter);
         updates.push_back(update);
         continue;
       }
       for (const at::Tensor& tensor : changed) {
         const auto [first, end] = by_address.equal_range(tensor.const_data_ptr());
-        for (auto entry = first; entry != end; ++entry) evict(*entry->second);
-        if (anchored.contains(tensor.const_data_ptr())) spoil();
+        for (auto entry = first; entry != end; ++entry) copy_from_now_on(*entry->second);
+        if (in_last_record.contains(tensor.const_data_ptr())) invalidate_last();
       }
       fsdp::FusedBatch now{batch.settings, {parameter}, {gradient}, {changed[1]}, {changed[2]}};
       if (!batch.maxima.empty()) now.maxima = {changed[3]};
@@ -145,32 +138,30 @@ std::vector<Update> Recorder::divide(const std::vector<fsdp::FusedBatch>& batche
 void Recorder::write(std::int64_t step, Snapshot snapshot) {
   step_ = step;
   if (snapshot.is_new) adopt(snapshot.state);
-  outgoing_[1] = Outgoing(kLater);
-  checkpoint::add_documents(outgoing_[1], snapshot.state);
-  offers_[1] = checkpoint::print_offers(outgoing_[1].offers());
-  settle_residents(snapshot.defers);
+  listings_[1] = checkpoint::list_documents(snapshot.state);
+  locate_tensors(snapshot.defers);
   const std::vector<Update> updates = divide(snapshot.batches);
 
   std::vector<int> files;
-  for (const auto& [inode, file] : lodging_.files()) {
+  for (const auto& [inode, file] : tensor_files_.files()) {
     if (handed_over_.insert(inode).second) files.push_back(file->file().get());
   }
   hand_over(files);
   const std::size_t next = 1 - newest_;
   fill(records_.at(next), updates, /*copies_all=*/false);
   newest_ = next;
-  anchors_.at(next).clear();
-  for (const Resident& resident : residents_) {
-    if (resident.place) anchors_.at(next).push_back(resident.tensor.variable_data());
+  kept_alive_.at(next).clear();
+  for (const StateTensor& tracked : tensors_) {
+    if (tracked.location) kept_alive_.at(next).push_back(tracked.tensor.variable_data());
   }
 }
 
 void Recorder::commit() {
   const Record& record = records_.at(newest_).value();
-  record.header().standing = Standing::Committed;
-  if (const std::optional<Record>& older = records_.at(1 - newest_)) older->header().standing = Standing::Void;
-  anchors_.at(1 - newest_).clear();
-  finish_update(record, lodging_.files());
+  record.header().state = RecordState::Committed;
+  if (const std::optional<Record>& older = records_.at(1 - newest_)) older->header().state = RecordState::Empty;
+  kept_alive_.at(1 - newest_).clear();
+  finish_update(record, tensor_files_.files());
   for (const at::Tensor& parameter : std::exchange(updated_, {})) parameter.unsafeGetTensorImpl()->bump_version();
   gradients_.clear();
 }
@@ -186,49 +177,50 @@ void Recorder::fill(std::optional<Record>& record, const std::vector<Update>& up
     return section;
   };
   contents.undo = take(kChangedOperands * contents.chunk_bytes);
-  std::vector<Place> places;
-  std::vector<const Outgoing::Source*> sources;
-  for (const Outgoing& list : outgoing_) {
-    for (const Outgoing::Source& source : list.sources()) {
-      const Resident* resident = sources.size() < resident_of_.size() ? resident_of_[sources.size()] : nullptr;
+  std::vector<Location> locations;
+  std::vector<const Listing::Entry*> sources;
+  for (const Listing& listing : listings_) {
+    for (const Listing::Entry& source : listing.entries) {
+      const StateTensor* tracked = sources.size() < tensor_of_.size() ? tensor_of_[sources.size()] : nullptr;
       const std::int64_t width = source.tensor.element_size();
-      Place& place = places.emplace_back(Place{.bytes = source.range.count * width});
-      if (resident != nullptr && resident->place && !copies_all) {
-        place.inode = resident->place->inode;
-        place.offset = resident->place->offset + source.range.first * width;
+      Location& location = locations.emplace_back(Location{.bytes = source.range.count * width});
+      if (tracked != nullptr && tracked->location && !copies_all) {
+        location.inode = tracked->location->inode;
+        location.offset = tracked->location->offset + source.range.first * width;
       } else {
-        place.offset = take(place.bytes).offset;
-        place.restless = resident != nullptr && restless_.contains(resident->name);
+        location.offset = take(location.bytes).offset;
+        location.must_copy = tracked != nullptr && always_copied_.contains(tracked->name);
       }
       sources.push_back(&source);
     }
   }
-  contents.places = take(std::span(places).size_bytes());
+  contents.locations = take(std::span(locations).size_bytes());
   contents.updates = take(std::span(updates).size_bytes());
-  contents.offers = {take(offers_[0].size()), take(offers_[1].size())};
+  contents.indexes = {take(listings_[0].index.size()), take(listings_[1].index.size())};
 
   make_room(record, contents.bytes);
   const Record& filled = record.value();
   filled.contents() = contents;
-  std::ranges::copy(places, filled.places().begin());
+  std::ranges::copy(locations, filled.locations().begin());
   std::ranges::copy(updates, filled.updates().begin());
-  for (std::size_t list = 0; list < offers_.size(); ++list) {
-    std::memcpy(filled.at(contents.offers.at(list).offset), offers_.at(list).data(), offers_.at(list).size());
+  for (std::size_t list = 0; list < listings_.size(); ++list) {
+    const std::string& index = listings_.at(list).index;
+    std::memcpy(filled.at(contents.indexes.at(list).offset), index.data(), index.size());
   }
-  for (std::size_t index = 0; index < places.size(); ++index) {
-    if (places[index].inode == 0) copy_source(*sources[index], filled.at(places[index].offset));
+  for (std::size_t index = 0; index < locations.size(); ++index) {
+    if (locations[index].inode == 0) copy_source(*sources[index], filled.at(locations[index].offset));
   }
   // Without an update the digests can be taken now.
-  if (updates.empty()) finish_update(filled, lodging_.files());
-  filled.header().standing = Standing::Written;
+  if (updates.empty()) finish_update(filled, tensor_files_.files());
+  filled.header().state = RecordState::Written;
 }
 
 void Recorder::make_room(std::optional<Record>& record, std::int64_t bytes) {
   // Pages that are never touched cost nothing.
   constexpr std::int64_t kSlack = std::int64_t{1} << 20;
-  if (record) record->header().standing = Standing::Void;
+  if (record) record->header().state = RecordState::Empty;
   if (!record || static_cast<std::int64_t>(record->file().bytes()) < bytes) {
-    if (record) shelf_.release(record->inode());
+    if (record) held_files_.release(record->inode());
     record.reset();
     record = Record::make(bytes + bytes / 4 + kSlack);
     comm::make_present(record->at(0), bytes, /*for_writing=*/true);
@@ -239,7 +231,7 @@ void Recorder::make_room(std::optional<Record>& record, std::int64_t bytes) {
 }
 
 void Recorder::hand_over(std::span<const int> files) {
-  if (has_keeper_ && !shelf_.hold(generation_, files)) {
+  if (has_keeper_ && !held_files_.hold(generation_, files)) {
     has_keeper_ = false;
     TORCH_WARN("shoal: this host's keeper has ended, so the job will not survive the death of a rank.");
   }

@@ -1,24 +1,16 @@
 #include "survive/memory/restorer.hpp"
 
-#include <ATen/ops/from_blob.h>
-
 #include <algorithm>
-#include <cstring>
 #include <iterator>
-#include <sstream>
 #include <utility>
 
-#include "checkpoint/format/checksum.hpp"
-#include "checkpoint/format/fail.hpp"
-#include "checkpoint/format/plan.hpp"
-#include "checkpoint/tensors.hpp"
+#include "comm/codec.hpp"
+#include "shoal/checkpoint/error.hpp"
 #include "survive/memory/remote_reads.hpp"
 #include "survive/memory/update.hpp"
 
 namespace shoal::survival {
 namespace {
-
-using checkpoint::Offer;
 
 std::string_view as_text(std::span<const std::byte> bytes) {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
@@ -28,126 +20,88 @@ std::string_view as_text(std::span<const std::byte> bytes) {
 bool is_overtaken(const Record& record, const std::map<std::uint64_t, Record>& all) {
   const auto overtakes = [&own = record.contents()](const auto& entry) {
     const Record::Header& other = entry.second.header();
-    return other.standing != Standing::Void && other.progress > 0 && other.contents.generation == own.generation &&
+    return other.state != RecordState::Empty && other.progress > 0 && other.contents.generation == own.generation &&
            other.contents.rank == own.rank && other.contents.step > own.step;
   };
   return record.has_any_in_place() && std::ranges::any_of(all, overtakes);
 }
 
-/// The files that a checkpoint of these offers would have, as an index into the records.
-struct Catalogue {
-  explicit Catalogue(const std::vector<std::vector<Offer>>& offers) {
-    checkpoint::SavePlan plan = checkpoint::plan_save(offers);
-    manifest = std::move(plan.manifest);
-    for (int rank = 0; rank < std::ssize(offers); ++rank) {
-      slots.push_back(checkpoint::lay_out_file(rank, offers[rank], plan.duties[rank]).slots);
-      std::erase_if(slots.back(), [&](const auto& slot) { return offers[rank][slot.offer].range.count == 0; });
-      if (offers[rank].empty()) manifest.files[rank].bytes = 0;
-    }
+/// Gives every rank's value to all.
+template <class T>
+std::vector<T> gather_all(const checkpoint::Ranks& ranks, const T& own) {
+  std::vector<T> all;
+  for (const std::string& text : ranks.all_gather(comm::codec::encode(own))) {
+    all.push_back(comm::codec::decode<T>(text).value());
   }
-
-  Excerpt find(const checkpoint::FileRead& read) const {
-    const auto after = std::ranges::upper_bound(slots[read.file], read.bytes.first, {}, &Slot::offset);
-    const Slot& slot = *std::prev(after);
-    return {read.file, static_cast<std::int64_t>(slot.offer), {read.bytes.first - slot.offset, read.bytes.count}};
-  }
-
-  using Slot = checkpoint::FileLayout::Slot;
-  checkpoint::Manifest manifest;
-  std::vector<std::vector<Slot>> slots;
-};
+  return all;
+}
 
 }  // namespace
 
-Restorer::Restorer(const checkpoint::Ranks& ranks, comm::Communicator& group, const ShelfLink& shelf,
+Restorer::Restorer(const checkpoint::Ranks& ranks, comm::Communicator& group, const HeldFilesClient& held_files,
                    std::vector<std::string> hosts)
     : ranks_(ranks), group_(group), hosts_(std::move(hosts)) {
-  std::vector<Sighting> own;
+  std::vector<FoundRecord> own;
   ranks.together([&] {
-    for (const auto& [inode, file] : shelf.list()) {
+    for (const auto& [inode, file] : held_files.list()) {
       files_[inode] = comm::Mapping::of(file, /*keeps_file=*/true);
       if (auto record = Record::open(files_[inode])) records_.emplace(inode, std::move(*record));
     }
     if (std::ranges::find(hosts_, hosts_[ranks.rank()]) - hosts_.begin() != ranks.rank()) return;
     for (const auto& [inode, record] : records_) {
-      const Standing standing = record.header().standing;
-      if (standing == Standing::Void || is_overtaken(record, records_)) continue;
+      const RecordState state = record.header().state;
+      if (state == RecordState::Empty || is_overtaken(record, records_)) continue;
       const Record::Contents& contents = record.contents();
       own.push_back({inode, contents.generation, contents.step, contents.rank, contents.ranks,
-                     standing != Standing::Written, ranks.rank()});
+                     state != RecordState::Written, ranks.rank()});
       // That it was committed still shows that the job had something to lose.
-      if (standing == Standing::Spoilt) own.back().rank = kSpoiltRank;
+      if (state == RecordState::Invalid) own.back().rank = kInvalidRank;
     }
   });
-  for (const std::string& text : ranks.all_gather(std::string(as_text(std::as_bytes(std::span(own)))))) {
-    const std::size_t before = sightings_.size();
-    sightings_.resize(before + text.size() / sizeof(Sighting));
-    std::memcpy(static_cast<void*>(sightings_.data() + before), text.data(), text.size());
-  }
-  found_written_ = std::ranges::count(sightings_, kSpoiltRank, &Sighting::rank) > 0;
+  for (const auto& some : gather_all(ranks, own)) std::ranges::copy(some, std::back_inserter(found_));
+  found_written_ = std::ranges::count(found_, kInvalidRank, &FoundRecord::rank) > 0;
 }
 
 std::int64_t Restorer::next_generation() const {
-  return sightings_.empty() ? 0 : std::ranges::max(sightings_, {}, &Sighting::generation).generation + 1;
+  return found_.empty() ? 0 : std::ranges::max(found_, {}, &FoundRecord::generation).generation + 1;
 }
 
 std::string Restorer::loss() const {
-  const std::string what = describe_loss(sightings_);
+  const std::string what = describe_loss(found_);
   return what + (found_written_ && !what.empty() ? ", since tensors were written after that step" : "");
 }
 
 std::optional<std::int64_t> Restorer::restore(std::int64_t earliest, const checkpoint::LoadSteps& steps) {
-  for (const Candidate& candidate : find_candidates(sightings_, hosts_)) {
+  for (const Candidate& candidate : find_candidates(found_, hosts_)) {
     if (candidate.step >= earliest && load(candidate, steps)) return candidate.step;
   }
   return std::nullopt;
 }
 
-std::string Restorer::read_offers(const Candidate& candidate) {
-  std::string lines;
-  for (const auto& [rank, sighting] : candidate.records) {
-    if (sighting.seen_by != ranks_.rank()) continue;
-    const Record& record = records_.at(sighting.inode);
+std::map<int, std::string> Restorer::read_indexes(const Candidate& candidate) {
+  std::map<int, std::string> indexes;
+  for (const auto& [rank, each] : candidate.records) {
+    if (each.seen_by != ranks_.rank()) continue;
+    const Record& record = records_.at(each.inode);
     if (!is_intact(record, files_)) continue;
-    record.header().standing = Standing::Committed;
+    record.header().state = RecordState::Committed;
     finish_update(record, files_);
-    std::vector<Offer> offers = checkpoint::parse_offers(record.offers(0));
-    std::ranges::move(checkpoint::parse_offers(record.offers(1)), std::back_inserter(offers));
-    for (std::size_t index = 0; index < offers.size(); ++index) {
-      const Place& place = record.places()[index];
-      Offer& offer = offers[index];
-      if (place.restless) restless_.insert(offer.names[0]);
-      if (offer.checksum) offer.checksum = checkpoint::checksum(as_text(bytes_at(place, record, files_)));
-    }
-    lines += std::to_string(rank) + ' ' + checkpoint::print_offers(offers) + '\n';
+    const auto bytes = [&](std::size_t entry, const std::string& name) {
+      const Location& location = record.locations()[entry];
+      if (location.must_copy) always_copied_.insert(name);
+      return as_text(bytes_at(location, record, files_));
+    };
+    indexes[rank] = checkpoint::complete_index(std::array{record.index(0), record.index(1)}, bytes);
   }
-  return lines;
+  return indexes;
 }
 
-checkpoint::LoadSteps Restorer::inheriting(checkpoint::LoadSteps steps, const Record& record,
-                                           const std::vector<Offer>& offers) const {
-  std::map<std::string, std::size_t> by_name;
-  for (std::size_t index = 0; index < offers.size(); ++index) by_name[offers[index].names[0]] = index;
-  const auto inherit = [this, &record, &offers, by_name](const checkpoint::Part& part, at::ScalarType dtype) {
-    const auto found = by_name.find(part.names[0]);
-    if (found == by_name.end()) return at::Tensor();
-    const Offer& offer = offers[found->second];
-    const Place& place = record.places()[found->second];
-    if (place.inode == 0 || offer.range != part.range || offer.grid != part.grid ||
-        checkpoint::torch_dtype(offer.type.dtype) != dtype) {
-      return at::Tensor();
-    }
-    std::byte* data = bytes_at(place, record, files_).data();
-    comm::make_present(data, place.bytes, /*for_writing=*/true);
-    const auto keep = [file = files_.at(place.inode)](void* /*data*/) {};
-    return at::from_blob(data, {part.range.count}, keep, at::TensorOptions(dtype));
-  };
-  steps.describe = [describe = std::move(steps.describe), inherit] {
-    checkpoint::JobState state = describe();
-    state.inherit_state = inherit;
-    return state;
-  };
-  return steps;
+std::shared_ptr<std::byte> Restorer::adopt(const Record& record, std::size_t entry) const {
+  const Location& location = record.locations()[entry];
+  if (location.inode == 0) return nullptr;
+  std::byte* data = bytes_at(location, record, files_).data();
+  comm::make_present(data, location.bytes, /*for_writing=*/true);
+  return {files_.at(location.inode), data};
 }
 
 bool Restorer::load(const Candidate& candidate, const checkpoint::LoadSteps& steps) {
@@ -159,47 +113,38 @@ bool Restorer::load(const Candidate& candidate, const checkpoint::LoadSteps& ste
     const auto verdicts = ranks_.all_gather(std::ranges::all_of(candidate.records, is_sound) ? "" : "torn");
     if (std::ranges::count(verdicts, "torn") > 0) return false;
   }
-  std::string own;
-  ranks_.together([&] { own = read_offers(candidate); });
-  restless_ = ranks_.unite(restless_);
-  std::vector<std::vector<Offer>> offers(candidate.ranks);
+  std::map<int, std::string> own;
+  ranks_.together([&] { own = read_indexes(candidate); });
+  always_copied_ = ranks_.unite(always_copied_);
+  checkpoint::MemoryCheckpoint source{std::vector<std::string>(candidate.ranks)};
   std::size_t intact = 0;
-  for (const std::string& text : ranks_.all_gather(own)) {
-    std::istringstream lines(text);
-    std::string line;
-    for (int rank = 0; lines >> rank && std::getline(lines, line); ++intact) {
-      offers.at(rank) = checkpoint::parse_offers(line);
-    }
+  for (auto& some : gather_all(ranks_, own)) {
+    for (auto& [rank, index] : some) source.indexes.at(rank) = std::move(index);
+    intact += some.size();
   }
   found_written_ |= intact < candidate.records.size();
 
-  const auto find = [&](const Excerpt& excerpt) {
-    const Record& record = records_.at(candidate.records.at(static_cast<int>(excerpt.rank)).inode);
-    const auto bytes = bytes_at(record.places()[excerpt.offer], record, files_);
-    const auto wanted = bytes.subspan(excerpt.bytes.first, excerpt.bytes.count);
+  const auto find = [&](const EntryRange& range) {
+    const Record& record = records_.at(candidate.records.at(static_cast<int>(range.rank)).inode);
+    const auto bytes = bytes_at(record.locations()[range.entry], record, files_);
+    const auto wanted = bytes.subspan(range.bytes.first, range.bytes.count);
     if (wanted.size() > comm::page_bytes()) comm::make_present(wanted.data(), wanted.size(), /*for_writing=*/false);
     return std::span<const std::byte>(wanted);
   };
   std::optional<RemoteReads> remote;
   if (std::ranges::count(hosts_, hosts_[0]) < std::ssize(hosts_)) remote.emplace(group_, find);
+  if (intact == 0) return false;
+  const int rank = ranks_.rank();
+  source.read = [&](const EntryRange& range, const checkpoint::Sink& sink) {
+    const int reader = candidate.records.at(static_cast<int>(range.rank)).seen_by;
+    hosts_[reader] == hosts_[rank] ? sink(0, as_text(find(range))) : remote.value().read(reader, range, sink);
+  };
+  // A rank takes over the tensors that its own record has in place, instead of copying them.
+  if (candidate.ranks == ranks_.size() && own.contains(rank)) {
+    source.adopt = [&](std::size_t entry) { return adopt(records_.at(candidate.records.at(rank).inode), entry); };
+  }
   try {
-    if (intact == 0) return false;
-    const Catalogue catalogue(offers);
-    const auto read = [&](const checkpoint::FileRead& wanted) {
-      const int reader = candidate.records.at(wanted.file).seen_by;
-      const Excerpt excerpt = catalogue.find(wanted);
-      if (hosts_[reader] == hosts_[ranks_.rank()]) return wanted.sink(0, as_text(find(excerpt)));
-      remote.value().read(reader, excerpt, wanted.sink);
-    };
-    const int rank = ranks_.rank();
-    const bool has_own =
-        candidate.ranks == ranks_.size() && !offers[rank].empty() && candidate.records.at(rank).seen_by == rank;
-    const checkpoint::LoadSteps own_steps =
-        has_own ? inheriting(steps, records_.at(candidate.records.at(rank).inode), offers[rank]) : steps;
-    checkpoint::JobState state;
-    ranks_.together([&] { state = own_steps.describe(); });
-    const auto open = [&] { return checkpoint::Checkpoint{"the protected memory", catalogue.manifest, read}; };
-    checkpoint::load_from(ranks_, std::move(state), open, own_steps);
+    checkpoint::load_from_memory(ranks_, source, steps);
     return true;
   } catch (const CheckpointError& error) {
     // Replicas did not make up for the ranks that are missing.

@@ -7,11 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/format/plan.hpp"
-#include "checkpoint/load.hpp"
-#include "checkpoint/ranks.hpp"
+#include "checkpoint/recovery.hpp"
 #include "shoal/comm/communicator.hpp"
-#include "survive/job/keeper_link.hpp"
+#include "survive/keeper/held_files.hpp"
 #include "survive/memory/candidates.hpp"
 #include "survive/memory/record.hpp"
 
@@ -21,7 +19,7 @@ namespace shoal::survival {
 /// a record only by finishing its update, so a fault in here loses nothing. All ranks make the same calls.
 class Restorer {
  public:
-  Restorer(const checkpoint::Ranks& ranks, comm::Communicator& group, const ShelfLink& shelf,
+  Restorer(const checkpoint::Ranks& ranks, comm::Communicator& group, const HeldFilesClient& held_files,
            std::vector<std::string> hosts);
 
   /// Above that of every record.
@@ -31,23 +29,22 @@ class Restorer {
   /// Why restore() found nothing, unless the job has never finished a step.
   std::string loss() const;
   /// The tensors that the restored records did not dare to leave in place.
-  const std::set<std::string>& restless() const { return restless_; }
+  const std::set<std::string>& always_copied() const { return always_copied_; }
 
  private:
   bool load(const Candidate& candidate, const checkpoint::LoadSteps& steps);
-  /// Lets a rank take over the tensors that its own record has in place, instead of copying them.
-  checkpoint::LoadSteps inheriting(checkpoint::LoadSteps steps, const Record& record,
-                                   const std::vector<checkpoint::Offer>& offers) const;
-  /// A line for each record that this rank is to read and finds intact: its rank, and its offers.
-  std::string read_offers(const Candidate& candidate);
+  /// The index of each record that this rank is to read and finds intact, by the rank whose it is.
+  std::map<int, std::string> read_indexes(const Candidate& candidate);
+  /// Null unless the entry is in place.
+  std::shared_ptr<std::byte> adopt(const Record& record, std::size_t entry) const;
 
   const checkpoint::Ranks& ranks_;
   comm::Communicator& group_;
   std::vector<std::string> hosts_;
   Files files_;
   std::map<std::uint64_t, Record> records_;
-  std::vector<Sighting> sightings_;
-  std::set<std::string> restless_;
+  std::vector<FoundRecord> found_;
+  std::set<std::string> always_copied_;
   bool found_written_ = false;
 };
 

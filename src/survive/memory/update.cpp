@@ -14,13 +14,13 @@ namespace {
 /// it the same last elements.
 constexpr std::int64_t kCutBytes = 1024;
 
-struct Slice {
+struct Segment {
   const Update* update = nullptr;
   std::int64_t offset = 0;
   std::int64_t bytes = 0;
 };
 
-using Chunk = std::vector<Slice>;
+using Chunk = std::vector<Segment>;
 
 bool can_share_call(const Update& first, const Update& second) {
   const auto has_maximum = [](const Update& update) { return update.operands[Update::Maximum].bytes > 0; };
@@ -59,12 +59,12 @@ class Updater {
 
   void exchange_with_undo(const Chunk& chunk, bool back) const {
     std::byte* kept = record_.at(record_.contents().undo.offset);
-    for (const Slice& slice : chunk) {
+    for (const Segment& segment : chunk) {
       for (std::size_t operand = 0; operand < kChangedOperands; ++operand) {
-        if (slice.update->operands.at(operand).bytes == 0) continue;
-        std::byte* live = address(slice, operand);
-        back ? copy_bytes(live, kept, slice.bytes) : copy_bytes(kept, live, slice.bytes);
-        kept += slice.bytes;
+        if (segment.update->operands.at(operand).bytes == 0) continue;
+        std::byte* live = address(segment, operand);
+        back ? copy_bytes(live, kept, segment.bytes) : copy_bytes(kept, live, segment.bytes);
+        kept += segment.bytes;
       }
     }
   }
@@ -72,20 +72,20 @@ class Updater {
   void compute(const Chunk& chunk) const {
     fsdp::FusedBatch batch{chunk.front().update->settings};
     const std::array lists{&batch.parameters, &batch.averages, &batch.squares, &batch.maxima, &batch.gradients};
-    for (const Slice& slice : chunk) {
-      const c10::ScalarType dtype = slice.update->dtype;
-      const auto count = slice.bytes / static_cast<std::int64_t>(c10::elementSize(dtype));
+    for (const Segment& segment : chunk) {
+      const c10::ScalarType dtype = segment.update->dtype;
+      const auto count = segment.bytes / static_cast<std::int64_t>(c10::elementSize(dtype));
       for (std::size_t operand = 0; operand < lists.size(); ++operand) {
-        if (slice.update->operands.at(operand).bytes == 0) continue;
-        lists.at(operand)->push_back(at::from_blob(address(slice, operand), {count}, dtype));
+        if (segment.update->operands.at(operand).bytes == 0) continue;
+        lists.at(operand)->push_back(at::from_blob(address(segment, operand), {count}, dtype));
       }
     }
     fsdp::step_batch(batch);
   }
 
  private:
-  std::byte* address(const Slice& slice, std::size_t operand) const {
-    return bytes_at(slice.update->operands.at(operand), record_, files_).data() + slice.offset;
+  std::byte* address(const Segment& segment, std::size_t operand) const {
+    return bytes_at(segment.update->operands.at(operand), record_, files_).data() + segment.offset;
   }
 
   const Record& record_;
@@ -110,20 +110,21 @@ void finish_update(const Record& record, const Files& files) {
     updater.compute(chunks[index]);
     header.progress = 2 * index + 2;
   }
-  for (Place& place : record.places()) {
-    if (place.inode != 0) place.digest = digest_of(bytes_at(place, record, files));
+  for (Location& location : record.locations()) {
+    if (location.inode != 0) location.digest = digest_of(bytes_at(location, record, files));
   }
   header.settled = true;
 }
 
 bool is_intact(const Record& record, const Files& files) {
-  const auto is_there = [&](const Place& place) { return place.inode == 0 || files.contains(place.inode); };
-  const auto is_same = [&](const Place& place) {
-    return is_there(place) && (place.inode == 0 || digest_of(bytes_at(place, record, files)) == place.digest);
+  const auto is_there = [&](const Location& location) { return location.inode == 0 || files.contains(location.inode); };
+  const auto is_same = [&](const Location& location) {
+    return is_there(location) &&
+           (location.inode == 0 || digest_of(bytes_at(location, record, files)) == location.digest);
   };
-  if (record.header().settled) return std::ranges::all_of(record.places(), is_same);
+  if (record.header().settled) return std::ranges::all_of(record.locations(), is_same);
   const auto has_gradient = [&](const Update& update) { return is_same(update.operands[Update::Gradient]); };
-  return std::ranges::all_of(record.places(), is_there) && std::ranges::all_of(record.updates(), has_gradient);
+  return std::ranges::all_of(record.locations(), is_there) && std::ranges::all_of(record.updates(), has_gradient);
 }
 
 }  // namespace shoal::survival

@@ -1,33 +1,21 @@
 #include "survive/run/protection.hpp"
 
 #include <algorithm>
+#include <cstdio>
 #include <utility>
 
-#include "backend/backend.hpp"
-#include "backend/runtime/convert.hpp"
-#include "checkpoint/contents.hpp"
-#include "checkpoint/folder_locks.hpp"
-#include "checkpoint/format/fail.hpp"
-#include "checkpoint/format/folder.hpp"
+#include "backend/recovery.hpp"
+#include "checkpoint/recovery.hpp"
+#include "comm/codec.hpp"
 #include "shoal/backend/group.hpp"
 #include "shoal/backend/label.hpp"
+#include "shoal/checkpoint/error.hpp"
 #include "survive/job/job.hpp"
 #include "survive/memory/backup.hpp"
 #include "survive/memory/restorer.hpp"
 
 namespace shoal::survival {
 namespace {
-
-std::shared_ptr<comm::Communicator> communicator_of(const checkpoint::Ranks& ranks) {
-  return dynamic_cast<backend::Backend&>(*ranks.backend()).communicator();
-}
-
-void in_torch_terms(const std::function<void()>& call) {
-  backend::translating_errors([&] {
-    call();
-    return true;
-  });
-}
 
 void meet_all(const checkpoint::Ranks& ranks, std::int64_t step) {
   const Label label(c10::str("protecting step ", step));
@@ -37,8 +25,8 @@ void meet_all(const checkpoint::Ranks& ranks, std::int64_t step) {
 }  // namespace
 
 struct Protection::Memory {
-  Memory(ShelfLink shelf, const std::vector<std::string>& hosts, int rank)
-      : recorder(std::move(shelf), rank, static_cast<int>(hosts.size())), backup(recorder, hosts, rank) {}
+  Memory(HeldFilesClient held_files, const std::vector<std::string>& hosts, int rank)
+      : recorder(std::move(held_files), rank, static_cast<int>(hosts.size())), backup(recorder, hosts, rank) {}
 
   Recorder recorder;
   Backup backup;
@@ -47,71 +35,45 @@ struct Protection::Memory {
 Protection::Protection(const c10::intrusive_ptr<c10d::Backend>& group, ProtectOptions options)
     : ranks_(group, at::kCPU), options_(std::move(options)) {
   TORCH_CHECK_VALUE(options_.redundancy >= 0, "redundancy must be a number of steps, or 0, not ", options_.redundancy);
-  lock_folder();
+  folder_lock_ = checkpoint::reserve_folder(ranks_, options_.folder);
   Job& job = Job::of_this_process();
-  const bool can_recover = group && job.can_recover();
-  hosts_ = ranks_.all_gather(can_recover ? job.keeper_identity() : "");
-  if (std::ranges::count(hosts_, "") == 0) {
+  const KeeperClient* keeper = group ? job.keeper() : nullptr;
+  hosts_ = ranks_.all_gather(keeper != nullptr ? keeper->welcome().identity : "");
+  if (keeper != nullptr && std::ranges::count(hosts_, "") == 0) {
     name_ = job.next_name();
-    memory_ = std::make_shared<Memory>(ShelfLink(job.keeper_address(), name_), hosts_, ranks_.rank());
+    memory_ = std::make_shared<Memory>(HeldFilesClient(keeper->address(), name_), hosts_, ranks_.rank());
     job.retain(name_, memory_);
   }
   if (!ranks_.leads()) return;
   if (!memory_ && ranks_.size() > 1) {
     TORCH_WARN("shoal.protect keeps nothing in memory here, because nothing would run the job again after a fault. ",
                "Call it inside shoal.survive, under a launcher.");
-  } else if (memory_ && options_.redundancy > 0 && !memory_->backup.has_guardian()) {
+  } else if (memory_ && options_.redundancy > 0 && !memory_->backup.has_buddy()) {
     TORCH_WARN("shoal.protect was asked for redundancy, but all ranks are on one host, so it makes no copy.");
   }
-}
-
-void Protection::lock_folder() {
-  const std::set<std::string> job = checkpoint::identities_of_job(ranks_);
-  ranks_.together([&] {
-    if (!ranks_.leads() || options_.folder.empty()) return;
-    try {
-      folder_lock_ = checkpoint::use_folder(ranks_, options_.folder, job);
-    } catch (const CheckpointError& error) {
-      // A run may resume from a folder that it cannot write. A save would say why.
-      if (error.kind() != CheckpointError::Kind::System) throw;
-    }
-  });
-}
-
-std::optional<std::int64_t> Protection::steps_in_folder() const {
-  std::string steps;
-  ranks_.together([&] {
-    if (!ranks_.leads() || options_.folder.empty()) return;
-    try {
-      const checkpoint::Incoming newest(checkpoint::open_newest(options_.folder), 0, ranks_.size());
-      steps = newest.read_document(kStepsName).value_or(checkpoint::Document{"0"}).text;
-    } catch (const CheckpointError& error) {
-      if (error.kind() != CheckpointError::Kind::NotFound) throw;
-    }
-  });
-  steps = ranks_.broadcast(steps);
-  return steps.empty() ? std::nullopt : std::optional<std::int64_t>(std::stoll(steps));
 }
 
 bool Protection::restore(checkpoint::LoadSteps steps, bool defers) {
   const Label label("restoring the last step");
   if (memory_ && defers) {
-    steps.describe = [describe = std::move(steps.describe), &lodging = memory_->recorder.lodging()] {
+    steps.describe = [describe = std::move(steps.describe), &tensor_files = memory_->recorder.tensor_files()] {
       checkpoint::JobState state = describe();
       state.allocate_state = [&](at::IntArrayRef shape, at::ScalarType dtype) {
-        return lodging.allocate(shape, dtype);
+        return tensor_files.allocate(shape, dtype);
       };
       return state;
     };
   }
-  const std::optional<std::int64_t> on_disk = steps_in_folder();
+  const std::optional<std::string> on_disk = checkpoint::read_newest_document(ranks_, options_.folder, kStepsName, "0");
+  const std::int64_t steps_on_disk = std::stoll(on_disk.value_or("0"));
   std::string loss;
   if (memory_) {
-    const auto group = communicator_of(ranks_);
-    Restorer restorer(ranks_, *group, memory_->recorder.shelf(), hosts_);
-    const auto restored = backend::translating_errors([&] { return restorer.restore(on_disk.value_or(0), steps); });
+    const auto group = backend::communicator_of(*ranks_.backend());
+    Restorer restorer(ranks_, *group, memory_->recorder.held_files(), hosts_);
+    std::optional<std::int64_t> restored;
+    backend::with_torch_errors([&] { restored = restorer.restore(steps_on_disk, steps); });
     generation_ = restorer.next_generation();
-    memory_->recorder.begin_generation(generation_, restorer.restless());
+    memory_->recorder.begin_generation(generation_, restorer.always_copied());
     if (restored) {
       steps_done_ = *restored;
       return true;
@@ -120,13 +82,14 @@ bool Protection::restore(checkpoint::LoadSteps steps, bool defers) {
   }
   if (on_disk) {
     checkpoint::load_state(ranks_, options_.folder, steps);
-    steps_done_ = *on_disk;
+    steps_done_ = steps_on_disk;
     source_ = " in " + options_.folder.string();
     return true;
   }
   if (!loss.empty()) {
-    checkpoint::fail(CheckpointError::Kind::Damaged, "the job cannot go on: ", loss, ", and there is no checkpoint. ",
-                     "To survive the loss of a host, give shoal.protect a redundancy or a folder");
+    throw CheckpointError(CheckpointError::Kind::Damaged,
+                          c10::str("the job cannot go on: ", loss, ", and there is no checkpoint. ",
+                                   "To survive the loss of a host, give shoal.protect a redundancy or a folder"));
   }
   report("the start");
   return false;
@@ -135,8 +98,10 @@ bool Protection::restore(checkpoint::LoadSteps steps, bool defers) {
 void Protection::resume(std::optional<std::int64_t> steps, const std::function<Snapshot()>& describe) {
   if (steps_done_ == 0) {
     if (!steps) {
-      checkpoint::fail(CheckpointError::Kind::Unfit, "the checkpoint in ", options_.folder.string(),
-                       " does not say how many steps it has behind it: no run saved it, and its extra has no \"step\"");
+      throw CheckpointError(
+          CheckpointError::Kind::Unfit,
+          c10::str("the checkpoint in ", options_.folder.string(),
+                   " does not say how many steps it has behind it: no run saved it, and its extra has no \"step\""));
     }
     steps_done_ = *steps;
   }
@@ -147,15 +112,20 @@ void Protection::resume(std::optional<std::int64_t> steps, const std::function<S
 void Protection::report(const std::string& source) const {
   if (!memory_) return;
   // Under torchrun only some hosts know who was lost. Their clocks differ, so they tell how long ago that was.
-  const std::optional<Loss> own = Job::of_this_process().take_loss();
-  std::optional<Loss> earliest;
-  for (const std::string& text : ranks_.all_gather(own ? c10::str(monotonic_now() - own->since, ' ', own->what) : "")) {
-    if (text.empty()) continue;
-    const Loss loss{text.substr(text.find(' ') + 1), monotonic_now() - std::stoll(text)};
+  Loss own = Job::of_this_process().take_loss();
+  own.since = monotonic_now() - own.since;
+  Loss earliest;
+  for (const std::string& text : ranks_.all_gather(comm::codec::encode(own))) {
+    const Loss told = comm::codec::decode<Loss>(text).value();
     constexpr std::int64_t kSameMoment = 50'000'000;
-    if (!earliest || loss.since < earliest->since - kSameMoment) earliest = loss;
+    if (!told.what.empty() && monotonic_now() - told.since < earliest.since - kSameMoment) {
+      earliest = {told.what, monotonic_now() - told.since};
+    }
   }
-  if (earliest && ranks_.leads()) report_recovery(*earliest, source, ranks_.size());
+  if (earliest.what.empty() || !ranks_.leads()) return;
+  std::fprintf(stderr, "shoal: %s; going on from %s on %d rank%s, after %.2f s\n", earliest.what.c_str(),
+               source.c_str(), ranks_.size(), ranks_.size() == 1 ? "" : "s",
+               static_cast<double>(monotonic_now() - earliest.since) / 1e9);
 }
 
 void Protection::step(bool defers, const std::vector<at::Tensor>& written, const std::function<Snapshot()>& advance) {
@@ -177,21 +147,21 @@ void Protection::step(bool defers, const std::vector<at::Tensor>& written, const
 void Protection::record(Snapshot snapshot, bool backs_up) {
   Recorder& recorder = memory_->recorder;
   Backup& backup = memory_->backup;
-  backs_up = backs_up && options_.redundancy > 0 && backup.has_guardian();
+  backs_up = backs_up && options_.redundancy > 0 && backup.has_buddy();
   recorder.write(steps_done_, std::move(snapshot));
-  if (backs_up) in_torch_terms([&] { backup.finish(); });
+  if (backs_up) backend::with_torch_errors([&] { backup.finish(); });
   meet_all(ranks_, steps_done_);
   recorder.commit();
   Job& job = Job::of_this_process();
   job.note_step(steps_done_);
-  if (backs_up) in_torch_terms([&] { backup.start(*communicator_of(ranks_)); });
+  if (backs_up) backend::with_torch_errors([&] { backup.start(*backend::communicator_of(*ranks_.backend())); });
   if (!std::exchange(is_first_record_, false)) return;
 
   if (backs_up) {
-    in_torch_terms([&] { backup.finish(); });
+    backend::with_torch_errors([&] { backup.finish(); });
     meet_all(ranks_, steps_done_);
   }
-  recorder.shelf().keep_only(generation_);
+  recorder.held_files().keep_only(generation_);
   job.release_earlier(name_);
 }
 

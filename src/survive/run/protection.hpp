@@ -9,7 +9,6 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/format/lock.hpp"
 #include "checkpoint/load.hpp"
 #include "checkpoint/save.hpp"
 #include "shoal/survive/survive.hpp"
@@ -46,14 +45,12 @@ class Protection {
  private:
   struct Memory;
 
-  void lock_folder();
-  std::optional<std::int64_t> steps_in_folder() const;
   void record(Snapshot snapshot, bool backs_up);
   void report(const std::string& source) const;
 
   checkpoint::Ranks ranks_;
   ProtectOptions options_;
-  std::shared_ptr<checkpoint::FolderLock> folder_lock_;
+  std::shared_ptr<void> folder_lock_;
   std::string name_;
   std::vector<std::string> hosts_;
   std::shared_ptr<Memory> memory_;

@@ -5,9 +5,7 @@
 #include <typeinfo>
 #include <utility>
 
-#include "backend/backend.hpp"
-#include "checkpoint/format/manifest.hpp"
-#include "checkpoint/frozen.hpp"
+#include "backend/recovery.hpp"
 #include "checkpoint/nn/job.hpp"
 #include "shoal/fsdp/adamw.hpp"
 #include "shoal/survive/survive.hpp"
@@ -25,7 +23,7 @@ struct SchedulerCount : torch::optim::LRScheduler {
 };
 
 c10::intrusive_ptr<c10d::Backend> own_group(const Group& world) {
-  if (dynamic_cast<backend::Backend*>(world.backend().get()) == nullptr) {
+  if (!backend::communicator_of(*world.backend())) {
     survival::Job::of_this_process().watch(world.backend());
     return world.size() == 1 ? nullptr : init().backend();
   }

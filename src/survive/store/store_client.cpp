@@ -11,7 +11,8 @@
 #include <utility>
 #include <vector>
 
-#include "backend/runtime/interpreter.hpp"
+#include "backend/recovery.hpp"
+#include "comm/codec.hpp"
 #include "comm/os/sleep.hpp"
 #include "survive/store/table.hpp"
 
@@ -30,7 +31,7 @@ class StoreDeadline {
   explicit StoreDeadline(std::chrono::milliseconds timeout) : timeout_(timeout) {}
 
   bool has_passed() const {
-    if (elapsed() > backend::kInterruptPoll && backend::interrupted()) backend::throw_if_interrupted();
+    if (elapsed() > backend::kSignalPoll) backend::check_signals();
     return timeout_ != c10d::Store::kNoTimeout && elapsed() > timeout_;
   }
   std::chrono::microseconds elapsed() const {
@@ -44,16 +45,16 @@ class StoreDeadline {
 
 class StoreClient final : public c10d::Store {
  public:
-  StoreClient(const StoreAccess& access, std::string address, int port, std::chrono::milliseconds timeout)
+  StoreClient(const comm::SideChannel& channel, std::string address, int port, std::chrono::milliseconds timeout)
       : Store(timeout),
-        access_(access),
+        channel_(channel),
         address_(std::move(address)),
         port_(port),
-        connection_(access.secure(access.begin_connecting(address_, port))),
-        opening_(access.opening()) {}
+        connection_(channel.secure(channel.begin_connecting(address_, port))),
+        opening_(channel.opening()) {}
 
   c10::intrusive_ptr<Store> clone() override {
-    auto twin = c10::make_intrusive<StoreClient>(access_, address_, port_, timeout_);
+    auto twin = c10::make_intrusive<StoreClient>(channel_, address_, port_, timeout_);
     // A connection that stayed idle without having proved itself would be dropped.
     twin->getNumKeys();
     return twin;
@@ -81,29 +82,31 @@ class StoreClient final : public c10d::Store {
   Fields await_keys(const Fields& keys, std::chrono::milliseconds timeout) {
     for (const StoreDeadline deadline(timeout);;) {
       if (Fields found = find(keys); found.size() == keys.size()) return found;
-      TORCH_CHECK_WITH(DistStoreError, !deadline.has_passed(), "Timed out after ", timeout.count(),
-                       " ms, waiting in the job's store for ", c10::Join(", ", keys), ".");
+      if (deadline.has_passed()) {
+        throw KeyTimeout(c10::str("Timed out after ", timeout.count(), " ms, waiting in the job's store for ",
+                                  c10::Join(", ", keys), "."));
+      }
       // The wait is at most a tenth longer than it need be.
-      std::this_thread::sleep_for(
-          std::min<std::chrono::microseconds>(deadline.elapsed() / 10, backend::kInterruptPoll));
+      std::this_thread::sleep_for(std::min<std::chrono::microseconds>(deadline.elapsed() / 10, backend::kSignalPoll));
     }
   }
 
   Fields ask(const Fields& request) {
-    std::string unsent = encode_fields(request);
+    std::string unsent = comm::codec::frame(request);
+    if (unsent.size() > kLongestFrame) throw std::invalid_argument("A value for the job's store has over 64 MiB.");
     const std::scoped_lock lock(mutex_);
     unsent.insert(0, std::exchange(opening_, {}));
     // A request that is given up leaves the connection out of step, so it is put back only after the answer.
     std::unique_ptr<comm::Connection> connection = std::move(connection_);
     std::string received;
     for (const StoreDeadline deadline(timeout_); connection;) {
-      TORCH_CHECK_WITH(DistNetworkError, !deadline.has_passed(), "Timed out after ", timeout_.count(),
+      TORCH_CHECK_WITH(DistStoreError, !deadline.has_passed(), "Timed out after ", timeout_.count(),
                        " ms, waiting for the job's store on ", address_, " to answer.");
       const auto sent = unsent.empty() ? 0 : comm::write_some(*connection, unsent);
       if (!sent || !connection->flush()) break;
       unsent.erase(0, *sent);
       std::vector polled = {connection->to_poll(true, !unsent.empty())};
-      comm::wait_for_any(polled, backend::kInterruptPoll);
+      comm::wait_for_any(polled, backend::kSignalPoll);
       std::array<char, 4096> bytes{};
       const auto count = comm::read_some(*connection, bytes.data(), bytes.size());
       if (!count) break;
@@ -122,7 +125,7 @@ class StoreClient final : public c10d::Store {
     TORCH_CHECK_WITH(DistNetworkError, false, "Another program has the port of the job's store on ", address_, ".");
   }
 
-  StoreAccess access_;
+  comm::SideChannel channel_;
   std::string address_;
   int port_;
   std::mutex mutex_;
@@ -132,9 +135,9 @@ class StoreClient final : public c10d::Store {
 
 }  // namespace
 
-c10::intrusive_ptr<c10d::Store> join_store(const StoreAccess& access, const std::string& address, int port,
+c10::intrusive_ptr<c10d::Store> join_store(const comm::SideChannel& channel, const std::string& address, int port,
                                            std::chrono::milliseconds timeout) try {
-  auto store = c10::make_intrusive<StoreClient>(access, address, port, timeout);
+  auto store = c10::make_intrusive<StoreClient>(channel, address, port, timeout);
   store->getNumKeys();
   return store;
 } catch (const c10::DistError&) {

@@ -8,6 +8,8 @@
 #include <utility>
 #include <vector>
 
+#include "comm/codec.hpp"
+
 namespace shoal::survival {
 
 struct StoreServer::Client {
@@ -16,12 +18,12 @@ struct StoreServer::Client {
   std::string unsent;
 };
 
-StoreServer::StoreServer(const StoreAccess& access)
-    : doorman_(access.listen(port_)),
+StoreServer::StoreServer(const comm::SideChannel& channel)
+    : listener_(channel),
       thread_(std::make_unique<std::thread>(comm::start_thread("shoal-store", [this] { serve(); }))) {}
 
 StoreServer::~StoreServer() {
-  if (!birthplace_.is_this_process()) {
+  if (!owner_process_.is_this_process()) {
     std::ignore = thread_.release();
     return;
   }
@@ -41,16 +43,15 @@ void StoreServer::serve() {
     std::vector polled = {stop_.to_poll()};
     for (const Client& client : clients)
       polled.push_back(client.connection->to_poll(client.unsent.empty(), !client.unsent.empty()));
-    doorman_.append_to(polled);
+    listener_.append_to(polled);
     comm::wait_for_any(polled, std::chrono::milliseconds(500));
     if (polled[0].revents != 0) return;
     auto state = polled.begin() + 1;
     for (auto client = clients.begin(); client != clients.end(); ++state) {
       client = state->revents == 0 || attend_to(*client) ? std::next(client) : clients.erase(client);
     }
-    for (comm::Arrival& arrival : doorman_.admit()) {
-      if (arrival.hello.purpose != comm::Purpose::Store) continue;
-      clients.push_back({std::move(arrival.connection)});
+    for (std::unique_ptr<comm::Connection>& connection : listener_.accept()) {
+      clients.push_back({std::move(connection)});
       comm::make_room_for_descriptors(1);
     }
   }
@@ -65,7 +66,7 @@ bool StoreServer::attend_to(Client& client) try {
     const std::optional<Fields> request = take_fields(client.received);
     if (!request) return client.connection->flush();
     const std::scoped_lock lock(mutex_);
-    client.unsent = encode_fields(table_.answer(*request));
+    client.unsent = comm::codec::frame(table_.answer(*request));
   }
   const auto sent = comm::write_some(*client.connection, client.unsent);
   client.unsent.erase(0, sent.value_or(0));

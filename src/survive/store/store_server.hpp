@@ -6,8 +6,8 @@
 #include <string>
 #include <thread>
 
+#include "comm/group/side_channel.hpp"
 #include "comm/os/sleep.hpp"
-#include "survive/store/access.hpp"
 #include "survive/store/table.hpp"
 
 namespace shoal::survival {
@@ -16,12 +16,12 @@ namespace shoal::survival {
 class StoreServer {
  public:
   /// On a free port.
-  explicit StoreServer(const StoreAccess& access);
+  explicit StoreServer(const comm::SideChannel& channel);
   ~StoreServer();
   StoreServer(const StoreServer&) = delete;
   StoreServer& operator=(const StoreServer&) = delete;
 
-  int port() const { return port_; }
+  int port() const { return listener_.port(); }
   /// Any thread may ask.
   std::optional<std::string> find(const std::string& key);
 
@@ -32,12 +32,11 @@ class StoreServer {
   /// Returns false once the connection is to be closed.
   bool attend_to(Client& client);
 
-  int port_ = 0;
-  comm::Doorman doorman_;
+  comm::SideChannel::Listener listener_;
   comm::Bell stop_;
   std::mutex mutex_;
   Table table_;
-  comm::Birthplace birthplace_;
+  comm::OwnerProcess owner_process_;
   std::unique_ptr<std::thread> thread_;
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <map>
 #include <optional>
 #include <string>
@@ -12,9 +13,10 @@ namespace shoal::survival {
 /// A request or its answer. A request's first field names one of Table's operations.
 using Fields = std::vector<std::string>;
 
-/// Each field follows its length, and so do all together. A length is four bytes, the lowest first.
-std::string encode_fields(const Fields& fields);
-/// Removes the first message from `bytes`, if all of it is there. Throws std::invalid_argument if it is malformed.
+inline constexpr std::size_t kLongestFrame = std::size_t{64} << 20;
+
+/// Removes the first frame of comm::codec from `bytes`, if all of it is there. Throws std::invalid_argument if it is
+/// malformed.
 std::optional<Fields> take_fields(std::string& bytes);
 
 class Table {

@@ -3,14 +3,14 @@ cmake_minimum_required(VERSION 3.25)
 project(shoal_wire_fuzzer LANGUAGES CXX)
 
 set(root "${PROJECT_SOURCE_DIR}/../../..")
-set(sources types.cpp kernels/baseline.cpp kernels/kernels.cpp kernels/scalar.cpp kernels/stream.cpp
+set(sources types.cpp kernels/baseline.cpp kernels/kernels.cpp kernels/scalar.cpp kernels/extents.cpp
             net/frame_reader.cpp net/hello.cpp net/mailroom.cpp net/messages.cpp
-            os/library.cpp os/process.cpp os/sleep.cpp os/socket.cpp
+            os/library.cpp os/process.cpp os/procfs.cpp os/sleep.cpp os/socket.cpp
             transport/libfabric/buffers.cpp transport/libfabric/switchboard.cpp
             transport/tls/encryption.cpp transport/tls/handshake.cpp transport/tls/identity.cpp transport/tls/openssl.cpp
             transport/tls/records.cpp)
 list(TRANSFORM sources PREPEND "${root}/src/comm/")
-set(survival keeper/keeper.cpp keeper/line.cpp keeper/shelf.cpp store/table.cpp)
+set(survival keeper/keeper.cpp keeper/protocol.cpp keeper/held_files.cpp store/table.cpp)
 list(TRANSFORM survival PREPEND "${root}/src/survive/")
 set_source_files_properties(${survival} PROPERTIES UNITY_GROUP survival)
 set_source_files_properties(${sources} PROPERTIES UNITY_GROUP comm)

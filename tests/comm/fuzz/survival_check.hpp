@@ -11,6 +11,7 @@
 #include <string>
 #include <string_view>
 
+#include "comm/codec.hpp"
 #include "survive/keeper/keeper.hpp"
 #include "survive/store/table.hpp"
 
@@ -21,7 +22,7 @@ namespace shoal::survival::test {
 inline bool ask_table(Table& table, std::string& received) try {
   while (const std::optional<Fields> request = take_fields(received)) {
     const Fields answer = table.answer(*request);
-    std::string encoded = encode_fields(answer);
+    std::string encoded = comm::codec::frame(answer);
     if (take_fields(encoded) != answer || !encoded.empty()) std::abort();
   }
   return true;
@@ -39,7 +40,7 @@ inline void parse_as_store(std::string_view bytes, std::size_t piece) {
   Fields request(1);
   for (const char letter : bytes) {
     if (letter == '\n') {
-      received = encode_fields(std::exchange(request, Fields(1)));
+      received = comm::codec::frame(std::exchange(request, Fields(1)));
       ask_table(table, received);
     } else if (letter == ' ') {
       request.emplace_back();
@@ -57,35 +58,37 @@ class IdleLauncher final : public Launcher {
   bool has_spares() const override { return true; }
   std::array<Descriptor, 2> open_output(std::int64_t /*ticket*/) override { return {nothing(), nothing()}; }
   void adopt(pid_t /*forked*/, std::int64_t /*ticket*/) override {}
-  void seated(pid_t /*process*/, int /*seat*/, int /*rank*/) override {}
+  void ranked(pid_t /*process*/, int /*member*/, int /*rank*/) override {}
 };
 
-/// Each message is a byte for its line and what else happens, a byte for its length, and then its bytes.
+/// Each message is a byte for its connection and what else happens, a byte for its length, and then its bytes.
 inline void parse_as_keeper(std::string_view bytes, bool has_launcher) {
   std::cerr.setstate(std::ios::failbit);
   const std::string name = "fuzz/" + std::to_string(getpid());
   IdleLauncher launcher;
-  Keeper keeper(listen_on(name), has_launcher ? &launcher : nullptr, has_launcher ? 2 : 0);
-  std::array<Descriptor, 4> lines;
+  Keeper keeper(protocol::listen_on(name), has_launcher ? &launcher : nullptr, has_launcher ? 2 : 0);
+  std::array<Descriptor, 4> clients;
   const Descriptor file = IdleLauncher::nothing();
   for (int messages = 0; bytes.size() >= 3 && messages < 32; ++messages) {
     const unsigned head = static_cast<unsigned char>(bytes[0]);
     const std::string_view body = bytes.substr(2, 1 + static_cast<unsigned char>(bytes[1]));
     bytes.remove_prefix(2 + body.size());
-    Descriptor& line = lines[head % lines.size()];
-    if (!line) {
-      line = dial(name);
+    Descriptor& client = clients[head % clients.size()];
+    if (!client) {
+      client = protocol::dial(name);
       keeper.serve({});
     }
     if ((head & 4U) != 0) {
-      send(line, say(static_cast<Say>(body[0]), std::string(body.substr(1)), head >> 4U), std::array{file.get()});
+      const protocol::FileRequest request{static_cast<protocol::FileRequest::Kind>(body[0]),
+                                          std::string(body.substr(1)), head >> 4U};
+      protocol::send(client, request, std::array{file.get()});
     } else {
-      ::send(line.get(), body.data(), body.size(), MSG_NOSIGNAL);
+      ::send(client.get(), body.data(), body.size(), MSG_NOSIGNAL);
     }
-    if ((head & 8U) != 0) line = {};
+    if ((head & 8U) != 0) client = {};
     keeper.serve({});
     // The keeper waits for room to answer.
-    for (const Descriptor& each : lines) {
+    for (const Descriptor& each : clients) {
       while (each && recv(each.get(), nullptr, 0, MSG_DONTWAIT | MSG_TRUNC) > 0) continue;
     }
   }

@@ -47,7 +47,7 @@ class RingConnection final : public Connection {
         in_(ring(1 - side)) {}
 
   ~RingConnection() override {
-    if (birthplace_.is_this_process()) in_.head.reader.closed = true;
+    if (owner_process_.is_this_process()) in_.head.reader.closed = true;
   }
   RingConnection(const RingConnection&) = delete;
   RingConnection& operator=(const RingConnection&) = delete;
@@ -165,7 +165,7 @@ class RingConnection final : public Connection {
   Instant probed_;
   bool polled_ = false;
   bool hung_up_ = false;
-  Birthplace birthplace_;
+  OwnerProcess owner_process_;
 };
 
 }  // namespace

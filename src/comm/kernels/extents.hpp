@@ -7,8 +7,8 @@
 
 #include "comm/kernels/kernels.hpp"
 
-/// The words that the algorithms share. An *extent* is a run of bytes. A *stream* is a list of extents that is read or
-/// written as if it were contiguous, which is how single, coalesced and uneven calls become one case.
+/// The words that the algorithms share. An *extent* is a run of bytes. A *list* of extents, or scatter-gather list, is
+/// read or written as if it were contiguous, which is how single, coalesced and uneven calls become one case.
 namespace shoal::comm {
 
 struct Extent {
@@ -17,21 +17,21 @@ struct Extent {
   bool accumulate = false;  ///< A reduction adds to this output.
 };
 
-using ByteStream = std::span<const Extent>;
+using ExtentList = std::span<const Extent>;
 
-inline std::size_t bytes_in(ByteStream stream) {
+inline std::size_t bytes_in(ExtentList list) {
   std::size_t bytes = 0;
-  for (const Extent& extent : stream) bytes += extent.bytes;
+  for (const Extent& extent : list) bytes += extent.bytes;
   return bytes;
 }
 
-/// A position in a stream.
+/// A position in a list.
 class Cursor {
  public:
   Cursor() = default;
-  explicit Cursor(ByteStream stream) : rest_(stream) {}
+  explicit Cursor(ExtentList list) : rest_(list) {}
 
-  /// The next contiguous bytes, at most `limit` of them. Empty at the end of the stream.
+  /// The next contiguous bytes, at most `limit` of them. Empty at the end of the list.
   Extent peek(std::size_t limit) const {
     if (rest_.empty()) return {};
     const Extent& extent = rest_.front();
@@ -48,7 +48,7 @@ class Cursor {
     return taken;
   }
 
-  /// Passes each extent of the next `bytes` to `visit`, stopping early at the end of the stream.
+  /// Passes each extent of the next `bytes` to `visit`, stopping early at the end of the list.
   template <class Visit>
   void walk(std::size_t bytes, Visit visit) {
     while (bytes > 0 && !rest_.empty()) {
@@ -63,23 +63,23 @@ class Cursor {
   }
 
  private:
-  ByteStream rest_;
+  ExtentList rest_;
   std::size_t offset_ = 0;
 };
 
-/// A list of streams, usually one for each rank. Clearing keeps the capacity, so a steady call allocates nothing.
+/// Several lists, usually one for each rank. Clearing keeps the capacity, so a steady call allocates nothing.
 ///
 /// Entries are written field by field, in place. Copying one that was just built makes the processor wait for its own
 /// stores, and that is a large part of a small call.
-class ByteStreams {
+class ExtentLists {
  public:
   void clear() {
     extents_.clear();
-    streams_.clear();
+    lists_.clear();
   }
 
-  /// Starts a further stream, to which `add` appends.
-  [[gnu::flatten]] void open() { streams_.emplace_back(extents_.size()); }
+  /// Starts a further list, to which `add` appends.
+  [[gnu::flatten]] void open() { lists_.emplace_back(extents_.size()); }
 
   [[gnu::flatten]] void add(const Extent& extent) {
     if (extent.bytes == 0) return;
@@ -87,27 +87,27 @@ class ByteStreams {
     added.data = extent.data;
     added.bytes = extent.bytes;
     added.accumulate = extent.accumulate;
-    streams_.back().extents += 1;
-    streams_.back().bytes += extent.bytes;
+    lists_.back().extents += 1;
+    lists_.back().bytes += extent.bytes;
   }
 
   void add(Cursor& from, std::size_t bytes) {
     from.walk(bytes, [this](const Extent& extent) { add(extent); });
   }
 
-  void add(ByteStream stream) {
-    for (const Extent& extent : stream) add(extent);
+  void add(ExtentList list) {
+    for (const Extent& extent : list) add(extent);
   }
 
-  int size() const { return static_cast<int>(streams_.size()); }
-  ByteStream operator[](int index) const { return all().subspan(streams_[index].first, streams_[index].extents); }
-  std::size_t bytes(int index) const { return streams_[index].bytes; }
-  /// All the streams, end to end.
-  ByteStream all() const { return extents_; }
+  int size() const { return static_cast<int>(lists_.size()); }
+  ExtentList operator[](int index) const { return all().subspan(lists_[index].first, lists_[index].extents); }
+  std::size_t bytes(int index) const { return lists_[index].bytes; }
+  /// All the lists, end to end.
+  ExtentList all() const { return extents_; }
 
   std::size_t longest() const {
     std::size_t bytes = 0;
-    for (const Entry& stream : streams_) bytes = std::max(bytes, stream.bytes);
+    for (const Entry& list : lists_) bytes = std::max(bytes, list.bytes);
     return bytes;
   }
 
@@ -120,7 +120,7 @@ class ByteStreams {
     std::size_t bytes = 0;
   };
   std::vector<Extent> extents_;
-  std::vector<Entry> streams_;
+  std::vector<Entry> lists_;
 };
 
 /// The part of `total` bytes that lies in [offset, offset + limit).
@@ -128,22 +128,22 @@ inline std::size_t clip(std::size_t total, std::size_t offset, std::size_t limit
   return offset < total ? std::min(total - offset, limit) : 0;
 }
 
-/// Runs the kernels over streams.
-class StreamKernels {
+/// Runs the kernels over lists.
+class ExtentKernels {
  public:
-  explicit StreamKernels(const Kernels& kernels) : kernels_(kernels) {}
+  explicit ExtentKernels(const Kernels& kernels) : kernels_(kernels) {}
 
   const Kernels& plain() const { return kernels_; }
 
-  /// Each of these moves up to `bytes` and advances its cursors. `streaming` bypasses the cache.
+  /// Each of these moves up to `bytes` and advances its cursors. `non_temporal` bypasses the cache.
   void pack(std::byte* to, Cursor& from, std::size_t bytes) const;
-  void unpack(Cursor& to, const std::byte* from, std::size_t bytes, bool streaming = false) const;
+  void unpack(Cursor& to, const std::byte* from, std::size_t bytes, bool non_temporal = false) const;
   /// Skips what is already in place.
-  void copy(Cursor& to, Cursor& from, std::size_t bytes, bool streaming = false) const;
+  void copy(Cursor& to, Cursor& from, std::size_t bytes, bool non_temporal = false) const;
 
-  /// Reduces streams of equal length, and advances `output`. `factors` is as in Operands.
-  void reduce(const Formula& formula, const ByteStreams& inputs, const double* factors, Cursor& output,
-              bool streaming = false);
+  /// Reduces lists of equal length, and advances `output`. `factors` is as in Operands.
+  void reduce(const Formula& formula, const ExtentLists& inputs, const double* factors, Cursor& output,
+              bool non_temporal = false);
 
  private:
   const Kernels& kernels_;

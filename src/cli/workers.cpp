@@ -1,4 +1,4 @@
-#include "cli/crew.hpp"
+#include "cli/workers.hpp"
 
 #include <sys/wait.h>
 #include <unistd.h>
@@ -8,27 +8,27 @@
 
 namespace shoal::cli {
 
-Crew::Crew(const RunOptions& options, Relay& relay)
+Workers::Workers(const RunOptions& options, Relay& relay)
     : options_(options),
       relay_(relay),
       spawner_(options, relay),
-      keeper_(survival::listen_on(survival::launcher_address(getpid())), this, options.ranks) {
+      keeper_(survival::protocol::listen_on(survival::launcher_address(getpid())), this, options.ranks) {
   for (int rank = 0; rank < options.ranks; ++rank) start(rank);
   for (int spare = 0; spare < options.spares; ++spare) start(std::nullopt);
 }
 
-void Crew::start(std::optional<int> rank) {
+void Workers::start(std::optional<int> rank) {
   --last_writer_;
-  members_[spawner_.start(rank, last_writer_)] = {last_writer_, rank};
+  running_[spawner_.start(rank, last_writer_)] = {last_writer_, rank};
 }
 
-bool Crew::is_at_work() const {
-  const bool has_rank = std::ranges::any_of(members_, [](const auto& entry) { return entry.second.rank.has_value(); });
-  return has_rank || (!members_.empty() && !keeper_.has_stopped() && unanswered_death());
+bool Workers::is_at_work() const {
+  const bool has_rank = std::ranges::any_of(running_, [](const auto& entry) { return entry.second.rank.has_value(); });
+  return has_rank || (!running_.empty() && !keeper_.has_stopped() && unanswered_death());
 }
 
-std::optional<std::string> Crew::bury(pid_t process, int status) {
-  const auto ended = members_.extract(process);
+std::optional<std::string> Workers::on_exit(pid_t process, int status) {
+  const auto ended = running_.extract(process);
   if (ended.empty()) return std::nullopt;
   const std::optional<int> rank = ended.mapped().rank;
   const bool may_go_on = !keeper_.has_stopped();
@@ -55,48 +55,44 @@ std::optional<std::string> Crew::bury(pid_t process, int status) {
   return std::nullopt;
 }
 
-std::optional<std::pair<std::string, int>> Crew::unanswered_death() const {
+std::optional<std::pair<std::string, int>> Workers::unanswered_death() const {
   return keeper_.functions_finished() == finished_before_death_ ? last_death_ : std::nullopt;
 }
 
-void Crew::signal(int number) const {
+void Workers::signal(int number) const {
   // A spare has installed none of the function's handlers, and these two would end it.
   const bool for_ranks = number == SIGUSR1 || number == SIGUSR2;
-  for (const auto& [process, member] : members_) {
-    if (member.rank || !for_ranks) kill(-process, number);
+  for (const auto& [process, worker] : running_) {
+    if (worker.rank || !for_ranks) kill(-process, number);
   }
 }
 
-std::vector<std::string> Crew::names_of_ranks() const {
+std::vector<std::string> Workers::names_of_ranks() const {
   std::vector<std::string> names;
-  for (const auto& [process, member] : members_) {
-    if (member.rank) names.push_back("rank " + std::to_string(*member.rank));
+  for (const auto& [process, worker] : running_) {
+    if (worker.rank) names.push_back("rank " + std::to_string(*worker.rank));
   }
   return names;
 }
 
-std::array<survival::Descriptor, 2> Crew::open_output(std::int64_t ticket) {
-  const auto open = [&](int destination) {
-    const Descriptor pipe = relay_.open(destination, ticket);
-    return survival::Descriptor::from([&] { return fcntl(pipe.get(), F_DUPFD_CLOEXEC, 0); });
-  };
-  return {open(STDOUT_FILENO), open(STDERR_FILENO)};
+std::array<Descriptor, 2> Workers::open_output(std::int64_t ticket) {
+  return {relay_.open(STDOUT_FILENO, ticket), relay_.open(STDERR_FILENO, ticket)};
 }
 
-void Crew::adopt(pid_t forked, std::int64_t ticket) {
-  if (!survival::lifelong_name(forked).empty()) members_[forked] = {ticket, std::nullopt, false};
+void Workers::adopt(pid_t forked, std::int64_t ticket) {
+  if (!survival::lifelong_name(forked).empty()) running_[forked] = {ticket, std::nullopt, false};
 }
 
-void Crew::seated(pid_t process, int seat, int rank) {
+void Workers::ranked(pid_t process, int member, int rank) {
   // A wrapper script may lie between.
-  const auto found = members_.find(getsid(process));
-  if (found == members_.end()) return;
-  Member& member = found->second;
-  const bool was_spare = !std::exchange(member.rank, rank);
-  relay_.label(member.writer, rank);
+  const auto found = running_.find(getsid(process));
+  if (found == running_.end()) return;
+  Worker& worker = found->second;
+  const bool was_spare = !std::exchange(worker.rank, rank);
+  relay_.label(worker.writer, rank);
   if (!was_spare) return;
-  spawner_.bind(process, seat);
-  if (member.was_started) start(std::nullopt);
+  spawner_.bind(process, member);
+  if (worker.was_started) start(std::nullopt);
 }
 
 }  // namespace shoal::cli

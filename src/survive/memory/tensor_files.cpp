@@ -1,12 +1,12 @@
-#include "survive/memory/lodging.hpp"
+#include "survive/memory/tensor_files.hpp"
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/util/accumulate.h>
 #include <malloc.h>
 
-#include "fsdp/runtime/storages.hpp"
-#include "survive/keeper/shelf.hpp"
+#include "fsdp/interface/relocation.hpp"
+#include "survive/keeper/held_files.hpp"
 
 namespace shoal::survival {
 namespace {
@@ -16,9 +16,7 @@ bool is_plain(const at::Tensor& tensor) {
          !tensor.is_conj() && !tensor.is_neg();
 }
 
-bool can_move(const at::Tensor& tensor) {
-  return is_plain(tensor) && fsdp::fills_its_storage(tensor) && fsdp::owns_its_memory(tensor.storage());
-}
+bool can_move(const at::Tensor& tensor) { return is_plain(tensor) && fsdp::can_relocate(tensor); }
 
 at::Tensor allocate_in(Pages& pages, at::IntArrayRef shape, at::ScalarType dtype) {
   const auto bytes = static_cast<std::size_t>(c10::multiply_integers(shape)) * c10::elementSize(dtype);
@@ -30,27 +28,26 @@ at::Tensor allocate_in(Pages& pages, at::IntArrayRef shape, at::ScalarType dtype
 
 }  // namespace
 
-at::Tensor Lodging::allocate(at::IntArrayRef shape, at::ScalarType dtype) {
+at::Tensor TensorFiles::allocate(at::IntArrayRef shape, at::ScalarType dtype) {
   return allocate_in(state_pages_, shape, dtype);
 }
 
-std::optional<Place> Lodging::find(const at::Tensor& tensor) {
+std::optional<Location> TensorFiles::find(const at::Tensor& tensor) {
   const auto* data = static_cast<const std::byte*>(tensor.const_data_ptr());
   const auto bytes = static_cast<std::int64_t>(tensor.nbytes());
   for (const auto& [inode, file] : files_) {
-    if (data >= file->data() && data < file->data() + file->bytes()) return Place{inode, data - file->data(), bytes};
+    if (data >= file->data() && data < file->data() + file->bytes()) return Location{inode, data - file->data(), bytes};
   }
   const auto file = comm::Mapping::holding(data, tensor.nbytes());
   if (!file) return std::nullopt;
   const std::uint64_t inode = inode_of(file->file());
   files_[inode] = file;
-  return Place{inode, data - file->data(), bytes};
+  return Location{inode, data - file->data(), bytes};
 }
 
-void Lodging::move(const at::Tensor& tensor, const at::Tensor& room) {
+void TensorFiles::relocate(const at::Tensor& tensor, const at::Tensor& room) {
   constexpr std::size_t kTrimBytes = std::size_t{8} << 20;
-  room.copy_(tensor.detach());
-  fsdp::attach(tensor, room, 0);
+  fsdp::relocate(tensor, room);
   // Otherwise the heap would keep all that has left it.
   if (moved_since_trim_ >= kTrimBytes) {
     malloc_trim(0);
@@ -58,17 +55,17 @@ void Lodging::move(const at::Tensor& tensor, const at::Tensor& room) {
   }
 }
 
-std::optional<Place> Lodging::lodge(const at::Tensor& tensor) {
+std::optional<Location> TensorFiles::put(const at::Tensor& tensor) {
   if (!is_plain(tensor)) return std::nullopt;
   if (can_move(tensor)) {
     moved_since_trim_ += tensor.nbytes();
-    move(tensor, allocate(tensor.sizes(), tensor.scalar_type()));
+    relocate(tensor, allocate(tensor.sizes(), tensor.scalar_type()));
   }
   return find(tensor);
 }
 
-at::Tensor Lodging::lodge_gradient(const at::Tensor& gradient, const void* parameter, Place& place) {
-  at::Tensor lodged = gradient;
+at::Tensor TensorFiles::put_gradient(const at::Tensor& gradient, const void* parameter, Location& location) {
+  at::Tensor in_file = gradient;
   if (!is_plain(gradient) || !find(gradient)) {
     at::Tensor& room = gradient_rooms_[parameter];
     // The user may have kept the last one.
@@ -77,14 +74,14 @@ at::Tensor Lodging::lodge_gradient(const at::Tensor& gradient, const void* param
       room = allocate_in(gradient_pages_, gradient.sizes(), gradient.scalar_type());
       moved_since_trim_ += gradient.nbytes();
     }
-    can_move(gradient) ? move(gradient, room) : void(room.copy_(gradient.detach()));
-    lodged = room;
+    can_move(gradient) ? relocate(gradient, room) : void(room.copy_(gradient.detach()));
+    in_file = room;
   }
-  const std::optional<Place> found = find(lodged);
+  const std::optional<Location> found = find(in_file);
   TORCH_CHECK(found, "shoal: a memory file for the gradients cannot be made. See ulimit -n and ulimit -f.");
-  place = *found;
-  place.digest = digest_of({static_cast<const std::byte*>(lodged.const_data_ptr()), lodged.nbytes()});
-  return lodged;
+  location = *found;
+  location.digest = digest_of({static_cast<const std::byte*>(in_file.const_data_ptr()), in_file.nbytes()});
+  return in_file;
 }
 
 }  // namespace shoal::survival

@@ -1,4 +1,4 @@
-#include "comm/kernels/stream.hpp"
+#include "comm/kernels/extents.hpp"
 
 #include <array>
 #include <cstdint>
@@ -11,7 +11,7 @@ alignas(64) constexpr std::array<std::byte, 4096> kZeros = {};
 
 }  // namespace
 
-void StreamKernels::pack(std::byte* to, Cursor& from, std::size_t bytes) const {
+void ExtentKernels::pack(std::byte* to, Cursor& from, std::size_t bytes) const {
   from.walk(bytes, [&](const Extent& extent) {
     if (extent.data) {
       kernels_.copy(to, extent.data, extent.bytes);
@@ -22,33 +22,34 @@ void StreamKernels::pack(std::byte* to, Cursor& from, std::size_t bytes) const {
   });
 }
 
-void StreamKernels::unpack(Cursor& to, const std::byte* from, std::size_t bytes, bool streaming) const {
+void ExtentKernels::unpack(Cursor& to, const std::byte* from, std::size_t bytes, bool non_temporal) const {
   to.walk(bytes, [&](const Extent& extent) {
-    if (extent.data != from) (streaming ? kernels_.stream : kernels_.copy)(extent.data, from, extent.bytes);
+    if (extent.data != from)
+      (non_temporal ? kernels_.copy_non_temporal : kernels_.copy)(extent.data, from, extent.bytes);
     from += extent.bytes;
   });
 }
 
-void StreamKernels::copy(Cursor& to, Cursor& from, std::size_t bytes, bool streaming) const {
-  from.walk(bytes, [&](const Extent& extent) { unpack(to, extent.data, extent.bytes, streaming); });
+void ExtentKernels::copy(Cursor& to, Cursor& from, std::size_t bytes, bool non_temporal) const {
+  from.walk(bytes, [&](const Extent& extent) { unpack(to, extent.data, extent.bytes, non_temporal); });
 }
 
-void StreamKernels::reduce(const Formula& formula, const ByteStreams& inputs, const double* factors, Cursor& output,
-                           bool streaming) {
+void ExtentKernels::reduce(const Formula& formula, const ExtentLists& inputs, const double* factors, Cursor& output,
+                           bool non_temporal) {
   const std::size_t input_size = size_of(formula.input);
   const std::size_t output_size = size_of(formula.output);
-  // A streamed result passes through a block that stays in the core's cache. Blocks end where cache lines do.
+  // A non-temporal result passes through a block that stays in the core's cache. Blocks end where cache lines do.
   constexpr std::size_t kBlockBytes = 131072;
   const auto block_bytes_at = [](const std::byte* data) {
     return kBlockBytes - reinterpret_cast<std::uintptr_t>(data) % 64;
   };
-  if (streaming) block_.resize(kBlockBytes);
+  if (non_temporal) block_.resize(kBlockBytes);
   cursors_.resize(inputs.size());
   pointers_.resize(inputs.size());
   for (int k = 0; k < inputs.size(); ++k) cursors_[k] = Cursor(inputs[k]);
   for (std::size_t left = inputs.bytes(0); left > 0;) {
     // The longest run that is contiguous in the output and in every input.
-    const bool by_block = streaming && !output.peek(SIZE_MAX).accumulate;
+    const bool by_block = non_temporal && !output.peek(SIZE_MAX).accumulate;
     const std::size_t most = by_block ? block_bytes_at(output.peek(SIZE_MAX).data) : SIZE_MAX;
     std::size_t bytes = std::min(left, output.peek(most).bytes / output_size * input_size);
     for (int k = 0; k < inputs.size(); ++k) {
@@ -62,7 +63,7 @@ void StreamKernels::reduce(const Formula& formula, const ByteStreams& inputs, co
     comm::reduce(kernels_, formula,
                  {pointers_.data(), inputs.size(), factors, by_block ? block_.data() : target.data, nullptr, count,
                   target.accumulate});
-    if (by_block) kernels_.stream(target.data, block_.data(), target.bytes);
+    if (by_block) kernels_.copy_non_temporal(target.data, block_.data(), target.bytes);
     left -= bytes;
   }
 }

@@ -18,18 +18,18 @@
 namespace shoal::cli {
 
 /// The processes of a job, which are its ranks and its spares, and their keeper.
-class Crew final : private survival::Launcher {
+class Workers final : private survival::Launcher {
  public:
   /// Starts them.
-  Crew(const RunOptions& options, Relay& relay);
+  Workers(const RunOptions& options, Relay& relay);
 
-  /// Serves the keeper until `other` can be read, or for at most `patience`.
-  void wait(int other, std::chrono::milliseconds patience) { keeper_.serve(patience, other); }
+  /// Serves the keeper until `other` can be read, or for at most `timeout`.
+  void wait(int other, std::chrono::milliseconds timeout) { keeper_.serve(timeout, other); }
   /// Whether a rank is running, or a spare is about to take the place of one.
   bool is_at_work() const;
 
   /// Takes note of a process's end. If that fails the job, returns its name, such as "rank 2".
-  std::optional<std::string> bury(pid_t process, int status);
+  std::optional<std::string> on_exit(pid_t process, int status);
   /// A death that was to be survived, in a job that then never finished: the rank's name and its status.
   std::optional<std::pair<std::string, int>> unanswered_death() const;
   /// From now on no death is survived.
@@ -39,7 +39,7 @@ class Crew final : private survival::Launcher {
   std::vector<std::string> names_of_ranks() const;
 
  private:
-  struct Member {
+  struct Worker {
     std::int64_t writer = 0;
     /// Empty for a spare.
     std::optional<int> rank;
@@ -49,15 +49,15 @@ class Crew final : private survival::Launcher {
 
   void start(std::optional<int> rank);
   bool has_spares() const override { return options_.spares > 0; }
-  std::array<survival::Descriptor, 2> open_output(std::int64_t ticket) override;
+  std::array<Descriptor, 2> open_output(std::int64_t ticket) override;
   void adopt(pid_t forked, std::int64_t ticket) override;
-  void seated(pid_t process, int seat, int rank) override;
+  void ranked(pid_t process, int member, int rank) override;
 
   const RunOptions& options_;
   Relay& relay_;
   Spawner spawner_;
   survival::Keeper keeper_;
-  std::map<pid_t, Member> members_;
+  std::map<pid_t, Worker> running_;
   /// The keeper's tickets count upwards from 1, and these downwards.
   std::int64_t last_writer_ = 0;
   std::optional<std::pair<std::string, int>> last_death_;

@@ -13,22 +13,22 @@
 namespace shoal::survival {
 
 /// Gets tensors into memory files. The engine's shards are in some already.
-class Lodging {
+class TensorFiles {
  public:
   at::Tensor allocate(at::IntArrayRef shape, at::ScalarType dtype);
-  void bequeath() { state_pages_.bequeath(); }
+  void keep_contents() { state_pages_.keep_contents(); }
 
   /// Where the tensor lies, if it is in a file or can be moved into one with all its aliases.
-  std::optional<Place> lodge(const at::Tensor& tensor);
+  std::optional<Location> put(const at::Tensor& tensor);
   /// The same for a gradient, which can always be copied. Returns what must be kept alive until the update is done.
-  at::Tensor lodge_gradient(const at::Tensor& gradient, const void* parameter, Place& place);
+  at::Tensor put_gradient(const at::Tensor& gradient, const void* parameter, Location& location);
 
-  /// All that lodge() has used.
+  /// All that put() has used.
   const Files& files() const { return files_; }
 
  private:
-  std::optional<Place> find(const at::Tensor& tensor);
-  void move(const at::Tensor& tensor, const at::Tensor& room);
+  std::optional<Location> find(const at::Tensor& tensor);
+  void relocate(const at::Tensor& tensor, const at::Tensor& room);
 
   /// Apart, because a later generation may keep the first one's files.
   Pages state_pages_;

@@ -1,0 +1,130 @@
+#include "checkpoint/recovery.hpp"
+
+#include <ATen/ops/from_blob.h>
+
+#include <algorithm>
+#include <iterator>
+#include <map>
+#include <utility>
+
+#include "checkpoint/draft.hpp"
+#include "checkpoint/folder_locks.hpp"
+#include "checkpoint/format/checksum.hpp"
+#include "checkpoint/format/fail.hpp"
+#include "checkpoint/format/folder.hpp"
+
+namespace shoal::checkpoint {
+namespace {
+
+Listing list_with(void (*add)(Outgoing&, const JobState&), const JobState& state) {
+  Outgoing outgoing(Outgoing::Compare::Later);
+  add(outgoing, state);
+  Listing listing{.index = print_offers(outgoing.offers())};
+  for (const Outgoing::Source& source : outgoing.sources()) {
+    listing.entries.push_back({outgoing.offers()[listing.entries.size()].names[0], source.tensor, source.range});
+  }
+  return listing;
+}
+
+/// The files that a checkpoint of these offers would have, as a way to the entries.
+struct VirtualFiles {
+  explicit VirtualFiles(const std::vector<std::vector<Offer>>& offers) {
+    SavePlan plan = plan_save(offers);
+    manifest = std::move(plan.manifest);
+    for (int rank = 0; rank < std::ssize(offers); ++rank) {
+      slots.push_back(lay_out_file(rank, offers[rank], plan.duties[rank]).slots);
+      std::erase_if(slots.back(), [&](const auto& slot) { return offers[rank][slot.offer].range.count == 0; });
+      if (offers[rank].empty()) manifest.files[rank].bytes = 0;
+    }
+  }
+
+  EntryRange find(const FileRead& read) const {
+    const auto after = std::ranges::upper_bound(slots[read.file], read.bytes.first, {}, &FileLayout::Slot::offset);
+    const FileLayout::Slot& slot = *std::prev(after);
+    return {read.file, static_cast<std::int64_t>(slot.offer), {read.bytes.first - slot.offset, read.bytes.count}};
+  }
+
+  Manifest manifest;
+  std::vector<std::vector<FileLayout::Slot>> slots;
+};
+
+Describe adopting(Describe describe, const MemoryCheckpoint& source, const std::vector<Offer>& own) {
+  std::map<std::string, std::size_t> by_name;
+  for (std::size_t entry = 0; entry < own.size(); ++entry) by_name[own[entry].names[0]] = entry;
+  const auto inherit = [&source, &own, by_name](const Part& part, at::ScalarType dtype) {
+    const auto found = by_name.find(part.names[0]);
+    if (found == by_name.end()) return at::Tensor();
+    const Offer& offer = own[found->second];
+    const bool fits = offer.range == part.range && offer.grid == part.grid && torch_dtype(offer.type.dtype) == dtype;
+    const std::shared_ptr<std::byte> memory = fits ? source.adopt(found->second) : nullptr;
+    const auto keep = [memory](void* /*data*/) {};
+    return memory ? at::from_blob(memory.get(), {part.range.count}, keep, at::TensorOptions(dtype)) : at::Tensor();
+  };
+  return [describe = std::move(describe), inherit] {
+    JobState state = describe();
+    state.inherit_state = inherit;
+    return state;
+  };
+}
+
+}  // namespace
+
+Listing list_tensors(const JobState& state) { return list_with(add_tensors, state); }
+
+Listing list_documents(const JobState& state) { return list_with(add_documents, state); }
+
+std::string complete_index(std::span<const std::string_view> indexes,
+                           const std::function<std::string_view(std::size_t entry, const std::string& name)>& bytes) {
+  std::vector<Offer> offers;
+  for (const std::string_view index : indexes) std::ranges::move(parse_offers(index), std::back_inserter(offers));
+  for (std::size_t entry = 0; entry < offers.size(); ++entry) {
+    const std::string_view own = bytes(entry, offers[entry].names[0]);
+    if (offers[entry].checksum) offers[entry].checksum = digest(own).folded();
+  }
+  return print_offers(offers);
+}
+
+void load_from_memory(const Ranks& ranks, const MemoryCheckpoint& source, LoadSteps steps) {
+  std::vector<std::vector<Offer>> offers;
+  for (const std::string& index : source.indexes) {
+    offers.push_back(index.empty() ? std::vector<Offer>() : parse_offers(index));
+  }
+  const VirtualFiles files(offers);
+  if (source.adopt) steps.describe = adopting(std::move(steps.describe), source, offers.at(ranks.rank()));
+  JobState state;
+  ranks.together([&] { state = steps.describe(); });
+  const auto read = [&](const FileRead& wanted) { source.read(files.find(wanted), wanted.sink); };
+  const auto open = [&] { return Checkpoint{"the protected memory", files.manifest, read}; };
+  load_from(ranks, std::move(state), open, steps);
+}
+
+std::shared_ptr<void> reserve_folder(const Ranks& ranks, const fs::path& root) {
+  const std::set<std::string> job = identities_of_job(ranks);
+  std::shared_ptr<FolderLock> lock;
+  ranks.together([&] {
+    try {
+      if (ranks.leads() && !root.empty()) lock = use_folder(ranks, root, job);
+    } catch (const CheckpointError& error) {
+      // A job may resume from a folder that it cannot write. A save would say why.
+      if (error.kind() != Kind::System) throw;
+    }
+  });
+  return lock;
+}
+
+std::optional<std::string> read_newest_document(const Ranks& ranks, const fs::path& root, const std::string& name,
+                                                const std::string& fallback) {
+  std::string text;
+  ranks.together([&] {
+    if (!ranks.leads() || root.empty()) return;
+    try {
+      text = Incoming(open_newest(root), 0, ranks.size()).read_document(name).value_or(Document{fallback}).text;
+    } catch (const CheckpointError& error) {
+      if (error.kind() != Kind::NotFound) throw;
+    }
+  });
+  text = ranks.broadcast(text);
+  return text.empty() ? std::nullopt : std::optional(text);
+}
+
+}  // namespace shoal::checkpoint

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "comm/transport/connection.hpp"
+#include "shoal/comm/options.hpp"
+#include "shoal/comm/store.hpp"
+
+namespace shoal::comm {
+
+class Doorman;
+struct Roster;
+
+/// Connections between a job's ranks that belong to no group, and so outlast the failure of any. They keep everyone
+/// else out. A listener is known by its rank's address and a *port*.
+///
+/// On one host it is a Unix socket, which only this user can reach, and the port is a number in its name. Between hosts
+/// it has the opening and the TLS of a group's connections.
+class SideChannel {
+ public:
+  /// For a job on one host.
+  SideChannel();
+  /// All ranks meet as for a group, but only for the credentials that this gives them.
+  SideChannel(Store& store, int rank, int size, const Options& options);
+  explicit SideChannel(Roster roster);
+
+  /// This rank's, as a number.
+  std::string address() const;
+
+  /// Listens on a free port, and never blocks.
+  class Listener {
+   public:
+    explicit Listener(const SideChannel& channel);
+    int port() const { return port_; }
+    void append_to(std::vector<pollfd>& descriptors) const;
+    /// The connections that have proved themselves since the last call.
+    std::vector<std::unique_ptr<Connection>> accept();
+
+   private:
+    std::shared_ptr<Doorman> doorman_;
+    int port_ = 0;
+  };
+
+  /// `address` is numeric. Empty, with errno set, if it has failed already.
+  Descriptor begin_connecting(const std::string& address, int port) const;
+  /// Null for an empty descriptor. The caller must send opening() first.
+  std::unique_ptr<Connection> secure(Descriptor socket) const;
+  std::string opening() const;
+
+ private:
+  std::shared_ptr<const Roster> roster_;
+};
+
+}  // namespace shoal::comm

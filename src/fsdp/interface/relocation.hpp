@@ -1,0 +1,13 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+/// Moving a tensor's data to memory of the caller's, with all its aliases.
+namespace shoal::fsdp {
+
+/// Whether it is all of a storage to which nothing else is known to point.
+bool can_relocate(const at::Tensor& tensor);
+/// `room` is contiguous, with the tensor's shape and dtype. The tensor keeps its memory alive.
+void relocate(const at::Tensor& tensor, const at::Tensor& room);
+
+}  // namespace shoal::fsdp

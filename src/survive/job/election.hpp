@@ -1,0 +1,72 @@
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "shoal/backend/launch.hpp"
+#include "survive/job/hosts.hpp"
+#include "survive/store/store_server.hpp"
+
+namespace shoal::survival {
+
+/// How the hosts of a job agree on who goes on, where no launcher does that for them.
+///
+/// Every rank serves a store. After a fault all post their keeper's list of members in that of the lowest member that
+/// answers, and the first result that is written there stands. It needs more than half of the hosts that the job began
+/// with, or half and the first, so two sides of a partition never both have one.
+class Election final : public Hosts {
+ public:
+  /// All ranks call it. Each offers a store, at `port`.
+  Election(const Launch& launch, const comm::SideChannel& channel, const std::string& host, int port);
+
+  const Membership& first_members() const { return first_members_; }
+  std::string address(int member) const override { return voters_.at(member).address; }
+  bool is_local(int member) const override { return voters_.at(member).host == voters_.at(member_).host; }
+  int local_rank(int /*member*/) const override { return local_rank_; }
+  /// The last member of the fullest host, since a host with no rank takes its memory with it.
+  int least_missed(const Membership& members) const override;
+
+  Result agree(const Membership& local, const Membership& last, std::chrono::milliseconds timeout) override;
+  void veto(const std::string& why, const Membership& last) const override;
+  bool has_fault(int watched) const override;
+  /// Returns true once all of `last` have called it, and false if one is lost or `gives_up` first.
+  bool finish(const Membership& last, const std::function<bool()>& gives_up) const;
+
+ private:
+  struct Voter {
+    std::string host;
+    std::string address;
+    int port = 0;
+    int offered_port = 0;
+    auto fields() { return std::tie(host, address, port, offered_port); }
+  };
+
+  /// Whether another host has begun the next vote, or vetoed it.
+  bool is_called() const;
+  c10::intrusive_ptr<c10d::Store> join(int member) const;
+  /// Those of `members` whose stores take a connection.
+  std::vector<int> answering(const Membership& members) const;
+  /// Writes to the store of the first of `members` on each host.
+  void tell_hosts(const std::vector<int>& members, const std::string& key, const std::string& value) const;
+  Result meet(c10d::Store& store, const Membership& local, const Membership& last,
+              std::chrono::milliseconds timeout) const;
+  Result count(const std::map<std::string, Membership>& posted) const;
+
+  int member_;
+  int local_rank_;
+  comm::SideChannel channel_;
+  std::unique_ptr<StoreServer> own_store_;
+  std::vector<Voter> voters_;
+  Membership first_members_;
+  std::atomic<std::int64_t> votes_ = 0;
+};
+
+}  // namespace shoal::survival

@@ -1,0 +1,130 @@
+// All that differs between launchers.
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <utility>
+
+#include "backend/recovery.hpp"
+#include "comm/os/procfs.hpp"
+#include "shoal/backend/group.hpp"
+#include "survive/job/election.hpp"
+#include "survive/job/regrouping.hpp"
+#include "survive/job/spare.hpp"
+
+namespace shoal::survival {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr const char* kTorchrunMark = "TORCHELASTIC_RESTART_COUNT";
+
+/// Hosts that are simulated on one machine have a keeper each.
+std::string host_suffix() { return c10::str('/', std::hash<std::string>()(comm::environment_value("SHOAL_HOST"))); }
+
+/// A rank may be the child of a wrapper script, which has the rank's variables, as the agent does not.
+pid_t find_agent() {
+  const std::string mark = c10::str(kTorchrunMark, '=', comm::environment_value(kTorchrunMark));
+  for (const comm::ProcessStatus& process : comm::ancestry_of(getpid())) {
+    if (process.parent <= 1 || std::ranges::count(comm::environment_of(process.parent), mark) == 0)
+      return process.parent;
+  }
+  return 0;
+}
+
+/// torchrun's agents restart every rank. The keeper lasts as long as its host's agent.
+class UnderTorchrun final : public Recovery {
+ public:
+  UnderTorchrun(Session& session, const Launch& launch, pid_t agent)
+      : keeper_(address_for(agent), dial_or_start_keeper(address_for(agent), agent), {launch.rank}) {
+    session.loss = keeper_.welcome().loss;
+    if (session.loss.what.empty() && launch.attempt > 0) {
+      session.loss = {"the ranks were restarted, and a host's keeper is new", monotonic_now()};
+    }
+  }
+
+  Action fail(const Failure& failure) override {
+    keeper_.send(protocol::Leave{failure.summary()});
+    return Action::Rethrow;
+  }
+  bool can_restore() const override { return true; }
+  const KeeperClient* keeper() const override { return &keeper_; }
+
+ private:
+  static std::string address_for(pid_t agent) { return "agent/" + lifelong_name(agent) + host_suffix(); }
+
+  KeeperClient keeper_;
+};
+
+/// `shoal run` is the keeper of the job's only host, and may have spares.
+std::unique_ptr<Recovery> under_shoal_run(Session& session, const std::string& address, Descriptor socket) {
+  protocol::Hello hello;
+  if (std::getenv("RANK") != nullptr) {
+    hello.member = read_launch().rank;
+  } else if (can_fork(socket.get())) {
+    const std::optional<std::int64_t> ticket = fork_spares(socket, session.hooks.fork ? session.hooks.fork : ::fork);
+    if (!ticket) return nullptr;
+    hello.ticket = *ticket;
+    socket = protocol::dial(address);
+  }
+  // A spare that was forked has no other tie to the launcher.
+  auto keeper = std::make_unique<KeeperClient>(address, std::move(socket), hello, /*dies_with_keeper=*/true);
+  return std::make_unique<Regrouping>(session, std::move(keeper), hello.member, /*vote_poll=*/-1ms);
+}
+
+/// Under Slurm and mpirun, the ranks start their keepers, and their hosts vote.
+class AmongRanks final : public Regrouping {
+ public:
+  AmongRanks(Session& session, const Launch& launch)
+      : Regrouping(session, join_keeper(launch), launch.rank, /*vote_poll=*/500ms), launch_(launch) {}
+
+  Action begin() override {
+    if (election_) return Regrouping::begin();
+    // Such a keeper does not know how many ranks it has, until all have met.
+    const comm::SideChannel channel = backend::open_side_channel(launch_);
+    stores_ = StoreHost(channel);
+    hosts_ = election_ = std::make_shared<Election>(launch_, channel, keeper_->welcome().identity, stores_.offer());
+    const protocol::Message answer = arrive(protocol::Reason::Start, 0, backend::latest_timeout());
+    if (const auto* stop = std::get_if<protocol::Stop>(&answer)) keeper_->give_up(stop->why);
+    const std::optional<Action> action = take_rank(election_->first_members());
+    const Loss& loss = std::get<protocol::Proceed>(answer).loss;
+    session_.loss.add(loss);
+    return action && loss.what.empty() ? *action : regroup(protocol::Reason::Fault, backend::latest_timeout());
+  }
+
+ private:
+  static std::unique_ptr<KeeperClient> join_keeper(const Launch& launch) {
+    // A job may outlive its store, whose address can then be another's.
+    const auto store = open_store(launch, comm::GroupOptions().timeout);
+    if (std::uint64_t job = 0; launch.rank == 0) {
+      comm::fill_random(&job, sizeof job);
+      store->set("job", std::to_string(job));
+    }
+    const std::string address = "job/" + store->get_to_str("job") + host_suffix();
+    return std::make_unique<KeeperClient>(address, dial_or_start_keeper(address, 0), protocol::Hello{launch.rank});
+  }
+
+  bool wait_for_other_hosts() override {
+    aborter_.disarm();
+    return election_->finish(members_, [this] { return keeper_->has_news(); });
+  }
+
+  Launch launch_;
+  std::shared_ptr<Election> election_;
+};
+
+}  // namespace
+
+bool launcher_restarts_ranks() { return !comm::environment_value(kTorchrunMark).empty(); }
+
+std::unique_ptr<Recovery> choose_recovery(Session& session) {
+  if (launcher_restarts_ranks()) return std::make_unique<UnderTorchrun>(session, read_launch(), find_agent());
+  for (const comm::ProcessStatus& process : comm::ancestry_of(getppid())) {
+    const std::string address = launcher_address(process.id);
+    if (Descriptor socket = protocol::dial(address)) return under_shoal_run(session, address, std::move(socket));
+  }
+  const Launch launch = read_launch();
+  return launch.size == 1 ? std::make_unique<Recovery>() : std::make_unique<AmongRanks>(session, launch);
+}
+
+}  // namespace shoal::survival
