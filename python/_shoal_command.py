@@ -24,7 +24,7 @@ def main() -> None:
         except ImportError as error:
             sys.exit(f"shoal: {error}")
     if sys.argv[1:2] == ["checkpoint"] and any("://" in word for word in sys.argv):
-        # The native program would hand a URL to the first Python on the PATH, which need not be this one.
+        # The clients of stores are Python's.
         del sys.argv[1]
         runpy.run_module("shoal.checkpoint", run_name="__main__")
         return

@@ -1,5 +1,6 @@
 #include <unistd.h>
 
+#include <filesystem>
 #include <iostream>
 #include <memory>
 #include <stdexcept>
@@ -22,10 +23,15 @@ struct CheckpointArguments {
   ExportOptions export_options;
 };
 
-/// The clients of stores are Python's, so for a URL this process becomes Python.
+/// The clients of stores are Python's, so for a URL this process becomes Python. A build with the package has a script
+/// for that beside this program. In a wheel, the command does not come here with a URL.
 void hand_urls_to_python(const std::string& action, const CheckpointArguments& arguments) {
-  if (!checkpoint::is_url(arguments.path) && !checkpoint::is_url(arguments.folder)) return;
-  std::vector<std::string> words{"python3", "-m", "shoal.checkpoint", action};
+  const auto needs_client = [](const std::string& path) {
+    return checkpoint::is_url(path) && path.compare(path.find('/'), 2, "//") == 0;
+  };
+  if (!needs_client(arguments.path) && !needs_client(arguments.folder)) return;
+  std::vector<std::string> words{std::filesystem::read_symlink("/proc/self/exe").replace_filename("shoal-checkpoint"),
+                                 action};
   if (arguments.all) words.emplace_back("--all");
   if (arguments.export_options.overwrite) words.emplace_back("--overwrite");
   if (const auto rank = arguments.export_options.rank) words.push_back("--rank=" + std::to_string(*rank));
@@ -33,8 +39,11 @@ void hand_urls_to_python(const std::string& action, const CheckpointArguments& a
   if (action == "export") words.push_back(arguments.folder);
   std::vector<char*> pointers(words.size() + 1);
   for (std::size_t i = 0; i < words.size(); ++i) pointers[i] = words[i].data();
-  ::execvp(pointers[0], pointers.data());
-  throw std::runtime_error("a URL needs Shoal's Python package, and there is no python3 on the PATH");
+  ::execv(pointers[0], pointers.data());
+  throw std::runtime_error(
+      "a URL needs Shoal's Python package, and this program was installed without it. Use the "
+      "`shoal` command that comes with that package, or `python -m shoal.checkpoint " +
+      action + " ...`");
 }
 
 }  // namespace
