@@ -29,12 +29,6 @@ using LockClock = std::chrono::steady_clock;
 
 constexpr std::string_view kLockName = ".shoal-lock";
 constexpr std::int64_t kMaxLockBytes = 1024;
-/// A killed process keeps its locks until the kernel has freed its memory.
-constexpr auto kTimeToDie = 3s;
-/// An NFS server keeps the locks of a lost host for 90 s by default.
-constexpr auto kTimeToForgetHost = 100s;
-constexpr auto kRenewalInterval = 3s;
-constexpr auto kLeaseTime = 30s;
 
 std::uint64_t random_number() {
   std::uint64_t number = 0;
@@ -69,7 +63,7 @@ std::string first_line(const std::string& text) { return text.substr(0, text.fin
 
 class KernelLock : public FolderLock {
  public:
-  KernelLock(const fs::path& root, const std::set<std::string>& job) : path_(root / kLockName) {
+  KernelLock(const fs::path& root, const std::set<std::string>& job, const LockTimes& times) : path_(root / kLockName) {
     make_folders(root);
     const auto start = LockClock::now();
     for (bool has_warned = false; !try_to_lock();) {
@@ -78,10 +72,10 @@ class KernelLock : public FolderLock {
       if (job.contains(first_line(text)) && is_in_place()) remove_file(path_);
       const Process holder(text);
       const auto waited = LockClock::now() - start;
-      if (waited > (text.empty() || holder.shares_kernel() ? kTimeToDie : kTimeToForgetHost)) {
+      if (waited > (text.empty() || holder.shares_kernel() ? times.to_die : times.to_forget_host)) {
         refuse_second_job(root, holder);
       }
-      if (waited > 2 * kTimeToDie && !std::exchange(has_warned, true)) {
+      if (waited > 2 * times.to_die && !std::exchange(has_warned, true)) {
         std::fprintf(stderr, "shoal: waiting to see whether the job on %s that locked %s is still alive\n",
                      holder.host.c_str(), root.c_str());
       }
@@ -134,8 +128,8 @@ class KernelLock : public FolderLock {
 /// And it compares no clocks: a lease has run out when it has been watched for long enough and has not changed.
 class Lease : public FolderLock {
  public:
-  Lease(const fs::path& root, const std::set<std::string>& job)
-      : root_(root), name_(concat(kLockName, '-', to_hex(random_number()))) {
+  Lease(const fs::path& root, const std::set<std::string>& job, const LockTimes& times)
+      : root_(root), times_(times), name_(concat(kLockName, '-', to_hex(random_number()))) {
     constexpr int kAttempts = 5;
     for (int attempt = 1;; ++attempt) {
       outwait_others(job);
@@ -187,7 +181,7 @@ class Lease : public FolderLock {
 
   void renew() {
     std::unique_lock lock(renewer_->mutex);
-    while (!renewer_->wake.wait_for(lock, kRenewalInterval, [&] { return renewer_->stopping; })) {
+    while (!renewer_->wake.wait_for(lock, times_.renewal, [&] { return renewer_->stopping; })) {
       attempt([&] {
         if (is_held()) write();
       });
@@ -222,7 +216,7 @@ class Lease : public FolderLock {
         const auto& [before, since] = first_seen.try_emplace(name, text, LockClock::now()).first->second;
         const bool is_free = job.contains(first_line(text)) || Process(text).is_known_dead();
         if (!is_free && text != before) refuse_second_job(root_, Process(text));
-        if (is_free || LockClock::now() - since > kLeaseTime) {
+        if (is_free || LockClock::now() - since > times_.lease) {
           remove_file(root_ / name);
         } else {
           waits = true;
@@ -233,6 +227,7 @@ class Lease : public FolderLock {
   }
 
   fs::path root_;
+  LockTimes times_;
   std::string name_;
   std::int64_t renewals_ = 0;
   std::unique_ptr<Renewer> renewer_;
@@ -249,9 +244,10 @@ std::string own_identity() {
   return concat(::getpid(), ' ', boot, ' ', comm::pid_namespace(), ' ', comm::machine_name(), ' ', to_hex(nonce));
 }
 
-std::unique_ptr<FolderLock> lock_folder(const fs::path& root, const std::set<std::string>& job) {
-  if (is_url(root)) return std::make_unique<Lease>(root, job);
-  return std::make_unique<KernelLock>(root, job);
+std::unique_ptr<FolderLock> lock_folder(const fs::path& root, const std::set<std::string>& job,
+                                        const LockTimes& times) {
+  if (is_url(root)) return std::make_unique<Lease>(root, job, times);
+  return std::make_unique<KernelLock>(root, job, times);
 }
 
 }  // namespace shoal::checkpoint

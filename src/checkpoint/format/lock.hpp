@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <memory>
 #include <set>
 #include <string>
@@ -23,8 +24,18 @@ class FolderLock {
   virtual void release() noexcept = 0;
 };
 
+struct LockTimes {
+  /// A killed process keeps its locks until the kernel has freed its memory.
+  std::chrono::milliseconds to_die = std::chrono::seconds(3);
+  /// An NFS server keeps the locks of a lost host for 90 s by default.
+  std::chrono::milliseconds to_forget_host = std::chrono::seconds(100);
+  std::chrono::milliseconds renewal = std::chrono::seconds(3);
+  std::chrono::milliseconds lease = std::chrono::seconds(30);
+};
+
 /// Takes the lock from a dead process, or from one of the identities in `job`. If another holds it, throws a
 /// CheckpointError of the kind Unfit.
-std::unique_ptr<FolderLock> lock_folder(const fs::path& root, const std::set<std::string>& job);
+std::unique_ptr<FolderLock> lock_folder(const fs::path& root, const std::set<std::string>& job,
+                                        const LockTimes& times = {});
 
 }  // namespace shoal::checkpoint
