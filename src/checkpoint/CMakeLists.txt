@@ -12,7 +12,8 @@ set_target_properties(shoal_checkpoint PROPERTIES UNITY_BUILD ON UNITY_BUILD_BAT
 # The format's code must compile without torch's headers.
 file(GLOB without_torch CONFIGURE_DEPENDS format/*.cpp)
 set_source_files_properties(${without_torch} PROPERTIES SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)
-# Only these files touch every byte or row. The rest waits for the disk, and optimising it would double its compile time.
+# Only these files touch every byte, row or tensor. Optimising the rest would double its compile time.
 target_compile_options(shoal_checkpoint PRIVATE -Og)
-set_source_files_properties(format/checksum.cpp format/json.cpp format/recipe.cpp format/selection.cpp
+set_source_files_properties(format/checksum.cpp format/json.cpp format/manifest.cpp format/offers.cpp format/plan.cpp
+                            format/recipe.cpp format/safetensors.cpp format/selection.cpp format/tensor.cpp
                             PROPERTIES COMPILE_OPTIONS -O2)

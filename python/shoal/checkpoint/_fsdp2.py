@@ -38,12 +38,12 @@ def _is_sharded(module: nn.Module) -> bool:
 
 def _groups_behind(model: nn.Module) -> list[Any]:
     """The groups that hold its parameters. For a part of a sharded model, some belong to modules around it."""
-    inside = set(model.modules())
     groups: list[Any] = []
     modules: list[Any] = [module for module in list(_module_state_mapping) if _is_sharded(module)]
     for module in modules:
         state = module._get_fsdp_state()
         groups += state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    inside = set(model.modules()) if groups else set()
     return [
         group
         for group in groups

@@ -39,17 +39,19 @@ def shards(model: nn.Module) -> list[Shard]:
             raise RuntimeError("shoal: a checkpoint cannot be saved or loaded inside summon_full_params")
         unit.settle()
     names: dict[Managed, list[str]] = {}
+    found: dict[Managed, torch.Tensor] = {}
     for path, module in model.named_modules(remove_duplicate=False):
-        for key in keys_of(module):
+        for key, parameter in module._parameters.items():
             if managed := managed_at(module._parameters, key):
                 names.setdefault(managed, []).append(state_dict_name(f"{path}.{key}".removeprefix(".")))
+                if parameter is not None:
+                    found[managed] = parameter
 
     def pieces(managed: Managed) -> list[Piece]:
         return [
             Piece(tuple(names.get(each, each.names)), tuple(each.shape), *extent) for each, *extent in managed.slices
         ]
 
-    found = {managed: each for each in model.parameters() if (managed := managed_of(each))}
     reached = {each for managed in found for each, *_ in managed.slices}
     if outside := [own[0] for managed, own in names.items() if managed not in found and managed not in reached]:
         raise ValueError(
