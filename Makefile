@@ -102,15 +102,16 @@ test-oldest: ## Run the tests of Hugging Face models, and the sweep, with the ol
 	  $(foreach name,adapters families pretrained published state_dicts,tests/python/checkpoint/test_$(name).py) && \
 	  PYTHONPATH+=:tests/python OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 "$$PYTHON" tests/python/checkpoint/sweep.py $(ARGS)
 
-test-s3: ## Run the tests of object stores against SeaweedFS, with 200 kills; needs weed on the PATH
+test-s3: ## Run the tests of object stores against SeaweedFS, with 200 kills
 	@scripts/setup.sh test
 	@scripts/build.sh dev shoal_cli shoal_python
-	@$(WITH_DEV) TEST_S3_SERVER=seaweedfs TEST_S3_KILLS=200 "$$PYTHON" -m pytest -s tests/python/checkpoint/test_stores.py
+	@$(WITH_DEV) PATH+=:$$(scripts/seaweedfs.sh) && TEST_S3_SERVER=seaweedfs TEST_S3_KILLS=200 \
+	  "$$PYTHON" -m pytest -s tests/python/checkpoint/test_stores.py
 
-bench-s3: ## Time checkpoints of 1 GB in SeaweedFS, beside PyTorch's and a plain copy; needs weed on the PATH
+bench-s3: ## Time checkpoints of 1 GB in SeaweedFS, beside PyTorch's and a plain copy
 	@scripts/setup.sh test
 	@scripts/build.sh dev shoal_python
-	@$(WITH_DEV) "$$PYTHON" bench/checkpoint_times.py --s3 $(ARGS)
+	@$(WITH_DEV) PATH+=:$$(scripts/seaweedfs.sh) && "$$PYTHON" bench/checkpoint_times.py --s3 $(ARGS)
 
 stress: build ## Run the chaos and soak tests at full length
 	@$(WITH_DEV) "$$PYTHON" -m pytest -s tests/python/system/test_chaos.py tests/python/system/test_soak.py --full-length

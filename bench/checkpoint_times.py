@@ -1,18 +1,22 @@
 """Times shoal.save and shoal.load beside torch.distributed.checkpoint, on the same sharded model and AdamW state.
 
-    python bench/checkpoint_times.py [--ranks 2] [--gigabytes 1] [--rounds 5] [--folder DIR] [--s3 | --tensors 20000]
+    python bench/checkpoint_times.py [--ranks 2] [--gigabytes 1] [--launches 5] [--folder DIR] [--s3 | --tensors 20000]
 
-Both flush their files to the disk, and both save over their previous checkpoint. The two take turns, and each figure is
-the median of the rounds. A warm load finds the files in the page cache; for a cold one they are dropped from it first.
+Each figure is the median of the launches. A launch has new processes, which first do everything with a tiny model.
 
-With --s3 they use a SeaweedFS server on loopback. A plain copy, in which each rank moves as many bytes from and to
-memory in parallel requests, shows what the server gives. The stall is how long async_save takes to return.
+Both flush their files to the disk, and both save over their previous checkpoint. A warm load finds the files in the
+page cache; for a cold one they are dropped from it first.
 
-With --tensors the model has that many tiny parameters, and the figures are Shoal's processor time on rank 0.
+With --s3 each launch has a new SeaweedFS server on loopback, and only Shoal has a previous checkpoint to delete. A
+plain copy, in which each rank moves as many bytes from and to memory in parallel requests, shows what the server gives.
+The stall is how long async_save takes to return. PyTorch's settings are those of torch 2.16.
+
+With --tensors the model has that many tiny parameters, and the figures are Shoal's processor time on each rank.
 """
 
 import argparse
 import contextlib
+import json
 import os
 import statistics
 import tempfile
@@ -22,8 +26,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
+import torch._dynamo  # An optimizer imports it, which would otherwise happen in every launch.
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
@@ -36,6 +42,9 @@ WIDTH = 1024
 BYTES_PER_PARAMETER = 12
 COPY_BYTES = 16 << 20
 COPY_THREADS = 8
+# The fastest of those that docs/performance.md lists.
+TORCH_WRITER: dict[str, Any] = {"thread_count": 4, "sync_files": False}
+TORCH_READER: dict[str, Any] = {"max_batch_bytes": 32 << 20}
 
 Job = tuple[nn.Module, torch.optim.Optimizer]
 
@@ -52,14 +61,20 @@ def build(layers: int, width: int) -> Job:
     return model, optimizer
 
 
+def bytes_of(job: Job) -> int:
+    return BYTES_PER_PARAMETER * sum(parameter.numel() for parameter in job[0].parameters())
+
+
 def save_with_torch(path: Path | str, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    writer = dcp.FileSystemWriter(path) if isinstance(path, Path) else dcp.FsspecWriter(path, **TORCH_WRITER)
     weights, state = get_state_dict(model, optimizer)
-    dcp.save({"model": weights, "optimizer": state}, checkpoint_id=path)
+    dcp.save({"model": weights, "optimizer": state}, storage_writer=writer)
 
 
 def load_with_torch(path: Path | str, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    reader = dcp.FileSystemReader(path) if isinstance(path, Path) else dcp.FsspecReader(path, **TORCH_READER)
     weights, state = get_state_dict(model, optimizer)
-    dcp.load({"model": weights, "optimizer": state}, checkpoint_id=path)
+    dcp.load({"model": weights, "optimizer": state}, storage_reader=reader)
     set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
 
 
@@ -69,27 +84,26 @@ def drop_from_cache(folder: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-class Times:
-    """The first round only warms up."""
+class Launch:
+    """One rank's side of it. A later figure replaces an earlier one."""
 
-    def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
-        self._clock = clock
-        self._seconds: dict[tuple[str, str], list[float]] = defaultdict(list)
+    def __init__(self, number: int, folder: Path, clock: Callable[[], float]) -> None:
+        self.folder = folder
+        self.seconds: dict[str, float] = {}
+        self._number, self._clock = number, clock
 
     @contextlib.contextmanager
-    def of(self, action: str, name: str) -> Iterator[None]:
+    def timing(self, action: str, name: str) -> Iterator[None]:
         dist.barrier()
         started = self._clock()
         yield
         dist.barrier()
-        self._seconds[action, name].append(self._clock() - started)
+        self.seconds[f"{action}: {name}"] = self._clock() - started
 
-    def show(self, title: str) -> None:
-        if dist.get_rank() == 0:
-            print(f"{title} on {dist.get_world_size()} ranks")
-            for (action, name), seconds in sorted(self._seconds.items(), key=lambda pair: pair[0][0]):
-                median, ours = (statistics.median(each[1:]) for each in (seconds, self._seconds[action, "shoal"]))
-                print(f"{action:10} {name:14} {median:7.3f} s {median / ours:6.2f} times Shoal's")
+    def in_turn(self, ways: dict[str, Any]) -> list[tuple[str, Any]]:
+        """Each launch begins with another."""
+        items, first = list(ways.items()), self._number % len(ways)
+        return items[first:] + items[:first]
 
 
 WAYS: dict[str, tuple[Callable[..., object], Callable[..., object]]] = {
@@ -98,61 +112,66 @@ WAYS: dict[str, tuple[Callable[..., object], Callable[..., object]]] = {
 }
 
 
-def round_on_disk(times: Times, job: Job, folder: Path) -> None:
-    for name, (save, load) in WAYS.items():
-        with times.of("save", name):
-            save(folder / name, *job)
-        with times.of("warm load", name):
-            load(folder / name, *job)
-        drop_from_cache(folder / name)
-        with times.of("cold load", name):
-            load(folder / name, *job)
+def on_disk(launch: Launch, job: Job) -> None:
+    for name, (save, load) in launch.in_turn(WAYS):
+        save(path := launch.folder / name, *job)
+        with launch.timing("save", name):
+            save(path, *job)
+        with launch.timing("warm load", name):
+            load(path, *job)
+        drop_from_cache(path)
+        with launch.timing("cold load", name):
+            load(path, *job)
 
 
-def round_in_store(times: Times, job: Job, folder: Path) -> None:
-    for name, (save, load) in WAYS.items():
-        with times.of("save", name):
-            save(f"s3://{BUCKET}/{name}", *job)
-        with times.of("load", name):
-            load(f"s3://{BUCKET}/{name}", *job)
-
+def plain_copy(share: int) -> tuple[Callable[..., object], Callable[..., object]]:
     client, data = plain_client(os.environ["AWS_ENDPOINT_URL"]), os.urandom(COPY_BYTES)
-    share = bytes_of(job) // dist.get_world_size()
     parts = {f"copy/{dist.get_rank()}-{first}": data[: share - first] for first in range(0, share, COPY_BYTES)}
-    with ThreadPoolExecutor(COPY_THREADS) as pool:
-        with times.of("save", "plain copy"):
-            list(pool.map(lambda key: client.put_object(Bucket=BUCKET, Key=key, Body=parts[key]), parts))
-        with times.of("load", "plain copy"):
-            list(pool.map(lambda key: len(client.get_object(Bucket=BUCKET, Key=key)["Body"].read()), parts))
 
-    for name, path in (("shoal", f"s3://{BUCKET}/shoal"), ("shoal to disk", str(folder / "shoal"))):
-        with times.of("stall", name):
+    def for_all_parts(request: Callable[[str], object]) -> None:
+        with ThreadPoolExecutor(COPY_THREADS) as pool:
+            list(pool.map(request, parts))
+
+    return (
+        lambda *_: for_all_parts(lambda key: client.put_object(Bucket=BUCKET, Key=key, Body=parts[key])),
+        lambda *_: for_all_parts(lambda key: len(client.get_object(Bucket=BUCKET, Key=key)["Body"].read())),
+    )
+
+
+def in_store(launch: Launch, job: Job) -> None:
+    on_its_disk = str(launch.folder / "shoal")
+    # The first copy of the state also pays for fresh memory.
+    shoal.async_save(on_its_disk, *job).wait()
+    for name, path in launch.in_turn({"shoal": f"s3://{BUCKET}/shoal", "shoal to disk": on_its_disk}):
+        with launch.timing("stall", name):
             saving = shoal.async_save(path, *job)
         saving.wait()
+    ways = WAYS | {"plain copy": plain_copy(bytes_of(job) // dist.get_world_size())}
+    for name, (save, load) in launch.in_turn(ways):
+        with launch.timing("save", name):
+            save(f"s3://{BUCKET}/{name}", *job)
+        with launch.timing("load", name):
+            load(f"s3://{BUCKET}/{name}", *job)
 
 
-def round_of_tiny_tensors(times: Times, job: Job, folder: Path) -> None:
-    for action, function in zip(("save", "load"), WAYS["shoal"], strict=True):
-        with times.of(action, "shoal"):
-            function(folder / "shoal", *job)
+def with_tiny_tensors(launch: Launch, job: Job) -> None:
+    for name, parts in {"weights": job[:1], "with AdamW": job}.items():
+        for action, function in zip(("save", "load"), WAYS["shoal"], strict=True):
+            with launch.timing(f"{action} on rank {dist.get_rank()}", name):
+                function(launch.folder / "shoal", *parts)
 
 
-def bytes_of(job: Job) -> int:
-    return BYTES_PER_PARAMETER * sum(parameter.numel() for parameter in job[0].parameters())
-
-
-def measure(rank: int, arguments: argparse.Namespace, folder: Path) -> None:
+def measure(rank: int, arguments: argparse.Namespace, number: int, folder: Path) -> None:
     torch.set_num_threads(1)
-    warnings.filterwarnings("ignore", "Detected an existing checkpoint")
+    warnings.simplefilter("ignore", UserWarning)
     dist.init_process_group("shoal", init_method=f"file://{folder}/store", rank=rank, world_size=arguments.ranks)
-    if arguments.tensors:
-        job, times, one_round = build(arguments.tensors // 2, 4), Times(time.process_time), round_of_tiny_tensors
-    else:
-        layers = max(round(arguments.gigabytes * 1e9 / BYTES_PER_PARAMETER / (WIDTH * (WIDTH + 1))), 1)
-        job, times, one_round = build(layers, WIDTH), Times(), round_in_store if arguments.s3 else round_on_disk
-    for _ in range(1 + arguments.rounds):
-        one_round(times, job, folder)
-    times.show(f"{bytes_of(job) / 1e9:.2f} GB in {len(list(job[0].parameters()))} parameters")
+    launch = Launch(number, folder, time.process_time if arguments.tensors else time.perf_counter)
+    run = with_tiny_tensors if arguments.tensors else in_store if arguments.s3 else on_disk
+    layers = max(round(arguments.gigabytes * 1e9 / BYTES_PER_PARAMETER / (WIDTH * (WIDTH + 1))), 1)
+    run(launch, build(1, 4))
+    run(launch, build(arguments.tensors // 2, 4) if arguments.tensors else build(layers, WIDTH))
+    if rank == 0 or arguments.tensors:
+        (folder / f"{rank}.json").write_text(json.dumps(launch.seconds))
     dist.destroy_process_group()
 
 
@@ -160,19 +179,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--gigabytes", type=float, default=1.0)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--launches", type=int, default=5)
     parser.add_argument("--folder", help="a folder on the disk to measure (default: the temporary folder)")
     kinds = parser.add_mutually_exclusive_group()
     kinds.add_argument("--s3", action="store_true", help="save to SeaweedFS, whose weed must be on the PATH")
     kinds.add_argument("--tensors", type=int, help="measure the processor time of this many tiny parameters")
     arguments = parser.parse_args()
     keep_clients_on_loopback()
-    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder, contextlib.ExitStack() as stack:
-        if arguments.s3:
-            os.environ["AWS_ENDPOINT_URL"] = stack.enter_context(serve("seaweedfs", folder))
-        torch.multiprocessing.start_processes(
-            measure, (arguments, Path(folder).resolve()), arguments.ranks, start_method="fork"
-        )
+    seconds: dict[str, list[float]] = defaultdict(list)
+    for number in range(arguments.launches):
+        with tempfile.TemporaryDirectory(dir=arguments.folder) as folder, contextlib.ExitStack() as stack:
+            if arguments.s3:
+                os.environ["AWS_ENDPOINT_URL"] = stack.enter_context(serve("seaweedfs", folder))
+            torch.multiprocessing.start_processes(
+                measure, (arguments, number, Path(folder).resolve()), arguments.ranks, start_method="fork"
+            )
+            for report in Path(folder).glob("*.json"):
+                for title, figure in json.loads(report.read_text()).items():
+                    seconds[title].append(figure)
+    for title, figures in sorted(seconds.items()):
+        print(f"{title:28} {statistics.median(figures):7.3f} s, of", *(f"{each:.3f}" for each in figures))
 
 
 if __name__ == "__main__":

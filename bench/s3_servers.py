@@ -54,11 +54,15 @@ def serve(kind: str, folder: str | None = None) -> Iterator[str]:
         finally:
             server.kill()
             server.wait()
+            # No option moves these.
+            for name in (f"seaweedfs-*-grpc-{port}.sock" for port in ports):
+                for path in Path("/tmp").glob(name):
+                    path.unlink()
 
 
 def _seaweedfs(data: str, ports: list[int]) -> list[str]:
     if (program := shutil.which("weed")) is None:
-        raise RuntimeError("weed is not on the PATH; install seaweedfs from conda-forge")
+        raise RuntimeError("weed is not on the PATH; scripts/seaweedfs.sh installs it")
     names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
     return [
         *(program, "server", "-s3", f"-dir={data}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),
