@@ -1,6 +1,7 @@
 #include "checkpoint/draft.hpp"
 
 #include <algorithm>
+#include <future>
 #include <mutex>
 #include <stdexcept>
 #include <utility>
@@ -48,7 +49,7 @@ Draft::Draft(const Ranks& ranks, const fs::path& root, const Describe& describe,
     offers = print_offers(outgoing.offers());
   });
 
-  // The leader's orders are lines: the draft's name, and then each rank's duties.
+  // The leader's orders have a line of duties for each rank.
   const std::vector<std::string> all_offers = ranks.gather(offers);
   const std::set<std::string> job = identities_of_job(ranks);
   std::string orders;
@@ -59,26 +60,35 @@ Draft::Draft(const Ranks& ranks, const fs::path& root, const Describe& describe,
     for (const std::string& text : all_offers) parsed.push_back(parse_offers(text));
     SavePlan plan = plan_save(parsed);
     manifest_ = std::move(plan.manifest);
-    lock_ = use_folder(ranks, root_, job);
-    orders = begin_draft(root_);
-    for (const std::string& duties : plan.duties) orders += '\n' + duties;
+    for (const std::string& duties : plan.duties) orders += duties + '\n';
   });
   manifest_.part_bytes = is_url(root_) ? kPartBytes : 0;
   std::istringstream lines(ranks.broadcast(orders));
   std::string duties;
-  std::getline(lines, name_);
   for (int rank = 0; rank <= rank_; ++rank) std::getline(lines, duties);
 
-  const auto take_sources = [&] {
-    FileLayout layout = lay_out_file(rank_, outgoing.offers(), duties);
-    header_ = std::move(layout.header);
-    file_bytes_ = layout.bytes;
-    for (const FileLayout::Slot& slot : layout.slots) {
-      Outgoing::Source& source = sources_.emplace_back(outgoing.sources()[slot.offer]);
-      if (copy) source = {host_elements(source.tensor, source.range, /*copy=*/true), {0, source.range.count}};
-    }
+  const auto begin = [&] {
+    // Training waits for the copy anyway, so a distant store is asked meanwhile.
+    std::future<void> folder = std::async(copy && leads() ? std::launch::async : std::launch::deferred, [&] {
+      if (!leads()) return;
+      lock_ = use_folder(ranks, root_, job);
+      name_ = begin_draft(root_);
+    });
+    take_sources(outgoing, duties, copy);
+    folder.get();
   };
-  ranks.together(take_sources, [&] { discard(); });
+  ranks.together(begin, [&] { discard(); });
+  name_ = ranks.broadcast(name_);
+}
+
+void Draft::take_sources(const Outgoing& outgoing, std::string_view duties, bool copy) {
+  FileLayout layout = lay_out_file(rank_, outgoing.offers(), duties);
+  header_ = std::move(layout.header);
+  file_bytes_ = layout.bytes;
+  for (const FileLayout::Slot& slot : layout.slots) {
+    Outgoing::Source& source = sources_.emplace_back(outgoing.sources()[slot.offer]);
+    if (copy) source = {host_elements(source.tensor, source.range, /*copy=*/true), {0, source.range.count}};
+  }
 }
 
 std::string Draft::write(bool shows_progress) {
@@ -147,7 +157,7 @@ void Draft::commit(const std::vector<std::string>& receipts) {
 }
 
 void Draft::discard() noexcept {
-  if (leads() && !(is_url(root_) && has_tried_commit_)) discard_draft(root_, name_);
+  if (leads() && !name_.empty() && !(is_url(root_) && has_tried_commit_)) discard_draft(root_, name_);
   unlock();
 }
 

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "checkpoint/contents.hpp"
@@ -41,6 +42,8 @@ class Draft {
   void unlock() { lock_.reset(); }
 
  private:
+  void take_sources(const Outgoing& outgoing, std::string_view duties, bool copy);
+
   fs::path root_;
   int rank_;
   int keep_last_;

@@ -2,12 +2,16 @@
 
 #include <pybind11/stl.h>
 
+#include <algorithm>
+#include <map>
 #include <memory>
+#include <stdexcept>
 #include <string>
 #include <utility>
 
 #include "checkpoint/format/fail.hpp"
 #include "checkpoint/format/file.hpp"
+#include "checkpoint/format/parallel.hpp"
 
 namespace shoal::python {
 namespace {
@@ -51,36 +55,51 @@ class PythonReader : public Storage::Reader {
   std::string path_;
 };
 
+/// Clients take only `bytes`. This fills those in place and without the GIL, since training goes on meanwhile.
 class PythonWriter : public Storage::Writer {
  public:
-  explicit PythonWriter(py::object upload) : upload_(upload.release()) {}
+  PythonWriter(py::object upload, std::int64_t bytes) : upload_(upload.release()), left_(bytes) {}
   PythonWriter(const PythonWriter&) = delete;
   PythonWriter& operator=(const PythonWriter&) = delete;
   ~PythonWriter() override {
     const PyGILState_STATE state = PyGILState_Ensure();
+    Py_XDECREF(portion_.ptr());
     Py_DECREF(upload_.ptr());
     PyGILState_Release(state);
   }
 
   void append(std::string_view bytes) override {
-    call_store([&] {
-      // Training goes on meanwhile, so the copy is made without the GIL.
-      const py::bytes copy(nullptr, bytes.size());
-      char* const into = PyBytes_AsString(copy.ptr());
-      {
-        const py::gil_scoped_release released;
-        bytes.copy(into, bytes.size());
-      }
-      upload_.attr("append")(copy);
-    });
+    while (!bytes.empty()) {
+      if (room_.empty()) begin_portion();
+      const std::size_t copied = bytes.copy(room_.data(), room_.size());
+      bytes.remove_prefix(copied);
+      room_ = room_.subspan(copied);
+      if (!room_.empty()) return;
+      call_store([&] { upload_.attr("append")(py::reinterpret_steal<py::bytes>(std::exchange(portion_, {}))); });
+    }
   }
 
   void finish() override {
+    if (left_ > 0 || !room_.empty()) throw std::logic_error("a file for a store is shorter than was announced");
     call_store([&] { upload_.attr("finish")(); });
   }
 
  private:
+  void begin_portion() {
+    if (left_ == 0) throw std::logic_error("a file for a store is longer than was announced");
+    const auto size = static_cast<std::size_t>(std::min(left_, checkpoint::kPartBytes));
+    call_store([&] {
+      portion_ = py::bytes(nullptr, size).release();
+      room_ = {PyBytes_AsString(portion_.ptr()), size};
+    });
+    left_ -= std::ssize(room_);
+  }
+
   py::handle upload_;
+  /// The bytes of the portions that have not begun.
+  std::int64_t left_;
+  py::handle portion_;
+  std::span<char> room_;
 };
 
 /// A storage lasts as long as the process, so it never gives its reference back.
@@ -97,12 +116,16 @@ class PythonStorage : public Storage {
     return call_store([&] { return store_.attr("names_in")(folder).cast<std::vector<std::string>>(); });
   }
 
+  std::map<std::string, std::int64_t> sizes(const std::string& folder) override {
+    return call_store([&] { return store_.attr("sizes_in")(folder).cast<std::map<std::string, std::int64_t>>(); });
+  }
+
   std::unique_ptr<Reader> open(const std::string& path) override {
     return std::make_unique<PythonReader>(store_, path);
   }
 
   std::unique_ptr<Writer> create(const std::string& path, std::int64_t bytes) override {
-    return call_store([&] { return std::make_unique<PythonWriter>(store_.attr("create")(path, bytes)); });
+    return call_store([&] { return std::make_unique<PythonWriter>(store_.attr("create")(path, bytes), bytes); });
   }
 
   void remove(const std::string& path) override {

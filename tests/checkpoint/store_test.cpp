@@ -67,6 +67,29 @@ TEST(Store, AnEmptyManifestIsNoCommit) {
   EXPECT_EQ(load_version(root), 3);
 }
 
+TEST(Store, AFileThatIsEmptiedAfterItsUploadIsNoticed) {
+  MemoryStore& store = MemoryStore::fresh();
+  const std::string root = MemoryStore::url("run");
+  save_version(alone, root, 1);
+  const std::string old = root + '/' + find_checkpoint(root);
+  const auto is_noticed = [&](std::string_view ending, const std::function<void()>& action) {
+    store.gate = [&](const std::function<void()>& apply) {
+      apply();
+      for (auto& [key, contents] : store.objects) {
+        if (!key.starts_with(old) && key.ends_with(ending)) contents.clear();
+      }
+    };
+    return test::refuses(action, CheckpointError::Kind::System, "the store has 0 bytes");
+  };
+  for (const char* ending : {".00000", "manifest.json"}) {
+    for (const bool async : {false, true}) {
+      EXPECT_TRUE(is_noticed(ending, [&] { save_version(alone, root, 2, async); }));
+      EXPECT_EQ(load_version(root), 1);
+    }
+  }
+  EXPECT_TRUE(is_noticed("model.safetensors", [&] { export_checkpoint(root, MemoryStore::url("out")); }));
+}
+
 TEST(Store, AnExportIsWrittenToItAndLoadedFromIt) {
   MemoryStore::fresh();
   for (const auto& [version, shard_size] : {std::pair{1, 24}, {2, 48}}) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -28,7 +29,8 @@ class Storage {
     virtual std::int64_t read(std::int64_t offset, std::span<char> destination) const = 0;
   };
 
-  /// In a store, the file appears whole with finish(), in place of any earlier one, or not at all.
+  /// In a store, the file appears whole with finish(), in place of any earlier one, or not at all. A save fills its
+  /// files one after another, and finishes several at once. So keep a small file in memory, and send it in finish().
   class Writer {
    public:
     virtual ~Writer() = default;
@@ -43,6 +45,8 @@ class Storage {
   virtual Entry find(const std::string& path) = 0;
   /// The names of all files and folders directly in it, in any order. None if it is no folder.
   virtual std::vector<std::string> list(const std::string& folder) = 0;
+  /// The sizes of the files in a checkpoint's folder, by name. This opens each, so override it if a listing has them.
+  virtual std::map<std::string, std::int64_t> sizes(const std::string& folder);
   virtual std::unique_ptr<Reader> open(const std::string& path) = 0;
   /// The file will have `bytes` bytes. Only an export's weights and a large manifest exceed 16 MiB.
   virtual std::unique_ptr<Writer> create(const std::string& path, std::int64_t bytes) = 0;

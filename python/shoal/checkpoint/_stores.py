@@ -43,11 +43,14 @@ class Store:
         return ""
 
     def names_in(self, url: str) -> list[str]:
+        return list(self.sizes_in(url))
+
+    def sizes_in(self, url: str) -> dict[str, int]:
         with _using(url, "list") as (client, path), contextlib.suppress(FileNotFoundError, NotADirectoryError):
             client.invalidate_cache()
-            entries = {entry.strip("/") for entry in client.ls(path, detail=False)} - {path.strip("/")}
-            return [entry.rpartition("/")[2] for entry in entries]
-        return []
+            sizes = {entry["name"].strip("/"): int(entry.get("size") or 0) for entry in client.ls(path, detail=True)}
+            return {name.rpartition("/")[2]: size for name, size in sizes.items() if name != path.strip("/")}
+        return {}
 
     def size(self, url: str) -> int:
         with _using(url, "read") as (client, path):
@@ -76,12 +79,10 @@ class _Upload:
         self._url, self._suffix = url, _UNFINISHED if renames else ""
         self._portions: list[bytes] = []
         self._stream: Any = None
-        with _using(url, "write") as (client, path):
-            if renames:
-                client.makedirs(path.rpartition("/")[0], exist_ok=True)
-            if size > _BLOCK_BYTES:
+        if size > _BLOCK_BYTES:
+            with _using(url, "write") as (client, path):
                 block = max(_BLOCK_BYTES, (size // _MOST_BLOCKS >> 20) + 1 << 20)
-                self._stream = client.open(path + self._suffix, "wb", block_size=block, autocommit=renames)
+                self._stream = client.open(self._prepare(client, path), "wb", block_size=block, autocommit=renames)
 
     def append(self, data: bytes) -> None:
         if self._stream is None:
@@ -93,7 +94,7 @@ class _Upload:
     def finish(self) -> None:
         with _using(self._url, "write") as (client, path):
             if self._stream is None:
-                client.pipe_file(path + self._suffix, b"".join(self._portions))
+                client.pipe_file(self._prepare(client, path), b"".join(self._portions))
             else:
                 self._stream.close()
                 if not self._suffix:
@@ -101,6 +102,12 @@ class _Upload:
                 self._stream = None
             if self._suffix:
                 client.mv(path + self._suffix, path)
+
+    def _prepare(self, client: Any, path: str) -> str:
+        """Returns the path to write to."""
+        if self._suffix:
+            client.makedirs(path.rpartition("/")[0], exist_ok=True)
+        return path + self._suffix
 
     def __del__(self) -> None:
         """The blocks of an upload that is neither committed nor discarded stay in a bucket, unseen."""

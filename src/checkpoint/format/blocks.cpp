@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <stdexcept>
 #include <tuple>
 #include <utility>
 
@@ -20,33 +21,37 @@ class PartWriter : public Storage::Writer {
 
   void append(std::string_view bytes) override {
     while (!bytes.empty()) {
-      if (part_.empty()) part_.reserve(std::min(left_, part_bytes_));
-      const auto portion = bytes.substr(0, part_bytes_ - part_.size());
-      part_ += portion;
-      left_ -= std::ssize(portion);
+      if (!part_) begin_part();
+      const auto portion = bytes.substr(0, room_);
+      part_->append(portion);
+      room_ -= std::ssize(portion);
       bytes.remove_prefix(portion.size());
-      if (std::ssize(part_) == part_bytes_) send();
+      if (room_ == 0) send();
     }
   }
 
-  void finish() override {
-    if (!part_.empty()) send();
-    uploads_.finish();
-  }
+  void finish() override { uploads_.finish(); }
 
  private:
+  void begin_part() {
+    if (left_ == 0) throw std::logic_error(path_.string() + " is longer than was planned");
+    room_ = std::min(left_, part_bytes_);
+    left_ -= room_;
+    part_ = storage_of(path_).create(part_name(path_, parts_++), room_);
+  }
+
   void send() {
-    // The task outlives its request, and the part should not.
-    uploads_.add([path = part_name(path_, parts_++), part = std::exchange(part_, {})]() mutable {
-      write_file(path, std::exchange(part, {}));
-    });
+    // The task outlives its request, and the part's memory should not.
+    uploads_.add([part = std::exchange(part_, {})]() mutable { std::exchange(part, {})->finish(); });
   }
 
   fs::path path_;
+  /// The bytes of the parts that have not begun.
   std::int64_t left_;
   std::int64_t part_bytes_;
   std::int64_t parts_ = 0;
-  std::string part_;
+  std::shared_ptr<Storage::Writer> part_;
+  std::int64_t room_ = 0;
   Requests uploads_;
 };
 

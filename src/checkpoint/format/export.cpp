@@ -66,7 +66,7 @@ class BundleWriter {
     for (const auto& [name, text] : bundle_.files) write_text(name, text);
     // PEFT reads an adapter only from one file.
     write_weights(bundle_.is_adapter ? kMaxBytes : options.max_shard_size);
-    if (renames_) rename_new_files();
+    renames_ ? rename_new_files() : check_new_files();
     for (const std::string& name : before_) {
       if (is_weights_of(bundle_, name) && std::ranges::count(names_, name) == 0) remove_file(folder_ / name);
     }
@@ -78,8 +78,15 @@ class BundleWriter {
 
   std::unique_ptr<Storage::Writer> create(const std::string& name, std::int64_t bytes) {
     names_.push_back(name);
+    sizes_.push_back(bytes);
     if (renames_) remove_file(unfinished(name));
     return storage_of(folder_).create(renames_ ? unfinished(name) : folder_ / name, bytes);
+  }
+
+  void check_new_files() const {
+    for (std::size_t i = 0; i < names_.size(); ++i) {
+      check_stored_size(folder_ / names_[i], File(folder_ / names_[i]).size(), sizes_[i]);
+    }
   }
 
   void write_text(const std::string& name, std::string_view text) {
@@ -194,6 +201,8 @@ class BundleWriter {
   std::vector<std::string> before_;
   /// In the order of writing.
   std::vector<std::string> names_;
+  /// One for each name.
+  std::vector<std::int64_t> sizes_;
 };
 
 /// Whether the file says what the bundle's does. JSON may be laid out in another way.

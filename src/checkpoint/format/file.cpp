@@ -97,6 +97,11 @@ void write_file(const fs::path& path, std::string_view contents) {
   file->finish();
 }
 
+void check_stored_size(const fs::path& path, std::int64_t stored, std::int64_t sent) {
+  if (stored == sent) return;
+  fail(Kind::System, "cannot write ", path.string(), ": the store has ", stored, " bytes, and was sent ", sent);
+}
+
 bool is_plain_name(std::string_view name) {
   return !name.empty() && name != "." && name != ".." && name.find_first_of(std::string_view("/\0", 2)) == name.npos;
 }
@@ -110,6 +115,12 @@ std::vector<std::string> list_folder(const fs::path& folder) {
 }  // namespace shoal::checkpoint
 
 namespace shoal {
+
+std::map<std::string, std::int64_t> Storage::sizes(const std::string& folder) {
+  std::map<std::string, std::int64_t> found;
+  for (const std::string& name : list(folder)) found[name] = open(std::filesystem::path(folder) / name)->size();
+  return found;
+}
 
 void register_storage(const std::string& scheme, std::shared_ptr<Storage> storage) {
   if (!storage || !checkpoint::is_url(scheme + "://") || scheme.find(':') != scheme.npos) {

@@ -42,6 +42,10 @@ std::string read_file(const fs::path& path, std::int64_t max_bytes);
 /// Makes a new file with durable contents.
 void write_file(const fs::path& path, std::string_view contents);
 
+/// Throws unless the two are equal. A store may take a request that was cut off, and so put an empty file over the
+/// whole one of its retry.
+void check_stored_size(const fs::path& path, std::int64_t stored, std::int64_t sent);
+
 /// Whether the name can only mean an entry of the folder that it is joined to.
 bool is_plain_name(std::string_view name);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <iomanip>
+#include <map>
 #include <random>
 #include <set>
 #include <system_error>
@@ -149,12 +150,12 @@ void prune(const fs::path& root, const std::string& newest, int keep_last) {
   }
 }
 
-/// Throws unless every rank's file is there, and deletes the receipts.
+/// Throws unless every rank's file is there with its size, and deletes the receipts.
 void check_files(const fs::path& folder, const Manifest& manifest) {
-  const std::vector<std::string> listed = is_url(folder) ? list_folder(folder) : std::vector<std::string>();
+  std::map<std::string, std::int64_t> listed;
+  if (is_url(folder)) listed = storage_of(folder).sizes(folder);
   const auto is_there = [&](const std::string& name, std::int64_t bytes) {
-    // A store shows no file before it is whole.
-    if (is_url(folder)) return std::ranges::binary_search(listed, name);
+    if (is_url(folder)) return listed.contains(name) && listed[name] == bytes;
     return is_present(folder / name) && File(folder / name).size() == bytes;
   };
   std::vector<std::string> receipts;
@@ -165,13 +166,20 @@ void check_files(const fs::path& folder, const Manifest& manifest) {
       const std::string name =
           manifest.part_bytes > 0 ? part_name(rank_file_name(rank), first / step) : rank_file_name(rank);
       if (is_there(name, std::min(step, bytes - first))) continue;
+      if (listed.contains(name)) check_stored_size(folder / name, listed[name], std::min(step, bytes - first));
       fail(Kind::System, (folder / name).string(), " is not there as it was written. All ranks must save to the same ",
            "path, in a file system or store that they share");
     }
     std::string receipt = rank_file_name(rank, kReceiptExtension);
-    if (!is_url(folder) || std::ranges::binary_search(listed, receipt)) receipts.push_back(std::move(receipt));
+    if (!is_url(folder) || listed.contains(receipt)) receipts.push_back(std::move(receipt));
   }
   remove_files(folder, receipts);
+}
+
+void commit_by_manifest(const fs::path& folder, std::string_view manifest_text) {
+  const fs::path path = folder / kManifestName;
+  write_file(path, manifest_text);
+  check_stored_size(path, File(path).size(), std::ssize(manifest_text));
 }
 
 void commit_by_renaming(const fs::path& root, const fs::path& folder, std::string_view manifest_text) {
@@ -255,7 +263,7 @@ void commit_draft(const fs::path& root, const std::string& draft, const Manifest
   // The old checkpoint must not give way to one that is beyond the reader's limits.
   reading("the new manifest", [&] { return parse_manifest(text); });
   check_files(folder, manifest);
-  is_url(root) ? write_file(folder / kManifestName, text) : commit_by_renaming(root, folder, text);
+  is_url(root) ? commit_by_manifest(folder, text) : commit_by_renaming(root, folder, text);
   tidy([&] { prune(root, draft, keep_last); });
 }
 

@@ -55,13 +55,17 @@ def make_job(strategy="sharded", seed=0, optimizer=torch.optim.AdamW, lr=0.02, *
     return model, optimizer(model.parameters(), lr=lr)
 
 
-def train(model, optimizer, steps):
+def backward(model, step):
     """One global batch for each step, which any of the tests' world sizes divides."""
+    batch = (torch.arange(300.0) * (step + 1)).sin().view(60, 5)
+    if dist.is_initialized():
+        batch = batch.chunk(dist.get_world_size())[dist.get_rank()]
+    (model(batch) - batch[:, :1]).square().mean().backward()
+
+
+def train(model, optimizer, steps):
     for step in steps:
-        batch = (torch.arange(300.0) * (step + 1)).sin().view(60, 5)
-        if dist.is_initialized():
-            batch = batch.chunk(dist.get_world_size())[dist.get_rank()]
-        (model(batch) - batch[:, :1]).square().mean().backward()
+        backward(model, step)
         optimizer.step()
         model.zero_grad()
 

@@ -3,7 +3,9 @@
 import json
 import os
 import random
+import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -19,7 +21,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
-from checkpoint_jobs import PROGRAMS, REPOSITORY, Net, make_job, train, weights, whole
+from checkpoint_jobs import PROGRAMS, REPOSITORY, Net, backward, make_job, train, weights, whole
 from faulty_proxy import faulty_proxy
 from safetensors.torch import load as load_safetensors
 from tiny_models import tiny_config
@@ -100,6 +102,37 @@ def test_a_job_saves_on_two_ranks_and_resumes_on_three(url):
     assert [name[:14] for name in stored(url)] == ["shoal-00000004"] * 4
 
 
+@pytest.mark.parametrize(("hosts", "going_on_from"), [(None, 3), ([0, 1, 2], 2)])
+def test_a_protected_job_outlives_the_rank_that_holds_its_lock(url, hosts, going_on_from):
+    """Memory has the last step after the loss of a process, and only the store has one after the loss of a host."""
+    starts = []
+
+    @shoal.survive
+    def job(seat):
+        dist.init_process_group("shoal")
+        model, optimizer = make_job()
+        protected = shoal.protect(model, optimizer, folder=url)
+        starts.append((protected.steps_done, dist.get_world_size()))
+        for step in range(protected.steps_done, 5):
+            if (seat, step) == (0, 3):
+                os.kill(os.getpid(), signal.SIGKILL)
+            backward(model, step)
+            protected.step()
+            if step in (1, 4):
+                protected.async_save().wait()
+        return starts, weights(model)
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        shared = {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    env = lambda rank: shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+    train(*(reference := make_job("plain")), range(5))
+    for seen, result in run(job, 3, backend=None, env=env, hosts=hosts, doomed=[0])[1:]:
+        assert seen == [(0, 3), (going_on_from, 2)]
+        assert_close(result, weights(reference[0]))
+    assert [name[:14] for name in stored(url)] == ["shoal-00000002"] * 3
+    assert_close(alone(lambda: (shoal.load(url, model := Net()), weights(model))[1]), weights(reference[0]))
+
+
 def test_large_files_go_in_parts_and_a_rank_reads_only_its_own(url, tmp_path):
     def build(seed):
         torch.manual_seed(seed)
@@ -140,10 +173,11 @@ def test_large_files_go_in_parts_and_a_rank_reads_only_its_own(url, tmp_path):
 
 
 def test_earlier_formats_are_read_and_the_command_takes_urls(url, tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)  # The command runs python3.
+    monkeypatch.setenv("PATH", "/nonexistent")  # The command knows its own Python and package.
+    monkeypatch.delenv("PYTHONPATH", raising=False)
 
-    def command(*words):
-        done = subprocess.run([PROGRAMS / "shoal", "checkpoint", *words], capture_output=True, text=True, timeout=120)
+    def command(*words, program=PROGRAMS / "shoal"):
+        done = subprocess.run([program, "checkpoint", *words], capture_output=True, text=True, timeout=120)
         return done.returncode, done.stdout + done.stderr
 
     fixtures = REPOSITORY / "tests/checkpoint/fixtures"
@@ -159,6 +193,10 @@ def test_earlier_formats_are_read_and_the_command_takes_urls(url, tmp_path, monk
         shoal.export(fixtures / name, tmp_path / name, rank=0)
         assert url.read(f"{name}-out/model.safetensors") == (tmp_path / name / "model.safetensors").read_bytes()
     assert command("verify", f"{url}/version2") == (0, f"{url}/version2/shoal-00000001 is whole\n")
+    status, message = command("verify", url, program=shutil.copy(PROGRAMS / "shoal", tmp_path))
+    assert status == 1 and "needs Shoal's Python package" in message
+    status, message = command("verify", url.replace("//", "/"))
+    assert status == 1 and "has lost a slash" in message
 
 
 def test_published_weights_go_to_a_store_and_come_back(url):
