@@ -14,8 +14,9 @@ folder=$PWD/build/oldest/$(echo "$transformers $others" | tr -s ' =' -)
 
 if [ ! -e "$folder/complete" ]; then
   install=("$PYTHON" -m pip install --disable-pip-version-check --upgrade --target "$folder")
-  # Newer releases bring a version of `kernels` that this one fails to import, so it gets its own.
-  "${install[@]}" "${transformers/==/[kernels]==}" >&2
+  "${install[@]}" "$transformers" >&2
+  # Newer releases depend on `kernels`. This one does not, and fails on the version that they bring.
+  echo 'import sys; sys.modules["kernels"] = None' >"$folder/sitecustomize.py"
   # These would bring another torch than the one that Shoal was compiled against.
   # shellcheck disable=SC2086
   "${install[@]}" --no-deps $others >&2
