@@ -61,6 +61,8 @@ std::set<std::string> identities_of_job(const Ranks& ranks) {
 }
 
 std::shared_ptr<FolderLock> use_folder(const Ranks& ranks, const fs::path& root, const std::set<std::string>& job) {
+  // A malformed URL may become a local name once its slashes are tidied.
+  storage_of(root);
   FolderLocks& locks = folder_locks();
   const fs::path key = is_url(root) ? root / "" : fs::absolute(root) / "";
   std::unique_lock lock(locks.mutex);

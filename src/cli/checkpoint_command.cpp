@@ -10,6 +10,7 @@
 #include "checkpoint/format/file.hpp"
 #include "checkpoint/format/inspect.hpp"
 #include "cli/commands.hpp"
+#include "comm/os/procfs.hpp"
 #include "shoal/checkpoint/offline.hpp"
 
 namespace shoal::cli {
@@ -30,7 +31,7 @@ void hand_urls_to_python(const std::string& action, const CheckpointArguments& a
     return checkpoint::is_url(path) && path.compare(path.find('/'), 2, "//") == 0;
   };
   if (!needs_client(arguments.path) && !needs_client(arguments.folder)) return;
-  std::vector<std::string> words{std::filesystem::read_symlink("/proc/self/exe").replace_filename("shoal-checkpoint"),
+  std::vector<std::string> words{std::filesystem::path(comm::own_program()).replace_filename("shoal-checkpoint"),
                                  action};
   if (arguments.all) words.emplace_back("--all");
   if (arguments.export_options.overwrite) words.emplace_back("--overwrite");

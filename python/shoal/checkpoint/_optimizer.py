@@ -284,14 +284,23 @@ def _describe_state(
     if not has_factors and (shapes := [each.shape for each in attached.tensors[before:] if each.dim() > 0]):
         if placements is None and not item.is_flat and not item.chunks:
             encoded = {"$whole": encoded}
-        elif local_of(item.tensor).shape in shapes:
-            # Such a tensor goes with the elements that this rank holds, even if all ranks' happen to be equal.
+        elif not _describe_the_whole(shapes, item):
+            # Such a tensor may go with the elements that this rank holds, even if all ranks' happen to be equal.
             encoded = {"$local": [item.place(), encoded]}
     return native.ParameterState(elementwise, json.dumps(encoded))
 
 
-def _is_plain_array(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.dim() > 0 and not _sharded.is_sharded(value)
+def _describe_the_whole(shapes: list[torch.Size], item: Held) -> bool:
+    """Whether state of these shapes plainly is not a shard's: all its sizes are the whole's, and none the shard's."""
+    if item.is_flat or item.chunks:
+        return False
+    whole, own = item.tensor.shape, local_of(item.tensor).shape
+    cut = [ours for ours, its in zip(own, whole, strict=True) if ours != its]
+    if not cut:
+        # As on one rank, where a shard's sizes cannot be told from the whole's.
+        return 1 not in whole and all(shape.numel() == 1 for shape in shapes)
+    sizes = {1, *whole, whole.numel()} - {*cut, own.numel()}
+    return all(shape == whole or set(shape) <= sizes for shape in shapes)
 
 
 class _StateDecoder:
@@ -329,10 +338,8 @@ class _StateDecoder:
         return values
 
     def _spread(self, values: Any) -> Any:
-        if not isinstance(parameter := self._item.tensor, DTensor):
-            return values
-        arrays = [key for key, each in values.items() if _is_plain_array(each)]
-        return values | {key: _sharded.spread_like(values[key], parameter) for key in arrays}
+        parameter = self._item.tensor
+        return _sharded.spread_like(values, parameter) if isinstance(parameter, DTensor) else values
 
 
 def _plain(value: torch.Tensor, item: Held, key: str) -> torch.Tensor:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from shoal._C import checkpoint as native
 from shoal.checkpoint import _model, _optimizer, _overrides, _quantized_state
@@ -38,6 +39,11 @@ def model_documents(
     return documents, list(foreign)
 
 
+def _trained(held: list[_model.Held], optimizers: list[Optimizer]) -> list[_model.Held]:
+    stepped = {id(each) for one in optimizers for group in one.param_groups for each in group["params"]}
+    return [item for item in held if item.tensor.requires_grad and (not optimizers or id(item.tensor) in stepped)]
+
+
 @_model.collector_paused()
 def describe(
     model: nn.Module,
@@ -57,7 +63,7 @@ def describe(
     if extra is not None:
         documents["extra"] = extra_document(extra)
 
-    export = _export.plan(model, held, foreign)
+    export = _export.plan(model, held, foreign, _trained(held, _optimizer.listed(optimizer)))
     if export.plan is not None:
         documents["export"] = native.Document(json.dumps(export.plan), [])
     if export.config is not None and not trainable_only:

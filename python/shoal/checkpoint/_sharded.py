@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
+from torch.utils._pytree import tree_map_only
 
 from shoal._C import checkpoint as native
 from shoal.checkpoint._chunks import Chunks, chunks_from, chunks_of, has_chunks
@@ -43,11 +44,16 @@ def describe(value: torch.Tensor, name: str, item: Held | None) -> tuple[dict[st
     return entry, [_shard(chunks.packed(local(value, name)), part), note]
 
 
-def spread_like(whole: torch.Tensor, parameter: DTensor) -> torch.Tensor:
-    """State that was saved beside a plain parameter, for a sharded one."""
-    placements = _following(parameter, whole.shape, {})
-    spec = make_spec(parameter.device_mesh, placements, whole.shape, whole.dtype)
-    return make_dtensor(take_region(whole, region_of(spec)).to(local_of(parameter).device), spec)
+def spread_like(state: Any, parameter: DTensor) -> Any:
+    """State that was saved beside a plain parameter, for a sharded one. Its arrays may lie in lists and dicts."""
+
+    def spread(whole: torch.Tensor) -> torch.Tensor:
+        if whole.dim() == 0 or is_sharded(whole):
+            return whole
+        spec = make_spec(parameter.device_mesh, _following(parameter, whole.shape, {}), whole.shape, whole.dtype)
+        return make_dtensor(take_region(whole, region_of(spec)).to(local_of(parameter).device), spec)
+
+    return tree_map_only(torch.Tensor, spread, state)
 
 
 class Placer:

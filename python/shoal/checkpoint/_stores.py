@@ -16,7 +16,7 @@ _SECRET_IN_TEXT = re.compile(r"(?<=://)[^/\s]*:[^/\s]*@|(?<=\?)\w[\w-]*=\S+|(?<=
 
 def encoded(path: str | os.PathLike[str]) -> bytes:
     """A path or URL as the C++ side takes it."""
-    return re.sub(rb"^(file|local)://", b"", os.fsencode(path))
+    return re.sub(rb"^(file|local)://(localhost(?=/))?", b"", os.fsencode(path))
 
 
 class Store:
@@ -101,7 +101,7 @@ class _Upload:
                     self._stream.commit()
                 self._stream = None
             if self._suffix:
-                client.mv(path + self._suffix, path)
+                _rename(client, path + self._suffix, path)
 
     def _prepare(self, client: Any, path: str) -> str:
         """Returns the path to write to."""
@@ -115,6 +115,17 @@ class _Upload:
             with contextlib.suppress(Exception):
                 self._stream.closed = True
                 self._stream.discard()
+
+
+def _rename(client: Any, path: str, new_path: str) -> None:
+    from fsspec import AbstractFileSystem
+
+    if type(client).mv is not AbstractFileSystem.mv:
+        client.mv(path, new_path)
+    else:
+        # That one would do the same, but take the path for a pattern.
+        client.cp_file(path, new_path)
+        client.rm_file(path)
 
 
 @contextlib.contextmanager

@@ -15,10 +15,10 @@ from shoal.checkpoint import _model, _optimizer, _overrides
 from shoal.checkpoint._errors import CheckpointError
 from shoal.checkpoint._loading import Loading
 from shoal.checkpoint._model import Held, Part
-from shoal.checkpoint._torch_optimizer import SavedOptimizer
-from shoal.checkpoint._torch_reader import Node, Reader, Unsafe, safe
+from shoal.checkpoint._torch_optimizer import SavedOptimizer, request_state_dicts
+from shoal.checkpoint._torch_reader import Node, Path, Reader, Unsafe, nodes, safe
+from shoal.checkpoint._torch_weights import find_weights
 
-_Path = tuple[Any, ...]
 # A larger tensor beside the model and the optimizers is likely another model, which no rank should have to hold whole.
 _LARGEST_EXTRA = 1 << 24
 
@@ -30,17 +30,13 @@ def load(ranks: native.Ranks, folder: str, model: nn.Module, optimizer: _optimiz
     used = ranks.unite(loading.used_names)
     ranks.together(lambda: loading.read_all_but_model(used))
     ranks.together(loading.install)
-    if loading.left_out and ranks.leads:
-        names = ", ".join(loading.left_out[:3]) + (" and more" if len(loading.left_out) > 3 else "")
-        warnings.warn(f"{folder} also holds {names}, which are too large or pickled, and were not loaded", stacklevel=3)
+    for problem in loading.problems() if ranks.leads else ():
+        warnings.warn(problem, stacklevel=3)
     return loading.extra
 
 
-def _nodes(node: Node, path: _Path = ()) -> Iterator[tuple[_Path, Node]]:
-    yield path, node
-    for step, inner in node.items():
-        if isinstance(inner, dict):
-            yield from _nodes(inner, (*path, step))
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (" and more" if len(names) > 3 else "")
 
 
 def _is_optimizer(node: Node) -> bool:
@@ -53,13 +49,13 @@ class _TorchLoading(Loading):
         self._folder, self._optimizer = folder, optimizer
         self.used_names: set[str] = set()
         self.extra: dict[str, Any] = {}
-        self.left_out: list[str] = []
+        self._left_out: list[str] = []
 
     def match(self) -> None:
         self._reader = Reader(self._folder)
         self._model = _model.unwrap(self._given)
         self._held = _model.held_tensors(self._model)
-        self._model_path, self._weights = self._find_model()
+        self._model_path, self._weights = find_weights(self._reader, self._held)
         self._extra_states = {f"{name}._extra_state".lstrip("."): name for name in _model.stateful_modules(self._model)}
         problems = [f"{key} is not there" for key in self._extra_states if key not in self._weights]
         for item in self._held:
@@ -71,7 +67,7 @@ class _TorchLoading(Loading):
 
     def read_all_but_model(self, used: set[str]) -> None:
         reader, optimizers = self._reader, _optimizer.listed(self._optimizer)
-        saved = [(path, node) for path, node in _nodes(reader.tree) if _is_optimizer(node)]
+        saved = [(path, node) for path, node in nodes(reader.tree) if _is_optimizer(node)]
         # A model that was saved beside other things, and not under a key, has no bounds but its names.
         unused = [name for name in self._weights if name not in used and (self._model_path or "." in name)]
         _overrides.check_places(self._model, dict.fromkeys(unused))
@@ -88,11 +84,7 @@ class _TorchLoading(Loading):
         reader.read()
         self._entries = safe({name: get() for name, get in entries.items()})
         self.extra = self._without_unsafe(extra())
-        if len(sources) < len(optimizers):
-            raise CheckpointError(
-                f"{self._folder} holds {len(sources)} optimizers, but the load was given {len(optimizers)}"
-            )
-        dicts = [self._choose(sources, each, optimizers).request(each, self._held) for each in optimizers]
+        dicts = request_state_dicts(self._folder, sources, optimizers, self._held)
         self._compare_ties()
         self._state_dicts = [get() for get in dicts]
 
@@ -112,27 +104,14 @@ class _TorchLoading(Loading):
         for optimizer, state_dict in zip(_optimizer.listed(self._optimizer), self._state_dicts, strict=True):
             _optimizer.load_state_dict(optimizer, state_dict)
 
-    def _find_model(self) -> tuple[_Path, Node]:
-        """The dict with most of the model's tensors. Among equals, as with a weight average, the one called model."""
-        names = {name for item in self._held for part in item.parts for name in part.names}
-        found = []
-        for path, node in _nodes(self._reader.tree):
-            weights = {_model.clean(str(step)): each for step, each in node.items()}
-            if not names & weights.keys():  # As DDP's own state dict has them.
-                weights = {name.removeprefix("module."): each for name, each in weights.items()}
-            count = sum(self._reader.tensor_at(weights[name]) is not None for name in names & weights.keys())
-            found.append(((count, path[-1:] in ((), ("model",))), path, weights))
-        highest = max(score for score, _, _ in found)
-        best = [each for each in found if each[0] == highest]
-        if len(best) > 1 and best[0][0][0] > 0:
-            places = " and ".join(".".join(map(str, path)) or "its top" for _, path, _ in best[:2])
-            raise CheckpointError(
-                f"{self._folder} holds the model's tensors under both {places}, so Shoal cannot choose"
-            )
-        return best[0][1:]
+    def problems(self) -> Iterator[str]:
+        if names := _some(self._left_out):
+            yield f"{self._folder} also holds {names}, which are sharded, large or pickled, and were not loaded"
+        if names := _some(self._reader.renumbered):
+            yield f"{self._folder} has all keys as text, and those of {names} were taken for integers"
 
     def _raw_names(self, names: set[str]) -> list[Any]:
-        node = dict(_nodes(self._reader.tree))[self._model_path]
+        node = dict(nodes(self._reader.tree))[self._model_path]
         values = {id(self._weights[name]) for name in names & self._weights.keys()}
         return [step for step, each in node.items() if id(each) in values]
 
@@ -170,14 +149,7 @@ class _TorchLoading(Loading):
             more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
             raise CheckpointError(f"{self._folder} does not fit the model: {'; '.join(problems[:5])}{more}")
 
-    def _choose(self, sources: list[SavedOptimizer], optimizer: Any, given: list[Any]) -> SavedOptimizer:
-        if len(sources) == len(given) and not all(source.names() for source in sources):
-            return sources[given.index(optimizer)]
-        stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        names = {name for item in self._held if id(item.tensor) in stepped for p in item.parts for name in p.names}
-        return max(sources, key=lambda source: len(names & source.names()))
-
-    def _rest(self, node: Node, path: _Path, taken: set[_Path]) -> Node:
+    def _rest(self, node: Node, path: Path, taken: set[Path]) -> Node:
         rest: Node = {}
         for step, each in node.items():
             stored = self._reader.tensor_at(each)
@@ -186,7 +158,7 @@ class _TorchLoading(Loading):
             if isinstance(each, dict):
                 rest |= {step: inner} if (inner := self._rest(each, (*path, step), taken)) else {}
             elif stored is not None and (len(stored.chunks) > 1 or stored.size.numel() > _LARGEST_EXTRA):
-                self.left_out.append(each)
+                self._left_out.append(each)
             else:
                 rest[step] = each
         return rest
@@ -195,7 +167,7 @@ class _TorchLoading(Loading):
         if isinstance(value, list):
             return [self._without_unsafe(each) for each in value]
         if isinstance(value, Unsafe):
-            self.left_out.append(value)
+            self._left_out.append(value)
             return None
         if type(value) is not dict:
             return value

@@ -7,11 +7,46 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
 from shoal.checkpoint import _optimizer, _sharded
 from shoal.checkpoint._errors import CheckpointError
-from shoal.checkpoint._model import Held
+from shoal.checkpoint._model import Held, clean
 from shoal.checkpoint._torch_reader import Node, Reader, safe
+
+# The format does not name an optimizer's class. Of torch's classes with otherwise equal settings, these tell which.
+_OWN_SETTINGS = ("amsgrad", "momentum_decay")
+_OWN_STATE = {torch.optim.Adam: "exp_avg_sq", torch.optim.RAdam: "exp_avg_sq", torch.optim.Adamax: "exp_inf"}
+
+StateDictGetter = Callable[[], dict[str, Any]]
+
+
+def request_state_dicts(
+    folder: str, sources: list["SavedOptimizer"], optimizers: list[Optimizer], held: list[Held]
+) -> list[StateDictGetter]:
+    """After the reader's next `read`, the results give what the optimizers' load_state_dict takes."""
+    by_position = not all(source.names() for source in sources)
+    # get_state_dict puts several optimizers into one dict.
+    if len(sources) < len(optimizers) and (by_position or not sources):
+        raise CheckpointError(
+            f"{folder} holds {len(sources)} optimizers, but the load was given {len(optimizers)}; load without an "
+            "optimizer to get only the weights"
+        )
+    stepped = [_names_in(optimizer, held) for optimizer in optimizers]
+    if by_position and len(sources) == len(optimizers):
+        chosen = sources
+    else:
+        chosen = [max(sources, key=lambda source: len(names & source.names())) for names in stepped]
+    unstepped = {name for item in held for part in item.parts for name in part.names}.difference(*stepped)
+    if dropped := [name for source in chosen for name in source.names_with_state() if name in unstepped]:
+        raise CheckpointError(f"{dropped[0]} was saved with an optimizer's state, but no optimizer steps it now")
+    return [source.request(optimizer, held) for source, optimizer in zip(chosen, optimizers, strict=True)]
+
+
+def _names_in(optimizer: Optimizer, held: list[Held]) -> set[str]:
+    stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    return {name for item in held if id(item.tensor) in stepped for part in item.parts for name in part.names}
 
 
 class SavedOptimizer:
@@ -31,13 +66,26 @@ class SavedOptimizer:
         self._get_groups = lambda: listed() or [get() | {"params": [name]} for name, get in groups.items()]
 
     def names(self) -> set[str]:
-        return {name for group in self._get_groups() for name in group["params"] if isinstance(name, str)}
+        """None if it knows its parameters only by number."""
+        return set(self._keys_by_name())
 
-    def request(self, optimizer: torch.optim.Optimizer, held: list[Held]) -> Callable[[], dict[str, Any]]:
-        """After the reader's next `read`, the result gives what the optimizer's load_state_dict takes."""
-        saved_groups = safe(self._get_groups())
+    def names_with_state(self) -> list[str]:
+        return [name for name, key in self._keys_by_name().items() if self._states.get(key)]
+
+    def _keys_by_name(self) -> dict[str, str]:
+        """state_dict() numbers the parameters, and also has their names if the optimizer was given them."""
+        keys = {}
+        for group in self._get_groups():
+            for key, given in itertools.zip_longest(group["params"], group.get("param_names", ())):
+                if isinstance(name := key if isinstance(key, str) else given, str):
+                    keys[clean(name)] = str(key)
+        return keys
+
+    def request(self, optimizer: Optimizer, held: list[Held]) -> StateDictGetter:
+        saved_groups, keys = safe(self._get_groups()), self._keys_by_name()
         settings_of = {str(name): _optimizer.settings_in(group) for group in saved_groups for name in group["params"]}
-        numbered = not self.names()
+        # The names that an optimizer was given need not be the model's.
+        numbered = keys.keys().isdisjoint(_names_in(optimizer, held)) and not keys.keys() & settings_of.keys()
         sizes = [[len(group["params"]) for group in groups] for groups in (saved_groups, optimizer.param_groups)]
         if numbered and (sizes[0] != sizes[1] or any(item.is_flat for item in held)):
             raise CheckpointError(f"the optimizer was saved with groups of {sizes[0]} parameters, and has {sizes[1]}")
@@ -50,13 +98,15 @@ class SavedOptimizer:
             for parameter in group["params"]:
                 item, number = held[_optimizer.position_of(parameter, positions)], next(counter)
                 numbers.append(number)
-                known = [[str(number)] if numbered else [n for n in p.names if n in settings_of] for p in item.parts]
+                known = [[str(number)] if numbered else [keys[n] for n in p.names if n in keys] for p in item.parts]
                 if not all(known):
                     if parameter.requires_grad:
                         raise CheckpointError(f"the optimizer steps {item.name} now, but did not when it was saved")
                     continue
                 settings.append(settings_of[known[0][0]])
-                states[number] = self._request_state(item, [self._states.get(names[0], {}) for names in known])
+                saved = [self._states.get(names[0], {}) for names in known]
+                self._check_state(optimizer, item, saved[0])
+                states[number] = self._request_state(item, saved)
             _check_settings(optimizer, settings)
             groups.append({**group, **(settings[0] if settings else {}), "params": numbers})
         return lambda: {
@@ -65,6 +115,20 @@ class SavedOptimizer:
             },
             "param_groups": groups,
         }
+
+    def _check_state(self, optimizer: Optimizer, item: Held, saved: Node) -> None:
+        for kind, key in _OWN_STATE.items():
+            if saved and _is_stock(optimizer) and isinstance(optimizer, kind) and key not in saved:
+                raise _other_class(f"has no {key}", optimizer)
+        if not _is_stock(optimizer) or isinstance(optimizer, torch.optim.Adafactor | torch.optim.LBFGS):
+            return
+        for key, node in saved.items():
+            stored = self._reader.tensor_at(node)
+            if stored is not None and len(stored.size) > 0 and stored.size != item.parts[0].shape:
+                raise CheckpointError(
+                    f"the saved {key} for {item.name} has the shape {list(stored.size)}, and not that parameter's. "
+                    "Give the optimizer its parameters in the order that it had when it was saved"
+                )
 
     def _request_state(self, item: Held, saved: list[Node]) -> dict[str, Callable[[], Any]]:
         """`saved` has the state of each of its parts."""
@@ -91,7 +155,7 @@ class SavedOptimizer:
 
         def get() -> Any:
             value, *others = (each() for each in getters)
-            is_array = torch.is_tensor(value) and value.dim() > 0
+            is_array = any(torch.is_tensor(leaf) and leaf.dim() > 0 for leaf in tree_leaves(value))
             if item.is_flat and (is_array or any(other != value for other in others)):
                 raise CheckpointError(f"the optimizer's {key} for {item.name} does not fit a flat shard")
             if is_array and isinstance(item.tensor, DTensor) and (self._spreads or not item.is_shoals):
@@ -101,13 +165,24 @@ class SavedOptimizer:
         return get
 
 
-def _check_settings(optimizer: torch.optim.Optimizer, settings: list[dict[str, Any]]) -> None:
-    """The format does not name the optimizer's class. Releases of torch add switches to a class, but no numbers."""
+def _is_stock(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith(("torch.optim.", "shoal."))
+
+
+def _other_class(sign: str, optimizer: Optimizer) -> CheckpointError:
+    return CheckpointError(
+        f"the saved optimizer {sign}, so it was no {type(optimizer).__name__}; load without an optimizer to get only "
+        "the weights"
+    )
+
+
+def _check_settings(optimizer: Optimizer, settings: list[dict[str, Any]]) -> None:
+    """Releases of torch add switches to a class, but no numbers."""
     needed = {key for key, value in optimizer.defaults.items() if not isinstance(value, bool | str | None)}
     if settings and (missing := needed - settings[0].keys()):
-        raise CheckpointError(
-            f"the saved optimizer has no {min(missing)}, so it was no {type(optimizer).__name__}; load without an "
-            "optimizer to get only the weights"
-        )
+        raise _other_class(f"has no {min(missing)}", optimizer)
+    for key in _OWN_SETTINGS if settings and _is_stock(optimizer) else ():
+        if key in settings[0] and key not in optimizer.defaults:
+            raise _other_class(f"has {key}", optimizer)
     if any(str(each) != str(settings[0]) for each in settings):
         raise CheckpointError("parameters that share a group of the optimizer now had different settings when saved")

@@ -7,7 +7,9 @@ import math
 import os
 import pathlib
 import pickle
-from collections.abc import Callable, Sequence
+import re
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +24,7 @@ from shoal.checkpoint._errors import CheckpointError
 from shoal.checkpoint._model import Part
 
 Node = dict[Any, Any]
+Path = tuple[Any, ...]
 
 _LARGEST_METADATA = 1 << 30
 _NOTHING = torch.Size([0])
@@ -50,11 +53,19 @@ def _reader_of_urls() -> Any:
     return importlib.import_module(name).FsspecReader
 
 
+def nodes(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
+    yield path, node
+    for step, inner in node.items():
+        if isinstance(inner, dict):
+            yield from nodes(inner, (*path, step))
+
+
 class Reader(DefaultLoadPlanner):
     """Takes requests, and serves them at `read`.
 
     Attributes:
         tree: The state dict that was saved, with the key of each stored value in its place. Lists are dicts by index.
+        renumbered: The dicts whose keys were given back as integers. The format has all keys as text.
     """
 
     def __init__(self, folder: str) -> None:
@@ -63,6 +74,7 @@ class Reader(DefaultLoadPlanner):
         path = os.path.join(folder, ".metadata")
         data = native.read_file(os.fsencode(path), _LARGEST_METADATA)
         self.tree: Node = {}
+        self.renumbered: list[str] = []
         try:
             self._metadata = _MetadataUnpickler(io.BytesIO(data)).load()
             for key in self._metadata.state_dict_metadata:
@@ -107,12 +119,15 @@ class Reader(DefaultLoadPlanner):
             wanted = rows.view(-1).narrow(0, part.first - first * row, part.length)
             self._finishers.append(lambda: values.view(-1).narrow(0, part.offset, part.length).copy_(wanted))
 
-    def request_whole(self, node: Any) -> Callable[[], Any]:
+    def request_whole(self, node: Any, name: object = "") -> Callable[[], Any]:
         """Any part of the tree. After `read`, the result gives it with its values."""
         if isinstance(node, dict):
-            inner = {step: self.request_whole(each) for step, each in node.items()}
+            inner = {step: self.request_whole(each, step) for step, each in node.items()}
             if node and all(isinstance(step, int) for step in node):
                 return lambda: [inner[step]() for step in sorted(inner)]
+            if node and all(re.fullmatch("0|-?[1-9][0-9]*", str(step)) for step in node):
+                self.renumbered.append(str(name))
+                inner = {int(step): get for step, get in inner.items()}
             return lambda: {step: get() for step, get in inner.items()}
         if (stored := self.tensor_at(node)) is None:
             index = metadata.MetadataIndex(node)
@@ -126,7 +141,10 @@ class Reader(DefaultLoadPlanner):
         try:
             reader = _reader_of_urls()(self.folder) if "://" in self.folder else FileSystemReader(self.folder)
             reader.set_up_storage_reader(self._metadata, False)
-            reader.read_data(LoadPlan(self._items), self).wait()
+            with warnings.catch_warnings():
+                # Nothing writes to it.
+                warnings.filterwarnings("ignore", "The given buffer is not writable")
+                reader.read_data(LoadPlan(self._items), self).wait()
         except Exception as error:
             raise CheckpointError(f"cannot read {self.folder}: {_stores.describe_error(error)}") from None
         for finish in self._finishers:

@@ -191,7 +191,7 @@ def _encode_scalar(value: Any) -> Any:
 
 def _refusal(value: Any, where: str) -> TypeError:
     return TypeError(
-        f"{where} is a {type(value).__name__}, which a checkpoint cannot hold. It holds None, numbers, strings, bytes, "
-        "tensors and arrays of numbers, and lists, tuples, sets and dicts of them: pass a state_dict() instead of an "
-        "object"
+        f"{where} is a {type(value).__name__}, which a checkpoint cannot hold. It holds None, int, float, str, bytes, "
+        "tensors and arrays of numbers, and lists, tuples, sets and dicts of them. Convert it to those, as with an "
+        "object's state_dict()"
     )

@@ -17,6 +17,8 @@
 namespace shoal::checkpoint {
 namespace {
 
+constexpr const char* kOverwriteAdvice = "; choose another folder, or overwrite it: overwrite=True, or --overwrite";
+
 std::string shard_name(std::size_t number, std::size_t parts) {
   return concat(std::setfill('0'), "model-", std::setw(5), number, "-of-", std::setw(5), parts, ".safetensors");
 }
@@ -27,10 +29,16 @@ bool is_weights_of(const Bundle& bundle, const std::string& name) {
   return name == kWeightsName || name == kIndexName || with_zeros_for_digits(name) == shard_name(0, 0);
 }
 
+/// Whether it holds or lists a whole model's weights, in any format or variant.
+bool is_any_models_weights(const std::string& name) {
+  const bool has_stem = name.starts_with("model.") || name.starts_with("model-") || name.starts_with("pytorch_model");
+  return has_stem && (name.ends_with(".safetensors") || name.ends_with(".bin") || name.find(".index.") != name.npos);
+}
+
 /// Whether a reader of the bundle would take the file for a part of it.
 bool is_configuration_of(const Bundle& bundle, const std::string& name) {
-  return bundle.files.contains(name) ||
-         (!bundle.is_adapter && (name == "config.json" || name == "generation_config.json"));
+  return bundle.files.contains(name) || name == "config.json" ||
+         (!bundle.is_adapter && name == "generation_config.json");
 }
 
 /// Writes a bundle's files under other names, and gives them their own only when all are whole. A store cannot rename,
@@ -62,7 +70,11 @@ class BundleWriter {
       const auto stem = name.substr(0, name.rfind('.'));
       if (name.ends_with(kUnfinishedSuffix) && is_weights_of(bundle_, stem)) remove_file(folder_ / name);
     }
-    if (!renames_) withdraw_old_export();
+    if (!renames_) {
+      if (std::ranges::any_of(before_, [&](const auto& name) { return is_weights_of(bundle_, name); }))
+        verify_sources();
+      withdraw_old_export();
+    }
     for (const auto& [name, text] : bundle_.files) write_text(name, text);
     // PEFT reads an adapter only from one file.
     write_weights(bundle_.is_adapter ? kMaxBytes : options.max_shard_size);
@@ -81,6 +93,15 @@ class BundleWriter {
     sizes_.push_back(bytes);
     if (renames_) remove_file(unfinished(name));
     return storage_of(folder_).create(renames_ ? unfinished(name) : folder_ / name, bytes);
+  }
+
+  /// An old export must not give way to one that cannot be finished.
+  void verify_sources() const {
+    std::vector<FileRead> reads;
+    for (const auto& [name, stored] : plan_.sources) {
+      add_reads(reads, *stored, {0, stored->type.elements()}, [](std::int64_t, std::string_view) {});
+    }
+    run_reads(checkpoint_, std::move(reads));
   }
 
   void check_new_files() const {
@@ -222,7 +243,7 @@ void check_destination(const Bundle& bundle, const fs::path& folder, bool overwr
   const std::vector<std::string> names = list_folder(folder);
   for (const std::string& name : names) {
     if (!overwrite && is_weights_of(bundle, name)) {
-      fail(Kind::System, (folder / name).string(), " exists; choose another folder, or ask to overwrite it");
+      fail(Kind::System, (folder / name).string(), " exists", kOverwriteAdvice);
     }
     if (!bundle.is_adapter && with_zeros_for_digits(name) == kScatteredPattern) {
       fail(Kind::System, folder.string(), " holds a distributed checkpoint, which from_pretrained would load in place ",
@@ -232,11 +253,19 @@ void check_destination(const Bundle& bundle, const fs::path& folder, bool overwr
       fail(Kind::System, folder.string(), " holds an adapter, which from_pretrained would apply to the exported ",
            "model; choose another folder");
     }
+    if (!is_any_models_weights(name) || is_weights_of(bundle, name)) continue;
+    if (bundle.is_adapter) {
+      fail(Kind::System, folder.string(), " holds a whole model, which from_pretrained would take for the adapter's ",
+           "base; choose another folder");
+    }
+    if (std::ranges::binary_search(names, "config.json") && !agrees_with(bundle, folder / "config.json")) {
+      fail(Kind::System, (folder / name).string(),
+           " belongs to another config.json than the saved model's; delete it, ", "or choose another folder");
+    }
   }
   for (const std::string& name : names) {
     if (!overwrite && is_configuration_of(bundle, name) && !agrees_with(bundle, folder / name)) {
-      fail(Kind::System, (folder / name).string(), " exists, and is not that of the saved model; choose another ",
-           "folder, or ask to overwrite it");
+      fail(Kind::System, (folder / name).string(), " exists, and is not that of the saved model", kOverwriteAdvice);
     }
   }
 }

@@ -1,6 +1,7 @@
 #include "checkpoint/format/file.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 #include <map>
 #include <mutex>
@@ -42,6 +43,12 @@ std::string check_url(const std::string& url) {
   if (start == slash + 1) {
     fail(Kind::Unfit, url, " is a URL that has lost a slash, as in a pathlib.Path; pass it as a string, or put ./ ",
          "before a local name");
+  }
+  if (start == url.size()) fail(Kind::Unfit, url, " names no bucket or folder");
+  // Some servers tidy such a key when they store it, and not when they list it.
+  const std::string steps = '/' + url.substr(start) + (url.ends_with('/') ? "" : "/");
+  if (std::ranges::any_of(std::array{"//", "/./", "/../"}, [&](auto odd) { return steps.find(odd) != steps.npos; })) {
+    fail(Kind::Unfit, url, " has a step that is empty, . or .., which stores do not resolve; write the URL without it");
   }
   return scheme;
 }

@@ -5,12 +5,14 @@
 #include <iomanip>
 #include <map>
 #include <random>
+#include <ranges>
 #include <set>
 #include <system_error>
 
 #include "checkpoint/format/checksum.hpp"
 #include "checkpoint/format/fail.hpp"
 #include "checkpoint/format/local_files.hpp"
+#include "checkpoint/format/safetensors.hpp"
 
 namespace shoal::checkpoint {
 namespace {
@@ -136,12 +138,35 @@ void tidy(const Action& action) noexcept {
   }
 }
 
-void prune(const fs::path& root, const std::string& newest, int keep_last) {
+/// The stored names of the parameters that a checkpoint left out.
+std::set<std::string> left_out_of(const Manifest& manifest) {
+  std::set<std::string> names;
+  for (const StoredTensor& tensor : manifest.tensors) {
+    if (tensor.names[0].starts_with(kFrozenPrefix)) names.insert(concat(kModelPrefix, name_in_model(tensor)));
+  }
+  return names;
+}
+
+/// Takes those that the checkpoint in the folder holds out of `names`, and returns whether there were any.
+bool supplies_any(const fs::path& folder, std::set<std::string>& names) {
+  const std::size_t before = names.size();
+  try {
+    const Checkpoint older = open_checkpoint(folder, read_manifest_text(folder));
+    for (const StoredTensor& tensor : older.manifest.tensors) names.erase(tensor.names[0]);
+  } catch (const CheckpointError& error) {
+    if (error.kind() != Kind::Damaged) throw;
+  }
+  return names.size() < before;
+}
+
+/// What the newest checkpoint has left out may have been trained, so the last one that holds it stays too.
+void prune(const fs::path& root, const std::string& newest, int keep_last, std::set<std::string> left_out) {
   int kept = 0;
   for (const Numbered& entry : numbered_among(list_folder(root))) {
     const fs::path folder = root / entry.name;
     tidy([&] {
-      if (entry.name == newest || (kept < keep_last && has_manifest(root, entry))) {
+      const bool is_needed = entry.name == newest || (!left_out.empty() && supplies_any(folder, left_out));
+      if (is_needed || (kept < keep_last && has_manifest(root, entry))) {
         ++kept;
       } else {
         remove_own_files(folder);
@@ -176,13 +201,15 @@ void check_files(const fs::path& folder, const Manifest& manifest) {
   remove_files(folder, receipts);
 }
 
-void commit_by_manifest(const fs::path& folder, std::string_view manifest_text) {
+/// These two return the name of the checkpoint.
+std::string commit_by_manifest(const fs::path& folder, std::string_view manifest_text) {
   const fs::path path = folder / kManifestName;
   write_file(path, manifest_text);
   check_stored_size(path, File(path).size(), std::ssize(manifest_text));
+  return folder.filename();
 }
 
-void commit_by_renaming(const fs::path& root, const fs::path& folder, std::string_view manifest_text) {
+std::string commit_by_renaming(const fs::path& root, const fs::path& folder, std::string_view manifest_text) {
   // This may be a second attempt.
   remove_file(folder / kManifestName);
   write_file(folder / kManifestName, manifest_text);
@@ -195,19 +222,19 @@ void commit_by_renaming(const fs::path& root, const fs::path& folder, std::strin
     rename_path(committed, folder);
     throw;
   }
+  return committed.filename();
 }
 
-}  // namespace
+/// A killed save looks the same as a copy that lost its manifest, and only the user can tell.
+void warn_of_unfinished(const fs::path& root, const std::vector<std::string>& names, const std::string& newest) {
+  const NumberedFolders numbered = numbered_among(names);
+  if (numbered.empty() || numbered.begin()->name == newest) return;
+  std::fprintf(stderr, "shoal: warning: passing over %s, which has no manifest: its save or its copy is unfinished\n",
+               (root / numbered.begin()->name).c_str());
+}
 
-std::string find_checkpoint(const fs::path& path) {
-  std::vector<std::string> names;
-  // A save may commit its draft and delete the checkpoint before it between the looks at the two.
-  for (int pass = 0; pass < 2; ++pass) {
-    names = list_folder(path);
-    if (std::string newest = newest_among(path, names); !newest.empty()) return newest;
-  }
-  if (is_one_checkpoint(path, names)) return "";
-  // A job that took these for "no checkpoint yet" would start again from nothing.
+/// A job that took any of these for "no checkpoint yet" would start again from nothing.
+void refuse_what_was_meant(const fs::path& path, const std::vector<std::string>& names) {
   if (storage_of(path).find(path) == Storage::Entry::File) {
     fail(Kind::Unfit, path.string(), " is a file; a checkpoint is a folder");
   }
@@ -215,6 +242,43 @@ std::string find_checkpoint(const fs::path& path) {
     fail(Kind::Unfit, path.string(), " holds a checkpoint of torch.distributed.checkpoint. Load it with shoal.load in ",
          "Python, and save it to another folder");
   }
+  for (const std::string& name : std::views::reverse(names)) {
+    if (name.ends_with(".distcp")) {
+      fail(Kind::Unfit, path.string(), " holds files of torch.distributed.checkpoint, but no ", kTorchMetadata,
+           ". That save is unfinished, or had use_collectives=False, which only torch can load");
+    }
+    if (with_zeros_for_digits(name) == kScatteredPattern) {
+      fail(Kind::Unfit, path.string(), " holds published weights in shards; load_pretrained reads those");
+    }
+    const bool is_numbered = kDecimal.find(name.back()) != kDecimal.npos;
+    if (is_numbered && !name.starts_with(kNumberedPrefix) && is_folder(path / name) &&
+        std::ranges::binary_search(list_folder(path / name), kTorchMetadata)) {
+      fail(Kind::Unfit, path.string(), " has checkpoints of torch.distributed.checkpoint in folders such as ", name,
+           ". Load one of those, and save to another folder");
+    }
+  }
+  const fs::path own = path.has_filename() ? path : path.parent_path();
+  if (!is_spelled(own.filename().native(), kNumberedPrefix, kDecimal, 8)) return;
+  for (const Numbered& entry : numbered_among(list_folder(own.has_parent_path() ? own.parent_path() : "."))) {
+    if (entry.name.starts_with(own.filename().native() + '-')) {
+      fail(Kind::Unfit, "the whole name of ", own.string(), " is ", entry.name);
+    }
+  }
+}
+
+}  // namespace
+
+std::string find_checkpoint(const fs::path& path) {
+  std::vector<std::string> names;
+  std::string newest;
+  // A save may commit its draft and delete the checkpoint before it between the looks at the two.
+  for (int pass = 0; pass < 2 && newest.empty(); ++pass) {
+    names = list_folder(path);
+    newest = newest_among(path, names);
+  }
+  warn_of_unfinished(path, names, newest);
+  if (!newest.empty() || is_one_checkpoint(path, names)) return newest;
+  refuse_what_was_meant(path, names);
   fail(Kind::NotFound, "there is no checkpoint in ", path.string(),
        is_present(path / "model.safetensors") ? "; load_pretrained reads the model.safetensors there" : "");
 }
@@ -263,8 +327,9 @@ void commit_draft(const fs::path& root, const std::string& draft, const Manifest
   // The old checkpoint must not give way to one that is beyond the reader's limits.
   reading("the new manifest", [&] { return parse_manifest(text); });
   check_files(folder, manifest);
-  is_url(root) ? commit_by_manifest(folder, text) : commit_by_renaming(root, folder, text);
-  tidy([&] { prune(root, draft, keep_last); });
+  const std::string committed =
+      is_url(root) ? commit_by_manifest(folder, text) : commit_by_renaming(root, folder, text);
+  tidy([&] { prune(root, committed, keep_last, left_out_of(manifest)); });
 }
 
 void discard_draft(const fs::path& root, const std::string& draft) noexcept {

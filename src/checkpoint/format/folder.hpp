@@ -31,7 +31,8 @@ Checkpoint open_newest(const fs::path& path);
 /// Makes a draft and returns its name. What earlier saves left unfinished is deleted now, or in a store after the
 /// commit.
 std::string begin_draft(const fs::path& root);
-/// Commits a draft whose ranks' files are all durable, and then deletes all but the newest `keep_last` checkpoints.
+/// Commits a draft whose ranks' files are all durable, and then deletes all but the newest `keep_last` checkpoints,
+/// and those that hold what it has left out.
 /// If it throws, the newest checkpoint is still the old one, unless a store took the manifest and failed to say so.
 void commit_draft(const fs::path& root, const std::string& draft, const Manifest& manifest, int keep_last);
 /// Deletes as much of a draft as it can. In a store, its commit must not have been tried: the manifest may yet arrive.

@@ -19,16 +19,23 @@ void inspect(const fs::path& path, bool all_tensors, std::ostream& out) {
   field("checkpoint") << checkpoint.folder.string() << '\n';
   field("ranks") << manifest.files.size() << '\n';
   field("bytes") << file_bytes << '\n';
-  for (const auto& [title, prefix] : {std::pair{"model", kModelPrefix}, {"optimizer", "optimizer/"}}) {
+  const auto count = [&](const char* title, const auto& has_name) {
     std::int64_t tensors = 0;
     std::int64_t elements = 0;
     for (const StoredTensor& tensor : manifest.tensors) {
-      if (!tensor.names[0].starts_with(prefix)) continue;
+      if (!has_name(tensor.names[0])) continue;
       ++tensors;
       elements += tensor.type.elements();
     }
-    field(title) << tensors << " tensors, " << elements << " elements\n";
-  }
+    if (tensors > 0) field(title) << tensors << " tensors, " << elements << " elements\n";
+  };
+  count("model", [](const std::string& name) { return name.starts_with(kModelPrefix); });
+  count("left out", [](const std::string& name) { return name.starts_with(kFrozenPrefix); });
+  // The name of an optimizer's own text has no second slash.
+  count("optimizer", [](const std::string& name) {
+    const bool is_sharded = name.starts_with(concat(kShardedPrefix, "optimizer/"));
+    return is_sharded || (name.starts_with("optimizer/") && name.find('/') != name.rfind('/'));
+  });
   if (const StoredTensor* extra = manifest.find(kExtraName)) {
     constexpr std::int64_t kMaxShown = 4096;
     const auto bytes = extra->type.bytes();
@@ -36,7 +43,8 @@ void inspect(const fs::path& path, bool all_tensors, std::ostream& out) {
   }
   out << '\n';
   for (const StoredTensor& tensor : manifest.tensors) {
-    if (!all_tensors && !tensor.names[0].starts_with(kModelPrefix)) continue;
+    const std::string& first = tensor.names[0];
+    if (!all_tensors && !first.starts_with(kModelPrefix) && !first.starts_with(kFrozenPrefix)) continue;
     out << std::setw(8) << tensor.type.dtype << ' ' << std::setw(20) << to_string(tensor.type.shape);
     for (const std::string& name : tensor.names) out << (&name == tensor.names.data() ? " " : " = ") << name;
     out << '\n';

@@ -207,3 +207,27 @@ def test_frozen_weights_must_be_the_ones_that_were_left_out(tmp_path):
     run(second, 3)
     with pytest.raises(shoal.CheckpointError, match="holds only the trainable parameters"):
         shoal.export(tmp_path, tmp_path / "out")
+
+
+def test_an_adapter_is_not_exported_beside_a_model(base, tmp_path):
+    shoal.save(tmp_path / "run", peft.get_peft_model(LLAMA.from_pretrained(base), lora()))
+    LLAMA(tiny_config(LLAMA)).save_pretrained(out := tmp_path / "out")
+    with pytest.raises(shoal.CheckpointError, match="holds a whole model"):
+        shoal.export(tmp_path / "run", out, overwrite=True)
+    (out / "model.safetensors").unlink()
+    with pytest.raises(shoal.CheckpointError, match="config.json exists"):
+        shoal.export(tmp_path / "run", out)
+    shoal.export(tmp_path / "run", out, overwrite=True)
+    assert (out / "adapter_config.json").exists() and not (out / "config.json").exists()
+
+
+def test_an_adapters_export_drops_nothing_that_was_trained(base, tmp_path):
+    model = peft.get_peft_model(LLAMA.from_pretrained(base), lora())
+    only_adapter = torch.optim.SGD([each for each in model.parameters() if each.requires_grad])
+    model.base_model.model.model.norm.requires_grad_()
+    for optimizer in (None, torch.optim.SGD(model.parameters())):
+        shoal.save(tmp_path / "run", model, optimizer, trainable_only=True)
+        with pytest.raises(shoal.CheckpointError, match="norm.weight is trained, and an adapter's file has no place"):
+            shoal.export(tmp_path / "run", tmp_path / "out")
+    shoal.save(tmp_path / "run", model, only_adapter)
+    shoal.export(tmp_path / "run", tmp_path / "out")

@@ -232,7 +232,7 @@ def test_the_command_line_inspects_verifies_and_exports(sound, tmp_path):
     assert command("verify", sound) == (0, f"{sound}/shoal-00000001 is whole\n")
     assert command("export", sound, tmp_path / "out")[1].endswith("name it: rank=0, or --rank 0\n")
     assert command("export", sound, tmp_path / "out", "--rank", "0")[0] == 0
-    assert command("export", sound, tmp_path / "out", "--rank=0")[1].endswith("or ask to overwrite it\n")
+    assert command("export", sound, tmp_path / "out", "--rank=0")[1].endswith("overwrite=True, or --overwrite\n")
     assert command("export", sound, tmp_path / "out", "--rank=1", "--overwrite")[0] == 0
 
     exported = (tmp_path / "out/model.safetensors").read_bytes()

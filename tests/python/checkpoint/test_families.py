@@ -354,7 +354,7 @@ def test_an_export_has_parts_above_a_size_and_leaves_no_stale_ones(tmp_path):
             for part in map(safetensors.torch.load_file, out.glob("*.safetensors")):
                 assert len(part) == 1 or sum(tensor.nbytes for tensor in part.values()) <= limit
         assert_same_model(from_pretrained(kind, out), reference)
-        with pytest.raises(shoal.CheckpointError, match="or ask to overwrite it"):
+        with pytest.raises(shoal.CheckpointError, match="overwrite=True, or --overwrite"):
             shoal.export(tmp_path / "run", out)
     for size in ("large", 0):
         with pytest.raises(ValueError, match="max_shard_size must be"):

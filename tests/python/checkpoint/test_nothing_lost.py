@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 
+import fsspec
 import numpy
 import psutil
 import pytest
@@ -214,6 +215,39 @@ def test_an_export_leaves_no_configuration_of_another_model(tmp_path):
     shoal.export(tmp_path / "llama", out)
     shoal.export(tmp_path / "plain", out, overwrite=True)
     assert sorted(os.listdir(out)) == ["model.safetensors", "tokenizer.json"]
+
+
+def test_an_export_leaves_no_weights_of_another_model(tmp_path):
+    kind, out = transformers.LlamaForCausalLM, tmp_path / "out"
+    shoal.save(tmp_path / "llama", kind(config := tiny_config(kind)))
+    config.rms_norm_eps = 0.25
+    config.save_pretrained(out)
+    for name in ("pytorch_model.bin", "model.fp16.safetensors"):
+        (out / name).write_text("old")
+        with pytest.raises(shoal.CheckpointError, match=f"{name} belongs to another config.json"):
+            shoal.export(tmp_path / "llama", out, overwrite=True)
+        (out / name).unlink()
+    shoal.export(tmp_path / "llama", out, overwrite=True)
+    (out / "pytorch_model.bin").write_text("the same model")
+    shoal.export(tmp_path / "llama", out, overwrite=True)
+
+
+@pytest.mark.parametrize("scheme", ["", "memory://"])
+def test_the_last_checkpoint_that_holds_a_frozen_weight_is_kept(tmp_path, scheme):
+    def numbers():
+        client, path = fsspec.url_to_fs(root)
+        return sorted(int(name.rpartition("/")[2][6:14]) for name in client.ls(path, detail=False))
+
+    root, model = f"{scheme}{tmp_path}", Net()
+    for _ in range(2):
+        shoal.save(root, model, keep_last=2)
+    for layer, kept in [(model.first, [2, 4]), (model.last, [2, 4, 6])]:
+        layer.requires_grad_(False)
+        for _ in range(2):
+            shoal.save(root, model, trainable_only=True)
+        assert numbers() == kept
+    shoal.save(root, model)
+    assert numbers() == [7]
 
 
 class Colour(enum.IntEnum):

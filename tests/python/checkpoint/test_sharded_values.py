@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from checkpoint_jobs import whole
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -144,6 +145,46 @@ def test_state_in_local_tensors_loads_only_into_its_own_layout(tmp_path):
 
     run(body, 4)
     run(lambda rank: refused(shoal.fully_shard), 2)
+
+
+def test_local_state_of_another_shape_is_refused_too_even_if_all_ranks_have_the_same(tmp_path):
+    def job():
+        model = shoal.fully_shard(nn.Linear(5, 6, bias=False))
+        return model, Simple(model.parameters())
+
+    def save(rank):
+        model, optimizer = job()
+        rows, size = len(own(model.weight)), dist.get_world_size()
+        for name, shape in {"rows": [rows], "flat": [rows * 5], "blocks": [2], "whole": [6, 6]}.items():
+            optimizer.state[model.weight] = {"sums": [torch.zeros(shape)]}
+            shoal.save(tmp_path / f"{name}{size}", model, optimizer)
+            shoal.load(tmp_path / f"{name}{size}", *job())
+
+    def load(rank):
+        for name in ("rows1", "flat1", "blocks1", "whole1", "rows2", "flat2", "blocks2"):
+            with pytest.raises(shoal.CheckpointError, match="loads only (into the layout that saved it|on 2 ranks)"):
+                shoal.load(tmp_path / name, *job())
+        model, optimizer = job()
+        shoal.load(tmp_path / "whole2", model, optimizer)
+        assert torch.equal(optimizer.state[model.weight]["sums"][0], torch.zeros(6, 6))
+
+    run(save, 1), run(save, 2), run(load, 3)
+
+
+class WithHistory(Simple):
+    def update(self, parameter, state):
+        state["last"] = [*state.get("last", [])[-1:], {"gradient": parameter.grad.clone()}]
+        for each in state["last"]:
+            parameter.sub_(each["gradient"], alpha=0.1)
+
+
+def test_state_in_lists_and_dicts_follows_its_parameter_into_shards(tmp_path):
+    start(tmp_path / "shoal", WithHistory, lambda model: model)
+    learn(model := net(), optimizer := WithHistory(model.parameters()), range(2))
+    dcp.save({"model": model, "optimizer": optimizer}, checkpoint_id=tmp_path / "torch", no_dist=True)
+    run(
+        lambda rank: [assert_resumes(tmp_path / name, WithHistory, shoal.fully_shard) for name in ("shoal", "torch")], 2
+    )
 
 
 def test_a_weight_average_in_extra_comes_back_in_the_models_layout(tmp_path):

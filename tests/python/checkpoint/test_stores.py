@@ -339,23 +339,51 @@ def test_kills_and_failed_requests_leave_the_old_checkpoint_or_the_new(url, serv
     assert faults
 
 
-@pytest.mark.parametrize("scheme", ["memory://", "file://"])
+@pytest.mark.parametrize("scheme", ["memory://", "file://", "file://localhost"])
 def test_other_schemes(tmp_path, scheme):
-    url, saved = f"{scheme}{tmp_path}/run", Net()
+    url, saved = f"{scheme}{tmp_path}/run[1]", Net()
     for step in range(2):
         shoal.async_save(url, saved, extra={"step": step}).wait()
     assert shoal.load(url, loaded := Net()) == {"step": 1}
     shoal.export(url, url + "-out")
     shoal.load_pretrained(url + "-out", published := Net())
     assert torch.equal(weights(loaded), weights(saved)) and torch.equal(weights(published), weights(saved))
-    client, path = fsspec.url_to_fs(url)
+    client, path = fsspec.url_to_fs(url.replace("localhost/", "/"))
     assert len(client.ls(path)) == 1 and len(client.find(path)) == 2
+
+
+def test_a_checkpoint_is_never_passed_over_in_silence(tmp_path, capfd):
+    url, client = f"memory://{tmp_path}", fsspec.filesystem("memory")
+    for step in range(2):
+        shoal.save(url, Net(), extra={"step": step}, keep_last=2)
+    with pytest.raises(shoal.CheckpointError, match="the whole name of .* is shoal-00000001-"):
+        shoal.load(url + "/shoal-00000001", Net())
+    assert shoal.load(url, Net()) == {"step": 1} and capfd.readouterr().err == ""
+    client.rm(f"{tmp_path}/shoal-00000002*/manifest.json")
+    assert shoal.load(url, Net()) == {"step": 0}
+    assert f"passing over {url}/shoal-00000002-" in capfd.readouterr().err
+
+
+def test_a_damaged_checkpoint_does_not_replace_an_export(tmp_path):
+    url, client = f"memory://{tmp_path}", fsspec.filesystem("memory")
+    shoal.save(tmp_path, nn.Embedding(600, 512))
+    shoal.export(tmp_path, url)
+    before = client.cat(url + "/*")
+    with next(tmp_path.glob("*/rank-*")).open("r+b") as file:
+        file.seek(1 << 20)
+        file.write(b"damage")
+    with pytest.raises(shoal.CheckpointError, match="is damaged"):
+        shoal.export(tmp_path, url, overwrite=True)
+    assert before and client.cat(url + "/*") == before
 
 
 @pytest.mark.parametrize(
     ("url", "words"),
     [
         (Path("s3://bucket/run"), "has lost a slash"),
+        ("memory://", "names no bucket"),
+        ("memory://bucket//run", "has a step that is empty"),
+        ("memory://bucket/run/..", "has a step that is empty"),
         ("nonsense://bucket/run", "fsspec cannot open nonsense://"),
         ("simplecache::memory://run", "chain of URLs"),
         ("memory://user:hunter22@127.0.0.1/run", "password or a query"),

@@ -9,7 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from checkpoint_jobs import Net, make_job, train, weights
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, get_state_dict
 from torch.testing import assert_close
 
 import shoal
@@ -93,6 +93,90 @@ def test_what_does_not_fit_is_refused_before_anything_changes(saved):
         with pytest.raises(shoal.CheckpointError, match=words):
             shoal.load(saved / "named", model, kind and kind(model.parameters()))
         assert torch.equal(weights(model), before)
+
+
+def prefixed(prefix, tensors):
+    return {prefix + name: each for name, each in tensors.items()}
+
+
+@pytest.mark.parametrize(
+    ("layout", "words"),
+    [
+        (lambda ours, mean: {"ema": {"model": mean}, "model": ours}, None),
+        (lambda ours, mean: {"ema": {"model": mean}, **ours}, None),
+        (lambda ours, mean: {"ema": mean, "model": prefixed("module.", ours)}, None),
+        (lambda ours, mean: {"ema": mean, "model": prefixed("net.", ours)}, r"under model \(with the prefix net.\)"),
+        (lambda ours, mean: {"ema": mean, "state_dict": prefixed("model.", ours)}, "cannot choose"),
+        (lambda ours, mean: {"ema": {"model": mean}, "state_dict": ours}, "cannot choose"),
+        (lambda ours, mean: {"ema": {"model": mean}, "app": {"weights": ours}}, "cannot choose"),
+        (lambda ours, mean: {"ema": mean, "model": dict(list(ours.items())[1:])}, "seen is not there"),
+    ],
+)
+def test_an_average_is_never_taken_for_the_model(tmp_path, layout, words):
+    trained, model = Net(), Net()
+    dcp.save(layout(trained.state_dict(), Net().state_dict()), checkpoint_id=tmp_path, no_dist=True)
+    if words:
+        with pytest.raises(shoal.CheckpointError, match=words):
+            shoal.load(tmp_path, model)
+    else:
+        shoal.load(tmp_path, model)
+        assert torch.equal(weights(model), weights(trained))
+
+
+def test_keys_that_were_integers_are_so_again(tmp_path):
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(make_job("plain")[1], [2, 10])
+    dcp.save({"model": Net(), "scheduler": scheduler, "codes": {"07": 1}}, checkpoint_id=tmp_path, no_dist=True)
+    with pytest.warns(UserWarning, match="those of milestones were taken for integers"):
+        assert shoal.load(tmp_path, Net()) == {"scheduler": scheduler.state_dict(), "codes": {"07": 1}}
+
+
+def test_an_optimizers_state_goes_to_its_own_parameters_or_nowhere(tmp_path):
+    def job(choose, kind=torch.optim.AdamW):
+        model = make_job("plain")[0]
+        return model, [kind(each) for each in choose(list(model.named_parameters()))]
+
+    def save(name, model, optimizers, state=None):
+        train(model, optimizers[0], [0]), train(model, optimizers[-1], [1])
+        state = optimizers[0] if state is None else state(model, optimizers)
+        dcp.save({"model": model, "optimizer": state}, checkpoint_id=tmp_path / name, no_dist=True)
+        return moments(model, optimizers)
+
+    def moments(model, optimizers):
+        return [one.state[each]["exp_avg"] for each in model.parameters() for one in optimizers if each in one.state]
+
+    def unnamed(pairs):
+        return [[each for _, each in pairs]]
+
+    for name, before, after, state in [
+        ("names", lambda pairs: [pairs], lambda pairs: [pairs[::-1]], None),
+        ("other names", lambda pairs: [[("x." + name, each) for name, each in pairs]], unnamed, None),
+        ("two", *[lambda pairs: [pairs[:2], pairs[2:]]] * 2, get_optimizer_state_dict),
+    ]:
+        wanted = save(name, *job(before), state)
+        shoal.load(tmp_path / name, *(resumed := job(after)))
+        assert_close(moments(*resumed), wanted, rtol=0, atol=0)
+    save("numbers", *job(unnamed))
+    save("radam", *job(unnamed, torch.optim.RAdam))
+    for name, resumed, words in [
+        ("numbers", job(lambda pairs: unnamed(pairs[::-1])), "in the order that it had"),
+        ("two", job(lambda pairs: [pairs[2:]]), "first.weight was saved with an optimizer's state"),
+        ("numbers", job(unnamed, torch.optim.RAdam), "has amsgrad, so it was no RAdam"),
+        ("radam", job(unnamed, torch.optim.Adamax), "has no exp_inf, so it was no Adamax"),
+    ]:
+        with pytest.raises(shoal.CheckpointError, match=words):
+            shoal.load(tmp_path / name, *resumed)
+
+
+def test_what_cannot_be_loaded_does_not_pass_for_no_checkpoint(tmp_path):
+    dcp.save({"model": Net()}, checkpoint_id=tmp_path / "step-10", no_dist=True)
+    with pytest.raises(shoal.CheckpointError, match="in folders such as step-10"):
+        shoal.load(tmp_path, Net())
+    (tmp_path / "step-10/.metadata").unlink()
+    with pytest.raises(shoal.CheckpointError, match="but no .metadata"):
+        shoal.load(tmp_path / "step-10", Net())
+    (tmp_path / "shard-00001-model-00001-of-00001.safetensors").touch()
+    with pytest.raises(shoal.CheckpointError, match="load_pretrained reads those"):
+        shoal.load(tmp_path, Net())
 
 
 def test_the_metadata_runs_no_code(tmp_path):

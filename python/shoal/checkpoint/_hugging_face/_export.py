@@ -35,12 +35,13 @@ class Export:
     adapter_names: set[str] = field(default_factory=set)
 
 
-def plan(model: nn.Module, held: list[Held], foreign: list[str]) -> Export:
+def plan(model: nn.Module, held: list[Held], foreign: list[str], trained: list[Held]) -> Export:
     """A model that cannot be exported can still be saved, so the reason is kept for the export to give."""
     export = Export()
     try:
         if _adapters.configs_of(model):
             export.plan = {"bundles": _adapter_bundles(model, held, export.adapter_names)}
+            _check_nothing_trained_beside(export.adapter_names, trained)
         elif foreign:
             raise ValueError(f"its state_dict() has entries that are no parameters or buffers, such as {foreign[0]}")
         elif renamed := _overrides.renamed_entries(model, held):
@@ -66,6 +67,16 @@ def _adapter_bundles(model: Any, held: list[Held], names: set[str]) -> list[dict
         folder = "" if adapter == "default" or not (is_peft(model) or len(adapters) > 1) else adapter
         bundles.append(_bundle(tensors, {ADAPTER_CONFIG: _adapters.config_text(model, adapter)}, folder, None))
     return bundles
+
+
+def _check_nothing_trained_beside(adapter_names: set[str], trained: list[Held]) -> None:
+    for item in trained:
+        for part in item.parts:
+            if adapter_names.isdisjoint(part.names):
+                raise ValueError(
+                    f"{part.names[0]} is trained, and an adapter's file has no place for it, as it would with "
+                    "modules_to_save"
+                )
 
 
 def _model_bundle(model: Any, held: list[Held]) -> dict[str, Any]:
