@@ -175,7 +175,7 @@ void bind_unit(py::module_& module) {
       .def("has_unsynced_gradients", &Unit::has_unsynced_gradients)
       .def("set_scatter_group", [](Unit& unit, c10d::ProcessGroup* group,
                                    c10::Device device) { unit.set_scatter_group(group_for(group, device)); })
-      .def("set_drops_pinned_edits", &Unit::set_drops_pinned_edits)
+      .def("set_stands_in", &Unit::set_stands_in)
       .def("set_reworks_gradients", &Unit::set_reworks_gradients)
       .def("expect_gradients", &Unit::expect_gradients)
       .def("is_running", &Unit::is_running)

@@ -18,6 +18,7 @@ from shoal.fsdp import (
     _optimizers,
     _state_dict,
     _stray_calls,
+    _views,
     _zero_grad,
 )
 from shoal.fsdp._buffers import agree_on_buffers, dense_buffers
@@ -190,6 +191,7 @@ def _make_unit(modules: list[nn.Module], settings: Settings) -> None:
     _clipping.install()
     _initialisers.install()
     _stray_calls.install()
+    _views.install()
     _zero_grad.install()
     _optimizers.check_at_next_step()
 

@@ -13,6 +13,8 @@ from shoal.fsdp._shared_memory import Overlap
 class Census:
     """What the modules of one unit hold, in a form that the engine compares before each pass with gradients.
 
+    With `allows_strays` the program may reduce the gradients of such parameters itself, as it can on FSDP2.
+
     Raises:
         RuntimeError: A parameter would train differently on each rank.
     """
@@ -22,7 +24,11 @@ class Census:
         modules: Iterable[tuple[str, nn.Module]],
         is_ignored: Callable[[dict[str, Any], str], bool],
         overlaps: Iterable[Overlap],
+        *,
+        allows_strays: bool,
     ) -> None:
+        self._allows_strays = allows_strays
+        self.strays: dict[str, nn.Parameter] = {}
         self.sizes: list[tuple[dict[str, Any], int]] = []
         self.values: list[tuple[dict[str, Any], str, object]] = []
         # Those that are harmless until they are unfrozen.
@@ -52,6 +58,9 @@ class Census:
         self.values.append((parameters, key, value))
         # A plain tensor comes from functional_call, and is this rank's own, like an input.
         if ignored or not isinstance(value, nn.Parameter):
+            return
+        if self._allows_strays:
+            self.strays[name] = value
             return
         if value.requires_grad:
             raise RuntimeError(

@@ -16,6 +16,7 @@ from shoal.fsdp._dtensors import local_of
 from shoal.fsdp._matrix_optimizers import is_hugging_faces_adafactor, step_shards, without_shards
 from shoal.fsdp._mesh import all_reduce_max
 from shoal.fsdp._parameters import managed_of
+from shoal.fsdp._strays import check_strays
 from shoal.fsdp._torch_internals import lists_its_tensors, steps_as_known
 from shoal.fsdp._tree import before_writes, tree_of
 from shoal.fsdp._unit import Unit, owner_of
@@ -114,6 +115,7 @@ def _running_roots(units: list[Unit]) -> list[native.Root]:
 @untraced
 def _before_step(optimizer: torch.optim.Optimizer, args: Any = (), kwargs: Any = None) -> Any:
     units = units_of(optimizer)
+    check_strays(optimizer)
     before_writes(units)
     for root in _running_roots(units):
         root.before_step()

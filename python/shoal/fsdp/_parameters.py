@@ -146,6 +146,14 @@ def shards_like(tensor: DTensor) -> list[DTensor]:
     return [each.sharded for each in _by_layout.get(_layout(tensor), ()) if each.sharded is not None]
 
 
+def is_real(tensor: DTensor) -> bool:
+    return type(tensor._local_tensor) is torch.Tensor and not tensor._local_tensor.is_meta
+
+
+def share_memory(one: DTensor, other: DTensor) -> bool:
+    return is_real(other) and one._local_tensor.untyped_storage() is other._local_tensor.untyped_storage()
+
+
 def _has_dtensor(value: Any) -> bool:
     while isinstance(value, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(value):
         value = torch._C._functorch.get_unwrapped(value)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import weakref
 import zlib
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -41,10 +41,16 @@ class Overlap:
     is_same_view: bool
     is_in_one_model: bool = False
     is_tied: bool = False
+    # Those of the two shards. Giving either other memory ends the overlap, as it would in one process.
+    storages: list[weakref.ref[torch.UntypedStorage]] = field(default_factory=list)
+
+    def has_ended(self) -> bool:
+        pair = zip((self.earlier, self.later), self.storages, strict=False)
+        return any(storage() is not _storage_of(each) for each, storage in pair)
 
     def must_stay_frozen(self) -> list[torch.Tensor]:
         """Raises if they are not."""
-        pair = () if self.is_tied else (self.earlier, self.later)
+        pair = () if self.is_tied or self.has_ended() else (self.earlier, self.later)
         tensors = [
             tensor for each in pair if (tensor := each.whole if each.sharded is None else each.sharded) is not None
         ]
@@ -83,9 +89,11 @@ def find_overlaps(parameters: Sequence[Managed]) -> list[Overlap]:
 def keep_tied(overlaps: Sequence[Overlap], owners: Collection[object]) -> None:
     """Those whose parameters both belong to `owners`, the units of one model."""
     for each in overlaps:
-        if each.is_in_one_model or each.earlier.owner not in owners:
-            continue
         first, second = each.earlier.sharded, each.later.sharded
+        if not each.storages and first is not None and second is not None:
+            each.storages = [weakref.ref(_storage_of(one)) for one in (each.earlier, each.later)]
+        if each.is_in_one_model or each.earlier.owner not in owners or each.has_ended():
+            continue
         each.is_in_one_model = True
         each.is_tied = each.is_same_view and first is not None and second is not None and first.device == second.device
         if each.is_tied and second is not None:

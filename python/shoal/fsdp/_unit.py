@@ -24,6 +24,7 @@ from shoal.fsdp._payloads import Payloads
 from shoal.fsdp._settings import Settings
 from shoal.fsdp._shards import describe_parameter, make_shards
 from shoal.fsdp._shared_memory import Overlap, find_overlaps, keep_tied
+from shoal.fsdp._strays import note_strays
 from shoal.fsdp._summands import make_summand
 from shoal.fsdp._untraced import untraced
 
@@ -163,7 +164,7 @@ class Unit:
         described = [describe_parameter(managed, entry) for managed, entry in self.entries.items()]
         sibling = siblings[0].core if siblings else None
         self.core = native.Unit(self, self.name, described, self.groups.core(), self.options, sibling)
-        self.core.set_drops_pinned_edits(self.settings.stands_in)
+        self.core.set_stands_in(self.settings.stands_in)
         for index, entry in enumerate(self.entries.values()):
             if entry.placing.wrapped and not entry.encoding:
                 self.core.set_wrapper(index, originals[index])
@@ -242,7 +243,9 @@ class Unit:
             self.own_modules() if self.leads else (),
             lambda parameters, key: (id(parameters), key) in places or parameters[key] in self.settings.ignored_params,
             self.overlaps,
+            allows_strays=self.settings.stands_in,
         )
+        note_strays(self.census, self.groups)
 
     def put_shards_back(self) -> None:
         """Needs no other rank."""

@@ -13,8 +13,9 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from shoal.fsdp._handlers import handle, leave_to_dtensor
 from shoal.fsdp._optimizers import parameters_of, units_of
-from shoal.fsdp._parameters import managed_of
+from shoal.fsdp._parameters import is_real, managed_of, shards_like, share_memory
 from shoal.fsdp._unit import Unit, owner_of
 from shoal.fsdp._untraced import untraced
 
@@ -31,6 +32,8 @@ def install() -> None:
 def watch_assignments() -> None:
     """Once a unit has put off a reduction. It slows every `zero_grad` a little."""
     DTensor.grad = property(_TENSOR_GRAD.__get__, _set_grad, _TENSOR_GRAD.__delete__)  # type: ignore[assignment]
+    handle(torch.ops.aten.zero_.default, _zero)
+    handle(torch.ops.aten._foreach_zero_.default, _zero)
 
 
 def _wrap(kind: Any, held_by: Callable[[Any], Iterable[torch.Tensor]]) -> None:
@@ -50,9 +53,27 @@ def _shards_that_wait(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 
 
 def _set_grad(tensor: DTensor, value: torch.Tensor | None) -> None:
-    if value is None and (shard := managed_of(tensor)) and owner_of(shard).core.has_unsynced_gradients():
+    if value is None and _waits(tensor):
         _clear([tensor], set_to_none=True)
     _TENSOR_GRAD.__set__(tensor, value)
+
+
+def _zero(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    tensors = args[0] if isinstance(args[0], (list, tuple)) else args[:1]
+    _clear([shard for each in tensors for shard in _shards_with_gradient(each)], set_to_none=False)
+    return leave_to_dtensor(op, args, kwargs)
+
+
+def _shards_with_gradient(tensor: torch.Tensor) -> list[DTensor]:
+    """Those that wait for a sync, and whose `grad` it is, or an alias of all of that."""
+    if not (isinstance(tensor, DTensor) and is_real(tensor)):
+        return []
+    waiting = [shard for shard in shards_like(tensor) if _waits(shard) and shard.is_leaf]
+    return [shard for shard in waiting if isinstance(shard.grad, DTensor) and share_memory(tensor, shard.grad)]
+
+
+def _waits(tensor: DTensor) -> bool:
+    return (shard := managed_of(tensor)) is not None and owner_of(shard).core.has_unsynced_gradients()
 
 
 def _clear(parameters: Iterable[torch.Tensor], set_to_none: bool) -> None:

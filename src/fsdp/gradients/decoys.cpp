@@ -117,7 +117,8 @@ void Decoys::take(bool takes_gradients) {
         continue;
       }
       gradients_.unreduced |= grad.defined();
-      if (shown == Shown::Decoy || (shown == Shown::Unsynced && !grad.defined())) {
+      const bool is_added = grad.defined() && takes_sums_ && unit.stands_in;
+      if ((shown == Shown::Decoy && !is_added) || (shown == Shown::Unsynced && !grad.defined())) {
         removed.push_back(parameter);
         given.push_back(grad);
       }

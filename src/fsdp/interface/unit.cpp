@@ -230,7 +230,7 @@ void Unit::set_requires_gradient_sync(bool sync) {
 
 void Unit::set_scatter_group(std::optional<Group> group) { state_->mesh.scatter = std::move(group); }
 
-void Unit::set_drops_pinned_edits(bool drops) { state_->drops_pinned_edits = drops; }
+void Unit::set_stands_in(bool stands_in) { state_->stands_in = stands_in; }
 
 void Unit::set_reworks_gradients(bool reworks) { state_->reworks_gradients = reworks; }
 

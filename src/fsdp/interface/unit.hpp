@@ -70,8 +70,8 @@ class Unit {
   /// Between passes. See UnitGroups::scatter and UnitState::reworks_gradients.
   void set_scatter_group(std::optional<Group> group);
   void set_reworks_gradients(bool reworks);
-  /// Has a reshard undo the writes that were made since an explicit unshard, as programs for FSDP2 may expect.
-  void set_drops_pinned_edits(bool drops);
+  /// See UnitState::stands_in.
+  void set_stands_in(bool stands_in);
   /// Has the next backward reduce the unit, although it names its inputs and this rank may not reach them.
   void expect_gradients();
   /// Drops the gradients that wait for a sync, on all ranks. It does nothing during a backward, and neither do the next

@@ -150,7 +150,8 @@ void Forward::end_call(bool failed) {
     }
   }
   if (calls_.empty() && call.backward_depth == 0) {
-    if (call.unit == 0 && !failed && order_ != last_order_) {
+    // Ranks must prefetch alike, so only a forward that all of them make sets the order.
+    if (call.unit == 0 && !failed && !parts_.pass.is_alone() && order_ != last_order_) {
       last_order_.swap(order_);
       parts_.residency.expect_order(last_order_);
     }

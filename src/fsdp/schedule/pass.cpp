@@ -61,6 +61,7 @@ std::string Pass::label(const char* moment) const {
 void Pass::open(Kind kind) {
   if (depth_++ > 0) return;
   kind_ = kind;
+  is_alone_ = true;
   context_.collectives.begin_pass();
 }
 
@@ -117,6 +118,7 @@ void Pass::make_room_for_activations(std::span<ScheduledUnit* const> units) {
 
 void Pass::renew(std::span<ScheduledUnit* const> units, Purpose purpose) {
   if (units.empty()) return;
+  is_alone_ = false;
   unguard(units);
   bool any_copied = false;
   for (ScheduledUnit* unit : units) {

@@ -40,6 +40,9 @@ class Pass {
   void open(Kind kind);
   void close(Outcome outcome);
 
+  /// Whether it has so far needed no other rank, so that those may not be making it.
+  bool is_alone() const { return is_alone_; }
+
   /// Skips the units that are running or summoned.
   void prepare(std::span<const std::size_t> units, Purpose purpose);
   void prepare(const ScheduledUnit& unit, Purpose purpose);
@@ -83,6 +86,7 @@ class Pass {
   /// Counts those that had barriers.
   std::int64_t number_ = 1;
   Kind kind_ = Kind::Forward;
+  bool is_alone_ = true;
   bool has_trimmed_heap_ = false;
   /// The groups that share the weights of a running unit.
   std::vector<Group> groups_;

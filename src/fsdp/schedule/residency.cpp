@@ -113,8 +113,8 @@ void Residency::pin(ScheduledUnit& unit) {
 }
 
 void Residency::end_retention(ScheduledUnit& unit) {
+  if (unit.has_passing_edits()) unit.drop_edits();
   if (std::exchange(unit.retention, Retention::None) != Retention::Pinned) return;
-  if (unit.drops_pinned_edits) unit.drop_edits();
   const Hold pin = std::exchange(unit.pin, {});
   recorder_.end_span(unit, pin);
   recorder_.end(pin.recording);

@@ -38,6 +38,9 @@ class Schedule final : public BackwardObserver, public std::enable_shared_from_t
   void finish_gradients();
   void set_post_optimizer_event(Marker event) { parts_.pass.set_post_optimizer_event(std::move(event)); }
 
+  /// The unit's whole parameters have other storages.
+  void note_weights(const ScheduledUnit& unit) { parts_.units.note_weights(unit.index); }
+
   Context& context() { return parts_.context; }
   const UnitTree& units() const { return parts_.units; }
 

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "fsdp/schedule/schedule.hpp"
+
 namespace shoal::fsdp {
 
 const ScheduledUnit& ScheduledUnit::leader() const {
@@ -28,11 +30,15 @@ void ScheduledUnit::notice_changes(std::optional<Purpose> purpose) {
   changes = {changes.known || now.known, changes.written ? changes.written : now.written};
   merge_requires_grad();
   try {
-    if (retention != Retention::None) keep_edits(now.any());
+    if (retention != Retention::None) {
+      if (const auto root = schedule.lock(); keep_assignments() && root) root->note_weights(*this);
+      keep_edits(now.any());
+    }
     for (WholeParameter& whole : parameters) {
-      if (!drops_pinned_edits || !is_pinned() || !whole.take_edit().defined()) continue;
-      TORCH_WARN_ONCE("shoal: '", whole.name(),
-                      "' was changed after unshard(). As on FSDP2, that lasts only until its ", "unit is resharded.");
+      if (!has_passing_edits() || !whole.take_edit().defined()) continue;
+      TORCH_WARN_ONCE(
+          "shoal: '", whole.name(),
+          "' was changed while it was unsharded. As on FSDP2, that lasts only until its unit is resharded.");
     }
     const bool lasts =
         is_backward ? !controls.requires_gradient_sync && !controls.reshard_after_backward : purpose && keeps_weights();

@@ -55,6 +55,8 @@ struct ScheduledUnit : UnitState {
   using Links = std::vector<std::weak_ptr<ScheduledUnit>>;
 
   bool is_pinned() const { return retention == Retention::Pinned; }
+  /// Whether a write to the retained weights lasts only as long as they are retained.
+  bool has_passing_edits() const { return stands_in && (is_pinned() || retention == Retention::Carried); }
   bool reshards_after_forward() const { return controls.reshard_after_forward.value_or(leader().index != 0); }
   /// Whether a forward leaves the weights in place.
   bool keeps_weights() const { return !reshards_after_forward() || (parameters.empty() && companions.empty()); }
@@ -96,8 +98,6 @@ struct ScheduledUnit : UnitState {
   bool awaits_backward = false;
   /// That forward found it retained, so nodes that were made earlier may need its weights too.
   bool is_used_ahead = false;
-  /// A write to its weights while they are pinned lasts only as long as the pin.
-  bool drops_pinned_edits = false;
   Purpose last_purpose = Purpose::Training;
   /// The running calls and spans of backward that need the weights.
   int holds = 0;

@@ -184,6 +184,7 @@ void ShardStore::leave_aliases_behind(std::size_t piece) {
   if (flat_ || local.numel() == 0 || (local.storage().use_count() == 1 && blocks_[piece].holds(local))) return;
   vacate(piece);
   repoint(local, blocks_[piece].make_shard());
+  if (guarded_) blocks_[piece].guard(local);
   // It is still the shard that earlier forwards used.
   ShardIdentity& identity = *(*identities_)[piece];
   identity = identify(piece, identity.object);
@@ -219,7 +220,8 @@ void ShardStore::check_shards() const {
     const auto refuse = [&](const auto&... reason) {
       throw std::invalid_argument(c10::str("The shard of parameter '", name_of(shards_[piece]), "' ", reason...));
     };
-    if (local.is_meta()) refuse("is still on the meta device. Give the model memory and values before it runs.");
+    TORCH_CHECK(!local.is_meta(), "The shard of parameter '", name_of(shards_[piece]), "' is still on the meta ",
+                "device. Give the model memory and values before it runs.");
     if (local.device() != home_) {
       refuse("was moved to ", local.device(), ", but its unit keeps shards on ", home_,
              ". Choose the device when the model is sharded.");

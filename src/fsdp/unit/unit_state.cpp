@@ -249,6 +249,12 @@ std::optional<std::size_t> UnitState::take_lost_write() {
   return first;
 }
 
+bool UnitState::keep_assignments() {
+  bool any = false;
+  for (WholeParameter& whole : parameters) any |= store.has_values() && whole.keep_assignment();
+  return any;
+}
+
 void UnitState::keep_edits(bool shards_changed) {
   const WholeParameter* assigned = nullptr;
   const WholeParameter* escaped = nullptr;
@@ -267,7 +273,7 @@ void UnitState::keep_edits(bool shards_changed) {
       store.update_shards();
     }
   }
-  if (assigned != nullptr) refuse_edit(*assigned, "it was an assignment to .data");
+  if (assigned != nullptr) refuse_edit(*assigned, "its .data was given another shape, dtype or device");
   if (escaped != nullptr) refuse_edit(*escaped, "it is a tensor subclass, or NumPy had its address");
 }
 
@@ -276,6 +282,7 @@ bool UnitState::has_edits() const { return std::ranges::any_of(parameters, &Whol
 bool UnitState::write_back(bool shards_changed) {
   bool any = false;
   for (std::size_t parameter = 0; parameter < parameters.size(); ++parameter) {
+    const bool was_assigned = parameters[parameter].is_edit_assigned();
     const at::Tensor edited = parameters[parameter].take_edit();
     if (!edited.defined()) continue;
     any = true;
@@ -284,7 +291,8 @@ bool UnitState::write_back(bool shards_changed) {
     const at::Tensor part = store.own_part(parameter, edited).view(own.sizes()).to(own.device());
     if (as_bytes(part).equal(as_bytes(own.to(part.scalar_type()).contiguous()))) continue;
     if (part.dtype() != own.dtype()) refuse_edit(parameters[parameter], "it is in the dtype of mixed precision");
-    own.copy_(part);
+    if (was_assigned) store.leave_aliases_behind(store.layout().locations[parameter].piece);
+    store.in_shard(parameter).copy_(part);
   }
   return any;
 }

@@ -69,7 +69,9 @@ struct UnitState {
   bool accept_assignments();
   /// Passes on the writes to whole parameters that need no merging. Returns the first parameter with any other.
   std::optional<std::size_t> take_lost_write();
-  /// Between passes. See WholeParameter::keep_edit. Throws if a write has reached memory that other ranks read.
+  /// Between passes. See WholeParameter::keep_assignment. Returns whether there was any.
+  bool keep_assignments();
+  /// The same for WholeParameter::keep_edit. Throws if a write has reached memory that other ranks read.
   void keep_edits(bool shards_changed);
   bool has_edits() const;
   /// Gives each shard its part of an edited parameter, or throws. Returns whether there was any.
@@ -97,6 +99,9 @@ struct UnitState {
   std::vector<WholeParameter> parameters;
   /// Whether ModelAdapter::rework_gradients is called.
   bool reworks_gradients = false;
+  /// The program was written for FSDP2, and may count on two things that one process does not do. A write to weights
+  /// that it asked to have unsharded ends with them, and a gradient that it assigns ahead of a backward is added.
+  bool stands_in = false;
   /// The parameters that this rank has written on its own, since its replicas last compared them.
   std::set<std::size_t> written_alone;
 

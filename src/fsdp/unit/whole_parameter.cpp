@@ -91,10 +91,29 @@ void WholeParameter::keep_edit() {
   attach(at::Tensor(base_), byte_offset_);
 }
 
-at::Tensor WholeParameter::take_edit() { return std::exchange(is_edit_pending_, false) ? edit_ : at::Tensor(); }
+bool WholeParameter::keep_assignment() {
+  if (!base_.defined() || !is_assigned() || !assignment_fits() || values_.numel() == 0) return false;
+  if (address_of(tensor_.storage()) == nullptr || is_exported()) return false;
+  const PlainOps plain;
+  const at::Tensor assigned = tensor_.variable_data().clone(c10::MemoryFormat::Contiguous);
+  guard_.reset();
+  repoint(tensor_, assigned);
+  if (values_.storage().use_count() > 1) move_to_private_memory(values_.storage());
+  values_ = make_placeholder(assigned.sizes(), assigned.scalar_type(), assigned.device());
+  repoint(tensor_, values_);
+  edit_ = assigned;
+  is_edit_pending_ = is_edit_assigned_ = true;
+  attach(at::Tensor(base_), byte_offset_);
+  return true;
+}
+
+at::Tensor WholeParameter::take_edit() {
+  is_edit_assigned_ = false;
+  return std::exchange(is_edit_pending_, false) ? edit_ : at::Tensor();
+}
 
 void WholeParameter::drop_edit() {
-  is_edit_pending_ = false;
+  is_edit_pending_ = is_edit_assigned_ = false;
   if (std::exchange(edit_, {}).defined() && base_.defined()) attach(at::Tensor(base_), byte_offset_);
 }
 

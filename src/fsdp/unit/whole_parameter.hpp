@@ -48,7 +48,11 @@ class WholeParameter {
   /// After a write between passes: keeps the values in a copy, which then serves in place of any memory that it is
   /// attached to. take_edit() returns that copy, once, and it then serves until it is withdrawn or dropped.
   void keep_edit();
+  /// The same for a tensor that was assigned to `.data`, if there is one and it fits. Earlier aliases keep the old
+  /// values, so the parameter has a new storage then.
+  bool keep_assignment();
   bool has_edit() const { return is_edit_pending_; }
+  bool is_edit_assigned() const { return is_edit_assigned_; }
   at::Tensor take_edit();
   void drop_edit();
 
@@ -84,6 +88,7 @@ class WholeParameter {
   std::unique_ptr<CopyOnWrite> guard_;
   at::Tensor edit_;
   bool is_edit_pending_ = false;
+  bool is_edit_assigned_ = false;
   std::int64_t version_ = 0;
   bool written_ = false;
   bool requires_grad_;

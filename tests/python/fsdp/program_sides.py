@@ -69,6 +69,12 @@ def _held_by(model, prefix=""):
                 yield f"{path}.{key}" if path else key, parameter
 
 
+def _mean_over_ranks(gradient):
+    total = gradient.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total)
+    return total / dist.get_world_size()
+
+
 @functools.cache
 def _compiled(statement):
     return compile(statement, "<program>", "exec")
@@ -188,6 +194,13 @@ class Plain:
             self.other = nn.Sequential(self.shard(Layer(1, WIDTH, 9)), nn.Tanh(), Layer(WIDTH, WIDTH, 11))
             self.shard(self.other)
         return self.other
+
+    def reduced_by_hand(self, layer):
+        if self.layout.by_name:
+            raise Skip  # Named directly, Shoal refuses a trainable parameter that no unit has.
+        if self._parts > 1:
+            layer.weight.register_hook(_mean_over_ranks)
+        return layer
 
     def like(self, parameter, seed, inside_larger=False, transposed=False):
         tensor = rows_like(parameter, whole_like(parameter, seed)).clone()

@@ -195,6 +195,12 @@ def initialise(model):
     up.weight[1:3] = 0.5
     up.weight.data[4][2:].mul_(3)
     model.stem.weight[:, 0].zero_()
+    for part in model.stem.weight.chunk(3):
+        nn.init.xavier_uniform_(part)
+    torch.narrow(model.stem.bias.data, 0, 2, 4).fill_(0.25)
+    torch.chunk(model.stem.weight.detach().T, 4, 1)[2].mul_(2)
+    model.stem.weight.split([2, 5])[1].chunk(2)[0].neg_()
+    model.stem.weight.select(0, 6).copy_(model.stem.weight[0])
     nn.init.kaiming_uniform_(model.head.weight.data.T)
     model.blocks[0].down.weight.data.unsqueeze(0).normal_(std=0.1)
 
@@ -256,6 +262,18 @@ def test_a_frozen_model_from_the_same_state_dict_does_not_follow_training(mode):
             frozen(batch(0))
 
     run(body, mode)
+
+
+def test_an_overlap_ends_when_the_parameters_are_given_other_memory():
+    def body():
+        twins = Twins(sharing(torch.t, across_units=True))
+        state = {name: value.clone() for name, value in twins.model.state_dict().items()}
+        twins.model.load_state_dict(state, assign=True)
+        twins.reference.load_state_dict({name: value.full_tensor() for name, value in state.items()}, assign=True)
+        twins.optimizers = [type(twins.optimizers[0])(model.parameters(), {}) for model in twins.models()]
+        twins.train()
+
+    run(body)
 
 
 def test_parameters_that_overlap_in_another_way_run_but_do_not_train():

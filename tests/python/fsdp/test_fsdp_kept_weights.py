@@ -50,6 +50,15 @@ def shard_root(model):
     return shoal.fully_shard(model, mesh=cpu_mesh())
 
 
+def standing_in(model):
+    return stand_in(shoal.fully_shard, model, {"mesh": cpu_mesh()})
+
+
+def check_beside_fsdp2(outputs):
+    expected = list(outputs(lambda model: fsdp.fully_shard(model, mesh=cpu_mesh())))
+    torch.testing.assert_close(list(outputs(standing_in)), expected)
+
+
 @both_residencies
 @pytest.mark.parametrize("reshard", [None, False, True])
 def test_the_modules_hold_what_fsdp2s_do(mode, reshard):
@@ -165,12 +174,65 @@ def test_under_the_switch_a_write_after_unshard_lasts_as_long_as_on_fsdp2(mode, 
                 yield model(batch(0))
             model.reshard()
 
-    def body():
-        expected = list(outputs(lambda model: fsdp.fully_shard(model, mesh=cpu_mesh())))
-        actual = list(outputs(lambda model: stand_in(shoal.fully_shard, model, {"mesh": cpu_mesh()})))
-        torch.testing.assert_close(actual, expected)
+    run(lambda: check_beside_fsdp2(outputs), mode)
 
-    run(body, mode)
+
+@every_mode
+def test_under_the_switch_a_rank_may_perturb_weights_that_stay_after_a_backward(mode):
+    def outputs(shard):
+        torch.manual_seed(0)
+        model = shard(Net(depth=1))
+        model.set_reshard_after_backward(False)
+        model.set_requires_gradient_sync(False)
+        loss_of(model(batch(dist.get_rank()))).backward()
+        for parameter in model.parameters():
+            parameter.data.add_(parameter.grad)
+            parameter.grad = None
+        model.set_requires_gradient_sync(True)
+        loss_of(model(batch(dist.get_rank()))).backward()
+        model.reshard()
+        for parameter in model.parameters():
+            yield parameter.full_tensor(), parameter.grad.full_tensor()
+
+    run(lambda: check_beside_fsdp2(outputs), mode)
+
+
+@every_mode
+def test_under_the_switch_a_gradient_that_a_loss_assigns_joins_the_earlier_micro_batches(mode):
+    def outputs(shard):
+        torch.manual_seed(0)
+        model = shard(Body(depth=1))
+        for micro in range(3):
+            hidden, weight = model(batch(dist.get_rank(), micro)), model.head.weight
+            detached = hidden.detach().requires_grad_()
+            for_hidden, weight.grad = torch.autograd.grad(loss_of(detached @ weight.T), (detached, weight))
+            hidden.backward(for_hidden)
+            yield model.head.weight.grad.full_tensor()
+
+    run(lambda: check_beside_fsdp2(outputs), mode)
+
+
+@every_mode
+@pytest.mark.parametrize("reduces", [False, True])
+def test_under_the_switch_a_parameter_that_is_added_later_trains_if_the_program_reduces_it(mode, reduces):
+    def outputs(shard):
+        torch.manual_seed(0)
+        model = shard(Net(depth=1))
+        model.head = nn.Linear(model.head.in_features, 2)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, foreach=False)
+        for step in range(2):
+            loss_of(model(batch(dist.get_rank(), step))).backward()
+            dist.all_reduce(model.head.weight.grad)
+            if reduces:
+                dist.all_reduce(model.head.bias.grad)
+            optimizer.step()
+            yield [whole(parameter).clone() for parameter in model.parameters()]
+
+    def refused():
+        with pytest.raises(RuntimeError, match=r"head\.bias was added or replaced"):
+            next(outputs(standing_in))
+
+    run((lambda: check_beside_fsdp2(outputs)) if reduces else refused, mode)
 
 
 @every_mode
@@ -369,6 +431,46 @@ def test_an_edit_that_is_undone_may_be_each_ranks_own(mode, reshard):
     run(body, mode)
 
 
+@with_mirrors
+@pytest.mark.parametrize("size", [1, 3])
+def test_the_data_of_a_kept_weight_may_be_swapped_or_assigned_for_good(mode, size):
+    def body():
+        twins, seen = Twins(Net(depth=1)).train(steps=1), []
+        for model in twins.models():
+            earlier = model.state_dict()["stem.weight"]
+            with torch.no_grad():
+                model(batch(0))
+                weight, old = model.stem.weight, model.stem.weight.data
+                weight.data = batch(dist.get_rank(), 5, old.shape).T
+                swapped = model(batch(1))
+                weight.data = old
+                restored = model(batch(1))
+                weight.data = 2 * old
+                seen.append([swapped, restored, model(batch(1)), old, earlier])
+        twins.train(steps=1)
+        twins.check([whole(each) for each in seen[0]], seen[1])
+
+    run(body, mode, size)
+
+
+@both_residencies
+def test_a_forward_that_only_some_ranks_make_does_not_set_the_order_of_prefetches(mode):
+    def body():
+        twins = Twins(Net(depth=2), reshard_after_forward=False)
+        units = [twins.model, *twins.model.blocks]
+        for unit in units:
+            unit.unshard()
+        with torch.no_grad():
+            for step in range(dist.get_rank()):
+                twins.model(batch(step))
+        for unit in units:
+            unit.reshard()
+        twins.model.blocks[0].up.register_forward_pre_hook(lambda *_: dist.barrier())
+        twins.train()
+
+    run(body, mode)
+
+
 @both_residencies
 def test_a_penalty_may_come_before_the_forward(mode):
     def work(model, rank, step):
@@ -383,7 +485,7 @@ def test_a_penalty_may_come_before_the_forward(mode):
 @both_residencies
 def test_a_write_that_cannot_reach_the_shards_is_refused_and_changes_nothing(mode):
     def assign(weight):
-        weight.data = weight.data * 2
+        weight.data = weight.data.double()
 
     def body():
         wide = shoal.MixedPrecisionPolicy(torch.float64)

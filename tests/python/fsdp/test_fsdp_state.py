@@ -217,7 +217,7 @@ def test_what_was_never_initialised_is_named():
         return shard_blocks(model)
 
     def body():
-        with pytest.raises(ValueError, match="meta"):
+        with pytest.raises(RuntimeError, match="meta"):
             build()(batch(0))
         with pytest.raises(RuntimeError, match=r"blocks\.1\.mask"):
             shoal.materialize(build())

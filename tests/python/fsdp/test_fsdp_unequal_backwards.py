@@ -206,6 +206,21 @@ def test_any_way_of_clearing_gradients_drops_those_that_wait_for_a_sync(mode, op
 
 
 @both_residencies
+@pytest.mark.parametrize("zero", [torch._foreach_zero_, lambda gradients: [each.data.zero_() for each in gradients]])
+def test_zeroing_gradients_by_hand_drops_those_that_wait_for_a_sync(mode, zero):
+    def body():
+        twins = Twins(Net(depth=1))
+        loss_of(twins.model(batch(0))).backward()
+        twins.model.set_requires_gradient_sync(False)
+        loss_of(twins.model(batch(0))).mul(torch.nan).backward()
+        zero([parameter.grad for parameter in twins.model.parameters()])
+        twins.model.set_requires_gradient_sync(True)
+        twins.train(steps=1)
+
+    run(body, mode)
+
+
+@both_residencies
 def test_a_step_that_would_miss_unsynced_gradients_is_refused(mode):
     def body():
         twins = Twins(Net(depth=1))
