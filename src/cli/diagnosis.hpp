@@ -2,6 +2,7 @@
 
 #include <set>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "shoal/comm/communicator.hpp"
@@ -19,6 +20,10 @@ struct RankFacts {
   std::string transport;    ///< SHOAL_TRANSPORT.
   bool named_host = false;  ///< SHOAL_HOST is set.
   bool huge_pages = true;
+  /// All ranks know the member already.
+  auto fields() {
+    return std::tie(kernel, instruction_set, torch_version, links, cpus, threads, transport, named_host, huge_pages);
+  }
 };
 
 /// All-reduce inside one host, or between the first ranks of two.
@@ -27,6 +32,7 @@ struct LinkFacts {
   int to_host = 0;
   double microseconds = 0;
   double gigabytes_per_second = 0;
+  auto fields() { return std::tie(from_host, to_host, microseconds, gigabytes_per_second); }
 };
 
 struct JobFacts {

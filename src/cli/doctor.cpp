@@ -1,18 +1,18 @@
 #include "cli/doctor.hpp"
 
-#include <sched.h>
 #include <torch/headeronly/version.h>
 
 #include <algorithm>
-#include <array>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <fstream>
 
+#include "cli/cores.hpp"
 #include "cli/diagnosis.hpp"
 #include "cli/text.hpp"
 #include "cli/timing.hpp"
+#include "comm/codec.hpp"
 #include "comm/os/process.hpp"
 #include "comm/os/procfs.hpp"
 #include "shoal/backend/launch.hpp"
@@ -20,63 +20,41 @@
 namespace shoal::cli {
 namespace {
 
-/// What a rank knows of itself, in a form that can be gathered.
-struct SelfReport {
-  using Word = std::array<char, 48>;
-  Word kernel;
-  Word instruction_set;
-  Word torch_version;
-  Word links;
-  cpu_set_t cpus;
-  int threads;
-  Word transport;
-  bool named_host;
-  bool huge_pages;
-};
-
-SelfReport::Word to_word(const std::string& text) {
-  SelfReport::Word word{};
-  text.copy(word.data(), word.size() - 1);
-  return word;
-}
-
 std::string first_line(const char* path) {
   std::string line;
   std::getline(std::ifstream(path), line);
   return line;
 }
 
+/// Gives every rank's value to all.
 template <typename Value>
 std::vector<Value> gather_values(comm::Communicator& world, const Value& value) {
-  std::vector<Value> values(static_cast<std::size_t>(world.size()));
-  world.run(comm::AllGather{&value, values.data(), sizeof(Value)});
+  std::vector<std::vector<std::byte>> blocks(world.size());
+  for (const char byte : comm::codec::encode(value)) blocks[world.rank()].push_back(static_cast<std::byte>(byte));
+  world.run(comm::AllGatherAnySize{&blocks});
+  std::vector<Value> values;
+  values.reserve(blocks.size());
+  for (const auto& block : blocks) {
+    values.push_back(comm::codec::decode<Value>({reinterpret_cast<const char*>(block.data()), block.size()}).value());
+  }
   return values;
 }
 
 std::vector<RankFacts> examine_ranks(comm::Communicator& world) {
   const comm::Description description = world.describe();
   const std::string boot = comm::boot_id();
-  SelfReport self{
-      .kernel = to_word(boot.empty() ? description.members[static_cast<std::size_t>(world.rank())].machine : boot),
-      .instruction_set = to_word(description.instruction_set),
-      .torch_version = to_word(TORCH_VERSION),
-      .links = to_word(join(description.links, ",")),
+  RankFacts self{
+      .kernel = boot.empty() ? description.members[world.rank()].machine : boot,
+      .instruction_set = description.instruction_set,
+      .torch_version = TORCH_VERSION,
+      .links = join(description.links, ","),
       .threads = static_cast<int>(std::strtol(comm::environment_value("OMP_NUM_THREADS").c_str(), nullptr, 10)),
-      .transport = to_word(comm::environment_value("SHOAL_TRANSPORT")),
+      .transport = comm::environment_value("SHOAL_TRANSPORT"),
       .named_host = !comm::environment_value("SHOAL_HOST").empty(),
       .huge_pages = first_line("/sys/kernel/mm/transparent_hugepage/enabled").find("[never]") == std::string::npos};
-  sched_getaffinity(0, sizeof self.cpus, &self.cpus);
-
-  std::vector<RankFacts> ranks;
-  for (const SelfReport& report : gather_values(world, self)) {
-    std::set<int> cpus;
-    for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
-      if (CPU_ISSET(cpu, &report.cpus)) cpus.insert(cpu);
-    }
-    ranks.push_back({description.members[ranks.size()], report.kernel.data(), report.instruction_set.data(),
-                     report.torch_version.data(), report.links.data(), cpus, report.threads, report.transport.data(),
-                     report.named_host, report.huge_pages});
-  }
+  for (const Core& core : usable_cores()) self.cpus.insert(core.begin(), core.end());
+  std::vector<RankFacts> ranks = gather_values(world, self);
+  for (std::size_t rank = 0; rank < ranks.size(); ++rank) ranks[rank].member = description.members[rank];
   return ranks;
 }
 

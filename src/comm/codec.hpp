@@ -6,6 +6,7 @@
 #include <cstring>
 #include <map>
 #include <optional>
+#include <set>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -18,7 +19,7 @@
 /// The one way in which messages become bytes, for processes of one build.
 ///
 /// A struct lists its members in `auto fields() { return std::tie(...); }`, and they travel in that order. An enum has
-/// an `is_valid` beside it. Numbers are as in memory. A string, vector, map, optional or variant begins with four bytes
+/// an `is_valid` beside it. Numbers are as in memory. A string, container, optional or variant begins with four bytes
 /// for its size or its alternative. Decoding takes any bytes, and allocates only for those that it has.
 namespace shoal::comm::codec {
 namespace detail {
@@ -28,7 +29,7 @@ struct Encoder {
 
   template <class T>
   void put(const T& value) {
-    if constexpr (std::is_integral_v<T> || std::is_enum_v<T>) {
+    if constexpr (std::is_arithmetic_v<T> || std::is_enum_v<T>) {
       bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
     } else if constexpr (requires { std::tuple_size<T>::value; }) {
       std::apply([&](const auto&... item) { (put(item), ...); }, value);
@@ -62,7 +63,7 @@ struct Decoder {
 
   template <class T>
   void get(T& value) {
-    if constexpr (std::is_integral_v<T> || std::is_enum_v<T>) {
+    if constexpr (std::is_arithmetic_v<T> || std::is_enum_v<T>) {
       if (const std::string_view bytes = take(sizeof value); ok) std::memcpy(&value, bytes.data(), sizeof value);
       if constexpr (std::is_enum_v<T>) ok = ok && is_valid(value);
     } else if constexpr (requires { std::tuple_size<T>::value; }) {
@@ -77,6 +78,10 @@ struct Decoder {
   template <class T>
   void get(std::vector<T>& items) {
     for (std::size_t left = get_size(); ok && left > 0; --left) get(items.emplace_back());
+  }
+  template <class T>
+  void get(std::set<T>& items) {
+    for (std::size_t left = get_size(); ok && left > 0; --left) items.insert(next<T>());
   }
   template <class Key, class T>
   void get(std::map<Key, T>& items) {

@@ -20,7 +20,8 @@ struct Sample {
   std::array<std::int16_t, 2> pair{};
   std::map<int, std::string> names;
   std::vector<std::optional<std::variant<Nothing, std::uint64_t>>> choices;
-  auto fields() { return std::tie(flag, colour, pair, names, choices); }
+  std::set<float> numbers;
+  auto fields() { return std::tie(flag, colour, pair, names, choices, numbers); }
   bool operator==(const Sample&) const = default;
 };
 
@@ -31,6 +32,7 @@ Sample random_sample(std::mt19937& random) {
     if (auto& choice = sample.choices.emplace_back(); random() % 3 != 0) choice = Nothing();
     if (random() % 2 == 0) sample.choices.back() = std::uint64_t{random()};
   }
+  while (random() % 2 != 0) sample.numbers.insert(static_cast<float>(random()) / 3);
   return sample;
 }
 
@@ -38,7 +40,7 @@ TEST(Codec, HasTheDocumentedBytes) {
   const Sample sample{true, Colour::Green, {2, -1}, {{3, "a"}}, {std::nullopt, Nothing()}};
   const std::string bytes{1,   1, 2, 0, '\xff', '\xff', 1, 0, 0, 0, 3, 0, 0, 0, 1, 0, 0, 0,
                           'a', 2, 0, 0, 0,      0,      0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0};
-  EXPECT_EQ(codec::encode(sample), bytes);
+  EXPECT_EQ(codec::encode(sample), bytes + std::string(4, 0));
   EXPECT_FALSE(codec::decode<Colour>("\2"));
   EXPECT_FALSE((codec::decode<std::variant<Nothing, int>>(codec::encode(2))));
   EXPECT_FALSE(codec::decode<std::vector<std::string>>("\xff\xff\xff\xff"));

@@ -303,8 +303,9 @@ std::optional<std::size_t> receive_some(const Descriptor& socket, void* data, st
     result = transferred(recvmsg(socket.get(), &message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT));
     const cmsghdr* header = result.value_or(0) > 0 ? CMSG_FIRSTHDR(&message) : nullptr;
     if (!header || header->cmsg_type != SCM_RIGHTS) return std::vector<int>();
-    const auto* first = reinterpret_cast<const int*>(CMSG_DATA(header));
-    return std::vector(first, first + (header->cmsg_len - CMSG_LEN(0)) / sizeof(int));
+    std::vector<int> numbers((header->cmsg_len - CMSG_LEN(0)) / sizeof(int));
+    std::copy_n(reinterpret_cast<const int*>(CMSG_DATA(header)), numbers.size(), numbers.begin());
+    return numbers;
   });
   return result;
 }

@@ -10,6 +10,7 @@
 #include "backend/recovery.hpp"
 #include "comm/codec.hpp"
 #include "comm/os/socket.hpp"
+#include "shoal/backend/error.hpp"
 #include "shoal/backend/group.hpp"
 #include "survive/store/store_client.hpp"
 
@@ -43,13 +44,14 @@ Election::Election(const Launch& launch, const comm::SideChannel& channel, const
   if (member_ == 0) launchers->set("first", comm::codec::encode(Voter{.address = self.address, .port = self.port}));
   const auto first = read_key<Voter>(*launchers, "first");
   const auto store = join_store(channel, first.address, first.port, timeout);
-  TORCH_CHECK_WITH(DistBackendError, store, "rank 0 was lost as the job began shoal.survive.");
+  if (!store) throw_group_error({comm::ErrorKind::PeerLost, "rank 0 was lost as the job began shoal.survive.", {0}});
   store->set(std::to_string(member_), comm::codec::encode(self));
   for (int member = 0; member < launch.size; ++member) {
     try {
       first_members_[member] = voters_.emplace_back(read_key<Voter>(*store, std::to_string(member))).offered_port;
     } catch (const KeyTimeout&) {
-      TORCH_CHECK_WITH(DistBackendError, false, "rank ", member, " did not reach shoal.survive in time.");
+      throw_group_error(
+          {comm::ErrorKind::Timeout, c10::str("rank ", member, " did not reach shoal.survive in time."), {member}});
     }
   }
 }

@@ -13,6 +13,8 @@ from torch.distributed import _functional_collectives as functional
 
 import shoal
 from harness import run
+from shoal._C import ErrorKind
+from shoal.survival._job import _classify
 
 
 def backward_of(model):
@@ -71,3 +73,20 @@ def test_each_kind_has_its_class():
     first, second = run(body, 2)
     assert first == [shoal.MismatchError, shoal.TimedOutError, shoal.AbortedError, shoal.TimedOutError]
     assert second == [shoal.MismatchError]
+
+
+@pytest.mark.parametrize(
+    ("cause", "kind"),
+    [
+        (shoal.PeerLostError("mismatch in a call that timed out"), ErrorKind.PEER_LOST),
+        (shoal.TimedOutError("late"), ErrorKind.TIMEOUT),
+        (shoal.MismatchError("other"), ErrorKind.MISMATCH),
+        (dist.DistStoreError("late"), ErrorKind.TIMEOUT),
+        (dist.DistNetworkError("closed"), ErrorKind.SYSTEM),
+        (RuntimeError("rank 1 timed out"), None),
+    ],
+)
+def test_recovery_goes_by_the_class_of_a_cause_and_not_by_its_text(cause, kind):
+    error = ValueError("in a framework's words")
+    error.__cause__ = cause
+    assert _classify(error) == (kind, (repr(error) if kind is None else str(cause)).encode())
