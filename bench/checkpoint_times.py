@@ -43,7 +43,7 @@ BYTES_PER_PARAMETER = 12
 COPY_BYTES = 16 << 20
 COPY_THREADS = 8
 # The fastest of those that docs/performance.md lists.
-TORCH_WRITER: dict[str, Any] = {"thread_count": 4, "sync_files": False}
+TORCH_WRITER: dict[str, Any] = {"thread_count": 16, "sync_files": False}
 TORCH_READER: dict[str, Any] = {"max_batch_bytes": 32 << 20}
 
 Job = tuple[nn.Module, torch.optim.Optimizer]
@@ -80,7 +80,7 @@ def load_with_torch(path: Path | str, model: nn.Module, optimizer: torch.optim.O
 
 def drop_from_cache(folder: Path) -> None:
     for path in filter(Path.is_file, folder.rglob("*")):
-        with path.open("rb") as file:
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
@@ -125,8 +125,8 @@ def on_disk(launch: Launch, job: Job) -> None:
 
 
 def plain_copy(share: int) -> tuple[Callable[..., object], Callable[..., object]]:
-    client, data = plain_client(os.environ["AWS_ENDPOINT_URL"]), os.urandom(COPY_BYTES)
-    parts = {f"copy/{dist.get_rank()}-{first}": data[: share - first] for first in range(0, share, COPY_BYTES)}
+    client, data = plain_client(os.environ["AWS_ENDPOINT_URL"]), bytearray(os.urandom(COPY_BYTES))
+    parts = {f"copy/{dist.get_rank()}-{first}": bytes(data[: share - first]) for first in range(0, share, COPY_BYTES)}
 
     def for_all_parts(request: Callable[[str], object]) -> None:
         with ThreadPoolExecutor(COPY_THREADS) as pool:
@@ -148,6 +148,9 @@ def in_store(launch: Launch, job: Job) -> None:
         saving.wait()
     ways = WAYS | {"plain copy": plain_copy(bytes_of(job) // dist.get_world_size())}
     for name, (save, load) in launch.in_turn(ways):
+        # No save pays for flushing the one before it.
+        os.sync()
+        drop_from_cache(launch.folder)
         with launch.timing("save", name):
             save(f"s3://{BUCKET}/{name}", *job)
         with launch.timing("load", name):
