@@ -55,9 +55,8 @@ def build(layers: int, width: int) -> Job:
         shoal.fully_shard(module)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     for parameter in model.parameters():
-        parameter.grad = parameter.detach().clone()
-    optimizer.step()
-    optimizer.zero_grad()
+        moments = {name: parameter.detach().clone() for name in ("exp_avg", "exp_avg_sq")}
+        optimizer.state[parameter] = {"step": torch.tensor(1.0), **moments}
     return model, optimizer
 
 
