@@ -1,6 +1,6 @@
-// Tensors that the ranks of a mesh hold between them: their regions, their norm and digest, and work on whole ones.
+// Tensors that the ranks of a mesh hold between them: their regions, their norm and digest, and the steps of matrix
+// optimizers.
 #include <ATen/ops/full.h>
-#include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
@@ -15,7 +15,8 @@
 #include "comm/digest.hpp"
 #include "fsdp/geometry/region_copies.hpp"
 #include "fsdp/gradients/gradient_norm.hpp"
-#include "fsdp/gradients/whole_tensors.hpp"
+#include "fsdp/optim/adafactor.hpp"
+#include "fsdp/optim/muon.hpp"
 #include "fsdp/runtime/tensors.hpp"
 #include "python/bindings.hpp"
 
@@ -98,18 +99,50 @@ at::Tensor spread_digest(const ProcessGroups& cutting, const std::vector<at::Ten
   return sum;
 }
 
-void transform_wholes(const ProcessGroups& mesh, c10::Device device,
-                      const std::vector<std::tuple<at::Tensor, Sizes, std::vector<std::optional<CutTuple>>>>& described,
-                      const std::function<at::Tensor(std::size_t, const at::Tensor&)>& transform) {
+fsdp::SteppedShard describe_stepped(const ProcessGroups& mesh, c10::Device device, Sizes shape,
+                                    const std::vector<std::optional<CutTuple>>& cuts, at::Tensor parameter,
+                                    at::Tensor gradient) {
   std::vector<MeshAxis> axes;
   for (const Group& group : groups_for(mesh, device)) axes.push_back({"", group});
-  std::vector<fsdp::SpreadTensor> tensors;
-  for (const auto& [local, shape, cuts] : described) {
-    std::vector<Placement> placements;
-    for (const auto& cut : cuts) placements.push_back(cut ? placement_of(*cut) : Placement::replicate());
-    tensors.push_back({local, {Mesh(axes), placements, shape}});
+  std::vector<Placement> placements;
+  placements.reserve(cuts.size());
+  for (const auto& cut : cuts) placements.push_back(cut ? placement_of(*cut) : Placement::replicate());
+  return {{Mesh(axes), placements, std::move(shape)}, device, std::move(parameter), std::move(gradient)};
+}
+
+using Shards = std::vector<fsdp::SteppedShard>;
+using Tensors = std::vector<at::Tensor>;
+
+void step_muon(const Shards& shards, const Tensors& momenta, const py::dict& group) {
+  const auto options = MuonOptions(group["lr"].cast<double>())
+                           .weight_decay(group["weight_decay"].cast<double>())
+                           .momentum(group["momentum"].cast<double>())
+                           .nesterov(group["nesterov"].cast<bool>())
+                           .ns_coefficients(group["ns_coefficients"].cast<MuonOptions::Coefficients>())
+                           .eps(group["eps"].cast<double>())
+                           .ns_steps(group["ns_steps"].cast<std::int64_t>())
+                           .adjust_lr_fn(group["adjust_lr_fn"].cast<std::optional<std::string>>());
+  const py::gil_scoped_release unlocked;
+  fsdp::check_options(options);
+  fsdp::step_muon(shards, momenta, options);
+}
+
+/// For each shard, the steps that it has made, and its variance or its two factors, which are updated in place.
+void step_adafactor(const Shards& shards, const std::vector<std::pair<std::int64_t, Tensors>>& described,
+                    const py::dict& group) {
+  const auto options = AdafactorOptions(group["lr"].cast<double>())
+                           .beta2_decay(group["beta2_decay"].cast<double>())
+                           .eps(group["eps"].cast<AdafactorOptions::Epsilons>())
+                           .d(group["d"].cast<double>())
+                           .weight_decay(group["weight_decay"].cast<double>())
+                           .maximize(group["maximize"].cast<bool>());
+  const py::gil_scoped_release unlocked;
+  std::vector<AdafactorParamState> states;
+  for (const auto& [steps, moments] : described) {
+    AdafactorParamState& state = states.emplace_back().step(steps);
+    moments.size() == 1 ? state.variance(moments[0]) : state.row_var(moments.at(0)).col_var(moments.at(1));
   }
-  fsdp::transform_whole_tensors(tensors, device, transform);
+  fsdp::step_adafactor(shards, states, options);
 }
 
 }  // namespace
@@ -125,7 +158,14 @@ void bind_spread_tensors(py::module_& module) {
   });
   module.def("gradient_norm", &norm_of, unlocked);
   module.def("spread_digest", &spread_digest, unlocked);
-  module.def("transform_whole_tensors", &transform_wholes, unlocked);
+  py::class_<fsdp::SteppedShard>(module, "SteppedShard").def(py::init(&describe_stepped));
+  module.def("step_muon", &step_muon);
+  module.def("step_adafactor", &step_adafactor);
+  module.def(
+      "sums_of_squares", [](const Shards& shards) { return fsdp::sums_of_squares(shards); }, unlocked);
+  module.def(
+      "sum_over_shards",
+      [](const Shards& shards, const std::vector<Tensors>& terms) { fsdp::sum_over_shards(shards, terms); }, unlocked);
 }
 
 }  // namespace shoal::python

@@ -22,7 +22,8 @@ namespace shoal {
 /// Values to keep with a checkpoint: None, bools, numbers, strings, tensors, and lists, tuples and dicts of them.
 using Extra = std::map<std::string, c10::IValue>;
 
-/// None, one or several of LibTorch's SGD, Adam, AdamW, RMSprop and Adagrad, or of classes derived from them.
+/// None, one or several of LibTorch's SGD, Adam, AdamW, RMSprop and Adagrad, of Shoal's Muon and Adafactor, or of
+/// classes derived from them.
 class Optimizers {
  public:
   Optimizers() = default;

@@ -70,6 +70,8 @@ class Sharded : public ShardedModel {
  public:
   Sharded(std::shared_ptr<M> module, const Group& world, const ShardOptions& options)
       : ShardedModel(module, world, options), module_(std::move(module)) {}
+  Sharded(std::shared_ptr<M> module, const Mesh& mesh, const ShardOptions& options)
+      : ShardedModel(module, mesh, options), module_(std::move(module)) {}
 
   /// The module's forward, as a pass. Mixed precision casts tensors, also in vectors, tuples, pairs and optionals.
   template <typename... Args>
@@ -125,19 +127,23 @@ class Sharded : public ShardedModel {
   std::shared_ptr<M> module_;
 };
 
-/// Spreads a module, given by its holder or a shared_ptr, over `world`. All ranks must call it.
-template <typename Module>
-auto fully_shard(const Module& module, const Group& world, const ShardOptions& options = {}) {
-  return Sharded(detail::pointer_to(module), world, options);
+/// Spreads a module, given by its holder or a shared_ptr, over `ranks`, which is a Group or a Mesh. All of them must
+/// call it.
+///
+///     shoal::fully_shard(module, world, {.units = shoal::of_type<Block>()});
+///     shoal::fully_shard(module, mesh, {.units = shoal::of_type<Block>(), .shard_axes = {"data"}});
+template <typename Module, typename Ranks>
+auto fully_shard(const Module& module, const Ranks& ranks, const ShardOptions& options = {}) {
+  return Sharded(detail::pointer_to(module), ranks, options);
 }
 
 /// Keeps the whole module on every rank and averages gradients (DDP). Units only set how gradients are batched.
-template <typename Module>
-auto replicate(const Module& module, const Group& world, ShardOptions options = {}) {
+template <typename Module, typename Ranks>
+auto replicate(const Module& module, const Ranks& ranks, ShardOptions options = {}) {
   constexpr std::int64_t bucket_elements = std::int64_t{4} << 20;
   options.settings.shard_size = 1;
   if (!options.units && options.by_hand.empty()) options.units = of_size(bucket_elements);
-  return fully_shard(module, world, options);
+  return fully_shard(module, ranks, options);
 }
 
 }  // namespace shoal

@@ -11,6 +11,7 @@ namespace shoal {
 
 /// Says whether a submodule becomes a unit. It is asked from the leaves up, with the submodule's full name and the
 /// number of elements in those of its parameters that no unit has taken yet. The rest go to the root unit.
+/// A part of a parameter counts as the whole.
 using UnitPolicy = std::function<bool(const std::string& name, torch::nn::Module& module, std::int64_t numel)>;
 
 /// Modules of any of these types, each named by its holder (`Linear`) or its class (`LinearImpl`).

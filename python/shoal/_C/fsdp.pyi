@@ -1,5 +1,6 @@
 import enum
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch.distributed import ProcessGroup
@@ -147,13 +148,25 @@ def gradient_norm(
 def spread_digest(
     cutting: Sequence[ProcessGroup], locals: Sequence[torch.Tensor], device: torch.device, /
 ) -> torch.Tensor: ...
-def transform_whole_tensors(
-    mesh: Sequence[ProcessGroup],
-    device: torch.device,
-    tensors: Sequence[tuple[torch.Tensor, Sequence[int], Sequence[_Cut | None]]],
-    transform: Callable[[int, torch.Tensor], torch.Tensor],
-    /,
+
+class SteppedShard:
+    def __init__(
+        self,
+        mesh: Sequence[ProcessGroup],
+        device: torch.device,
+        shape: Sequence[int],
+        cuts: Sequence[_Cut | None],
+        parameter: torch.Tensor,
+        gradient: torch.Tensor,
+        /,
+    ) -> None: ...
+
+def step_muon(shards: Sequence[SteppedShard], momenta: Sequence[torch.Tensor], group: dict[str, Any], /) -> None: ...
+def step_adafactor(
+    shards: Sequence[SteppedShard], states: Sequence[tuple[int, Sequence[torch.Tensor]]], group: dict[str, Any], /
 ) -> None: ...
+def sums_of_squares(shards: Sequence[SteppedShard], /) -> list[list[torch.Tensor]]: ...
+def sum_over_shards(shards: Sequence[SteppedShard], terms: Sequence[Sequence[torch.Tensor]], /) -> None: ...
 def owned_rows(rows: int, ranks: int, rank: int, /) -> tuple[int, int]: ...
 def needs_reshard_group(reshard_size: int, shard_size: int, /) -> bool: ...
 def set_factoring_limits(

@@ -50,10 +50,6 @@ NEEDED = {
 }
 _MODULE_DICTIONARIES = ("_parameters", "_buffers", "_modules")
 _ADAM_LISTS = ("params_with_grad", "grads", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs", "state_steps")
-_MUON_FUNCTIONS = {
-    "torch.optim._muon:_adjust_lr": ("lr", "adjust_lr_fn", "param_shape"),
-    "torch.optim._muon:_zeropower_via_newtonschulz": ("grad", "ns_coefficients", "ns_steps", "eps"),
-}
 _SETTINGS = {
     "Muon": {"lr", "weight_decay", "momentum", "nesterov", "ns_coefficients", "eps", "ns_steps", "adjust_lr_fn"},
     "Adafactor": {"lr", "beta2_decay", "eps", "d", "weight_decay", "foreach", "maximize"},
@@ -92,12 +88,8 @@ def lists_its_tensors(kind: type[torch.optim.Optimizer]) -> bool:
 
 def steps_as_known(kind: type[torch.optim.Optimizer], stock: Any) -> bool:
     """Whether `kind`, which derives from Muon or Adafactor, has their `_init_group` and no setting that is new."""
-    functions = _MUON_FUNCTIONS.items() if stock is torch.optim.Muon else ()
-    return (
-        getattr(kind, "_init_group", None) is getattr(stock, "_init_group", stock)
-        and set(_arguments(stock)) == {"params", *_SETTINGS[stock.__name__]}
-        and all((found := _find(path)) and _arguments(found) == arguments for path, arguments in functions)
-    )
+    has_stock_lists = getattr(kind, "_init_group", None) is getattr(stock, "_init_group", stock)
+    return has_stock_lists and set(_arguments(stock)) == {"params", *_SETTINGS[stock.__name__]}
 
 
 if _missing := list(_changed()):

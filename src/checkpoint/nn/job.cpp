@@ -1,7 +1,6 @@
 #include "checkpoint/nn/job.hpp"
 
 #include <ATen/core/jit_type.h>
-#include <c10/util/accumulate.h>
 
 #include <memory>
 #include <unordered_map>
@@ -17,10 +16,17 @@ std::vector<LocalTensor> describe_model(const ShardedModel& model) {
   std::vector<LocalTensor> tensors;
   for (const Shard& shard : model.shards()) {
     LocalTensor& local = tensors.emplace_back(LocalTensor{.tensor = shard.local, .is_parameter = true});
+    const TensorSpec& spec = model.spec(shard.parameter);
+    // A whole parameter may be one that the engine was told to ignore.
+    local.synchronized = !spec.cutting_groups().empty();
+    for (std::size_t axis = 0; axis < spec.placements().size(); ++axis) {
+      local.has_replicas |= spec.placements()[axis].is_replicate() && spec.mesh().axes()[axis].group.size() > 1;
+    }
+    local.has_replicas &= local.synchronized;
+    local.may_have_copies = local.synchronized && spec.mesh().size() < model.world().size();
     for (const ShardSlice& slice : shard.slices) {
-      local.parts.push_back({slice.names, slice.shape, {slice.first, slice.count}, slice.offset});
-      // A whole parameter may be one that the engine was told to ignore.
-      local.synchronized = local.synchronized || slice.count != c10::multiply_integers(slice.shape);
+      Holding held = slice.region.empty() ? Holding{{slice.first, slice.count}} : holding_of(slice.region, slice.shape);
+      local.parts.push_back({slice.names, slice.shape, held.range, slice.offset, std::move(held.grid)});
     }
   }
   std::unordered_map<const void*, std::size_t> buffers;
@@ -92,7 +98,7 @@ LoadSteps steps_to_load(const ShardedModel& model, const Optimizers& optimizers,
     const std::vector<LocalTensor> tensors = describe_model(model);
     installers->clear();
     for (std::size_t i = 0; i < loaded.optimizers.size(); ++i) {
-      installers->push_back(prepare_optimizer(*optimizers.all()[i], loaded.optimizers[i], tensors));
+      installers->push_back(prepare_optimizer(*optimizers.all()[i], loaded.optimizers[i], tensors, model));
     }
   };
   steps.install = [&, installers] {

@@ -8,6 +8,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <tuple>
 #include <type_traits>
@@ -17,15 +18,21 @@
 
 #include "checkpoint/format/fail.hpp"
 #include "checkpoint/nn/values.hpp"
+#include "shoal/fsdp/matrix_optimizers.hpp"
 
 namespace shoal::checkpoint {
 namespace {
 
 namespace optim = torch::optim;
 
-using Betas = std::tuple<double, double>;
-/// Members of an object of settings or state, by name.
-using Fields = std::map<std::string, std::variant<double*, bool*, std::int64_t*, Betas*, at::Tensor*>>;
+/// Members of an object of settings or state, by name. A tensor is cut like its parameter, unless it is a factor.
+using Fields =
+    std::map<std::string,
+             std::variant<double*, bool*, std::int64_t*, std::tuple<double, double>*, MuonOptions::Coefficients*,
+                          AdafactorOptions::Epsilons*, std::optional<std::string>*, at::Tensor*>>;
+
+/// Adafactor's, of which every rank has all.
+bool is_factor(const std::string& name) { return name == "row_var" || name == "col_var"; }
 
 template <typename Options>
 Fields adam_fields(Options& o) {
@@ -64,6 +71,22 @@ Fields fields(optim::AdagradOptions& o) {
           {"eps", &o.eps()}};
 }
 
+Fields fields(MuonOptions& o) {
+  return {{"lr", &o.lr()},
+          {"weight_decay", &o.weight_decay()},
+          {"momentum", &o.momentum()},
+          {"nesterov", &o.nesterov()},
+          {"ns_coefficients", &o.ns_coefficients()},
+          {"eps", &o.eps()},
+          {"ns_steps", &o.ns_steps()},
+          {"adjust_lr_fn", &o.adjust_lr_fn()}};
+}
+
+Fields fields(AdafactorOptions& o) {
+  return {{"lr", &o.lr()}, {"beta2_decay", &o.beta2_decay()},   {"eps", &o.eps()},
+          {"d", &o.d()},   {"weight_decay", &o.weight_decay()}, {"maximize", &o.maximize()}};
+}
+
 template <typename State>
 Fields adam_state_fields(State& s) {
   return {{"step", &s.step()},
@@ -76,6 +99,12 @@ Fields fields(optim::AdamParamState& s) { return adam_state_fields(s); }
 Fields fields(optim::AdamWParamState& s) { return adam_state_fields(s); }
 Fields fields(optim::SGDParamState& s) { return {{"momentum_buffer", &s.momentum_buffer()}}; }
 Fields fields(optim::AdagradParamState& s) { return {{"step", &s.step()}, {"sum", &s.sum()}}; }
+
+Fields fields(MuonParamState& s) { return {{"momentum_buffer", &s.momentum_buffer()}}; }
+
+Fields fields(AdafactorParamState& s) {
+  return {{"step", &s.step()}, {"row_var", &s.row_var()}, {"col_var", &s.col_var()}, {"variance", &s.variance()}};
+}
 
 Fields fields(optim::RMSpropParamState& s) {
   return {{"step", &s.step()},
@@ -107,18 +136,23 @@ OptimizerClass class_of(optim::Optimizer& optimizer) {
         optimizer_class<optim::Adam, optim::AdamOptions, optim::AdamParamState>("Adam"),
         optimizer_class<optim::SGD, optim::SGDOptions, optim::SGDParamState>("SGD"),
         optimizer_class<optim::RMSprop, optim::RMSpropOptions, optim::RMSpropParamState>("RMSprop"),
-        optimizer_class<optim::Adagrad, optim::AdagradOptions, optim::AdagradParamState>("Adagrad")}) {
+        optimizer_class<optim::Adagrad, optim::AdagradOptions, optim::AdagradParamState>("Adagrad"),
+        optimizer_class<Muon, MuonOptions, MuonParamState>("Muon"),
+        optimizer_class<Adafactor, AdafactorOptions, AdafactorParamState>("Adafactor")}) {
     if (known.includes(optimizer)) return known;
   }
-  fail(Kind::Unfit, "from C++, a checkpoint holds only the optimizers SGD, Adam, AdamW, RMSprop and Adagrad");
+  fail(Kind::Unfit,
+       "from C++, a checkpoint holds only the optimizers SGD, Adam, AdamW, RMSprop, Adagrad, Muon and Adafactor");
 }
 
 ParameterState read_fields(const Fields& fields, std::vector<at::Tensor>& tensors) {
   ParameterState state;
   Json values = Json::object();
   for (const auto& [name, field] : fields) {
-    if (auto* const* tensor = std::get_if<at::Tensor*>(&field)) {
-      if ((*tensor)->defined()) state.elementwise[name] = **tensor;
+    auto* const* tensor = std::get_if<at::Tensor*>(&field);
+    if (tensor != nullptr && !(*tensor)->defined()) continue;
+    if (tensor != nullptr && !is_factor(name)) {
+      state.elementwise[name] = **tensor;
     } else {
       values[name] = encode_value(std::visit([](auto* value) { return c10::IValue(*value); }, field), tensors);
     }
@@ -132,6 +166,23 @@ double to_number(const c10::IValue& value) {
   return value.isTensor() ? value.toTensor().item<double>() : value.toScalar().toDouble();
 }
 
+template <typename T>
+void assign_value(T& target, const c10::IValue& value) {
+  if constexpr (std::is_arithmetic_v<T>) {
+    target = static_cast<T>(to_number(value));
+  } else if constexpr (std::is_same_v<T, std::string>) {
+    target = value.toStringRef();
+  } else if constexpr (std::is_same_v<T, at::Tensor>) {
+    if (value.isTensor()) target = value.toTensor();
+  } else if constexpr (requires { target.reset(); }) {
+    value.isNone() ? target.reset() : assign_value(target.emplace(), value);
+  } else {
+    const auto elements = value.isTuple() ? value.toTupleRef().elements().vec() : value.toListRef().vec();
+    std::size_t next = 0;
+    std::apply([&](auto&... each) { (assign_value(each, elements.at(next++)), ...); }, target);
+  }
+}
+
 void write_fields(const Fields& fields, const ParameterState& from, const std::vector<at::Tensor>& tensors) {
   const Json values = parse_json(from.values);
   for (const auto& [name, field] : fields) {
@@ -140,19 +191,15 @@ void write_fields(const Fields& fields, const ParameterState& from, const std::v
     }
     if (!values.contains(name)) continue;
     const c10::IValue value = decode_value(values[name], tensors);
-    const auto assign = [&]<typename T>(T* target) {
-      if constexpr (std::is_same_v<T, Betas>) {
-        const auto pair = value.isTuple() ? value.toTupleRef().elements().vec() : value.toListRef().vec();
-        *target = {to_number(pair.at(0)), to_number(pair.at(1))};
-      } else if constexpr (std::is_arithmetic_v<T>) {
-        *target = static_cast<T>(to_number(value));
-      }
-    };
-    std::visit(assign, field);
+    std::visit([&](auto* target) { assign_value(*target, value); }, field);
   }
 }
 
 void refuse_python_only(const std::string& kind, const Json& settings) {
+  if (kind == "Adafactor") {
+    if (settings.contains("beta2_decay")) return;
+    fail(Kind::Unfit, "the optimizer was saved from another Adafactor than torch's, such as that of transformers");
+  }
   for (const std::string name : {"maximize", "decoupled_weight_decay"}) {
     if (settings.contains(name) && settings[name] == true && (name == "maximize" || kind != "AdamW")) {
       fail(Kind::Unfit, "the optimizer was saved with ", name, "=True, which LibTorch's ", kind, " does not have");
@@ -186,8 +233,10 @@ OptimizerState describe_optimizer(optim::Optimizer& optimizer, const std::vector
 }
 
 std::function<void()> prepare_optimizer(optim::Optimizer& optimizer, const OptimizerState& loaded,
-                                        const std::vector<LocalTensor>& model) {
+                                        const std::vector<LocalTensor>& model, const ShardedModel& sharded) {
   struct Prepared {
+    /// A process that did not shard its model saves a factor that has the shape of its matrix as it does Adam's state.
+    std::vector<std::pair<at::Tensor*, const TensorSpec*>> cut_factors;
     std::vector<std::unique_ptr<optim::OptimizerOptions>> settings;
     std::remove_reference_t<decltype(optimizer.state())> states;
   };
@@ -200,12 +249,20 @@ std::function<void()> prepare_optimizer(optim::Optimizer& optimizer, const Optim
     write_fields(type.settings(*options), {.values = settings}, loaded.tensors);
   }
   for (const auto& [index, state] : loaded.states) {
+    auto made = type.make_state();
+    const Fields members = type.state(*made);
+    write_fields(members, state, loaded.tensors);
     // Python's SGD without momentum may leave an empty state, which LibTorch's would try to use.
-    if (state.elementwise.empty()) continue;
-    auto& made = prepared->states[model.at(index).tensor.unsafeGetTensorImpl()] = type.make_state();
-    write_fields(type.state(*made), state, loaded.tensors);
+    if (state.elementwise.empty() && !members.contains("row_var")) continue;
+    const at::Tensor& parameter = model.at(index).tensor;
+    for (const auto& [name, cut] : state.elementwise) {
+      if (is_factor(name))
+        prepared->cut_factors.emplace_back(std::get<at::Tensor*>(members.at(name)), &sharded.spec(parameter));
+    }
+    prepared->states[parameter.unsafeGetTensorImpl()] = std::move(made);
   }
-  return [&optimizer, type, prepared] {
+  return [&optimizer, type, prepared, device = sharded.device()] {
+    for (const auto& [factor, spec] : prepared->cut_factors) *factor = spec->full_tensor(factor->to(device));
     // Field by field, because callers may hold references to a group's options.
     for (std::size_t number = 0; number < prepared->settings.size(); ++number) {
       const Fields from = type.settings(*prepared->settings[number]);

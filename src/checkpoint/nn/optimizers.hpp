@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "checkpoint/state.hpp"
+#include "shoal/fsdp/sharded_model.hpp"
 
 /// LibTorch's optimizers, under the names that torch.optim gives their settings and state.
 namespace shoal::checkpoint {
@@ -14,6 +15,6 @@ OptimizerState describe_optimizer(torch::optim::Optimizer& optimizer, const std:
 
 /// Checks and converts what was loaded. The optimizer changes only when the result is called.
 std::function<void()> prepare_optimizer(torch::optim::Optimizer& optimizer, const OptimizerState& loaded,
-                                        const std::vector<LocalTensor>& model);
+                                        const std::vector<LocalTensor>& model, const ShardedModel& sharded);
 
 }  // namespace shoal::checkpoint

@@ -6,12 +6,9 @@
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
 
-#include <algorithm>
 #include <optional>
 #include <stdexcept>
 #include <vector>
-
-#include "fsdp/unit/unit_state.hpp"
 
 namespace shoal::fsdp {
 namespace {
@@ -42,28 +39,6 @@ at::Tensor gradient_norm(std::span<const SpreadGradients> sets, double norm_type
     }
   }
   return at::linalg_vector_norm(at::cat(norms), norm_type);
-}
-
-at::Tensor gradient_norm(std::span<UnitState* const> units, std::span<const at::Tensor> others, double norm_type,
-                         Collectives& collectives) {
-  std::vector<SpreadGradients> sets{{{}, {others.begin(), others.end()}}};
-  for (UnitState* unit : units) {
-    const std::optional<Group>& group = unit->mesh.shard;
-    auto set = std::ranges::find_if(sets, [&](const SpreadGradients& candidate) {
-      return candidate.groups.empty() ? !group : group && candidate.groups[0].backend() == group->backend();
-    });
-    if (set == sets.end() && group) set = sets.insert(set, {{*group}});
-    std::vector<Shard>& shards = unit->store.shards();
-    unit->adapter->refresh(shards);
-    for (std::size_t piece = 0; piece < shards.size(); ++piece) {
-      const at::Tensor& gradient = shards[piece].parameter.grad();
-      const bool counted_elsewhere = unit->store.layout().pieces[piece].copied() && unit->mesh.shard_rank() != 0;
-      if (!gradient.defined() || counted_elsewhere) continue;
-      set->locals.push_back(unit->adapter->unwrap_gradient(piece, gradient));
-    }
-    unit->adapter->rest(shards);
-  }
-  return gradient_norm(sets, norm_type, units.front()->device, collectives);
 }
 
 }  // namespace shoal::fsdp

@@ -9,8 +9,6 @@
 
 namespace shoal::fsdp {
 
-struct UnitState;
-
 /// Gradients that the ranks of some groups, each along one dimension of a mesh, hold between them.
 struct SpreadGradients {
   std::vector<Group> groups;
@@ -20,9 +18,6 @@ struct SpreadGradients {
 /// A collective. The norm of all the gradients as one vector: a double scalar on `device`, with the same bits on every
 /// rank.
 at::Tensor gradient_norm(std::span<const SpreadGradients> sets, double norm_type, c10::Device device,
-                         Collectives& collectives);
-/// The same for the units' gradients and for `others`, which are the same on every rank.
-at::Tensor gradient_norm(std::span<UnitState* const> units, std::span<const at::Tensor> others, double norm_type,
                          Collectives& collectives);
 
 }  // namespace shoal::fsdp

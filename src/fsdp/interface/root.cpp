@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "fsdp/gradients/gradient_norm.hpp"
 #include "fsdp/runtime/heap.hpp"
 #include "fsdp/runtime/tensors.hpp"
 #include "fsdp/schedule/schedule.hpp"
@@ -51,13 +50,6 @@ void Root::finish_gradients() { schedule_->finish_gradients(); }
 
 void Root::set_post_optimizer_event(std::shared_ptr<c10::Event> event) {
   schedule_->set_post_optimizer_event(std::move(event));
-}
-
-at::Tensor Root::gradient_norm(double norm_type, const std::vector<at::Tensor>& others) {
-  const PlainOps plain;
-  std::vector<UnitState*> units;
-  for (const auto& unit : schedule_->units()) units.push_back(unit.get());
-  return fsdp::gradient_norm(units, others, norm_type, schedule_->context().collectives);
 }
 
 c10::Stream Root::cast_stream() const {

@@ -50,8 +50,6 @@ class Root {
   /// The next pass's gathers wait for `event` instead of the whole compute stream.
   void set_post_optimizer_event(std::shared_ptr<c10::Event> event);
 
-  /// A collective. The norm of all units' gradients and of `others`, which are the same on every rank.
-  at::Tensor gradient_norm(double norm_type, const std::vector<at::Tensor>& others = {});
   /// On an accelerator, the stream on which shards are cast and brought to the device.
   c10::Stream cast_stream() const;
   Counters counters() const;

@@ -1,5 +1,6 @@
 #include "fsdp/nn/module_tree.hpp"
 
+#include <c10/util/accumulate.h>
 #include <torch/nn/modules/embedding.h>
 
 #include <algorithm>
@@ -9,6 +10,7 @@
 #include <unordered_map>
 
 #include "fsdp/unit/own_memory.hpp"
+#include "shoal/fsdp/parallel_module.hpp"
 
 namespace shoal::fsdp {
 namespace {
@@ -43,6 +45,24 @@ void mark_ignored(std::vector<ModuleTree::Leaf>& parameters, const std::vector<a
     const auto leaf = std::ranges::find_if(parameters, [&](const auto& known) { return known.tensor.is_same(tensor); });
     if (leaf == parameters.end()) throw std::invalid_argument("An ignored tensor is not a parameter of the model.");
     leaf->ignored = true;
+  }
+}
+
+void read_declarations(const std::vector<ModuleTree::Node>& nodes, std::vector<ModuleTree::Leaf>& parameters) {
+  std::unordered_map<const c10::TensorImpl*, ModuleTree::Leaf*> leaves;
+  for (ModuleTree::Leaf& leaf : parameters) leaves[leaf.tensor.unsafeGetTensorImpl()] = &leaf;
+  for (const ModuleTree::Node& node : nodes) {
+    const auto* parallel = dynamic_cast<const ParallelModule*>(node.module);
+    if (parallel == nullptr) continue;
+    const auto leaf_of = [&](const at::Tensor& tensor) -> ModuleTree::Leaf& {
+      const auto found = leaves.find(tensor.unsafeGetTensorImpl());
+      if (found != leaves.end()) return *found->second;
+      throw std::invalid_argument("Module '" + node.name + "' declares a tensor that is not a parameter of the model.");
+    };
+    for (const auto& [tensor, spec] : parallel->declarations().parts) leaf_of(tensor).part = spec;
+    for (const auto& [tensor, axis] : parallel->declarations().partial_gradients) {
+      leaf_of(tensor).partial_axes.push_back(axis.name);
+    }
   }
 }
 
@@ -81,8 +101,11 @@ Choices choose_by_hand(const ModuleTree& tree, const ShardOptions& options) {
 
 void choose_by_policy(const ModuleTree& tree, const ShardOptions& options, Choices& choices) {
   std::vector<std::int64_t> untaken(tree.nodes.size());
-  for (const ModuleTree::Leaf& leaf : tree.parameters)
-    untaken[leaf.first_node] += leaf.ignored ? 0 : leaf.tensor.numel();
+  for (const ModuleTree::Leaf& leaf : tree.parameters) {
+    // Parts may differ in size, and all ranks must choose alike.
+    const std::int64_t numel = leaf.part ? c10::multiply_integers(leaf.part->shape()) : leaf.tensor.numel();
+    untaken[leaf.first_node] += leaf.ignored ? 0 : numel;
+  }
   for (std::size_t index = tree.nodes.size() - 1; index > 0; --index) {
     const ModuleTree::Node& node = tree.nodes[index];
     if (choices.contains(node.module) || untaken[index] == 0) continue;
@@ -111,6 +134,7 @@ ModuleTree::ModuleTree(Module& root, const ShardOptions& options) : units(1) {
   parameters = find_leaves(nodes, &Module::named_parameters);
   buffers = find_leaves(nodes, &Module::named_buffers);
   mark_ignored(parameters, options.ignored);
+  read_declarations(nodes, parameters);
   refuse_overlaps(parameters);
   Choices choices = choose_by_hand(*this, options);
   if (options.units) choose_by_policy(*this, options, choices);

@@ -4,9 +4,11 @@
 #include <torch/nn/module.h>
 
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "shoal/fsdp/mesh.hpp"
 #include "shoal/fsdp/sharded_model.hpp"
 
 namespace shoal::fsdp {
@@ -29,6 +31,10 @@ struct ModuleTree {
     std::size_t first_node = 0;
     std::size_t last_node = 0;
     bool ignored = false;
+    /// What a ParallelModule has declared: that `tensor` is a part of a larger one, and the axes along which its
+    /// gradient is a term of a sum.
+    std::optional<TensorSpec> part;
+    std::vector<std::string> partial_axes;
   };
 
   struct Division {

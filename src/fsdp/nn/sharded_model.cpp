@@ -4,18 +4,19 @@
 
 #include <algorithm>
 #include <exception>
-#include <map>
 #include <numeric>
 #include <stdexcept>
+#include <unordered_map>
 #include <utility>
 
 #include "fsdp/interface/root.hpp"
+#include "fsdp/nn/clipping.hpp"
+#include "fsdp/nn/model_shards.hpp"
 #include "fsdp/nn/module_tree.hpp"
 #include "fsdp/nn/module_units.hpp"
+#include "fsdp/nn/part_usage.hpp"
 #include "fsdp/nn/partial_step.hpp"
 #include "fsdp/runtime/storages.hpp"
-#include "fsdp/runtime/tensors.hpp"
-#include "fsdp/unit/shard_store.hpp"
 
 namespace shoal {
 namespace {
@@ -24,35 +25,43 @@ at::Tensor cast_if_floating(const at::Tensor& tensor, const std::optional<c10::S
   return dtype && tensor.defined() && tensor.is_floating_point() ? tensor.to(*dtype) : tensor;
 }
 
+std::vector<std::shared_ptr<fsdp::Unit>> units_of(const std::vector<fsdp::ModuleUnit>& made) {
+  std::vector<std::shared_ptr<fsdp::Unit>> units(made.size());
+  std::ranges::transform(made, units.begin(), &fsdp::ModuleUnit::unit);
+  return units;
+}
+
+ShardOptions over_one_axis(ShardOptions options) {
+  if (!options.shard_axes.empty() || !options.replicate_axes.empty()) {
+    throw std::invalid_argument(
+        "shard_axes and replicate_axes name the axes of a Mesh, but the model was given a Group.");
+  }
+  options.shard_axes = {"data"};
+  options.make_group = nullptr;
+  return options;
+}
+
 }  // namespace
 
 struct ShardedModel::State {
-  State(std::shared_ptr<torch::nn::Module> root_module, const Group& group, const ShardOptions& options)
+  State(std::shared_ptr<torch::nn::Module> root_module, Mesh ranks, const ShardOptions& options)
       : module(std::move(root_module)),
-        world(group),
+        mesh(std::move(ranks)),
         tree(*module, options),
-        units(fsdp::make_units(tree, world, options)),
-        root(units, fsdp::Calls::RootOnly) {
-    list_shards();
+        made(fsdp::make_units(tree, mesh, options)),
+        units(units_of(made)),
+        root(units, fsdp::Calls::RootOnly),
+        shards(fsdp::list_shards(tree, made, mesh)),
+        usage(std::make_shared<fsdp::PartUsage>(shards, mesh, units.front()->options().device.value())) {
+    units.front()->set_adapter(usage);
+    for (const fsdp::ModelShard& each : shards) by_tensor[each.shard.parameter.unsafeGetTensorImpl()] = &each;
   }
 
-  void list_shards() {
-    std::map<std::size_t, std::pair<std::string, Shard>> by_first_parameter;
-    for (std::size_t index = 0; index < units.size(); ++index) {
-      const fsdp::Unit& unit = *units[index];
-      for (std::size_t piece = 0; piece < unit.shards().size(); ++piece) {
-        const Shard& shard = unit.shards()[piece];
-        const std::string flat_name = fsdp::qualify(unit.name(), "_flat_param_" + std::to_string(piece));
-        const std::size_t first = tree.units[index].parameters[unit.parameters_in(piece).front()];
-        by_first_parameter[first] = {unit.options().use_orig_params ? fsdp::name_of(shard) : flat_name, shard};
-      }
-    }
-    for (auto& [first, named] : by_first_parameter) shards.insert(named.first, std::move(named.second));
-    for (const fsdp::ModuleTree::Leaf& leaf : tree.parameters) {
-      if (!leaf.ignored) continue;
-      const ShardSlice whole{.names = leaf.names, .shape = leaf.tensor.sizes().vec(), .count = leaf.tensor.numel()};
-      shards.insert(leaf.names.front(), Shard{leaf.tensor, leaf.tensor, {whole}, world.rank() == 0});
-    }
+  const fsdp::ModelShard& shard(const at::Tensor& parameter) const {
+    const auto found = by_tensor.find(parameter.unsafeGetTensorImpl());
+    if (found != by_tensor.end()) return *found->second;
+    throw std::invalid_argument(
+        "A tensor is not among the sharded model's parameters(). Those of its module are others.");
   }
 
   const std::shared_ptr<fsdp::Unit>& unit(const std::string& name) const {
@@ -69,72 +78,81 @@ struct ShardedModel::State {
   }
 
   std::shared_ptr<torch::nn::Module> module;
-  Group world;
+  Mesh mesh;
   fsdp::ModuleTree tree;
+  std::vector<fsdp::ModuleUnit> made;
+  /// A companion follows its leader, and has the same name.
   std::vector<std::shared_ptr<fsdp::Unit>> units;
   fsdp::Root root;
-  torch::OrderedDict<std::string, Shard> shards;
+  std::vector<fsdp::ModelShard> shards;
+  std::shared_ptr<fsdp::PartUsage> usage;
+  std::unordered_map<const c10::TensorImpl*, const fsdp::ModelShard*> by_tensor;
 };
 
-ShardedModel::ShardedModel(std::shared_ptr<torch::nn::Module> module, const Group& world, const ShardOptions& options) {
+ShardedModel::ShardedModel(std::shared_ptr<torch::nn::Module> module, const Group& world, const ShardOptions& options)
+    : ShardedModel(std::move(module), Mesh(world, {{"data", -1}}, options.make_group), over_one_axis(options)) {}
+
+ShardedModel::ShardedModel(std::shared_ptr<torch::nn::Module> module, const Mesh& mesh, const ShardOptions& options) {
   if (!module) throw std::invalid_argument("There is no module to shard.");
-  state_ = std::make_shared<State>(std::move(module), world, options);
+  if (options.make_group) throw std::invalid_argument("A model on a Mesh takes no make_group. Give it to the Mesh.");
+  state_ = std::make_shared<State>(std::move(module), mesh, options);
 }
 
 std::vector<at::Tensor> ShardedModel::parameters() const { return named_parameters().values(); }
 
 torch::OrderedDict<std::string, at::Tensor> ShardedModel::named_parameters() const {
   torch::OrderedDict<std::string, at::Tensor> parameters("Parameter");
-  for (const auto& shard : state_->shards) parameters.insert(shard.key(), shard->parameter);
+  for (const fsdp::ModelShard& each : state_->shards) parameters.insert(each.name, each.shard.parameter);
   return parameters;
 }
 
-std::vector<Shard> ShardedModel::shards() const { return state_->shards.values(); }
+std::vector<Shard> ShardedModel::shards() const {
+  std::vector<Shard> all(state_->shards.size());
+  std::ranges::transform(state_->shards, all.begin(), &fsdp::ModelShard::shard);
+  return all;
+}
+
+const Shard& ShardedModel::shard_of(const at::Tensor& parameter) const { return state_->shard(parameter).shard; }
+
+const TensorSpec& ShardedModel::spec(const at::Tensor& parameter) const { return state_->shard(parameter).spec; }
+
+const Mesh& ShardedModel::mesh() const { return state_->mesh; }
 
 torch::nn::Module& ShardedModel::module() const { return *state_->module; }
 
-const Group& ShardedModel::world() const { return state_->world; }
+const Group& ShardedModel::world() const { return state_->mesh.world(); }
 
 c10::Device ShardedModel::device() const { return state_->units.front()->options().device.value(); }
 
 void ShardedModel::zero_grad(bool set_to_none) const {
   const c10::NoGradGuard no_grad;
-  for (const auto& unit : state_->units) {
-    std::vector<std::size_t> parameters(state_->tree.units[&unit - state_->units.data()].parameters.size());
+  for (const fsdp::ModuleUnit& made : state_->made) {
+    std::vector<std::size_t> parameters(made.parameters.size());
     std::iota(parameters.begin(), parameters.end(), 0);
-    unit->zero_unsynced_gradients(parameters, /*set_to_none=*/true);
+    made.unit->zero_unsynced_gradients(parameters, /*set_to_none=*/true);
   }
-  for (const auto& shard : state_->shards) {
-    at::Tensor& gradient = shard->parameter.mutable_grad();
+  for (const fsdp::ModelShard& each : state_->shards) {
+    at::Tensor& gradient = each.shard.parameter.mutable_grad();
     if (set_to_none) gradient.reset();
     if (gradient.defined()) gradient.zero_();
   }
 }
 
 at::Tensor ShardedModel::clip_grad_norm(double max_norm, double norm_type) const {
-  if (!(max_norm >= 0)) throw std::invalid_argument(c10::str("max_norm must not be negative, but is ", max_norm, "."));
-  constexpr double against_zero = 1e-6;
-  const fsdp::PlainOps plain;
-  const at::Tensor norm = state_->root.gradient_norm(norm_type);
-  at::Tensor factor = norm.add(against_zero).reciprocal_().mul_(max_norm).clamp_max_(1);
-  // On the CPU, looking costs nothing and may save a pass over all gradients.
-  if (factor.is_cpu() && factor.item<double>() == 1) return norm;
-  for (const auto& unit : state_->units) {
-    for (const Shard& shard : unit->shards()) {
-      const at::Tensor& gradient = shard.parameter.grad();
-      if (!gradient.defined()) continue;
-      factor = factor.to(gradient.device());
-      gradient.mul_(factor);
-    }
-  }
-  return norm;
+  return fsdp::clip_gradients(state_->shards, mesh(), device(), max_norm, norm_type);
 }
 
 void ShardedModel::backward_and_step(const at::Tensor& loss, torch::optim::Optimizer& optimizer) const {
   fsdp::check_steps_in_parts(optimizer);
   {
-    state_->root.set_stepper([&](const std::vector<at::Tensor>& shards) { fsdp::step_part(optimizer, shards); });
-    const auto stop = c10::make_scope_exit([&] { state_->root.set_stepper(nullptr); });
+    state_->root.set_stepper([&](const std::vector<at::Tensor>& shards) {
+      fsdp::step_part(optimizer, shards);
+      state_->usage->note_stepped(shards);
+    });
+    const auto stop = c10::make_scope_exit([&] {
+      state_->root.set_stepper(nullptr);
+      state_->usage->forget_stepped();
+    });
     loss.backward();
   }
   optimizer.step();
@@ -186,8 +204,9 @@ void ShardedModel::with_full_parameters(const std::function<void()>& body, bool 
 
 std::vector<std::string> ShardedModel::unit_names() const {
   std::vector<std::string> names;
-  names.reserve(state_->units.size());
-  for (const auto& unit : state_->units) names.push_back(unit->name());
+  for (const fsdp::ModuleUnit& made : state_->made) {
+    if (!made.is_companion) names.push_back(made.unit->name());
+  }
   return names;
 }
 

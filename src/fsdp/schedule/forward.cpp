@@ -7,6 +7,7 @@
 #include <exception>
 #include <utility>
 
+#include "fsdp/autograd/recomputed_call.hpp"
 #include "fsdp/runtime/tensors.hpp"
 #include "fsdp/weights/written_weights.hpp"
 
@@ -189,18 +190,26 @@ void Forward::touch(std::span<const std::size_t> touched) {
   const auto needs_no_hold = [&](std::size_t unit) {
     return units_[unit].holds > 0 || units_[unit].phase == Phase::Summoned;
   };
-  if (calls_.empty() || backward_.depth() > 0 || std::ranges::all_of(touched, needs_no_hold)) return;
+  if (calls_.empty() || backward_.depth() > 0) return;
   Call& call = calls_.back();
+  std::optional<std::uint64_t> function = RecomputedCall::node();
+  if (function < call.recording->first_node) function.reset();
+  if (!function || std::exchange(call.function, function) != function) call.needed.clear();
+  for (const std::size_t unit : touched) {
+    if (std::ranges::count(call.needed, unit) == 0) call.needed.push_back(unit);
+  }
+  if (std::ranges::all_of(touched, needs_no_hold)) return;
   // A custom function has made its node before its ops run, with grad mode off.
   std::uint64_t node = at::sequence_number::peek();
   if (!c10::GradMode::is_enabled() && node > call.recording->first_node) --node;
+  node = function.value_or(node);
   const PlainOps plain;
 
   // Nothing says when a module returns. It has, once an op needs a unit that does not lie inside it.
   for (std::size_t position = call.touched.size(); position-- > 0;) {
     const Hold held = call.touched[position];
     const std::size_t leader = units_[held.unit].leader().index;
-    if (std::ranges::any_of(touched, [&](std::size_t unit) { return units_.is_within(unit, leader); })) continue;
+    if (std::ranges::any_of(call.needed, [&](std::size_t unit) { return units_.is_within(unit, leader); })) continue;
     call.touched.erase(call.touched.begin() + static_cast<std::ptrdiff_t>(position));
     release(held, /*failed=*/false);
   }

@@ -35,6 +35,9 @@ class Forward {
     std::vector<Hold> holds;
     /// The units whose weights its ops used without a call.
     std::vector<Hold> touched;
+    /// The units that its latest op has used, or all ops of the RecomputedCall `function`.
+    std::vector<std::size_t> needed;
+    std::optional<std::uint64_t> function;
   };
 
   void begin_call(Call& call);

@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 from mesh_layouts import Layout, make_model
 from torch.distributed.tensor import Replicate, Shard
-from torch.optim import _muon
 from twins import batch, every_mode, loss_of, run, whole
 
 import shoal
@@ -37,23 +36,17 @@ def step_alike(models, optimizers, step):
 @every_mode
 def test_muon_orthogonalises_each_matrix_once_in_the_job(mode):
     def body():
-        stock, calls = _muon._zeropower_via_newtonschulz, []
-
-        def counted(grad, ns_coefficients, ns_steps, eps):
-            calls.append(type(grad))
-            return stock(grad, ns_coefficients, ns_steps, eps)
-
-        _muon._zeropower_via_newtonschulz = counted
         for sizes, options in zip(MESHES, [{}, {"nesterov": False}, {"adjust_lr_fn": "match_rms_adamw"}], strict=True):
             models = layout_on(sizes).apply(make_model(SEED)), make_model(SEED)
             optimizers = [torch.optim.Muon([layer.weight for layer in each], 0.05, **options) for each in models]
-            calls.clear()
             for step in range(3):
-                step_alike(models, optimizers, step)
+                with torch.autograd.profiler.profile(enabled=step == 2) as profile:
+                    step_alike(models, optimizers, step)
             torch.testing.assert_close([whole(p) for p in models[0].parameters()], list(models[1].parameters()))
-            dist.all_reduce(ours := torch.tensor(len(calls) - 9))
-            assert ours == 9
-            assert set(calls) == {torch.Tensor}
+            # Only an orthogonalisation takes a norm, and the reference has made three.
+            norms = sum(event.name == "aten::linalg_vector_norm" for event in profile.function_events)
+            dist.all_reduce(ours := torch.tensor(norms - 3))
+            assert ours == 3
 
     run(body, mode, 4)
 

@@ -22,7 +22,7 @@ ORDER = {
         include/shoal/nccl src/nccl
 
         include/shoal/fsdp src/fsdp/geometry src/fsdp/runtime src/fsdp/unit src/fsdp/weights src/fsdp/gradients
-        src/fsdp/autograd src/fsdp/schedule src/fsdp/interface src/fsdp/nn
+        src/fsdp/autograd src/fsdp/schedule src/fsdp/interface src/fsdp/optim src/fsdp/parallel src/fsdp/nn
 
         include/shoal/checkpoint src/checkpoint/format src/checkpoint src/checkpoint/nn
 
