@@ -1,4 +1,4 @@
-# Every target does its own set-up. Settings: PYTHON, VENV, JOBS, and ARGS for the demo and the benchmarks.
+# Every target does its own set-up. Settings: PYTHON, VENV, JOBS, and ARGS for the demos and the benchmarks.
 SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
 .NOTPARALLEL:
@@ -10,7 +10,7 @@ WITH_DEV := . build/env.sh && export PYTHONPATH="$(CURDIR)/build/dev/python" PAT
 CTEST := . build/env.sh && ctest --output-on-failure --no-tests=error --test-dir
 ACROSS_HOSTS := FSDP_TEST_HOSTS=1 "$$PYTHON" -m pytest tests/python/backend tests/python/fsdp
 
-.PHONY: help demo build stress lint format bench sources clean
+.PHONY: help demo demo-llama build stress lint format bench sources clean
 .PHONY: test test-streams test-gpu test-sanitizers test-install test-launchers test-families test-published test-programs
 .PHONY: test-hosts test-transports test-layouts test-engine-asan test-frameworks test-kills
 .PHONY: test-oldest test-s3 bench-s3 test-verbs
@@ -22,6 +22,11 @@ demo: ## Train a GPT on two ranks, from C++
 	@scripts/setup.sh build
 	@scripts/build.sh $(PRESET) shoal_cli gpt
 	build/$(PRESET)/bin/shoal run -n 2 build/$(PRESET)/bin/gpt $(ARGS)
+
+demo-llama: ## Fine-tune a published Llama from C++, sharded or with ARGS="--tensor-parallel 2"
+	@scripts/setup.sh llama
+	@scripts/build.sh $(PRESET) shoal_cli llama
+	@. build/env.sh && "$$PYTHON" examples/llama.py --programs build/$(PRESET)/bin $(ARGS)
 
 build: ## Build everything, with tests and the Python package, in build/dev
 	@scripts/setup.sh test
@@ -62,8 +67,9 @@ test-sanitizers: ## Run the tests of comm under ThreadSanitizer and AddressSanit
 	@scripts/setup.sh test
 	@for preset in tsan asan; do scripts/build.sh $$preset; $(CTEST) build/$$preset; done
 
-test-layouts: build ## Train and resume in 1,800 pairs of random meshes and placements, against one process
+test-layouts: build ## Train and resume in 2,100 pairs of random meshes and placements, against one process
 	@$(WITH_DEV) FSDP_TEST_LAYOUTS=300 "$$PYTHON" -m pytest tests/python/fsdp/test_fsdp_layouts.py
+	@FSDP_TEST_LAYOUTS=300 build/dev/bin/checkpoint_tests --gtest_filter='Layouts.*'
 
 test-engine-asan: ## Run the engine's C++ tests under AddressSanitizer
 	@scripts/setup.sh test

@@ -1,28 +1,25 @@
 #pragma once
 
+#include <iconv.h>
+
 #include <filesystem>
 #include <fstream>
 #include <iterator>
 #include <stdexcept>
 #include <string>
-#include <string_view>
 
 /// UTF-16 that starts with its byte-order mark, as UTF-8.
-inline std::string from_utf16(std::string_view bytes, const std::string& path) {
-  const std::size_t high = bytes[0] == '\xFE' ? 0 : 1;
-  const auto unit = [&](std::size_t at) {
-    if (at + 1 >= bytes.size()) throw std::runtime_error(path + " is UTF-16, and ends in the middle of a character");
-    return static_cast<unsigned char>(bytes[at + high]) << 8 | static_cast<unsigned char>(bytes[at + 1 - high]);
-  };
-  std::string text;
-  for (std::size_t at = 0; at < bytes.size(); at += 2) {
-    int code = unit(at);
-    if (code >> 10 == 0x36) code = 0x10000 + ((code & 0x3FF) << 10) + (unit(at += 2) & 0x3FF);  // A surrogate pair.
-    const int more = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
-    text += static_cast<char>(more == 0 ? code : 0xFF80 >> more | code >> 6 * more);
-    for (int i = more - 1; i >= 0; --i) text += static_cast<char>(0x80 | (code >> 6 * i & 0x3F));
-  }
-  return text;
+inline std::string from_utf16(std::string bytes, const std::string& path) {
+  std::string text(2 * bytes.size(), '\0');
+  char* in = bytes.data();
+  char* out = text.data();
+  std::size_t unread = bytes.size();
+  std::size_t room = text.size();
+  iconv_t converter = iconv_open("UTF-8", "UTF-16");
+  iconv(converter, &in, &unread, &out, &room);
+  iconv_close(converter);
+  if (unread > 0) throw std::runtime_error(path + " is not valid UTF-16");
+  return text.erase(text.size() - room);
 }
 
 /// A text file's bytes, the same however an editor saved it: with or without a byte-order mark, with any line ends, and

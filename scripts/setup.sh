@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# usage: setup.sh build|test|lint|bench|launchers|verbs
+# usage: setup.sh build|llama|test|lint|bench|launchers|verbs
 #
 # Installs, or names, what the goal needs, and writes build/env.sh, which sets PYTHON and PATH for it.
 # The active Python ($PYTHON, or python3) is never changed: what it lacks goes into a virtual environment ($VENV).
@@ -16,6 +16,7 @@ has_header() { has_program c++ && echo "#if !__has_include(<$1>)
 #endif" | c++ -E -x c++ - >/dev/null 2>&1; }
 python_says() { "$python" -c "import importlib.util, os, site, sys, sysconfig; $1" 2>/dev/null; }
 has_module() { python_says "sys.exit(importlib.util.find_spec('$1') is None)"; }
+only_builds_programs() { [ "$goal" = build ] || [ "$goal" = llama ]; }
 has_recent_cmake() { has_program cmake && printf 'cmake version 3.25\n%s\n' "$(cmake --version | head -n 1)" | sort -CV; }
 
 install_system_packages() {
@@ -23,7 +24,7 @@ install_system_packages() {
   has_program c++ || required+=(g++)
   if has_program "$python"; then
     has_module ensurepip || has_module torch || required+=(python3-venv)
-    [ "$goal" = build ] || python_says "sys.exit(not os.path.exists(sysconfig.get_path('include') + '/Python.h'))" ||
+    only_builds_programs || python_says "sys.exit(not os.path.exists(sysconfig.get_path('include') + '/Python.h'))" ||
       required+=(python3-dev)
   else
     [ -z "${PYTHON:-}" ] || fail "PYTHON is $PYTHON, which is not a program."
@@ -34,7 +35,7 @@ install_system_packages() {
   has_header nlohmann/json.hpp || optional+=(nlohmann-json3-dev)
   has_header xxhash.h || optional+=(libxxhash-dev)
   has_header rdma/fi_tagged.h || optional+=(libfabric-dev)
-  if [ "$goal" != build ]; then
+  if ! only_builds_programs; then
     has_header gtest/gtest.h || optional+=(libgtest-dev)
     has_header gmock/gmock.h || optional+=(libgmock-dev)
     has_program ip || optional+=(iproute2)
@@ -69,6 +70,7 @@ missing_python_packages() {
   local modules=(torch numpy)
   case $goal in
     build | verbs) modules=(torch) ;;
+    llama) modules=(torch huggingface_hub tokenizers) ;;
     test) modules+=(pytest safetensors transformers accelerate peft torchao spmd_types psutil s3fs moto flask_cors) ;;
     lint) modules+=(pytest safetensors transformers accelerate peft torchao spmd_types matplotlib ruff mypy) ;;
     launchers) modules+=(pytest) ;;

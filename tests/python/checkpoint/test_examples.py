@@ -1,9 +1,9 @@
-import importlib.util
 import os
 import re
 import signal
 import subprocess
 
+import finetune
 import peft
 import pytest
 import safetensors.torch
@@ -28,10 +28,6 @@ SAME_TEXT = {
     "big_endian": ("\ufeff" + CLEAN).encode("utf-16-be"),
 }
 NO_TEXT = {"is empty": b"\xef\xbb\xbf", "UTF-16 without a byte-order mark": CLEAN.encode("utf-16-le")}
-
-specification = importlib.util.spec_from_file_location("finetune", REPOSITORY / "examples/finetune.py")
-finetune = importlib.util.module_from_spec(specification)
-specification.loader.exec_module(finetune)
 
 
 def gpt(ranks, *words, text=LICENSE, status=0):
@@ -141,7 +137,9 @@ def test_the_gpt_reads_ordinary_text_files_alike_or_names_the_cause(tmp_path):
     clean = outcome(CLEAN.encode())
     for name, contents in SAME_TEXT.items():
         assert outcome(contents) == clean, name
-    for words, contents in (NO_TEXT | {"is too short": b"brief"}).items():
+    for words, contents in (
+        NO_TEXT | {"is too short": b"brief", "not valid UTF-16": SAME_TEXT["notepad"][:-1]}
+    ).items():
         assert words in outcome(contents, status=1)
     assert "does not exist" in gpt(2, text=tmp_path / "absent", status=1)
 
