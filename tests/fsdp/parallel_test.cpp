@@ -362,6 +362,23 @@ TEST(Parallel, MistakesAreRefused) {
   });
 }
 
+TEST(Parallel, MatrixOptimizersKeepEachGroupsOptions) {
+  run_ranks(1, [](const Group& world) {
+    const auto model = fully_shard(nn::Sequential(nn::Linear(2, 2), nn::Linear(2, 2)), world);
+    const std::vector<Tensor> shards = model.parameters();
+    using Params = torch::optim::OptimizerParamGroup;
+    Muon muon(model, {Params({shards[0]}, std::make_unique<MuonOptions>(0.5)), Params({shards[2]})}, 0.25);
+    Adafactor adafactor(model, {Params({shards[1]}, std::make_unique<AdafactorOptions>(0.5))}, 0.25);
+    adafactor.add_param_group(Params({shards[3]}, std::make_unique<AdafactorOptions>(0.125)));
+    EXPECT_EQ(muon.param_groups()[0].options().get_lr(), 0.5);
+    EXPECT_EQ(muon.param_groups()[1].options().get_lr(), 0.25);
+    EXPECT_EQ(adafactor.param_groups()[0].options().get_lr(), 0.5);
+    EXPECT_EQ(adafactor.param_groups()[1].options().get_lr(), 0.125);
+    torch::serialize::OutputArchive archive;
+    expect_error([&] { muon.save(archive); }, {"shoal::save"});
+  });
+}
+
 TEST(Recompute, TrainsAsWithoutAndReducesEachUnitOnce) {
   const auto make = [](bool recomputes) {
     auto net = std::make_shared<Net>();

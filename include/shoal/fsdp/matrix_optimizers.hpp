@@ -5,6 +5,7 @@
 #include <torch/optim/optimizer.h>
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <tuple>
@@ -19,6 +20,21 @@
 // They take the model, to learn where each of its shards lies, and some or all of its parameters(). That needs
 // `use_orig_params`. Their step is a collective. Save their state with shoal::save; torch::save throws.
 namespace shoal {
+
+class MatrixOptimizer : public torch::optim::Optimizer {
+ public:
+  /// A group's own options replace all of the defaults. Call this one and not the base's, which in newer versions of
+  /// LibTorch drops options of types that it does not know.
+  void add_param_group(const torch::optim::OptimizerParamGroup& group);
+  void save(torch::serialize::OutputArchive& archive) const override;
+  void load(torch::serialize::InputArchive& archive) override;
+
+ protected:
+  MatrixOptimizer(ShardedModel model, const std::vector<torch::optim::OptimizerParamGroup>& groups,
+                  std::unique_ptr<torch::optim::OptimizerOptions> defaults);
+
+  ShardedModel model_;
+};
 
 struct MuonOptions : torch::optim::OptimizerCloneableOptions<MuonOptions> {
   MuonOptions(double lr = 1e-3) : lr_(lr) {}  // NOLINT(google-explicit-constructor): as LibTorch's options
@@ -45,7 +61,7 @@ struct MuonParamState : torch::optim::OptimizerCloneableParamState<MuonParamStat
 
 /// Steps along the orthogonalised momentum. It takes only matrices. Each is brought whole to one rank of its mesh, and
 /// the ranks take equal turns.
-class Muon : public torch::optim::Optimizer {
+class Muon : public MatrixOptimizer {
  public:
   Muon(const ShardedModel& model, const std::vector<at::Tensor>& parameters, const MuonOptions& defaults = {})
       : Muon(model, {torch::optim::OptimizerParamGroup(parameters)}, defaults) {}
@@ -53,11 +69,6 @@ class Muon : public torch::optim::Optimizer {
        const MuonOptions& defaults = {});
 
   at::Tensor step(LossClosure closure = nullptr) override;
-  void save(torch::serialize::OutputArchive& archive) const override;
-  void load(torch::serialize::InputArchive& archive) override;
-
- private:
-  ShardedModel model_;
 };
 
 struct AdafactorOptions : torch::optim::OptimizerCloneableOptions<AdafactorOptions> {
@@ -88,7 +99,7 @@ struct AdafactorParamState : torch::optim::OptimizerCloneableParamState<Adafacto
 
 /// Keeps a matrix's second moments as one row and one column. A step takes two small all-reduces for each axis that
 /// cuts parameters.
-class Adafactor : public torch::optim::Optimizer {
+class Adafactor : public MatrixOptimizer {
  public:
   Adafactor(const ShardedModel& model, const std::vector<at::Tensor>& parameters, const AdafactorOptions& defaults = {})
       : Adafactor(model, {torch::optim::OptimizerParamGroup(parameters)}, defaults) {}
@@ -96,11 +107,6 @@ class Adafactor : public torch::optim::Optimizer {
             const AdafactorOptions& defaults = {});
 
   at::Tensor step(LossClosure closure = nullptr) override;
-  void save(torch::serialize::OutputArchive& archive) const override;
-  void load(torch::serialize::InputArchive& archive) override;
-
- private:
-  ShardedModel model_;
 };
 
 }  // namespace shoal

@@ -62,9 +62,24 @@ State& state_of(torch::optim::Optimizer& optimizer, const at::Tensor& parameter)
 
 }  // namespace
 
+MatrixOptimizer::MatrixOptimizer(ShardedModel model, const std::vector<torch::optim::OptimizerParamGroup>& groups,
+                                 std::unique_ptr<torch::optim::OptimizerOptions> defaults)
+    : Optimizer(std::vector<torch::optim::OptimizerParamGroup>(), std::move(defaults)), model_(std::move(model)) {
+  for (const auto& group : groups) add_param_group(group);
+}
+
+void MatrixOptimizer::add_param_group(const torch::optim::OptimizerParamGroup& group) {
+  Optimizer::add_param_group(torch::optim::OptimizerParamGroup(group.params()));
+  if (group.has_options()) param_groups_.back().set_options(group.options().clone());
+}
+
+void MatrixOptimizer::save(torch::serialize::OutputArchive& /*archive*/) const { refuse_archive(); }
+
+void MatrixOptimizer::load(torch::serialize::InputArchive& /*archive*/) { refuse_archive(); }
+
 Muon::Muon(ShardedModel model, const std::vector<torch::optim::OptimizerParamGroup>& groups,
            const MuonOptions& defaults)
-    : Optimizer(groups, std::make_unique<MuonOptions>(defaults)), model_(std::move(model)) {
+    : MatrixOptimizer(std::move(model), groups, std::make_unique<MuonOptions>(defaults)) {
   check_groups<MuonOptions>(*this, model_, "Muon");
 }
 
@@ -85,13 +100,9 @@ at::Tensor Muon::step(LossClosure closure) {
   return loss;
 }
 
-void Muon::save(torch::serialize::OutputArchive& /*archive*/) const { refuse_archive(); }
-
-void Muon::load(torch::serialize::InputArchive& /*archive*/) { refuse_archive(); }
-
 Adafactor::Adafactor(ShardedModel model, const std::vector<torch::optim::OptimizerParamGroup>& groups,
                      const AdafactorOptions& defaults)
-    : Optimizer(groups, std::make_unique<AdafactorOptions>(defaults)), model_(std::move(model)) {
+    : MatrixOptimizer(std::move(model), groups, std::make_unique<AdafactorOptions>(defaults)) {
   check_groups<AdafactorOptions>(*this, model_, "Adafactor");
 }
 
@@ -114,9 +125,5 @@ at::Tensor Adafactor::step(LossClosure closure) {
   }
   return loss;
 }
-
-void Adafactor::save(torch::serialize::OutputArchive& /*archive*/) const { refuse_archive(); }
-
-void Adafactor::load(torch::serialize::InputArchive& /*archive*/) { refuse_archive(); }
 
 }  // namespace shoal
