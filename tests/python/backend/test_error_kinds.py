@@ -75,6 +75,20 @@ def test_each_kind_has_its_class():
     assert second == [shoal.MismatchError]
 
 
+@pytest.mark.parametrize("backend", ["shoal", "gloo"])
+def test_ranks_that_run_different_units_are_a_mismatch(backend):
+    class Either(nn.ModuleList):
+        def forward(self, x):
+            return self[dist.get_rank()](x)
+
+    def body(_):
+        model = Either(shoal.fully_shard(nn.Linear(2, 2)) for _ in range(2))
+        shoal.fully_shard(model)
+        return type(caught_from(lambda: backward_of(model)()))
+
+    assert run(body, 2, backend=backend, env={"SHOAL_SHARED_WEIGHTS": "0"}, timeout=20) == [shoal.MismatchError] * 2
+
+
 @pytest.mark.parametrize(
     ("cause", "kind"),
     [
