@@ -16,7 +16,7 @@ PROGRAMS = Path(__file__).with_name("unchanged")
 BATCHES = {1: 12, 8: 3}
 # Without this Accelerate would run DDP where the program asks for FSDP2.
 _KEEP_FSDP = (
-    "import runpy, sys; from shoal._replace import _accelerate; _accelerate.install(); "
+    "import runpy, sys; from shoal.integrations import accelerate; accelerate.install(); "
     "del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
 )
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 # Importing torch may import parts of this package, and they must not find the check half done.
 import torch  # noqa: F401
 
-from shoal import _torch_check  # noqa: F401
+from shoal._torch import version as _version  # noqa: F401
 
 # isort: split
 from shoal import _backend, _replace
@@ -15,6 +15,8 @@ from shoal._build import VERSION as __version__
 from shoal._C import AbortedError, MismatchError, Options, PeerLostError, TimedOutError
 from shoal._record_streams import avoid_record_streams
 from shoal._replace import replace
+from shoal._torch import optimizers as _optimizers
+from shoal._torch import private as _private
 
 if TYPE_CHECKING:
     from shoal.checkpoint import CheckpointError, PendingSave, async_save, export, load, load_pretrained, save
@@ -74,6 +76,8 @@ __all__ = [
     "time_summary",
 ]
 
+_private.check()
+_optimizers.watch_new()
 _backend.register()
 _replace.follow_environment()
 

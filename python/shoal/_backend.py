@@ -7,17 +7,17 @@ import functools
 import hashlib
 import operator
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, Literal, TypedDict, cast
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
 
 from shoal import _C
 from shoal._callbacks import watch_futures
 from shoal._store import narrow_stores
+from shoal._torch import patches, private
 
 
 class Description(TypedDict):
@@ -50,42 +50,31 @@ def register() -> None:
     """The entry point that torch.distributed calls when it first meets the name "shoal"."""
     devices = ["cpu", "cuda"]
     accelerator = torch.accelerator.current_accelerator()
-    if accelerator is not None and accelerator.type == torch._C._get_privateuse1_backend_name():
+    if accelerator is not None and accelerator.type == private.custom_device_name():
         devices.append(accelerator.type)
     defaults = dict(dist.Backend.default_device_backend_map)
     dist.Backend.register_backend("shoal", _create, extended_api=True, devices=devices)
     # Some versions of torch make the newest backend the default for its devices. Importing Shoal must not do that.
     dist.Backend.default_device_backend_map.clear()
     dist.Backend.default_device_backend_map.update(defaults)
-    record_without_torch("shoal")
-    _keep_out_of_debug_wrapper()
+    private.self_recording_backends().add("shoal")
+    patches.wrap(patches.DEBUG_WRAPPER, _wrap_others)
     dist.register_rendezvous_handler("shoal", _rendezvous)
     narrow_stores()
     atexit.register(_prepare_for_exit)
 
 
-def record_without_torch(name: str) -> None:
-    """Shoal enters its calls in the flight recorder itself, so torch must not do so for the backend of this name."""
-    getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add(name)
-
-
-def _keep_out_of_debug_wrapper() -> None:
+def _wrap_others(stock: Callable[..., Any], wrapped_pg: Any, *args: Any, **kwargs: Any) -> Any:
     """TORCH_DISTRIBUTED_DEBUG=DETAIL wraps each backend in one that compares the ranks' calls, as Shoal always does.
 
     The wrapper would hide Shoal's fast paths from the engine, and put its own reports in the place of Shoal's.
     """
-    wrap = c10d._create_process_group_wrapper
-
-    @functools.wraps(wrap)
-    def wrap_others(wrapped_pg: Any, *args: Any, **kwargs: Any) -> Any:
-        return wrapped_pg if isinstance(wrapped_pg, _C.Backend) else wrap(wrapped_pg, *args, **kwargs)
-
-    c10d._create_process_group_wrapper = wrap_others
+    return wrapped_pg if isinstance(wrapped_pg, _C.Backend) else stock(wrapped_pg, *args, **kwargs)
 
 
 def describe(group: dist.ProcessGroup | None = None) -> Description:
     """How a group, by default the world, was made, how its ranks are linked, and what has gone wrong with it."""
-    return cast(Description, _require_backend(group or c10d._get_default_group())._describe())
+    return cast(Description, _require_backend(group or private.default_group())._describe())
 
 
 @contextlib.contextmanager
@@ -110,7 +99,7 @@ def split_group(
     `split_ranks` lists disjoint subgroups by their ranks in `parent_pg`, which by default is the world. Ranks that are
     in none need not call. The timeout is by default the parent's.
     """
-    parent_pg = parent_pg or c10d._get_default_group()
+    parent_pg = parent_pg or private.default_group()
     parent = _require_backend(parent_pg)
     members = _own_part(split_ranks, parent_pg.rank(), parent_pg.size())
     if members is None:
@@ -118,11 +107,11 @@ def split_group(
     # torch's own names count every group, which ranks that do not call would get wrong.
     name = f"{parent_pg.group_name}:{parent._name_subgroup(members)}"
     global_ranks = [dist.get_global_rank(parent_pg, member) for member in members]
-    backend, store = c10d._world.pg_map[parent_pg]
+    backend, store = private.world.pg_map[parent_pg]
     if ":" in backend:
-        served = (device for device in parent_pg._device_types if find_backend(parent_pg, device))
+        served = (device for device in private.device_types(parent_pg) if find_backend(parent_pg, device))
         backend = ",".join(f"{device.type}:shoal" for device in served)
-    group, _ = c10d._new_process_group_helper(
+    group, _ = private.make_group(
         len(members),
         members.index(parent_pg.rank()),
         global_ranks,
@@ -130,11 +119,11 @@ def split_group(
         store,
         cast(Any, hashlib.sha256(name.encode()).hexdigest()[:32]),
         backend_options=_Split(parent, members, pg_options),
-        timeout=parent.options._timeout if timeout is None else timeout,
+        timeout=private.timeout(parent.options) if timeout is None else timeout,
         group_desc=group_desc,
     )
     assert isinstance(group, dist.ProcessGroup)
-    c10d._world.pg_group_ranks[group] = {global_rank: rank for rank, global_rank in enumerate(global_ranks)}
+    private.world.pg_group_ranks[group] = {global_rank: rank for rank, global_rank in enumerate(global_ranks)}
     return group
 
 
@@ -155,7 +144,7 @@ def _create(request: Any, options: object) -> _C.Backend:
     if isinstance(options, _Split):
         parent, members, options = options.parent, options.members, options.options
     elif members and dist.is_initialized():
-        parent = find_backend(c10d._get_default_group())
+        parent = find_backend(private.default_group())
     if options is None:
         options = _C.Options()
     if not isinstance(options, _C.Options):
@@ -168,8 +157,8 @@ def _create(request: Any, options: object) -> _C.Backend:
 
 
 def find_backend(group: dist.ProcessGroup, device: torch.device | None = None) -> _C.Backend | None:
-    for candidate in group._device_types if device is None else [device]:
-        backend = group._get_backend(candidate)
+    for candidate in private.device_types(group) if device is None else [device]:
+        backend = private.get_backend(group)(candidate)
         backend = getattr(backend, "wrapped_pg", backend)  # A program may put torch's debug wrapper around it.
         if isinstance(backend, _C.Backend):
             return backend
@@ -195,6 +184,6 @@ def _rendezvous(url: str, timeout: timedelta = dist.default_pg_timeout) -> Itera
 
 def _prepare_for_exit() -> None:
     failing = hasattr(sys, "last_value")
-    for group in list(c10d._world.pg_map):
+    for group in list(private.world.pg_map):
         if backend := find_backend(group):
             backend._prepare_for_exit(failing)

@@ -4,21 +4,15 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from shoal import _C
+from shoal._torch import patches
 
 
 @functools.cache
 def watch_futures() -> None:
-    for method in ("then", "add_done_callback"):
-        setattr(torch._C.Future, method, _naming_callbacks(getattr(torch._C.Future, method)))
+    patches.wrap(patches.CALLBACKS, _attach_named, _attach_named)
 
 
-def _naming_callbacks(attach: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(attach)
-    def attach_named(future: object, callback: Callable[..., Any], /) -> Any:
-        name = _C._name_callback()
-        return attach(future, callback if name is None else functools.partial(_C._run_callback, name, callback))
-
-    return attach_named
+def _attach_named(attach: Callable[..., Any], future: object, callback: Callable[..., Any], /) -> Any:
+    name = _C._name_callback()
+    return attach(future, callback if name is None else functools.partial(_C._run_callback, name, callback))

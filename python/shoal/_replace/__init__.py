@@ -2,7 +2,7 @@
 
 import os
 
-from shoal import _torch_check  # noqa: F401
+from shoal._torch import version  # noqa: F401
 
 _VARIABLE = "SHOAL_REPLACE"
 _PARTS = ("gloo", "fsdp")
@@ -35,7 +35,8 @@ def follow_environment() -> None:
 
 
 def _install(parts: set[str]) -> None:
-    from shoal._replace import _accelerate, _fsdp, _gloo, _groups, _sentence_transformers
+    from shoal._replace import _fsdp, _gloo, _groups
+    from shoal.integrations import accelerate, sentence_transformers
 
     new = parts - _groups.replaced
     _groups.replaced.update(new)
@@ -44,5 +45,5 @@ def _install(parts: set[str]) -> None:
         _gloo.install()
     if "fsdp" in new:
         _fsdp.install()
-        _accelerate.install()
-        _sentence_transformers.install()
+        accelerate.install()
+        sentence_transformers.install()

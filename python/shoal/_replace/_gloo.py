@@ -5,25 +5,23 @@ from datetime import timedelta
 from typing import TYPE_CHECKING
 
 import torch.distributed as dist
-from torch._C import _distributed_c10d as native
-from torch.distributed import distributed_c10d as c10d
 
 from shoal import _C
-from shoal._backend import find_backend, record_without_torch
-from shoal._imports import rebind
+from shoal._backend import find_backend
 from shoal._replace import _ddp_logger, _groups
+from shoal._torch import patches, private
 
-_STOCK = getattr(native, "ProcessGroupGloo", None)
+_STOCK = patches.stock(patches.GLOO_CLASS)
 _BindingType = type if TYPE_CHECKING else type(_C.Backend)
 
 
-class _GlooOptions(native.Backend.Options):
-    """A group has one thread whatever `_threads` says, and listens on the first of `_devices`."""
+class _GlooOptions(private.c10d_bindings.Backend.Options):  # type: ignore[misc]
+    """A group has one thread however many are set, and listens on the first of the devices."""
 
     def __init__(self) -> None:
         super().__init__("gloo", dist.default_pg_timeout)
-        self._devices: list[_C.GlooDevice] = []
-        self._threads = 2
+        private.gloo_devices.set(self, [])
+        private.gloo_threads.set(self, 2)
 
 
 class _AnyBackendOfShoal(_BindingType):  # type: ignore[misc,valid-type]
@@ -39,7 +37,6 @@ class ProcessGroupGloo(_C.Backend, metaclass=_AnyBackendOfShoal):
     """A backend of Shoal's, with the constructor of Gloo's."""
 
     Device = _C.GlooDevice
-    _Options = _GlooOptions
 
     def __init__(
         self,
@@ -55,16 +52,16 @@ class ProcessGroupGloo(_C.Backend, metaclass=_AnyBackendOfShoal):
             options = timeout
         device, members, name, own, parent = self.create_default_device(), [], "", _C.Options(), None
         if options is not None:
-            if not options._devices:
+            if not private.gloo_devices(options):
                 raise RuntimeError("No device(s) specified. Set the options' _devices, as for Gloo.")
-            device, timeout, name = options._devices[0], options._timeout, options.group_name
+            device, timeout, name = private.gloo_devices(options)[0], private.timeout(options), options.group_name
             enable_reconfigure = getattr(options, "enable_reconfigure", False)
         if (request := _groups.request.get()) is not None:
             # TORCH_DISTRIBUTED_DEBUG=DETAIL adds one to a group on another backend, for its checks.
             members, name = request.members, request.name + "+" * request.backends_made
             request.backends_made += 1
             own = request.options if isinstance(request.options, _C.Options) else own
-            parent = find_backend(c10d._get_default_group()) if members else None
+            parent = find_backend(private.default_group()) if members else None
         super().__init__(store, rank, size, own, timeout, parent, members, enable_reconfigure, name, device)  # type: ignore[arg-type]
         if request is None and rank == 0 and not dist.is_initialized():
             _groups.announce()
@@ -88,6 +85,7 @@ class ProcessGroupGloo(_C.Backend, metaclass=_AnyBackendOfShoal):
 def install() -> None:
     if _STOCK is None:
         raise ImportError('This torch was built without Gloo. Use the backend "shoal" by its name.')
-    rebind("ProcessGroupGloo", _STOCK, ProcessGroupGloo)
+    setattr(ProcessGroupGloo, private.GLOO_OPTIONS, _GlooOptions)
+    patches.replace(patches.GLOO_CLASS, ProcessGroupGloo)
     _ddp_logger.install()
-    record_without_torch("gloo")
+    private.self_recording_backends().add("gloo")

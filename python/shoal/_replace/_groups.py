@@ -11,13 +11,13 @@ import inspect
 import os
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
 
 from shoal._backend import find_backend
-from shoal._imports import rebind
+from shoal._torch import patches, private
 
 _NAMES = {"gloo": "Gloo", "fsdp": "FSDP2"}
 _SECONDS_BEFORE_WARNING = 10
@@ -60,41 +60,35 @@ def announce() -> None:
 
 @functools.cache
 def install() -> None:
-    stock = c10d._new_process_group_helper
-    signature = inspect.signature(stock)
+    patches.wrap(patches.GROUP_MAKING, _make_group, _update_default_group)
 
-    @functools.wraps(stock)
-    def make_group(*args: Any, **kwargs: Any) -> Any:
-        given = signature.bind(*args, **kwargs).arguments
-        members, rank, size = list(given["global_ranks_in_group"]), given["group_rank"], given["group_size"]
-        # MPI has no store, and a fake group no other ranks. One that awaits reconfiguration may have any.
-        is_job = not members and size > 1 and "fake" not in given["backend"] and not given.get("enable_reconfigure")
-        if is_job:
-            given["store"].set(_mark(rank), "")
-        token = request.set(Request(members, given["group_name"], given.get("backend_options")))
-        try:
-            made: Any = stock(*args, **kwargs)
-        finally:
-            request.reset(token)
-        if not members:
-            _unchecked[:] = [_Job(given["store"], rank, size)] if is_job else []
-            if is_job and _all_have_joined(made[0]):
-                check_ranks(made[0])
-            if made[0].rank() == 0:
-                announce()
-        return made
 
-    rebind("_new_process_group_helper", stock, make_group)
-    # The store of rank 0 frees its port only when the last reference to it is gone.
-    destroy = c10d._update_default_pg
+def _make_group(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    given = inspect.signature(stock).bind(*args, **kwargs).arguments
+    members, rank, size = list(given["global_ranks_in_group"]), given["group_rank"], given["group_size"]
+    # MPI has no store, and a fake group no other ranks. One that awaits reconfiguration may have any.
+    is_job = not members and size > 1 and "fake" not in given["backend"] and not given.get("enable_reconfigure")
+    if is_job:
+        given["store"].set(_mark(rank), "")
+    token = request.set(Request(members, given["group_name"], given.get("backend_options")))
+    try:
+        made = stock(*args, **kwargs)
+    finally:
+        request.reset(token)
+    if not members:
+        _unchecked[:] = [_Job(given["store"], rank, size)] if is_job else []
+        if is_job and _all_have_joined(made[0]):
+            check_ranks(made[0])
+        if made[0].rank() == 0:
+            announce()
+    return made
 
-    @functools.wraps(destroy)
-    def update_default_group(group: Any) -> None:
-        if group is None:
-            _unchecked.clear()
-        destroy(group)
 
-    rebind("_update_default_pg", destroy, update_default_group)
+def _update_default_group(stock: Callable[..., None], group: Any) -> None:
+    """The store of rank 0 frees its port only when the last reference to it is gone."""
+    if group is None:
+        _unchecked.clear()
+    stock(group)
 
 
 def check_ranks(world: dist.ProcessGroup) -> None:
@@ -130,7 +124,7 @@ def _all_have_joined(world: dist.ProcessGroup) -> bool:
     """Making a group waits for all ranks on Gloo, and on Shoal if it is eager. On NCCL the first collective does."""
     if (own := find_backend(world)) is not None:
         return bool(own._describe()["connected"])
-    backends: list[Any] = [world._get_backend(device) for device in world._device_types]
+    backends = private.backends_of(world).values()
     if any(each.name() == "gloo" for each in backends):
         return "TORCH_GLOO_LAZY_INIT" not in os.environ
-    return any(each.name() == "nccl" and each._get_sequence_number_for_group() > 0 for each in backends)
+    return any(each.name() == "nccl" and private.sequence_number(each)() > 0 for each in backends)

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 from shoal._C import checkpoint as _native
+from shoal._torch import private
 from shoal.checkpoint import _exit, _loading, _pretrained, _saving, _stores
 from shoal.checkpoint._errors import CheckpointError
 from shoal.checkpoint._optimizer import Optimizers as _Optimizers
@@ -152,6 +153,6 @@ def _ranks(group: dist.ProcessGroup | None) -> _native.Ranks:
         group = dist.group.WORLD
     if group is None:
         return _native.Ranks()
-    kinds = [device.type for device in group._device_types]
+    kinds = [device.type for device in private.device_types(group)]
     device = torch.device("cpu") if "cpu" in kinds else torch.device(kinds[0], torch.accelerator.current_device_index())
-    return _native.Ranks(group._get_backend(device), device)
+    return _native.Ranks(private.get_backend(group)(device), device)

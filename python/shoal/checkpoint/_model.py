@@ -14,14 +14,14 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from shoal._C import checkpoint as native
-from shoal.checkpoint import _fsdp2
+from shoal._torch import fsdp2, private
 from shoal.checkpoint._chunks import Chunks, chunks_of, has_chunks
 from shoal.fsdp import _checkpointing
 from shoal.fsdp._dtensors import Region, local_of, region_of
 from shoal.fsdp._wrappers import inner_tensors, is_wrapper, skeleton_of
 
 # What torch.compile and activation checkpointing put into names. A checkpoint does not depend on either.
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+_WRAPPERS = (private.COMPILED, private.CHECKPOINTED)
 # By mesh, placements and shape, of which a model has few.
 _Regions = dict[object, Region]
 
@@ -104,13 +104,13 @@ def unwrap(model: nn.Module) -> nn.Module:
         raise TypeError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return unwrap(model.module)
-    compiled = model._modules.get("_orig_mod")
+    compiled = private.children(model).get(private.COMPILED)
     return model if compiled is None else unwrap(compiled)
 
 
 def plain(tensor: torch.Tensor, name: str) -> torch.Tensor:
     """This rank's tensor, which must be no subclass."""
-    inner = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    inner = private.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
     if type(inner).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or nn.parameter.is_lazy(inner):
         raise TypeError(f"{name} is a {type(inner).__name__}; a checkpoint holds a subclass only by __tensor_flatten__")
     return inner
@@ -121,7 +121,7 @@ def local(tensor: torch.Tensor, name: str) -> torch.Tensor:
 
 
 def held_tensors(model: nn.Module) -> list[Held]:
-    _fsdp2.put_shards_back(model)
+    fsdp2.put_shards_back(model)
     held: list[Held] = []
     regions: _Regions = {}
     for shard in _checkpointing.shards(model):
@@ -135,8 +135,8 @@ def held_tensors(model: nn.Module) -> list[Held]:
     managed = {id(item.tensor) for item in held}
     others: dict[int, tuple[torch.Tensor, list[str]]] = {}
     for prefix, module in named_modules(model):
-        for key, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is not None and id(tensor) not in managed and key not in module._non_persistent_buffers_set:
+        for key, tensor in (*private.parameters(module).items(), *private.buffers(module).items()):
+            if tensor is not None and id(tensor) not in managed and key not in private.transient_buffers(module):
                 others.setdefault(id(tensor), (tensor, []))[1].append(prefix + key)
     for tensor, names in others.values():
         held += _hold(tensor, names, isinstance(tensor, nn.Parameter), regions)
@@ -146,7 +146,9 @@ def held_tensors(model: nn.Module) -> list[Held]:
 def accelerator_of(held: list[Held]) -> torch.device | None:
     """Where the model computes, if not on the CPU. Offloaded shards lie on the CPU, but their mesh tells."""
     for item in held:
-        if item.tensor.is_cpu and (not isinstance(item.tensor, DTensor) or item.tensor._spec.mesh.device_type == "cpu"):
+        if item.tensor.is_cpu and (
+            not isinstance(item.tensor, DTensor) or private.spec(item.tensor).mesh.device_type == "cpu"
+        ):
             continue
         kind = item.tensor.device_mesh.device_type if isinstance(item.tensor, DTensor) else item.tensor.device.type
         if kind == item.tensor.device.type and kind not in ("cpu", "meta"):
@@ -168,7 +170,7 @@ def stateful_modules(model: nn.Module) -> dict[str, nn.Module]:
 def forget_passes(model: nn.Module) -> None:
     """Drops what came of the weights that a load replaces: gathered copies, and gradients, reduced or not."""
     _checkpointing.forget_passes(model)
-    _fsdp2.forget_passes(model)
+    fsdp2.forget_passes(model)
     parameters = list(model.parameters())
     for parameter in parameters:
         parameter.grad = None
@@ -186,7 +188,7 @@ def original_class(module: nn.Module) -> type[nn.Module]:
 
 
 def without_wrappers(module: nn.Module) -> nn.Module:
-    inner = next((child for name, child in module._modules.items() if name in _WRAPPERS), None)
+    inner = next((child for name, child in private.children(module).items() if name in _WRAPPERS), None)
     return module if inner is None else without_wrappers(inner)
 
 
@@ -211,14 +213,14 @@ def _compute_buffers(model: nn.Module, prefix: str, module: nn.Module, device: t
     """Buffers that are not persistent, such as rotary frequencies, can only come from the module's own initialiser."""
     blanks = {
         key: torch.zeros_like(buffer, device=device)
-        for key, buffer in module._buffers.items()
-        if key in module._non_persistent_buffers_set and buffer is not None and buffer.is_meta
+        for key, buffer in private.buffers(module).items()
+        if key in private.transient_buffers(module) and buffer is not None and buffer.is_meta
     }
     if not blanks:
         return
-    originals = dict(module._buffers)
-    versions = {key: blank._version for key, blank in blanks.items()}
-    module._buffers.update(blanks)
+    originals = dict(private.buffers(module))
+    versions = {key: private.version(blank) for key, blank in blanks.items()}
+    private.buffers(module).update(blanks)
     ancestors = [owner for path, owner in named_modules(model) if prefix.startswith(path)]
     pretrained: list[Any] = [owner for owner in ancestors if hasattr(owner, "_init_weights")]
     with torch.no_grad():
@@ -227,9 +229,9 @@ def _compute_buffers(model: nn.Module, prefix: str, module: nn.Module, device: t
         elif callable(reset := getattr(module, "reset_parameters", None)):
             reset()
     for key, blank in blanks.items():
-        now = module._buffers[key]
-        if now is None or now.is_meta or (now is blank and blank._version == versions[key]):
-            module._buffers.update(originals)
+        now = private.buffers(module)[key]
+        if now is None or now.is_meta or (now is blank and private.version(blank) == versions[key]):
+            private.buffers(module).update(originals)
             raise ValueError(
                 f"the buffer {prefix}{key} is on the meta device and is not persistent, so nothing gives it a value. "
                 "Make it on a real device, or fill it in its module's reset_parameters()"
@@ -254,7 +256,7 @@ def part_of(tensor: torch.Tensor, names: list[str], regions: _Regions | None = N
         return Part(names, chunks.global_shape, 0, math.prod(sum(n for _, n in runs) for runs in region), 0, region)
     if not isinstance(tensor, DTensor):
         return Part(names, tuple(tensor.shape), 0, tensor.numel(), 0, [])
-    spec, own, regions = tensor._spec, tensor._local_tensor, {} if regions is None else regions
+    spec, own, regions = private.spec(tensor), private.local_tensor(tensor), {} if regions is None else regions
     key = id(spec.mesh), spec.placements, spec.shape, own.shape
     if (known := regions.get(key)) is None:
         if any(placement.is_partial() for placement in spec.placements):
@@ -271,7 +273,7 @@ def _hold(
     tensor: torch.Tensor, names: list[str], is_parameter: bool, regions: _Regions, *, is_shoals: bool = False
 ) -> list[Held]:
     """A tensor subclass is stored as its inner tensors. The first of the results stands for it."""
-    own = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    own = private.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
     if has_chunks(tensor):
         item = Held(tensor, names[0], [part_of(tensor, names)], is_parameter, is_trained=tensor.requires_grad)
         item.chunks = chunks_of(tensor, names[0])

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from shoal._C import checkpoint as native
+from shoal._torch import private
 from shoal.checkpoint import _quantized_state, _sharded
 from shoal.checkpoint._chunks import has_chunks
 from shoal.checkpoint._errors import CheckpointError
@@ -26,7 +27,6 @@ Optimizers = Optimizer | Sequence[Optimizer] | None
 _NOT_SETTINGS = ("params", "param_names")
 # For a parameter with no dimensions, only the name tells these from state that goes with its one element.
 _SCALAR_STATE = ("step", "mu_product", "eta", "mu")
-_HOOKS = [f"_optimizer_{call}_{time}_hooks" for call in ("state_dict", "load_state_dict") for time in ("pre", "post")]
 
 
 def listed(optimizer: Optimizers) -> list[Optimizer]:
@@ -205,7 +205,7 @@ def _has_own_rules(optimizer: Optimizer) -> bool:
         name in vars(optimizer) or getattr(type(optimizer), name) is not getattr(stock, name)
         for name in ("state_dict", "load_state_dict")
     )
-    has_own = overrides or any(vars(optimizer).get(hooks) for hooks in _HOOKS)
+    has_own = overrides or any(vars(optimizer).get(hooks) for hooks in private.STATE_DICT_HOOKS)
     if has_own and stock is not Optimizer:
         raise ValueError("a checkpoint cannot hold what hooks or overrides add to a ZeroRedundancyOptimizer's state")
     return has_own
@@ -361,7 +361,7 @@ def like_parameter(shard: torch.Tensor, item: Held) -> torch.Tensor:
         return item.chunks.mark(state)
     if not isinstance(parameter := item.tensor, DTensor):
         return shard
-    return make_dtensor(shard, parameter._spec)
+    return make_dtensor(shard, private.spec(parameter))
 
 
 def _place_whole(value: torch.Tensor, key: str, item: Held) -> torch.Tensor:

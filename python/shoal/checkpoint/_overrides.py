@@ -13,26 +13,19 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_leaves
 
+from shoal._torch import private
+from shoal._torch.private import tree_leaves
 from shoal.checkpoint._errors import CheckpointError
 from shoal.checkpoint._model import Held, clean, named_modules, stateful_modules
 
-_SAVING = ("state_dict", "_save_to_state_dict", "_state_dict_pre_hooks", "_state_dict_hooks")
-_LOADING = ("load_state_dict", "_load_from_state_dict", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 # Their overrides and hooks deal with sharding, wrappers' names and old files, none of which a checkpoint needs.
-_UNDERSTOOD = (
-    "shoal.",
-    "torch._dynamo.",
-    "torch.distributed.algorithms._checkpoint.",
-    "torch.distributed.fsdp._fully_shard.",
-    "torch.nn.modules.",
-)
+_UNDERSTOOD = ("shoal.", "torch.nn.modules.", *private.WRAPPER_HOMES)
 
 
 def foreign_entries(model: nn.Module, held: list[Held]) -> dict[str, Any]:
     entries = {}
-    for prefix, module, known in _customised(model, held, _SAVING):
+    for prefix, module, known in _customised(model, held, private.SAVING):
         for key, value in _state_dict(module).items():
             if not known.holds(name := clean(prefix + key), value):
                 entries[name] = value
@@ -41,13 +34,13 @@ def foreign_entries(model: nn.Module, held: list[Held]) -> dict[str, Any]:
 
 def renamed_entries(model: nn.Module, held: list[Held]) -> list[str]:
     """The keys under which the state dict has the model's tensors, but which are none of their names."""
-    keys = [clean(prefix + key) for prefix, module in _outermost(model, _SAVING) for key in _state_dict(module)]
+    keys = [clean(prefix + key) for prefix, module in _outermost(model, private.SAVING) for key in _state_dict(module)]
     names = {name for item in held if keys for part in item.parts for name in (*part.names, *item.subclass_names)}
-    return [key for key in keys if key not in names and not key.endswith("_extra_state")]
+    return [key for key in keys if key not in names and not key.endswith(private.EXTRA_STATE)]
 
 
 def customises_saving(model: nn.Module) -> bool:
-    return any(_outermost(model, _SAVING))
+    return any(_outermost(model, private.SAVING))
 
 
 def resizable_buffers(model: nn.Module) -> set[str]:
@@ -55,21 +48,23 @@ def resizable_buffers(model: nn.Module) -> set[str]:
     return {
         prefix + key
         for prefix, module in named_modules(model)
-        if module._buffers and _customises(module, ("_load_from_state_dict", "_load_state_dict_pre_hooks"))
-        for key, buffer in module._buffers.items()
+        if private.buffers(module) and _customises(module, private.LOADING[1:3])
+        for key, buffer in private.buffers(module).items()
         if not isinstance(buffer, DTensor)
     }
 
 
 def check_places(model: nn.Module, entries: Mapping[str, Any]) -> None:
-    prefixes = tuple(clean(prefix) for prefix, _ in _outermost(model, _SAVING + _LOADING)) if entries else ()
+    prefixes = (
+        tuple(clean(prefix) for prefix, _ in _outermost(model, private.SAVING + private.LOADING)) if entries else ()
+    )
     if homeless := [name for name in entries if not name.startswith(prefixes)]:
         raise CheckpointError(f"the checkpoint does not fit the model: {homeless[0]} is there but not in the model")
 
 
 def replay(model: nn.Module, held: list[Held], entries: Mapping[str, Any]) -> None:
     """Loads each such module's state dict into it, with the saved `entries`, once its tensors are in place."""
-    for prefix, module, known in _customised(model, held, _SAVING + _LOADING):
+    for prefix, module, known in _customised(model, held, private.SAVING + private.LOADING):
         state, start = _state_dict(module), clean(prefix)
         before = dict(state)
         saved = {name.removeprefix(start): value for name, value in entries.items() if name.startswith(start)}
@@ -144,7 +139,7 @@ def _outermost(module: nn.Module, places: tuple[str, ...], prefix: str = "") -> 
     if _customises(module, places):
         yield prefix, module
         return
-    for name, child in module._modules.items():
+    for name, child in private.children(module).items():
         if child is not None:
             yield from _outermost(child, places, f"{prefix}{name}.")
 
@@ -164,7 +159,7 @@ def _customises(module: nn.Module, places: tuple[str, ...]) -> bool:
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    return private.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
 
 
 def _is_dense(value: Any) -> bool:
@@ -178,7 +173,7 @@ def _address(tensor: torch.Tensor) -> object:
     if not _is_dense(tensor):
         return id(tensor)
     inner = _local(tensor)
-    return inner.untyped_storage()._cdata, inner.storage_offset(), inner.shape, inner.stride(), inner.dtype
+    return private.storage_id(inner.untyped_storage()), inner.storage_offset(), inner.shape, inner.stride(), inner.dtype
 
 
 def _has_same_tensors(first: Any, second: Any) -> bool:

@@ -12,10 +12,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
-from torch.distributed.tensor.placement_types import _StridedShard
-from torch.utils._pytree import tree_map_only
 
 from shoal._C import checkpoint as native
+from shoal._torch.private import StridedShard, tree_map_only
 from shoal.checkpoint._chunks import Chunks, chunks_from, chunks_of, has_chunks
 from shoal.checkpoint._errors import CheckpointError
 from shoal.checkpoint._model import Held, Part, local, part_of
@@ -197,14 +196,14 @@ def _placement_keys(tensor: torch.Tensor) -> list[list[int]]:
     """For each dimension of the mesh: nothing, the dimension that it cuts, or that and the number of stripes."""
     keys = []
     for each in getattr(tensor, "placements", ()):
-        stripes = [int(each.split_factor)] if isinstance(each, _StridedShard) else []
+        stripes = [int(each.split_factor)] if isinstance(each, StridedShard) else []
         keys.append([] if (dim := cut_dim(each)) is None else [dim % tensor.dim(), *stripes])
     return keys
 
 
 def _placements(keys: Sequence[Sequence[int]]) -> list[Placement]:
     return [
-        Replicate() if not key else Shard(key[0]) if len(key) == 1 else _StridedShard(key[0], split_factor=key[1])
+        Replicate() if not key else Shard(key[0]) if len(key) == 1 else StridedShard(key[0], split_factor=key[1])
         for key in keys
     ]
 

@@ -1,7 +1,6 @@
 """Undoes a tie that a Hugging Face model makes by default, for files that hold two different tensors."""
 
 import copy
-import gc
 import warnings
 from typing import Any, NamedTuple
 
@@ -11,6 +10,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Replicate
 
 from shoal import fsdp
+from shoal._torch import private
+from shoal._torch.optimizers import step_with
 from shoal.checkpoint._hugging_face._skeleton import base_layer, is_pretrained
 from shoal.checkpoint._model import Held, local, named_modules, without_wrappers
 from shoal.fsdp._checkpointing import allocate_shards
@@ -47,7 +48,7 @@ def separable_ties(model: nn.Module, held: list[Held]) -> dict[str, Tie]:
                 continue
             name = min(prefixes[owner]) + key
             item = tied.get(name)
-            if item is None or item.is_flat or len(prefixes[owner]) > 1 or key not in owner._parameters:
+            if item is None or item.is_flat or len(prefixes[owner]) > 1 or key not in private.parameters(owner):
                 continue
             if item.inner is not None:
                 continue
@@ -64,10 +65,10 @@ def untie(model: nn.Module, ties: dict[str, Tie]) -> None:
             new = _shard_anew(model, owner, key, item)
         else:
             new = nn.Parameter(old.detach().clone(), old.requires_grad)
-            owner._parameters[key] = new
+            private.parameters(owner)[key] = new
         for record, target in records:
             del record[target]
-        _add_to_optimizers(old, new, name)
+        step_with(old, new, name)
         if isinstance(old, DTensor):
             warnings.warn(
                 f"{name} is tied in the model but not in the files, so it became a unit of its own, which computes in "
@@ -78,21 +79,23 @@ def untie(model: nn.Module, ties: dict[str, Tie]) -> None:
 
 def _can_be_replaced(owner: nn.Module, shard: DTensor) -> bool:
     """A unit's parameters are fixed, so its module gives way to a copy that is a unit itself."""
-    parameters = [parameter for parameter in owner._parameters.values() if parameter is not None]
+    parameters = [parameter for parameter in private.parameters(owner).values() if parameter is not None]
     is_bound = isinstance(owner, fsdp2.FSDPModule) or "forward" in vars(owner)
     *outer, last = shard.placements
     managed = managed_of(shard)
     by_rows = all(each.is_replicate() for each in outer) and (last.is_replicate() or last.is_shard(0))
     if not by_rows or (managed and managed.placing.outer is not None):
         return False
-    return len(parameters) == 1 and not owner._modules and not owner._buffers and not is_bound
+    return len(parameters) == 1 and not private.children(owner) and not private.buffers(owner) and not is_bound
 
 
 def _shard_anew(model: nn.Module, owner: nn.Module, key: str, item: Held) -> Any:
     old: Any = item.tensor
     fresh = object.__new__(type(owner))
     vars(fresh).update({name: copy.copy(v) if isinstance(v, dict | set) else v for name, v in vars(owner).items()})
-    fresh._parameters[key] = nn.Parameter(torch.empty(old.shape, dtype=old.dtype, device="meta"), old.requires_grad)
+    private.parameters(fresh)[key] = nn.Parameter(
+        torch.empty(old.shape, dtype=old.dtype, device="meta"), old.requires_grad
+    )
 
     # Naming the dtype has the unit cast its inputs, which the units before it may give in a narrower one.
     options: dict[str, Any] = {"mesh": old.device_mesh, "mp_policy": fsdp2.MixedPrecisionPolicy(param_dtype=old.dtype)}
@@ -110,15 +113,7 @@ def _shard_anew(model: nn.Module, owner: nn.Module, key: str, item: Held) -> Any
         local(getattr(fresh, key), item.name).detach().copy_(values.detach())
 
     for parent in list(model.modules()):
-        parent._modules.update({name: fresh for name, child in parent._modules.items() if child is owner})
+        private.children(parent).update(
+            {name: fresh for name, child in private.children(parent).items() if child is owner}
+        )
     return getattr(fresh, key)
-
-
-def _add_to_optimizers(old: torch.Tensor, new: torch.Tensor, name: str) -> None:
-    """An optimizer made before the load would never train the new parameter, and nothing else leads to it."""
-    optimizers = [each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)]
-    groups = {id(group): group for each in optimizers for group in vars(each).get("param_groups", ())}
-    for group in groups.values():
-        if any(parameter is old for parameter in group["params"]):
-            group["params"].append(new)
-            group.get("param_names", []).append(name)

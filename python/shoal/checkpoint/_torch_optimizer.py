@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 
+from shoal._torch.private import tree_leaves
 from shoal.checkpoint import _optimizer, _sharded
 from shoal.checkpoint._errors import CheckpointError
 from shoal.checkpoint._model import Held, clean

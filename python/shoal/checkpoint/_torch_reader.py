@@ -1,6 +1,5 @@
 """Reads a folder of torch.distributed.checkpoint through torch's own reader, into this rank's parts of tensors."""
 
-import importlib.util
 import io
 import itertools
 import math
@@ -13,12 +12,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader, filesystem, metadata
+from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader, metadata
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadItem
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
-from torch.utils._pytree import tree_leaves
 
 from shoal._C import checkpoint as native
+from shoal._torch import private
+from shoal._torch.private import tree_leaves
 from shoal.checkpoint import _stores
 from shoal.checkpoint._errors import CheckpointError
 from shoal.checkpoint._model import Part
@@ -41,16 +41,9 @@ class _MetadataUnpickler(pickle.Unpickler):
             return kind
         if module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype)):
             return vars(torch)[name]
-        if (module, name) in ((filesystem.__name__, "_StorageInfo"), ("torch.serialization", "_get_layout")):
+        if (module, name) in private.CHECKPOINT_PICKLES:
             return super().find_class(module, name)
         raise pickle.UnpicklingError(f"it names {module}.{name}, which Shoal does not run")
-
-
-def _reader_of_urls() -> Any:
-    """Its module is private in older releases of torch."""
-    public = "torch.distributed.checkpoint.fsspec_filesystem"
-    name = public if importlib.util.find_spec(public) else "torch.distributed.checkpoint._fsspec_filesystem"
-    return importlib.import_module(name).FsspecReader
 
 
 def nodes(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
@@ -139,7 +132,7 @@ class Reader(DefaultLoadPlanner):
 
     def read(self) -> None:
         try:
-            reader = _reader_of_urls()(self.folder) if "://" in self.folder else FileSystemReader(self.folder)
+            reader = private.reader_of_urls()(self.folder) if "://" in self.folder else FileSystemReader(self.folder)
             reader.set_up_storage_reader(self._metadata, False)
             with warnings.catch_warnings():
                 # Nothing writes to it.

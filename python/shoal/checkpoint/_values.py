@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from shoal._C import checkpoint as native
+from shoal._torch import private
 from shoal.checkpoint import _sharded
 from shoal.checkpoint._model import Held
 
@@ -93,8 +94,8 @@ def _quantized_fields(tensor: torch.Tensor, where: str) -> list[Any]:
 
 def _quantized(fields: list[Any]) -> torch.Tensor:
     if len(fields) == 3:
-        return torch._make_per_tensor_quantized_tensor(*fields)
-    return torch._make_per_channel_quantized_tensor(*fields)
+        return private.make_per_tensor_quantized(*fields)  # type: ignore[no-any-return]
+    return private.make_per_channel_quantized(*fields)  # type: ignore[no-any-return]
 
 
 def _masked(fields: list[Any]) -> Any:

@@ -2,9 +2,7 @@
 
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 
-from shoal.fsdp import _torch_internals  # noqa: F401
-
-# isort: split
+from shoal._torch import private as _private
 from shoal.fsdp._adamw import AdamW
 from shoal.fsdp._api import fully_shard, replicate
 from shoal.fsdp._early_steps import backward_and_step
@@ -32,3 +30,5 @@ __all__ = [
     "summon_full_params",
     "time_summary",
 ]
+
+_private.check()

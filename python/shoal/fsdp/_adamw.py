@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
+from shoal._torch import private
+from shoal._torch.private import lists_its_tensors
 from shoal.fsdp._dtensors import local_of
-from shoal.fsdp._torch_internals import lists_its_tensors
 
 _KNOWN = lists_its_tensors(torch.optim.AdamW)
 
@@ -60,7 +61,8 @@ class AdamW(torch.optim.AdamW):
 
     if _KNOWN:
 
-        def _init_group(
+        @private.init_group.overridden
+        def _list_tensors(
             self,
             group: dict[str, Any],
             params_with_grad: list[Any],
@@ -71,7 +73,7 @@ class AdamW(torch.optim.AdamW):
             state_steps: list[Any],
         ) -> Any:
             lists = params_with_grad, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, state_steps
-            has_complex = super()._init_group(group, *lists)
+            has_complex = private.init_group(super())(group, *lists)
             if self._receiver is not None:
                 for index, (shard, gradient) in enumerate(zip(params_with_grad, grads, strict=True)):
                     if getattr(gradient, "placements", None) != (wanted := getattr(shard, "placements", None)):

@@ -10,19 +10,10 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 
-from shoal.fsdp import (
-    _assignments,
-    _autograd,
-    _clipping,
-    _initialisers,
-    _optimizers,
-    _state_dict,
-    _stray_calls,
-    _views,
-    _zero_grad,
-)
+from shoal._torch.composable import is_claimed
+from shoal._torch.shards import assignments, autograd, clipping, random_fills, views, zero_grad
+from shoal.fsdp import _optimizers, _state_dict
 from shoal.fsdp._buffers import agree_on_buffers, dense_buffers
-from shoal.fsdp._composable import is_claimed
 from shoal.fsdp._conversions import convert_inner_modules
 from shoal.fsdp._division import divide
 from shoal.fsdp._dry_runs import is_dry_run, shard_for_dry_run
@@ -184,15 +175,10 @@ def _make_unit(modules: list[nn.Module], settings: Settings) -> None:
     convert_inner_modules(unit)
     for module in modules:
         _state_dict.register_hooks(module)
-    _assignments.install()
+    for changes in (assignments, autograd, clipping, random_fills, views, zero_grad):
+        changes.install()
     if unit.groups.device.type != "cpu":
-        _assignments.watch_whole_parameters()
-    _autograd.install()
-    _clipping.install()
-    _initialisers.install()
-    _stray_calls.install()
-    _views.install()
-    _zero_grad.install()
+        assignments.watch_whole_parameters()
     _optimizers.check_at_next_step()
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from shoal._torch import private
 from shoal.fsdp._mesh import Groups
 from shoal.fsdp._parameters import is_dense
 from shoal.fsdp._settings import Settings
@@ -32,11 +33,11 @@ def agree_on_buffers(
             groups = found[0] if found and all(each.mesh == found[0].mesh for each in found) else default
             by_mesh.setdefault(groups.mesh, (groups, []))[1].append((name, module, key))
     for groups, places in by_mesh.values():
-        names = {buffer: name for name, module, key in places if (buffer := module._buffers[key]) is not None}
+        names = {buffer: name for name, module, key in places if (buffer := private.buffers(module)[key]) is not None}
         agreed = groups.core().agree_on_copies(groups.device, [*names.values()], [*names], bool(settings.sync_buffers))
         replacements = dict(zip(names, agreed, strict=True))
         for _, module, key in places:
-            module._buffers[key] = replacements[module.get_buffer(key)]
+            private.buffers(module)[key] = replacements[module.get_buffer(key)]
 
 
 def dense_buffers(modules: Iterable[tuple[str, nn.Module]]) -> list[tuple[str, nn.Module, str]]:
@@ -44,7 +45,7 @@ def dense_buffers(modules: Iterable[tuple[str, nn.Module]]) -> list[tuple[str, n
     return [
         (prefix + key, module, key)
         for prefix, module in modules
-        for key, buffer in module._buffers.items()
+        for key, buffer in private.buffers(module).items()
         if buffer is not None and is_dense(buffer)
     ]
 
@@ -52,12 +53,11 @@ def dense_buffers(modules: Iterable[tuple[str, nn.Module]]) -> list[tuple[str, n
 def prepare_modules(modules: Sequence[nn.Module], device: torch.device, settings: Settings) -> None:
     moved = {}
     for module in modules:
-        # Dynamo reads these, and so does Hugging Face, to keep all ranks generating until the last has finished.
-        module.__dict__.update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)
-        for key, buffer in module._buffers.items():
+        vars(module).update(private.SHARDED_MODULE_MARKS)
+        for key, buffer in private.buffers(module).items():
             if buffer is None or isinstance(buffer, DTensor):
                 continue
             if buffer not in moved:
                 dtype = settings.buffer_dtype if buffer.is_floating_point() else None
                 moved[buffer] = buffer.to(None if buffer.is_meta else device, dtype)
-            module._buffers[key] = moved[buffer]
+            private.buffers(module)[key] = moved[buffer]

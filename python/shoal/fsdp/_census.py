@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shoal._torch import private
 from shoal.fsdp._parameters import managed_at, managed_in
 from shoal.fsdp._shared_memory import Overlap
 
@@ -34,12 +35,15 @@ class Census:
         # Those that are harmless until they are unfrozen.
         self.frozen: list[torch.Tensor] = [shard for each in overlaps for shard in each.must_stay_frozen()]
         for prefix, module in modules:
-            if not isinstance(module._parameters, dict):
+            if not isinstance(private.parameters(module), dict):
                 continue  # TorchScript's modules cannot gain any.
-            self.sizes += [(module._modules, len(module._modules)), (module._parameters, len(module._parameters))]
-            self.values += [(module._modules, key, inner) for key, inner in module._modules.items()]
-            for key in module._parameters:
-                self._count(prefix + key, module._parameters, key, is_ignored(module._parameters, key))
+            self.sizes += [
+                (private.children(module), len(private.children(module))),
+                (private.parameters(module), len(private.parameters(module))),
+            ]
+            self.values += [(private.children(module), key, inner) for key, inner in private.children(module).items()]
+            for key in private.parameters(module):
+                self._count(prefix + key, private.parameters(module), key, is_ignored(private.parameters(module), key))
 
     def _count(self, name: str, parameters: dict[str, Any], key: str, ignored: bool) -> None:
         value, expected, held = parameters[key], managed_in(parameters, key), managed_at(parameters, key)

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate
 
+from shoal._torch import private
 from shoal.fsdp._dtensors import make_dtensor, make_spec
 from shoal.fsdp._parameters import Managed, keys_of, managed_at, managed_in, managed_of
 from shoal.fsdp._tree import before_writes, tree_of
@@ -41,8 +42,8 @@ def shards(model: nn.Module) -> list[Shard]:
     names: dict[Managed, list[str]] = {}
     found: dict[Managed, torch.Tensor] = {}
     for path, module in model.named_modules(remove_duplicate=False):
-        for key, parameter in module._parameters.items():
-            if managed := managed_at(module._parameters, key):
+        for key, parameter in private.parameters(module).items():
+            if managed := managed_at(private.parameters(module), key):
                 names.setdefault(managed, []).append(state_dict_name(f"{path}.{key}".removeprefix(".")))
                 if parameter is not None:
                     found[managed] = parameter
@@ -93,10 +94,10 @@ def allocate_shards(model: nn.Module) -> None:
 
 def state_dict_name(name: str) -> str:
     """Activation checkpointing's wrapper hides itself from state dicts."""
-    return name.replace("_checkpoint_wrapped_module.", "")
+    return name.replace(f"{private.CHECKPOINTED}.", "")
 
 
 def _units_behind(model: nn.Module) -> list[Unit]:
     """Those in it, and for a part of a sharded model those around it that hold its parameters."""
-    places = [managed_in(module._parameters, key) for module in model.modules() for key in keys_of(module)]
+    places = [managed_in(private.parameters(module), key) for module in model.modules() for key in keys_of(module)]
     return list(dict.fromkeys([*units_in(model), *(owner_of(managed) for managed in places if managed)]))

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shoal._torch import private
+from shoal._torch.untraced import untraced
 from shoal.fsdp._mesh import Groups, twin_of
 from shoal.fsdp._placing import Placing
-from shoal.fsdp._untraced import untraced
 
 
 class Collective:
@@ -43,12 +44,10 @@ class Collective:
 
 
 def symmetric_memory_collectives(groups: Groups, backend: str) -> dict[str, Any]:
-    from torch.distributed.fsdp._fully_shard import _fsdp_collectives
-
     kinds = {"all_gather": "SymmMemAllGather", "reduce_scatter": "SymmMemReduceScatter"}
-    if not all(hasattr(_fsdp_collectives, name) for name in kinds.values()):
+    if not all(hasattr(private.fsdp2_collectives, name) for name in kinds.values()):
         raise NotImplementedError(f"shoal: torch {torch.__version__} has no collectives on symmetric memory")
-    return {kind: getattr(_fsdp_collectives, name)(groups.shard, backend) for kind, name in kinds.items()}
+    return {kind: getattr(private.fsdp2_collectives, name)(groups.shard, backend) for kind, name in kinds.items()}
 
 
 def call_on(stream: Any, hook: Callable[[torch.Tensor], None], reduced: torch.Tensor) -> None:

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
-from shoal.fsdp._assignments import convert
+from shoal._torch import patches, private
+from shoal.fsdp._dtensors import give_data
 from shoal.fsdp._parameters import Managed, keys_of, managed_of, outside_units, tensors_of
 from shoal.fsdp._tree import Tree, tree_of
 from shoal.fsdp._unit import Unit, owner_of
@@ -23,15 +25,15 @@ class _WithoutShards(dict[str, Any]):
 
 @contextmanager
 def _hiding_parameters(modules: Iterable[nn.Module]) -> Iterator[None]:
-    originals = {module: module._parameters for module in modules}
+    originals = {module: private.parameters(module) for module in modules}
     try:
         for module, parameters in originals.items():
-            module.__dict__["_parameters"] = _WithoutShards(parameters)
+            vars(module)[private.parameters.name] = _WithoutShards(parameters)
         yield
     finally:
         for module, parameters in originals.items():
-            parameters.update(module._parameters.items())
-            module.__dict__["_parameters"] = parameters
+            parameters.update(private.parameters(module).items())
+            vars(module)[private.parameters.name] = parameters
 
 
 @contextmanager
@@ -53,7 +55,7 @@ def apply_to_shards(
     }
 
     for shard in {id(shard): shard for shard in shards.values()}.values():
-        convert(shard, function)
+        _convert(shard, function)
     for owner in dict.fromkeys(owner_of(managed) for shard in shards.values() if (managed := managed_of(shard))):
         for core in owner.cores():
             core.release_memory()
@@ -63,11 +65,20 @@ def apply_to_shards(
     _mark(tree, [*on_meta, *(place for place, dtype in unfilled.items() if getattr(*place).dtype != dtype)])
 
 
+def _convert(shard: DTensor, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Applies one of `Module._apply`'s functions to the shard and its gradient, in place."""
+    gradient = shard.grad
+    with torch.no_grad():
+        give_data(shard, function(shard))
+        if isinstance(gradient, DTensor):
+            give_data(gradient, function(gradient))
+
+
 def convert_inner_modules(unit: Unit) -> None:
     """Gives the modules inside the unit the same conversions. They keep their classes."""
     for _, module in unit.own_modules():
         if module not in unit.modules and any(unit.held_by(module)):
-            module.__dict__["_apply"] = functools.partial(_apply_to_inner, module)
+            patches.set_on(module, patches.CONVERSIONS, functools.partial(_apply_to_inner, module))
 
 
 def _apply_to_inner(module: nn.Module, fn: Callable[[torch.Tensor], Any], recurse: bool = True) -> Any:
@@ -75,14 +86,16 @@ def _apply_to_inner(module: nn.Module, fn: Callable[[torch.Tensor], Any], recurs
     for managed in held:
         flat = (each for each in owner_of(managed).shards if any(part.parameter is managed for part in each.slices))
         shard = next(flat).sharded if managed.sharded is None else None
-        if shard is not None and fn(shard._local_tensor[:0]).dtype != shard.dtype:
+        if shard is not None and fn(private.local_tensor(shard)[:0]).dtype != shard.dtype:
             raise RuntimeError(f"shoal: {managed.names[0]} lies in a flat shard, so only its whole unit can be cast")
-    if held and all(module._parameters[key] is each.whole and _keeps(fn, each) for key, each in Unit.held_by(module)):
+    if held and all(
+        private.parameters(module)[key] is each.whole and _keeps(fn, each) for key, each in Unit.held_by(module)
+    ):
         # Such as `model.head.to(device)` in a loss, which goes on to use the whole parameters.
         with _hiding_parameters([module]):
-            return type(module)._apply(module, fn, recurse)
+            return private.apply(type(module))(module, fn, recurse)
     with apply_to_shards(owner_of(held[0]), module, fn, recurse) if held else nullcontext():
-        return type(module)._apply(module, fn, recurse)
+        return private.apply(type(module))(module, fn, recurse)
 
 
 def _keeps(function: Callable[[torch.Tensor], Any], managed: Managed) -> bool:
@@ -99,12 +112,12 @@ def empty_out(unit: Unit, module: nn.Module, to_empty: Callable[[], object], dev
     kept = [
         (inner, key, buffer)
         for inner in modules
-        for key, buffer in inner._buffers.items()
+        for key, buffer in private.buffers(inner).items()
         if buffer is not None and not buffer.is_meta
     ]
     to_empty()
     for inner, key, buffer in kept:
-        inner._buffers[key] = buffer.to(device)
+        private.buffers(inner)[key] = buffer.to(device)
     _mark(tree_of(unit), [(inner, key) for inner in modules for key in keys_of(inner)])
 
 

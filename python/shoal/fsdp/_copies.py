@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from shoal._torch import private
 from shoal.fsdp._controls import copy_controls
 from shoal.fsdp._division import Share
 from shoal.fsdp._dtensors import make_dtensor
@@ -71,9 +72,9 @@ def _check_can_be_copied(unit: Unit, units: list[Unit]) -> None:
 
 def _copy_shard(shard: DTensor) -> DTensor:
     """As for any parameter, the copy has no gradient and no hooks."""
-    local = shard._local_tensor
-    result = make_dtensor(compact_copy(local) if is_wrapper(local) else local.detach().clone(), shard._spec)
-    result.__dict__["_is_param"] = True
+    local = private.local_tensor(shard)
+    result = make_dtensor(compact_copy(local) if is_wrapper(local) else local.detach().clone(), private.spec(shard))
+    vars(result).update(private.PARAMETER_MARK)
     return result.requires_grad_(shard.requires_grad)  # type: ignore[return-value]
 
 
@@ -100,7 +101,7 @@ def _make_again(unit: Unit, siblings: list[Unit], memo: dict[int, Any], paramete
     )
     wholes: dict[Managed, nn.Parameter] = {}
     for _, module in unit.own_modules():
-        copied = memo[id(module)]._parameters
+        copied = private.parameters(memo[id(module)])
         for key, managed in unit.held_by(module):
             shard = flat.get(managed, managed).sharded
             if not unit.leads and managed.owner is not unit:
@@ -119,7 +120,9 @@ def _make_again(unit: Unit, siblings: list[Unit], memo: dict[int, Any], paramete
         ._replace(flat_shard=unit.shards.index(flat[managed]) if flat else None)
         for managed, whole in wholes.items()
     }
-    ignored = [module._parameters[key] for module, key in unit.ignored_places if key in module._parameters]
+    ignored = [
+        private.parameters(module)[key] for module, key in unit.ignored_places if key in private.parameters(module)
+    ]
     settings = dataclasses.replace(
         unit.settings, ignored_params=frozenset(memo[id(each)] for each in ignored if id(each) in memo)
     )

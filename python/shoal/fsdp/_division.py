@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import Shard
 
+from shoal._torch import private
 from shoal.fsdp._dtensors import local_of
 from shoal.fsdp._encodings import Encoding, find_encoding
 from shoal.fsdp._mesh import Groups
@@ -54,8 +55,8 @@ def share_out(entries: dict[nn.Parameter, Entry], groups: Groups) -> list[Share]
 
 def _new_parameters(modules: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Parameter]]:
     for prefix, module in (entry for top in modules for entry in outside_units(top)):
-        for key, parameter in module._parameters.items():
-            if parameter is not None and not managed_at(module._parameters, key):
+        for key, parameter in private.parameters(module).items():
+            if parameter is not None and not managed_at(private.parameters(module), key):
                 yield prefix + key, parameter
 
 

@@ -5,12 +5,12 @@ Torch's own functions shard such a model. They work through the dispatcher, wher
 
 from collections.abc import Sequence
 
-import torch
 import torch.distributed as dist
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensor
 
-from shoal.fsdp._composable import stock_function
+from shoal._torch import private
+from shoal._torch.composable import stock_function
+from shoal._torch.private import FakeTensor
 from shoal.fsdp._dtensors import local_of
 from shoal.fsdp._parameters import outside_units, tensors_of
 from shoal.fsdp._settings import Settings
@@ -19,7 +19,7 @@ from shoal.fsdp._settings import Settings
 def is_dry_run(modules: Sequence[nn.Module], settings: Settings) -> bool:
     tensors = (each for top in modules for _, module in outside_units(top) for each in tensors_of(module).values())
     return (
-        torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+        private.dispatch_mode(private.FAKE_MODE) is not None
         or dist.get_backend(settings.mesh.get_group(0)) == "fake"
         or any(isinstance(local_of(each), FakeTensor) for each in tensors)
     )

@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Shard
-from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-from torch.distributed.tensor.placement_types import _StridedShard
 
 from shoal._C import fsdp as native
+from shoal._torch import private
+from shoal._torch.private import DTensorSpec, StridedShard
 
 # For each dimension, the first index and the length of each run of indices.
 Region = list[list[tuple[int, int]]]
@@ -26,13 +26,13 @@ class Cut(NamedTuple):
 
 
 def local_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    return private.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
 
 
 def make_spec(
     mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int], dtype: torch.dtype
 ) -> DTensorSpec:
-    meta = TensorMeta(torch.Size(shape), torch.empty(shape, device="meta").stride(), dtype)
+    meta = private.TensorMeta(torch.Size(shape), torch.empty(shape, device="meta").stride(), dtype)
     return DTensorSpec(mesh, tuple(placements), meta)
 
 
@@ -44,7 +44,7 @@ def make_dtensor(local: torch.Tensor, spec: DTensorSpec) -> DTensor:
 
 
 def cut_dim(placement: Any) -> int | None:
-    return placement.dim if isinstance(placement, (Shard, _StridedShard)) else None
+    return placement.dim if isinstance(placement, (Shard, StridedShard)) else None
 
 
 def cuts_of(spec: DTensorSpec) -> list[Cut | None]:
@@ -69,10 +69,17 @@ def region_of(spec: DTensorSpec) -> Region:
 
 
 def keep_own_region(whole: torch.Tensor, sharded: DTensor) -> None:
-    native.copy_from_region(sharded._local_tensor.detach(), whole.detach(), region_of(sharded._spec))
+    native.copy_from_region(private.local_tensor(sharded).detach(), whole.detach(), region_of(private.spec(sharded)))
 
 
 def take_region(whole: torch.Tensor, region: Region) -> torch.Tensor:
     part = whole.new_empty([sum(length for _, length in runs) for runs in region])
     native.copy_from_region(part, whole.detach(), region)
     return part
+
+
+def give_data(tensor: DTensor, value: Any) -> None:
+    if value is not tensor:
+        native.repoint(tensor, value)
+        private.local_tensor.set(tensor, private.local_tensor(value).data)
+        private.spec.set(tensor, private.spec(value))

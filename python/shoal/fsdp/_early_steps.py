@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import optim
 
+from shoal._torch import private
+from shoal._torch.untraced import untraced
 from shoal.fsdp._adamw import AdamW
 from shoal.fsdp._optimizers import has_foreign_pre_hooks, units_of
 from shoal.fsdp._tree import tree_of
-from shoal.fsdp._untraced import untraced
 
 # They treat each parameter on its own, and count its steps in its own state.
 _SEPARABLE = (
@@ -49,7 +50,7 @@ def backward_and_step(loss: torch.Tensor, optimizer: optim.Optimizer) -> None:
 def _has_foreign_wrapper(optimizer: optim.Optimizer) -> bool:
     """A scheduler's wrapper only notes that a step was made."""
     step = vars(optimizer).get("step")
-    is_schedulers = hasattr(step, "_wrapped_by_lr_sched") and getattr(step, "__wrapped__", None) is type(optimizer).step
+    is_schedulers = hasattr(step, private.SCHEDULER_MARK) and getattr(step, "__wrapped__", None) is type(optimizer).step
     return step is not None and not is_schedulers
 
 

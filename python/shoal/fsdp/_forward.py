@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from shoal._C import fsdp as native
+from shoal._torch.untraced import untraced
 from shoal.fsdp._casts import cast, map_tensors
 from shoal.fsdp._tree import Tree, tree_of
 from shoal.fsdp._unit import Unit
-from shoal.fsdp._untraced import untraced
 
 
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
@@ -23,6 +23,7 @@ def run_forward(unit: Unit, function: Callable[..., Any], args: tuple[Any, ...],
     if unit.casts_inputs:
         args, kwargs = _cast_inputs(unit, args, kwargs)
     root.enter(unit.core)
+    unit.open_calls += 1
     try:
         output = function(*args, **kwargs)
         if is_root:
@@ -30,6 +31,8 @@ def run_forward(unit: Unit, function: Callable[..., Any], args: tuple[Any, ...],
     except BaseException:
         root.leave(unit.core, True)
         raise
+    finally:
+        unit.open_calls -= 1
     root.leave(unit.core, False)
     if is_root or unit.has_guests:
         _show_guests(tree)

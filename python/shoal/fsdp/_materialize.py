@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shoal._torch import private
 from shoal.fsdp._dtensors import local_of
 from shoal.fsdp._parameters import Managed, managed_at
 from shoal.fsdp._summon import summon
@@ -61,7 +62,7 @@ class _Allocation:
     def allocate(self, module: nn.Module, device: torch.device) -> None:
         if unit := unit_of(module):
             device = unit.groups.device
-        for tensors in (module._parameters, module._buffers):
+        for tensors in (private.parameters(module), private.buffers(module)):
             for key, tensor in tensors.items():
                 if managed := managed_at(tensors, key):
                     was_meta = managed in self._sharded
@@ -86,14 +87,16 @@ class _Allocation:
 
 
 def _reset(module: nn.Module) -> None:
-    if reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
+    if reset := getattr(module, "reset_parameters", None) or getattr(module, private.reset_parameters.name, None):
         reset()
 
 
 def _initialise(
     module: nn.Module, init_fn: _Initialiser, by_default: bool, empty: set[tuple[nn.Module, str]], done: set[nn.Module]
 ) -> None:
-    places = [(inner, key) for inner in module.modules() for key in (*inner._parameters, *inner._buffers)]
+    places = [
+        (inner, key) for inner in module.modules() for key in (*private.parameters(inner), *private.buffers(inner))
+    ]
     if module in done or empty.isdisjoint(places):
         return
     done.add(module)

@@ -3,6 +3,7 @@
 Each steps a group's DTensors just before the optimizer's own step comes to that group, which then finds only the rest.
 """
 
+import contextvars
 import inspect
 import sys
 from collections.abc import Callable, Sequence
@@ -12,17 +13,30 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shoal._C import fsdp as native
+from shoal._torch import private
 from shoal.fsdp._dtensors import Region, cuts_of, cutting_groups, local_of, region_of, take_region
 from shoal.fsdp._mesh import device_of, is_lined_up, out_of_order
 
 _Group = dict[str, Any]
+_in_stock_step = contextvars.ContextVar("in_stock_step", default=False)
+
+
+def stock_step(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Goes around the steps of torch's two classes, which a subclass's step may call."""
+    if torch.compiler.is_compiling():
+        return stock(*args, **kwargs)
+    token = _in_stock_step.set(True)
+    try:
+        return stock(*args, **kwargs)
+    finally:
+        _in_stock_step.reset(token)
 
 
 def step_shards(kind: Any, reference: Callable[[], Any], group: _Group, *lists: list[Any]) -> Any:
     optimizer = reference()
     # A subclass that lists its tensors in a step of its own has a rule of its own.
-    if sys._getframe(1).f_code is not inspect.unwrap(kind.step).__code__:
-        return type(optimizer)._init_group(optimizer, group, *lists)
+    if not (_in_stock_step.get() or inspect.unwrap(type(optimizer).step) is inspect.unwrap(kind.step)):
+        return private.init_group(type(optimizer))(optimizer, group, *lists)
     step = muon if kind is torch.optim.Muon else adafactor
     shards = [each for each in group["params"] if isinstance(each, DTensor) and each.grad is not None]
     if any(each.is_complex() for each in shards):
@@ -30,7 +44,7 @@ def step_shards(kind: Any, reference: Callable[[], Any], group: _Group, *lists: 
     step(optimizer, group, shards)
     torch.autograd.graph.increment_version(shards)
     rest = [each for each in group["params"] if not isinstance(each, DTensor)]
-    return type(optimizer)._init_group(optimizer, group | {"params": rest}, *lists)
+    return private.init_group(type(optimizer))(optimizer, group | {"params": rest}, *lists)
 
 
 def is_hugging_faces_adafactor(optimizer: torch.optim.Optimizer) -> bool:
@@ -62,7 +76,9 @@ def _gradient(shard: Any) -> torch.Tensor:
 def _described(shards: Sequence[DTensor]) -> list[native.SteppedShard]:
     meshes = {mesh: (mesh.get_all_groups(), device_of(mesh)) for mesh in {each.device_mesh for each in shards}}
     return [
-        native.SteppedShard(*meshes[each.device_mesh], each.shape, cuts_of(each._spec), local_of(each), _gradient(each))
+        native.SteppedShard(
+            *meshes[each.device_mesh], each.shape, cuts_of(private.spec(each)), local_of(each), _gradient(each)
+        )
         for each in shards
     ]
 
@@ -75,7 +91,7 @@ def _shard_state(state: dict[str, Any], key: str, shard: Any) -> torch.Tensor:
 
 def muon(optimizer: Any, group: _Group, shards: Sequence[DTensor]) -> None:
     for mesh, cutting in dict.fromkeys(
-        (each.device_mesh, cut) for each in shards for cut in cutting_groups(each._spec)
+        (each.device_mesh, cut) for each in shards for cut in cutting_groups(private.spec(each))
     ):
         if not is_lined_up(mesh, cutting, [each for each in mesh.get_all_groups() if each is not cutting]):
             raise out_of_order(mesh, "Muon cannot put a matrix together")
@@ -123,7 +139,7 @@ def _hugging_faces_direction(shard: DTensor, state: dict[str, Any]) -> torch.Ten
         return local_of(state["exp_avg_sq"]).rsqrt().mul_(gradient)
     rows, columns = state["exp_avg_sq_row"].unsqueeze(-1), state["exp_avg_sq_col"].unsqueeze(-2)
     # Each factor may be as small as 1e-30, so their roots are multiplied, and not they.
-    region, shares = region_of(shard._spec), rows / rows.mean(-2, keepdim=True)
+    region, shares = region_of(private.spec(shard)), rows / rows.mean(-2, keepdim=True)
     by_rows = take_region(shares.rsqrt_(), _collapsed(region, -1))
     return (by_rows * take_region(columns.rsqrt(), _collapsed(region, -2))).mul_(gradient)
 

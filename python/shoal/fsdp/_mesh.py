@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from shoal._C import fsdp as native
+from shoal._torch import private
 
 # By a group of a mesh, so that all units use the same ones and they end with it, and then by their purpose.
 _further_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[object, dist.ProcessGroup]]
@@ -54,7 +55,7 @@ def twin_of(group: dist.ProcessGroup) -> dist.ProcessGroup:
 
 def join(meshes: Sequence[DeviceMesh]) -> DeviceMesh:
     """The mesh whose dimensions are those of `meshes`, which are slices of one."""
-    return meshes[0] if len(meshes) == 1 else DeviceMesh._concatenate(list(meshes))
+    return meshes[0] if len(meshes) == 1 else private.concatenate_meshes(list(meshes))
 
 
 def is_lined_up(mesh: DeviceMesh, cutting: dist.ProcessGroup, across: Sequence[dist.ProcessGroup]) -> bool:
@@ -80,7 +81,7 @@ def out_of_order(mesh: DeviceMesh, consequence: str) -> ValueError:
 
 
 def _flatten(mesh: DeviceMesh, names: tuple[str, ...]) -> DeviceMesh:
-    return mesh[names] if len(names) == 1 else mesh[names]._flatten("_".join(names))
+    return mesh[names] if len(names) == 1 else private.flatten_mesh(mesh[names])("_".join(names))
 
 
 class Groups:
@@ -119,7 +120,9 @@ class Groups:
         if replicated and mesh.ndim == 1:
             self.replicas = mesh.get_group()
         elif replicated:
-            self.replicas = mesh._flatten().get_group() if mesh.mesh_dim_names else _regroup(mesh, mesh.size())
+            self.replicas = (
+                private.flatten_mesh(mesh)().get_group() if mesh.mesh_dim_names else _regroup(mesh, mesh.size())
+            )
         elif mesh.ndim == 2:
             self.replicas = mesh.get_group(0)
             if not is_lined_up(mesh, mesh.get_group(1), [self.replicas]):

@@ -12,20 +12,19 @@ from typing import Any, NoReturn, cast
 import torch
 import torch.distributed.fsdp as fsdp2
 from torch import nn
-from torch.distributed._composable_state import _get_module_state
-from torch.distributed.fsdp._fully_shard import _fully_shard
 
+from shoal._torch import private
+from shoal._torch.composable import give_class, register, state_of
+from shoal._torch.shards.fsdp2_state import State
+from shoal._torch.shards.zero_grad import watch_assignments
 from shoal.fsdp._collectives import call_on, symmetric_memory_collectives
-from shoal.fsdp._composable import give_class, register
 from shoal.fsdp._conversions import apply_to_shards, empty_out
 from shoal.fsdp._copies import copy_sharded
 from shoal.fsdp._forward import run_forward
-from shoal.fsdp._generation import prepare_generation
-from shoal.fsdp._pipelining import prepare_schedules
-from shoal.fsdp._private_state import State
 from shoal.fsdp._tree import tree_of
 from shoal.fsdp._unit import Unit, units_in
-from shoal.fsdp._zero_grad import watch_assignments
+from shoal.integrations.generation import prepare_generation
+from shoal.integrations.pipelining import prepare_schedules
 
 
 class _UnshardHandle(fsdp2.UnshardHandle):
@@ -39,7 +38,7 @@ class _UnshardHandle(fsdp2.UnshardHandle):
 
 
 # Torch has the class from 2.16 on. The `wait` of both does nothing.
-_FinishedReduction = getattr(_fully_shard, "GradientReductionHandle", fsdp2.UnshardHandle)
+_FinishedReduction = getattr(private.fsdp2_home, "GradientReductionHandle", fsdp2.UnshardHandle)
 
 
 def _refuse(method: str, reason: str) -> NoReturn:
@@ -200,10 +199,6 @@ class FSDPModule(fsdp2.FSDPModule, abc.ABC):
         for unit in self._shoal_units(recurse):
             unit.core.controls.unshard_in_current_stream = unshard_in_current_stream
 
-    def _set_unshard_async_op(self, async_op: bool) -> None:
-        """The older name of `set_unshard_in_current_stream`."""
-        self.set_unshard_in_current_stream(async_op)
-
     def get_all_gather_copy_in_stream(self) -> Any:
         """The stream on which shards are cast and brought to the device."""
         unit = self._shoal_unit
@@ -249,21 +244,27 @@ class FSDPModule(fsdp2.FSDPModule, abc.ABC):
         empty_out(self._shoal_unit, cast(nn.Module, self), empty, device, recurse)
         return self
 
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+    @private.apply.overridden
+    def _shoal_apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         with apply_to_shards(self._shoal_unit, cast(nn.Module, self), fn, recurse):
-            return self._shoal_original_class._apply(cast(nn.Module, self), fn, recurse)
+            return private.apply(self._shoal_original_class)(self, fn, recurse)
+
+    @private.get_fsdp_state.overridden
+    def _shoal_state(self) -> Any:
+        return state_of(cast(nn.Module, self))
+
+    @private.set_unshard_async_op.overridden
+    def _shoal_older_name(self, async_op: bool) -> None:
+        self.set_unshard_in_current_stream(async_op)
 
     def _shoal_units(self, recurse: bool) -> list[Unit]:
         return units_in(cast(nn.Module, self)) if recurse else [self._shoal_unit, *self._shoal_unit.companions]
 
     def __setattr__(self, name: str, value: Any) -> None:
         # PyTorch's register_fsdp_forward_method sets a wrapper that drives FSDP2's state. Ours takes its place.
-        if isinstance(value, types.MethodType) and "_get_fsdp_state" in getattr(value, "__code__", _NO_CODE).co_names:
+        if isinstance(value, types.MethodType) and getattr(value, "__globals__", None) is vars(private.fsdp2_home):
             value = _as_forward(self, value.__wrapped__)  # type: ignore[attr-defined]
         super(self._shoal_class, self).__setattr__(name, value)
-
-    def _get_fsdp_state(self) -> Any:
-        return _get_module_state(cast(nn.Module, self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """The copy is sharded in the same way. All ranks must make it."""
@@ -274,9 +275,6 @@ class FSDPModule(fsdp2.FSDPModule, abc.ABC):
             "shoal: a sharded module cannot be pickled or copied shallowly. "
             "Use copy.deepcopy, its state_dict(), or shoal.save."
         )
-
-
-_NO_CODE = (lambda: None).__code__
 
 
 def _units_of(modules: Iterable[object]) -> list[Unit]:

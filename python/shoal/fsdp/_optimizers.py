@@ -1,7 +1,6 @@
 """What optimizers need in order to be right, and fast, on sharded parameters."""
 
 import functools
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,16 +10,18 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from shoal._C import fsdp as native
+from shoal._torch import patches, private
+from shoal._torch.optimizers import catch_up
+from shoal._torch.private import lists_its_tensors, steps_as_known
+from shoal._torch.untraced import untraced
 from shoal.fsdp._adamw import AdamW
 from shoal.fsdp._dtensors import local_of
-from shoal.fsdp._matrix_optimizers import is_hugging_faces_adafactor, step_shards, without_shards
+from shoal.fsdp._matrix_optimizers import is_hugging_faces_adafactor, step_shards, stock_step, without_shards
 from shoal.fsdp._mesh import all_reduce_max
 from shoal.fsdp._parameters import managed_of
 from shoal.fsdp._strays import check_strays
-from shoal.fsdp._torch_internals import lists_its_tensors, steps_as_known
 from shoal.fsdp._tree import before_writes, tree_of
 from shoal.fsdp._unit import Unit, owner_of
-from shoal.fsdp._untraced import untraced
 
 # Their steps treat each element alone, and get all their tensors, state included, from `_init_group`.
 _ELEMENTWISE = (torch.optim.Adam, torch.optim.AdamW, AdamW)
@@ -43,14 +44,13 @@ def check_at_next_step() -> None:
 def _register_hooks() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
-    stock = torch.optim.Optimizer.add_param_group
+    patches.wrap(patches.PARAMETER_GROUPS, _add_param_group)
+    patches.wrap(patches.MATRIX_STEPS, stock_step, stock_step)
 
-    @functools.wraps(stock)
-    def add_param_group(self: torch.optim.Optimizer, param_group: dict[str, Any]) -> None:
-        stock(self, param_group)
-        _take_shards(self.param_groups[-1]["params"])
 
-    torch.optim.Optimizer.add_param_group = add_param_group  # type: ignore[method-assign]
+def _add_param_group(stock: Callable[..., None], optimizer: torch.optim.Optimizer, param_group: dict[str, Any]) -> None:
+    stock(optimizer, param_group)
+    _take_shards(optimizer.param_groups[-1]["params"])
 
 
 @untraced
@@ -63,15 +63,13 @@ def _take_shards(parameters: list[torch.Tensor]) -> None:
 
 
 def has_foreign_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    shared = sys.modules[torch.optim.Optimizer.__module__]._global_optimizer_pre_hooks.values()
-    return any(hook is not _before_step for hook in shared) or bool(optimizer._optimizer_step_pre_hooks)
+    shared = private.global_pre_hooks.values()
+    return any(hook not in (_before_step, catch_up) for hook in shared) or bool(private.step_pre_hooks(optimizer))
 
 
 def has_foreign_post_hooks(optimizers: list[torch.optim.Optimizer]) -> bool:
-    shared = sys.modules[torch.optim.Optimizer.__module__]._global_optimizer_post_hooks.values()
-    return any(hook is not _after_step for hook in shared) or any(
-        each._optimizer_step_post_hooks for each in optimizers
-    )
+    shared = private.global_post_hooks.values()
+    return any(hook is not _after_step for hook in shared) or any(private.step_post_hooks(each) for each in optimizers)
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
@@ -96,7 +94,7 @@ def _check(optimizer: torch.optim.Optimizer) -> list[Unit]:
                 )
             units.append(owner_of(managed))
     if units and type(optimizer) in _ELEMENTWISE and lists_its_tensors(type(optimizer)):
-        vars(optimizer)["_init_group"] = functools.partial(_list_local_tensors, weakref.ref(optimizer))
+        patches.set_on(optimizer, patches.TENSOR_LISTS, functools.partial(_list_local_tensors, weakref.ref(optimizer)))
     kinds = torch.optim.Muon, torch.optim.Adafactor
     needs_matrices = isinstance(optimizer, kinds) or is_hugging_faces_adafactor(optimizer)
     if needs_matrices and not all(unit.settings.use_orig_params for unit in units):
@@ -104,7 +102,9 @@ def _check(optimizer: torch.optim.Optimizer) -> list[Unit]:
         raise RuntimeError(f"shoal: {name} needs matrices, not flat shards. Use use_orig_params=True.")
     for kind in kinds:
         if units and isinstance(optimizer, kind) and steps_as_known(type(optimizer), kind):
-            vars(optimizer)["_init_group"] = functools.partial(step_shards, kind, weakref.ref(optimizer))
+            patches.set_on(
+                optimizer, patches.TENSOR_LISTS, functools.partial(step_shards, kind, weakref.ref(optimizer))
+            )
     return list(dict.fromkeys(units))
 
 
@@ -131,18 +131,17 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 def _list_local_tensors(reference: Callable[[], Any], group: dict[str, Any], *lists: list[Any]) -> Any:
     """Hands the step local tensors. The arithmetic is the same, and DTensor's dispatch costs more than it does."""
     optimizer = reference()
-    result = type(optimizer)._init_group(optimizer, group, *lists)
+    result = private.init_group(type(optimizer))(optimizer, group, *lists)
     operands = [tensors for tensors in lists[:-1] if tensors]  # The last list has the step counts.
     if not operands or group["differentiable"] or torch.compiler.is_compiling():
         return result
-    layouts = [
-        [each._spec.placements if isinstance(each, DTensor) else None for each in tensors] for tensors in operands
-    ]
+    spec, local = private.spec.name, private.local_tensor.name  # A step reads thousands, and getattr is the quickest.
+    layouts = [[(found := getattr(each, spec, None)) and found.placements for each in tensors] for tensors in operands]
     if all(layout == layouts[0] for layout in layouts):
         if not group["fused"]:
             torch.autograd.graph.increment_version(lists[0])  # As the step would, had it been given the DTensors.
         for tensors in operands:
-            tensors[:] = [each._local_tensor if isinstance(each, DTensor) else each for each in tensors]
+            tensors[:] = [getattr(each, local, each) for each in tensors]
     return result
 
 
@@ -156,7 +155,8 @@ class GradScaler(torch.amp.GradScaler):
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         super().__init__(device or (accelerator.type if accelerator else "cpu"), *args, **kwargs)
 
-    def _unscale_grads_(
+    @private.unscale_gradients.overridden
+    def _unscale(
         self, optimizer: torch.optim.Optimizer, inv_scale: torch.Tensor, found_inf: torch.Tensor, allow_fp16: bool
     ) -> dict[torch.device, torch.Tensor]:
         parameters = parameters_of(optimizer)

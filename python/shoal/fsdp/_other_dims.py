@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Partial, Placement
 
 from shoal._backend import label
+from shoal._torch import private
 from shoal.fsdp._dtensors import local_of, make_dtensor, make_spec
 from shoal.fsdp._parameters import Managed
 from shoal.fsdp._placing import Placing
@@ -97,6 +98,6 @@ class Usage:
                 continue  # Reading the answer would stall a device.
             for shard, has, used in zip(shards, have, flags.tolist(), strict=True):
                 if used and not has:
-                    own = shard._local_tensor
+                    own = private.local_tensor(shard)
                     zeros = torch.zeros(own.shape, dtype=shard.grad_dtype or own.dtype, device=own.device)
-                    shard.grad = make_dtensor(zeros, shard._spec)
+                    shard.grad = make_dtensor(zeros, private.spec(shard))

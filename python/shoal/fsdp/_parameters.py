@@ -10,7 +10,8 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from shoal.fsdp._composable import is_claimed
+from shoal._torch import private
+from shoal._torch.composable import is_claimed
 from shoal.fsdp._mesh import Groups
 from shoal.fsdp._placing import Placing
 from shoal.fsdp._wrappers import is_wrapper
@@ -147,35 +148,41 @@ def shards_like(tensor: DTensor) -> list[DTensor]:
 
 
 def is_real(tensor: DTensor) -> bool:
-    return type(tensor._local_tensor) is torch.Tensor and not tensor._local_tensor.is_meta
+    return type(private.local_tensor(tensor)) is torch.Tensor and not private.local_tensor(tensor).is_meta
 
 
 def share_memory(one: DTensor, other: DTensor) -> bool:
-    return is_real(other) and one._local_tensor.untyped_storage() is other._local_tensor.untyped_storage()
+    return (
+        is_real(other) and private.local_tensor(one).untyped_storage() is private.local_tensor(other).untyped_storage()
+    )
 
 
 def _has_dtensor(value: Any) -> bool:
-    while isinstance(value, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(value):
-        value = torch._C._functorch.get_unwrapped(value)
+    while isinstance(value, torch.Tensor) and private.is_transformed(value):
+        value = private.untransformed(value)
     return isinstance(value, DTensor)
 
 
 def outside_units(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     """`module` and the modules in it, with their prefixes, except those that an inner unit or composable DDP has."""
     yield prefix, module
-    for name, inner in module._modules.items():
+    for name, inner in private.children(module).items():
         if inner is not None and not is_claimed(inner):
             yield from outside_units(inner, f"{prefix}{name}.")
 
 
 def keys_of(module: nn.Module) -> list[str]:
     """Of its own parameters. A TorchScript module keeps them in something that is not quite a dictionary."""
-    return [key for key, _ in module._parameters.items()]
+    return [key for key, _ in private.parameters(module).items()]
 
 
 def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
     """Its own parameters and buffers."""
-    return {key: each for key, each in (*module._parameters.items(), *module._buffers.items()) if each is not None}
+    return {
+        key: each
+        for key, each in (*private.parameters(module).items(), *private.buffers(module).items())
+        if each is not None
+    }
 
 
 def managed_in(parameters: dict[str, Any], key: str) -> Managed | None:

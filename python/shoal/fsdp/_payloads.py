@@ -14,14 +14,15 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
-from torch.utils._pytree import tree_leaves
 
 from shoal._C import fsdp as native
+from shoal._torch import private
+from shoal._torch.private import tree_leaves
+from shoal._torch.untraced import untraced
 from shoal.fsdp._dtensors import local_of
 from shoal.fsdp._encodings import Encoding, Payload, has_hooks
 from shoal.fsdp._mesh import Groups
 from shoal.fsdp._parameters import Managed
-from shoal.fsdp._untraced import untraced
 from shoal.fsdp._wrappers import inner_tensors, is_wrapper, set_inner
 
 
@@ -59,7 +60,7 @@ class _Carried:
 
 
 def _address(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+    return int(private.storage_id(tensor.untyped_storage()))
 
 
 def _views(each: _Carried, gathered: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
@@ -168,7 +169,7 @@ class Payloads:
     def _check_shared_parts(self, each: _Carried) -> None:
         """A quantized tensor may have a part that serves all its rows, and each rank decodes with its own."""
         shared = [part for path, part in inner_tensors(each.shard).items() if path in each.shared]
-        now = [(id(part), part._version) for part in shared], each.managed.sharded._version  # type: ignore[union-attr]
+        now = [(id(part), private.version(part)) for part in shared], private.version(each.managed.sharded)
         if not shared or now == each.checked:
             return
         values = torch.cat([part.detach().double().flatten() for part in shared])
@@ -195,7 +196,7 @@ class Payloads:
 
     def _refill(self, each: _Carried, whole: torch.Tensor) -> None:
         own = local_of(whole)
-        with torch.autograd._unsafe_preserve_version_counter((whole, *each.gathered, *inner_tensors(whole).values())):
+        with private.preserve_versions((whole, *each.gathered, *inner_tensors(whole).values())):
             if self._passes <= 1 and each.derived and not is_wrapper(own):
                 # FSDP2 passes no `out` in the first pass, and a hook may be fit for no other.
                 own.copy_(local_of(self._decode(each, each.gathered)[0]))

@@ -11,10 +11,9 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
-from torch.distributed.tensor._dtensor_spec import DTensorSpec
-from torch.distributed.tensor.placement_types import _StridedShard
 
 from shoal._C import fsdp as native
+from shoal._torch.private import DTensorSpec, StridedShard
 from shoal.fsdp._dtensors import (
     Cut,
     cut_dim,
@@ -119,7 +118,7 @@ def _own_placements(groups: Groups, shape: torch.Size, dim: int, stripes: int) -
     """On `groups.mesh`. `stripes` counts the parts that later dimensions of a mesh cut `dim` into."""
     last: Placement = Replicate()
     if groups.shard is not None and shape:
-        last = _StridedShard(dim, split_factor=stripes) if stripes > 1 else Shard(dim)
+        last = StridedShard(dim, split_factor=stripes) if stripes > 1 else Shard(dim)
     return [*[Replicate()] * (groups.mesh.ndim - 1), last]
 
 

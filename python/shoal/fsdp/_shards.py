@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from shoal._C import fsdp as native
+from shoal._torch import private
 from shoal.fsdp._division import Entry
 from shoal.fsdp._dtensors import local_of, make_dtensor
 from shoal.fsdp._encodings import cut_shard
@@ -23,7 +24,8 @@ def describe_parameter(managed: Managed, entry: Entry) -> native.Parameter:
         plain = torch.empty(placing.whole_shape, dtype=original.dtype, device="meta")
         managed.set_whole(plain.requires_grad_(original.requires_grad))
     elif placing.wrapped:
-        plain = original._local_tensor = original._local_tensor.detach().requires_grad_(original.requires_grad)
+        plain = private.local_tensor(original).detach().requires_grad_(original.requires_grad)
+        private.local_tensor.set(original, plain)
     return native.Parameter(
         managed.names[0],
         plain,
@@ -47,7 +49,7 @@ def make_shards(
         if not settings.use_orig_params:
             placing = plain_placing(shard.placing.groups, torch.Size([core.flat_numel(index)]), local.dtype)
             shard = Managed(owner, f"_flat_param_{index}", None, placing)
-            shard.add_place(top._parameters, shard.names[0])
+            shard.add_place(private.parameters(top), shard.names[0])
         elif original is shard.whole:
             attributes = original.__dict__
         own = _cut_subclass(original, shard, settings) if is_wrapper(local_of(original)) else local
@@ -55,7 +57,7 @@ def make_shards(
         sharded.requires_grad_(original.requires_grad)
         if original.requires_grad and original.grad_dtype not in (original.dtype, local.dtype):
             sharded.grad_dtype = original.grad_dtype
-        sharded.__dict__.update(attributes, _is_param=True)
+        sharded.__dict__.update(attributes | private.PARAMETER_MARK)
         shard.set_sharded(sharded)
         shard.slices = slices
         shards.append(shard)

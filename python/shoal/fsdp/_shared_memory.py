@@ -18,8 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shoal._C import fsdp as native
-from shoal.fsdp._assignments import give_data
-from shoal.fsdp._dtensors import local_of
+from shoal.fsdp._dtensors import give_data, local_of
 from shoal.fsdp._mesh import all_reduce_max
 from shoal.fsdp._parameters import Managed, is_dense
 

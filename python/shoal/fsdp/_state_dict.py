@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from shoal._torch import private
 from shoal.fsdp._checkpointing import state_dict_name
 from shoal.fsdp._dtensors import make_dtensor
 from shoal.fsdp._encodings import cut_shard
@@ -18,7 +19,7 @@ from shoal.fsdp._wrappers import is_wrapper
 
 def register_hooks(module: nn.Module) -> None:
     module.register_state_dict_pre_hook(_before_saving)
-    module._register_state_dict_hook(_after_saving)
+    private.register_state_dict_hook(module)(_after_saving)
     module.register_load_state_dict_pre_hook(_before_loading)
     module.register_load_state_dict_post_hook(_after_loading)
 
@@ -30,7 +31,9 @@ def _unit(module: nn.Module) -> Unit:
 
 
 def _flat_names(module: nn.Module) -> list[str]:
-    return [key for key, value in module._parameters.items() if key.startswith("_flat_param_") and value is not None]
+    return [
+        key for key, value in private.parameters(module).items() if key.startswith("_flat_param_") and value is not None
+    ]
 
 
 def _before_saving(module: nn.Module, *_: Any) -> None:
@@ -58,7 +61,7 @@ def _before_loading(module: nn.Module, state: dict[str, Any], prefix: str, _meta
     _strict, missing, _unexpected, errors = outcome
     _before_saving(module)
     for key in _flat_names(module):
-        state[prefix + key] = module._parameters[key]
+        state[prefix + key] = private.parameters(module)[key]
     for name, managed in _unit(module).named[module].items():
         key = prefix + state_dict_name(name)
         if owner_of(managed).summoned:
@@ -85,7 +88,7 @@ def _load_into_flat_shard(managed: Managed, whole: torch.Tensor) -> bool:
     for shard, dtensor in zip(owner_of(managed).shards, owner_of(managed).dtensors, strict=True):
         for part in shard.slices:
             if part.parameter is managed and not dtensor.is_meta:
-                target = dtensor._local_tensor.detach()[part.offset : part.offset + part.length]
+                target = private.local_tensor(dtensor).detach()[part.offset : part.offset + part.length]
                 target.copy_(whole.detach().reshape(-1)[part.first : part.first + part.length])
                 return True
     return False

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_leaves
+
+from shoal._torch.private import tree_leaves
 
 ALIASES = frozenset({"data", "detach"})
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shoal._torch import private
 from shoal.fsdp._parameters import Managed
 
 _ADDITIONS = {"add", "addbmm", "addcdiv", "addcmul", "addmm", "addmv", "addr", "index_add", "scatter_add", "sub"}
@@ -27,7 +28,7 @@ class _Summand(torch.Tensor):
         cls, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs, name = dict(kwargs or {}), getattr(function, "__name__", "")
-        with torch._C.DisableTorchFunctionSubclass():
+        with private.DisableTorchFunctionSubclass():
             if name == "zero_" and (managed := args[0].managed()):
                 unit: Any = managed.owner
                 unit.core.zero_gradients([managed.index], False)

@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shoal._C import fsdp as native
+from shoal._torch import private
 from shoal.fsdp._checkpointing import state_dict_name
 from shoal.fsdp._dtensors import local_of, make_dtensor
 from shoal.fsdp._parameters import is_dense, managed_of
@@ -53,7 +54,7 @@ def show_state(module: nn.Module, state: dict[str, torch.Tensor]) -> Iterator[No
     """For reading, on this rank alone: `module` has its first classes, and the tensors of its full state dict."""
     named = module.named_parameters(remove_duplicate=False)
     wholes = {
-        managed: state[state_dict_name(name).replace("_orig_mod.", "")]
+        managed: state[state_dict_name(name).replace(f"{private.COMPILED}.", "")]
         for name, each in named
         if (managed := managed_of(each))
     }
@@ -79,7 +80,7 @@ def _refuse_shared_memory(units: list[Unit]) -> None:
     found = torch.full((), -1, device="cpu")
     for index, (shard, dtensor) in enumerate(shards):
         if is_dense(local := local_of(dtensor)) and not local.is_meta and local.numel():
-            first = firsts.setdefault((local.untyped_storage()._cdata, int(local.storage_offset())), index)
+            first = firsts.setdefault((private.storage_id(local.untyped_storage()), int(local.storage_offset())), index)
             if first != index and (shard.owner in units or shards[first][0].owner in units):
                 found.fill_(first * len(shards) + index)
     for group, device in {unit.groups.shard: unit.groups.device for unit in units if not unit.summoned}.items():
@@ -138,7 +139,7 @@ def _unwrapped(copy: DTensor) -> torch.Tensor:
     plain = local_of(copy).detach().requires_grad_(copy.requires_grad)
     if copy.is_leaf and copy.grad is not None:
         plain.grad = torch.zeros_like(plain)
-    if copy._version:
+    if private.version(copy):
         torch.autograd.graph.increment_version(plain)
     return plain
 
@@ -150,11 +151,11 @@ def _show_subclasses(unit: Unit, writeback: bool) -> Iterator[None]:
     tree_of(unit).start()
     unit.settle()
     copies = unit.payloads.copies()
-    versions = [copy._version for copy in copies]
+    versions = [private.version(copy) for copy in copies]
     with _in_places(unit, copies) as values:
         yield
     for managed, copy, version, value in zip(unit.parameters, copies, versions, values, strict=True):
-        if writeback and (value is not copy or copy._version != version):
+        if writeback and (value is not copy or private.version(copy) != version):
             raise RuntimeError(
                 f"shoal: parameter {managed.names[0]} is a tensor subclass, and a change to its summoned copy cannot "
                 "be written back. Use load_state_dict."

@@ -10,13 +10,14 @@ import torch
 from torch import nn
 
 from shoal._C import fsdp as native
+from shoal._torch import private
+from shoal._torch.untraced import untraced
 from shoal.fsdp._late_hooks import divide_again, needs_division_again
 from shoal.fsdp._other_dims import Usage
 from shoal.fsdp._parameters import Managed, keys_of, managed_in
 from shoal.fsdp._shared_memory import check_tied_alike
 from shoal.fsdp._uninitialised import Uninitialised
 from shoal.fsdp._unit import Unit
-from shoal.fsdp._untraced import untraced
 
 
 class Tree:
@@ -74,7 +75,7 @@ class Tree:
         names: dict[Managed, list[str]] = {}
         for path, module in self.named_modules():
             for key in keys_of(module):
-                if managed := managed_in(module._parameters, key):
+                if managed := managed_in(private.parameters(module), key):
                     names.setdefault(managed, []).append(f"{path}.{key}".removeprefix("."))
         for managed in (each for unit in self.units for each in unit.managed()):
             managed.names = names.get(managed, managed.names)

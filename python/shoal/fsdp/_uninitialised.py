@@ -15,15 +15,16 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shoal._C import fsdp as native
+from shoal._torch import private
 from shoal.fsdp._buffers import agree_on_buffers, dense_buffers
 from shoal.fsdp._dtensors import keep_own_region, local_of
-from shoal.fsdp._initialisers import RANDOM_FILLS
 from shoal.fsdp._mesh import all_reduce_max, device_of
 from shoal.fsdp._parameters import Managed, groups_of, managed_of, tensors_of
 from shoal.fsdp._subclasses import ALIASES, as_plain_dtensors, name_of
 from shoal.fsdp._unit import Unit
 from shoal.fsdp._wrappers import inner_tensors, is_wrapper
 
+RANDOM_FILLS = ("bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_", "normal_", "random_", "uniform_")
 _RANDOM_FILLS = {
     *RANDOM_FILLS,
     "kaiming_uniform_",
@@ -190,7 +191,7 @@ def _agree_where_replicated(name: str, shard: DTensor) -> None:
     mesh = shard.device_mesh
     device = device_of(mesh)
     for index, placement in enumerate(shard.placements):
-        for values in inner_tensors(shard._local_tensor).values() if placement.is_replicate() else ():
+        for values in inner_tensors(private.local_tensor(shard)).values() if placement.is_replicate() else ():
             ranks = native.Mesh(device, mesh.get_group(index), None, None)
             values.detach().copy_(ranks.agree_on_copies(device, [name], [values.detach()], True)[0])
 
@@ -250,7 +251,7 @@ class _Part(torch.Tensor):
         cls, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         target = args[0] if args else (kwargs or {}).get("tensor")
-        with torch._C.DisableTorchFunctionSubclass():
+        with private.DisableTorchFunctionSubclass():
             result = function(*args, **(kwargs or {}))
             if not isinstance(target, cls):
                 return result

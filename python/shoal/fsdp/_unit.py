@@ -11,12 +11,13 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shoal._C import fsdp as native
-from shoal.fsdp._assignments import give_data
+from shoal._torch import private
+from shoal._torch.untraced import untraced
 from shoal.fsdp._buffers import prepare_modules
 from shoal.fsdp._census import Census
 from shoal.fsdp._collectives import Collective, through_input_function
 from shoal.fsdp._division import Entry, Share
-from shoal.fsdp._dtensors import make_dtensor
+from shoal.fsdp._dtensors import give_data, make_dtensor
 from shoal.fsdp._mesh import twin_of
 from shoal.fsdp._other_dims import settle_gradient
 from shoal.fsdp._parameters import Managed, keys_of, managed_at, outside_units
@@ -26,7 +27,6 @@ from shoal.fsdp._shards import describe_parameter, make_shards
 from shoal.fsdp._shared_memory import Overlap, find_overlaps, keep_tied
 from shoal.fsdp._strays import note_strays
 from shoal.fsdp._summands import make_summand
-from shoal.fsdp._untraced import untraced
 
 _numbers = itertools.count()
 
@@ -84,6 +84,7 @@ class Unit:
         self.ignored_places: set[tuple[nn.Module, str]] = set()
         self.casts_inputs = settings.mp_policy.param_dtype is not None or self.groups.device.type != "cpu"
         self.summoned = self.has_guests = False
+        self.open_calls = 0
         self.tree: object = None
         self.prefetches: dict[str, list[Unit]] = {}
         self.has_separate_group = self.may_be_unused = False
@@ -103,7 +104,7 @@ class Unit:
         overlaps = find_overlaps(self.parameters)
         self._make_core(siblings, [module for _, module, _ in found], [managed for managed, _, _ in found])
         for managed, module, key in found:
-            managed.add_place(module._parameters, key)
+            managed.add_place(private.parameters(module), key)
         self.overlaps: list[Overlap] = overlaps
         model = dict.fromkeys([*(unit for top in modules for unit in units_in(top)), *siblings, self])
         keep_tied([each for unit in model for each in unit.overlaps], model)
@@ -120,14 +121,14 @@ class Unit:
 
     @staticmethod
     def held_by(module: nn.Module) -> Iterator[tuple[str, Managed]]:
-        return ((key, each) for key in keys_of(module) if (each := managed_at(module._parameters, key)))
+        return ((key, each) for key in keys_of(module) if (each := managed_at(private.parameters(module), key)))
 
     def _find_parameters(self, share: Share, siblings: Sequence[Unit]) -> list[tuple[Managed, nn.Module, str]]:
         # Nothing is registered until every parameter has been accepted.
         accepted = []
         for top, prefix, module in ((each, *entry) for each in self.modules for entry in outside_units(each)):
-            for key, parameter in module._parameters.items():
-                managed = managed_at(module._parameters, key)
+            for key, parameter in private.parameters(module).items():
+                managed = managed_at(private.parameters(module), key)
                 owner = owner_of(managed) if managed else None
                 if owner and owner not in siblings and any(top in outer.modules() for outer in owner.modules):
                     raise ValueError(f"shoal: shard {self.name} before {owner.name}, which contains it")
@@ -138,10 +139,10 @@ class Unit:
 
         found = []
         for top, name, module, key in accepted:
-            managed = managed_at(module._parameters, key)
+            managed = managed_at(private.parameters(module), key)
             if managed is None:
                 unique = name if len(self.modules) == 1 else f"{self.modules.index(top)}.{name}"
-                entry = share.entries[new := cast(nn.Parameter, module._parameters[key])]
+                entry = share.entries[new := cast(nn.Parameter, private.parameters(module)[key])]
                 managed = Managed(self, unique, new, entry.placing, keeps_dtype=entry.keeps_dtype)
                 managed.index = len(self.parameters)
                 self.parameters.append(managed)
@@ -204,9 +205,9 @@ class Unit:
         """Gives each whole DTensor the dtype and the device of the tensor inside it."""
         for managed, entry in self.entries.items():
             if isinstance(whole := managed.whole, DTensor) and not entry.encoding:
-                fresh: Any = entry.placing.wrap(whole._local_tensor)
+                fresh: Any = entry.placing.wrap(private.local_tensor(whole))
                 native.repoint(whole, fresh)
-                whole._spec = fresh._spec
+                private.spec.set(whole, private.spec(fresh))
 
     def rename(self, paths: list[str]) -> None:
         """Takes each module's path in the model, after the parameters have been given their full names."""
@@ -238,7 +239,7 @@ class Unit:
 
     @untraced
     def recount(self) -> None:
-        places = {(id(module._parameters), key) for module, key in self.ignored_places}
+        places = {(id(private.parameters(module)), key) for module, key in self.ignored_places}
         self.census = Census(
             self.own_modules() if self.leads else (),
             lambda parameters, key: (id(parameters), key) in places or parameters[key] in self.settings.ignored_params,
@@ -272,11 +273,11 @@ class Unit:
         device, held = "cpu" if self.settings.offloads else self.groups.device, []
         for index, (shard, dtensor) in enumerate(zip(self.shards, self.dtensors, strict=True)):
             if dtensor.is_meta:
-                like = dtensor._local_tensor
+                like = private.local_tensor(dtensor)
                 own = self.core.blank_shard(index) if in_place and not self.payloads else None
                 if own is None or (own.dtype, own.shape) != (like.dtype, like.shape):
                     own = (torch.empty_like if self.payloads else torch.zeros_like)(like, device=device)
-                give_data(dtensor, make_dtensor(own, dtensor._spec))
+                give_data(dtensor, make_dtensor(own, private.spec(dtensor)))
                 held += [shard, *(part.parameter for part in shard.slices)]
         return held
 
@@ -319,7 +320,8 @@ class Unit:
         return dict(zip(gradients, reworked, strict=True))
 
     def set_prefetch(self, direction: str, following: list[Unit]) -> None:
-        getattr(self.core, f"set_{direction}_prefetch")([unit.core for unit in following])
+        setter = self.core.set_forward_prefetch if direction == "forward" else self.core.set_backward_prefetch
+        setter([unit.core for unit in following])
         self.prefetches[direction] = following
 
     @untraced
@@ -333,14 +335,14 @@ class Unit:
 
     @untraced
     def wrap_gradient(self, index: int, local: torch.Tensor) -> DTensor:
-        return make_dtensor(local, self.dtensors[index]._spec)
+        return make_dtensor(local, private.spec(self.dtensors[index]))
 
     @untraced
     def unwrap_gradient(self, index: int, gradient: torch.Tensor) -> torch.Tensor:
-        expected = self.dtensors[index]._spec.placements
-        if not isinstance(gradient, DTensor) or gradient._spec.placements != expected:
+        expected = private.spec(self.dtensors[index]).placements
+        if not isinstance(gradient, DTensor) or private.spec(gradient).placements != expected:
             raise RuntimeError(
                 f"shoal: the gradient of {self.shards[index].names[0]} was replaced by a tensor that is not a DTensor "
                 f"with placements {expected}. Make it with torch.zeros_like(parameter), or set it to None."
             )
-        return gradient._local_tensor
+        return private.local_tensor(gradient)

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from shoal.fsdp._composable import is_claimed
+from shoal._torch import private
+from shoal._torch.composable import is_claimed
 from shoal.fsdp._parameters import managed_of, outside_units
 
 # Given a module, whether the question is about its children, and how many elements in it no unit has. The answer may
@@ -46,8 +47,8 @@ def _as_decision(top: nn.Module, policy: Any) -> _Decision:
         policy = [policy]
     if isinstance(policy, (set, frozenset, list, tuple)) and all(isinstance(kind, type) for kind in policy):
         return lambda module, recurse, _: recurse or isinstance(module, tuple(policy))
-    if hasattr(policy, "_run_policy"):  # ModuleWrapPolicy and CustomPolicy
-        chosen = policy._run_policy(top, set(), {})
+    if hasattr(policy, private.run_policy.name):  # ModuleWrapPolicy and CustomPolicy
+        chosen = private.run_policy(policy)(top, set(), {})
         return lambda module, recurse, _: recurse or chosen.get(module)
     if not callable(policy):
         raise TypeError(f"shoal: auto_wrap_policy must be module classes, a predicate or a policy, not {policy!r}")

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from shoal._C import checkpoint as native
 from shoal._C import survive as native_survive
+from shoal._torch import private
 from shoal.checkpoint import _loading, _model, _optimizer, _overrides, _saving
 from shoal.checkpoint._values import document
 from shoal.fsdp._dtensors import local_of
@@ -48,7 +49,11 @@ class Describer:
             self._documents = _saving.model_documents(self._model, self._optimizers, held)[0]
             self._members = None
             if keeps := self._keeps():
-                self._tables = [t for m in self._model.modules() for t in (m._parameters, m._buffers, m._modules)]
+                self._tables = [
+                    t
+                    for m in self._model.modules()
+                    for t in (private.parameters(m), private.buffers(m), private.children(m))
+                ]
                 self._members, self._layout = self._survey()
             tensors = [item.describe() for item in held]
             optimizers = [_optimizer.describe(one, held, with_values=True, live=keeps) for one in self._optimizers]

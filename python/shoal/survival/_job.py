@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gc
-import importlib
 import os
 import random
 import sys
@@ -15,11 +14,11 @@ from urllib.parse import parse_qsl, urlparse
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
 
 from shoal import _C
 from shoal._backend import find_backend
 from shoal._C import survive as native
+from shoal._torch import patches, private
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -85,7 +84,7 @@ def _run(function: Callable[[], Any], rewind: Callable[[], None]) -> Any:
 def _ready_to_repeat() -> Iterator[Callable[[], None]]:
     """Gives a function that puts back what a run of the user's must not inherit from the last."""
     # An optimizer's first use imports it, which a spare should not leave until it is needed.
-    importlib.import_module("torch._dynamo")
+    private.find(private.DYNAMO)
     numpy = sys.modules.get("numpy")
     states = torch.get_rng_state(), random.getstate(), numpy and numpy.random.get_state()
 
@@ -96,15 +95,13 @@ def _ready_to_repeat() -> Iterator[Callable[[], None]]:
         if numpy:
             numpy.random.set_state(states[2])
 
-    handlers = sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers
-    stock, handlers["env"] = handlers["env"], _rendezvous
     # A collection then skips all that was imported, and so takes milliseconds.
     was_frozen = gc.get_freeze_count() > 0
     gc.freeze()
     try:
-        yield rewind
+        with patches.entry_replaced(patches.RENDEZVOUS, "env", _rendezvous):
+            yield rewind
     finally:
-        handlers["env"] = stock
         if not was_frozen:
             gc.unfreeze()
 
@@ -127,7 +124,7 @@ def _classify(error: BaseException) -> tuple[_C.ErrorKind | None, bytes]:
     while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
         causes.append(cause)
     # An error loses its class as it passes through a future's callback, but its group still has it.
-    for group in c10d._world.pg_map if isinstance(error, RuntimeError) else ():
+    for group in private.world.pg_map if isinstance(error, RuntimeError) else ():
         if (backend := find_backend(group)) and (failure := backend._error()):
             causes.append(failure)
     for cause in causes if isinstance(error, Exception) else ():
@@ -148,8 +145,8 @@ def _kind_of(error: BaseException) -> _C.ErrorKind | None:
 
 
 def _abort_groups() -> None:
-    for group in list(c10d._world.pg_map):
-        for backend in map(group._get_backend, group._device_types):
+    for group in list(private.world.pg_map):
+        for backend in private.backends_of(group).values():
             if not isinstance(backend, _C.Backend):
                 backend.abort()
 
@@ -158,7 +155,7 @@ def _destroy_groups() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
     # A failure inside init_process_group leaves it advanced, and groups are named after it.
-    c10d._world.group_count = 0
+    private.world.group_count = 0
     # Gloo's peers wait until its last user is gone, and the failed run's frames still hold the model.
     traceback.clear_frames(sys.exc_info()[2])
     gc.collect()

@@ -12,6 +12,7 @@ from torch import nn
 from shoal._backend import find_backend
 from shoal._C import checkpoint as native_checkpoint
 from shoal._C import survive as native
+from shoal._torch import private
 from shoal.checkpoint import CheckpointError, PendingSave, _optimizer, _saving, _stores
 from shoal.checkpoint._values import document
 from shoal.fsdp._adamw import AdamW
@@ -55,9 +56,9 @@ def _own_group() -> Any:
     if not dist.is_initialized():
         return None
     world: Any = dist.group.WORLD
-    backend = world._get_backend(world._device_types[0])
+    backend = next(iter(private.backends_of(world).values()))
     options = getattr(getattr(backend, "wrapped_pg", backend), "options", None)
-    group: Any = dist.new_group(backend="cpu:shoal", timeout=getattr(options, "_timeout", None))
+    group: Any = dist.new_group(backend="cpu:shoal", timeout=getattr(options, private.timeout.name, None))
     return find_backend(group)
 
 
@@ -104,7 +105,7 @@ class Run:
                 scheduler.step()
             return self._describe(snapshot, encoded) if self._core.is_recording else snapshot
 
-        written = [local_of(tensor) for tensor, version in self._versions if tensor._version != version]
+        written = [local_of(tensor) for tensor, version in self._versions if private.version(tensor) != version]
         self._core.step(defers, written, advance)
         self._extra = dict(extra or {})
         for optimizer in self._optimizers:
@@ -137,7 +138,7 @@ class Run:
 
     def _note_versions(self) -> None:
         tensors = (tensor for each in self._describer.parameters() for tensor in (each, local_of(each)))
-        self._versions = [(tensor, tensor._version) for tensor in tensors]
+        self._versions = [(tensor, private.version(tensor)) for tensor in tensors]
 
     def _restore(self) -> None:
         restoring = Restoring(self._model, self._optimizers)

@@ -48,9 +48,9 @@ def test_init_method_reads_other_launchers(names):
 
 def test_another_torch_is_refused_with_the_remedy(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "1.0.0")
-    monkeypatch.delitem(sys.modules, "shoal._torch_check")
+    monkeypatch.delitem(sys.modules, "shoal._torch.version")
     with pytest.raises(ImportError, match=r"(?s)built for torch 2\..*this is torch 1\.0\.0.*pip install"):
-        importlib.import_module("shoal._torch_check")
+        importlib.import_module("shoal._torch.version")
 
 
 def test_importing_leaves_the_default_backends_alone():

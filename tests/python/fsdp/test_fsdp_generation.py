@@ -1,16 +1,13 @@
 """`generate` of sharded Hugging Face models, and the error for other calls that pass a unit by."""
 
 import copy
-import re
-import sys
 
 import pytest
 import torch
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
-from torch import nn
 from transformers import GPT2Config, GPT2LMHeadModel, T5Config, T5ForConditionalGeneration
-from twins import Net, batch, both_residencies, run, shard_blocks, tokens
+from twins import both_residencies, run, tokens
 
 import shoal
 
@@ -47,20 +44,3 @@ def test_generate_gives_what_one_process_gives(mode, make):
         assert all(each.grad is not None for each in model.parameters() if each.requires_grad)
 
     run(body, mode)
-
-
-def test_a_call_past_the_unit_names_the_remedy():
-    def printed(call):
-        with pytest.raises(RuntimeError, match="mixed") as caught:
-            call()
-        sys.excepthook(caught.type, caught.value, caught.tb)
-        return str(caught.value)
-
-    def body():
-        model = shard_blocks(Net())
-        assert re.search("weight is only a shard.*register_fsdp_forward_method", printed(lambda: model.stem(batch(0))))
-        shard = model.stem.weight
-        assert "shoal" not in printed(lambda: nn.Linear(7, 7)(shard))
-        assert "shoal" not in printed(lambda: model(shard))
-
-    run(body)

@@ -3,7 +3,6 @@
 import copy
 import ctypes
 import gc
-import importlib
 import mmap
 import os
 import subprocess
@@ -20,7 +19,6 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from twins import Net, Twins, batch, both_residencies, cpu_mesh, local, one_backward, run
 
 import shoal
-from shoal.fsdp import _torch_internals
 
 
 def test_compiled_autograd_runs_on_another_model():
@@ -122,13 +120,6 @@ def test_other_dtensors_optimizers_and_backwards_are_left_alone():
 
     plain = Net(depth=1)
     run(body)
-
-
-def test_a_torch_without_a_needed_internal_fails_at_import(monkeypatch):
-    monkeypatch.delattr(torch.autograd, "_engine_run_backward")
-    monkeypatch.setattr(torch.amp.GradScaler, "_unscale_grads_", lambda self, optimizer: None)
-    with pytest.raises(ImportError, match=r"GradScaler\._unscale_grads_, torch\.autograd\._engine_run_backward"):
-        importlib.reload(_torch_internals)
 
 
 def test_an_adam_that_has_changed_steps_dtensors():

@@ -31,7 +31,12 @@ ORDER = {
         include/shoal src/cli src/cli/keeper src/python
     """,
     "Python": """
-        python/shoal/_C python/shoal python/shoal/_replace python/shoal/fsdp
+        python/shoal/_C python/shoal/_build.pyi python/shoal/_torch python/shoal
+        python/shoal/integrations/accelerate.py python/shoal/integrations/sentence_transformers.py python/shoal/_replace
+
+        python/shoal/fsdp python/shoal/_torch/shards python/shoal/integrations python/shoal/fsdp/_module.py
+        python/shoal/fsdp/_api.py python/shoal/fsdp/__init__.py
+
         python/shoal/checkpoint/ python/shoal/survival python/shoal/__init__.py python
     """,
 }

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shoal._torch import private
 from shoal.checkpoint._hugging_face._skeleton import Skeleton, is_pretrained
 from shoal.checkpoint._model import Held, accelerator_of, named_modules
 from shoal.fsdp._dtensors import take_region
@@ -50,7 +51,7 @@ def put(model: nn.Module, held: list[Held], values: dict[str, torch.Tensor]) -> 
             else:
                 target.copy_(whole.detach().reshape(-1)[first : first + length].view(target.shape))
     for prefix, module in named_modules(model):
-        if keys := {key for key in module._parameters if prefix + key in values}:
+        if keys := {key for key in private.parameters(module) if prefix + key in values}:
             vars(module)[_MARK] = keys
 
 
@@ -63,8 +64,8 @@ def fill_buffers(model: nn.Module, held: list[Held]) -> None:
     blanks = {
         prefix + key: (module, key)
         for prefix, module in named_modules(model)
-        for key in module._non_persistent_buffers_set
-        if (buffer := module._buffers.get(key)) is not None and buffer.is_meta
+        for key in private.transient_buffers(module)
+        if (buffer := private.buffers(module).get(key)) is not None and buffer.is_meta
     }
     if not blanks or not any(map(is_pretrained, model.modules())):
         return
@@ -73,7 +74,7 @@ def fill_buffers(model: nn.Module, held: list[Held]) -> None:
         values = _try_to_compute(Skeleton(model, held), list(blanks), None)
     for name, value in values.items():
         module, key = blanks[name]
-        module._buffers[key] = value.to(device)
+        private.buffers(module)[key] = value.to(device)
 
 
 def _try_to_compute(
@@ -89,7 +90,7 @@ def _try_to_compute(
         module, key = skeleton.places[name]
         if (old := getattr(module, key)).is_meta:
             setattr(module, key, blanks.setdefault(old, _blank_like(old)))
-    versions = {blank: blank._version for blank in blanks.values()}
+    versions = {blank: private.version(blank) for blank in blanks.values()}
     with torch.no_grad(), torch.device("cpu"):
         if initialise is None:
             _initialise(skeleton.root, None, {skeleton.places[name][0] for name in wanted})
@@ -108,7 +109,7 @@ def _initialise(module: nn.Module, model: Any, owners: set[nn.Module]) -> bool:
         model._init_weights(module)
         # In older releases only the constructor of a speech encoder fills its mask, in this way.
         if (
-            (mask := module._parameters.get("masked_spec_embed")) is not None
+            (mask := private.parameters(module).get("masked_spec_embed")) is not None
             and not mask.is_meta
             and mask.isnan().all()
         ):
@@ -127,4 +128,4 @@ def _is_filled(value: torch.Tensor, blank_version: int | None) -> bool:
         return False
     if value.is_floating_point() or value.is_complex():
         return not value.isnan().any()
-    return value._version != blank_version or value.numel() == 0 or bool(value.any())
+    return private.version(value) != blank_version or value.numel() == 0 or bool(value.any())

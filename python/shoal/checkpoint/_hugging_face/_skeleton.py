@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shoal._torch import private
 from shoal.checkpoint._model import Held, named_modules, original_class, without_wrappers
 
 
@@ -73,7 +74,7 @@ class Skeleton:
     def _copy(self, module: Any, prefix: str, model_prefixes: list[str]) -> Any:
         module = without_wrappers(module)
         if self._bare and (inner := base_layer(module)) is not module:
-            copies = [f"modules_to_save.{name}." for name in module._modules.get("modules_to_save", ())]
+            copies = [f"modules_to_save.{name}." for name in private.children(module).get("modules_to_save", ())]
             paths = [_path_to(inner, module), *copies]
             return self._copy(inner, prefix, [start + path for start in model_prefixes for path in paths])
 
@@ -82,23 +83,26 @@ class Skeleton:
             twin = self._made[module] = object.__new__(original_class(module))
             nn.Module.__init__(twin)
             vars(twin).update(vars(module) | vars(twin))
-            twin._non_persistent_buffers_set = set(module._non_persistent_buffers_set)
-        for tensors, twins in ((module._parameters, twin._parameters), (module._buffers, twin._buffers)):
+            private.transient_buffers.set(twin, set(private.transient_buffers(module)))
+        for tensors, twins in (
+            (private.parameters(module), private.parameters(twin)),
+            (private.buffers(module), private.buffers(twin)),
+        ):
             for key, tensor in tensors.items():
                 if (blank := self._blanks.get(model_prefixes[0] + key)) is not None:
                     twins[key] = self.tensors[prefix + key] = blank
                 elif tensor is None:
                     twins[key] = None
                     continue
-                elif key in module._non_persistent_buffers_set:
+                elif key in private.transient_buffers(module):
                     twins[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
                 else:
                     continue  # A flat shard, whose parameters have blanks of their own.
                 self.places[prefix + key] = (twin, key)
                 self.names[prefix + key] = [start + key for start in model_prefixes]
-        for name, child in module._modules.items():
+        for name, child in private.children(module).items():
             paths = [f"{start}{name}." for start in model_prefixes]
-            twin._modules[name] = None if child is None else self._copy(child, f"{prefix}{name}.", paths)
+            private.children(twin)[name] = None if child is None else self._copy(child, f"{prefix}{name}.", paths)
         return twin
 
 

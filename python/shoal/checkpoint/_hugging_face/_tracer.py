@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from shoal._torch import private
+from shoal._torch.private import TorchDispatchMode, tree_leaves
 
 Recipe = dict[str, Any]
 
@@ -59,7 +60,7 @@ class Tracer(TorchDispatchMode):
             yield
 
     def watch(self, tensor: torch.Tensor, recipe: Recipe) -> torch.Tensor:
-        self._storages.setdefault(tensor.untyped_storage()._cdata, (tensor, recipe))
+        self._storages.setdefault(private.storage_id(tensor.untyped_storage()), (tensor, recipe))
         return tensor
 
     def blank(self, recipe: Recipe, dtype: torch.dtype) -> torch.Tensor:
@@ -68,7 +69,7 @@ class Tracer(TorchDispatchMode):
     def recipe_of(self, tensor: torch.Tensor) -> Recipe:
         if not self._knows(tensor):
             raise Untraceable("it makes a tensor of its own")
-        whole, recipe = self._storages[tensor.untyped_storage()._cdata]
+        whole, recipe = self._storages[private.storage_id(tensor.untyped_storage())]
         if tensor.dtype != whole.dtype:
             raise Untraceable("it reads the bytes as another dtype")
         if tensor.shape == whole.shape and tensor.stride() == whole.stride():
@@ -81,9 +82,9 @@ class Tracer(TorchDispatchMode):
         if operator in (_aten.new_zeros, _aten.zeros_like) and self._knows(args[0]):
             shape = args[1] if operator is _aten.new_zeros else args[0].shape
             return self.blank({"shape": list(shape), "zeros": True}, kwargs.get("dtype") or args[0].dtype)
-        if func.is_view or operator is _aten._unsafe_view or not any(map(self._knows, tree_leaves((args, kwargs)))):
+        if func.is_view or operator is private.unsafe_view or not any(map(self._knows, tree_leaves((args, kwargs)))):
             return func(*args, **kwargs)
-        if operator in (_aten.clone, _aten._to_copy):
+        if operator in (_aten.clone, private.to_copy):
             return self.blank(self.recipe_of(args[0]), kwargs.get("dtype") or args[0].dtype)
         if func in (_aten.cat.default, _aten.stack.default):
             dimension = args[1] if len(args) > 1 else kwargs.get("dim", 0)
@@ -112,4 +113,4 @@ class Tracer(TorchDispatchMode):
         return self.blank({"shape": shape, "join": inputs, "dimension": dimension}, tensors[0].dtype)
 
     def _knows(self, value: object) -> bool:
-        return isinstance(value, torch.Tensor) and value.untyped_storage()._cdata in self._storages
+        return isinstance(value, torch.Tensor) and private.storage_id(value.untyped_storage()) in self._storages

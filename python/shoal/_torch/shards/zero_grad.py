@@ -10,42 +10,39 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import nn
 from torch.distributed.tensor import DTensor
 
-from shoal.fsdp._handlers import handle, leave_to_dtensor
+from shoal._torch import patches, private
+from shoal._torch.patches import handle, leave_to_dtensor
+from shoal._torch.untraced import untraced
 from shoal.fsdp._optimizers import parameters_of, units_of
 from shoal.fsdp._parameters import is_real, managed_of, shards_like, share_memory
 from shoal.fsdp._unit import Unit, owner_of
-from shoal.fsdp._untraced import untraced
 
 _TENSOR_GRAD: Any = torch.Tensor.grad
 
 
 @functools.cache
 def install() -> None:
-    _wrap(nn.Module, lambda module: module.parameters())
-    _wrap(torch.optim.Optimizer, _shards_that_wait)
+    patches.wrap(patches.ZERO_GRAD, _clearing(lambda module: module.parameters()), _clearing(_shards_that_wait))
 
 
 @functools.cache
 def watch_assignments() -> None:
     """Once a unit has put off a reduction. It slows every `zero_grad` a little."""
-    DTensor.grad = property(_TENSOR_GRAD.__get__, _set_grad, _TENSOR_GRAD.__delete__)  # type: ignore[assignment]
+    patches.replace(patches.GRAD, property(_TENSOR_GRAD.__get__, _set_grad, _TENSOR_GRAD.__delete__))
     handle(torch.ops.aten.zero_.default, _zero)
-    handle(torch.ops.aten._foreach_zero_.default, _zero)
+    handle(private.foreach_zero.default, _zero)
 
 
-def _wrap(kind: Any, held_by: Callable[[Any], Iterable[torch.Tensor]]) -> None:
-    stock = kind.zero_grad
+def _clearing(held_by: Callable[[Any], Iterable[torch.Tensor]]) -> Callable[..., None]:
     clear = untraced(lambda owner, set_to_none: _clear(held_by(owner), set_to_none))
 
-    @functools.wraps(stock)
-    def zero_grad(self: Any, set_to_none: bool = True) -> None:
-        clear(self, set_to_none)
-        stock(self, set_to_none)
+    def zero_grad(stock: Callable[..., None], owner: Any, set_to_none: bool = True) -> None:
+        clear(owner, set_to_none)
+        stock(owner, set_to_none)
 
-    kind.zero_grad = zero_grad
+    return zero_grad
 
 
 def _shards_that_wait(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

@@ -7,33 +7,39 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from torch import nn
-from torch.distributed._composable import replicate_with_fsdp
-from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY, RegistryItem
-from torch.distributed._composable_state import _module_state_mapping
-from torch.distributed.fsdp._fully_shard import _fully_shard
+
+from shoal._torch import patches, private
 
 _classes: dict[tuple[type, bool], type] = {}
 
 
 def stock_function(*, replicated: bool) -> Callable[..., Any]:
     """Torch's own `replicate` or `fully_shard`, also where Shoal stands in for it."""
-    named = replicate_with_fsdp.replicate if replicated else _fully_shard.fully_shard
+    named = patches.stock(patches.REPLICATE if replicated else patches.FULLY_SHARD)
     bare = inspect.unwrap(named)
     return cast(Callable[..., Any], inspect.unwrap(named, stop=lambda each: vars(each)["__wrapped__"] is bare))
 
 
 def is_claimed(module: nn.Module) -> bool:
     """Whether a unit, composable DDP or FSDP2 itself looks after the module's parameters."""
-    registry = vars(module).get(REGISTRY_KEY, ())
+    registry = vars(module).get(private.REGISTRY_KEY, ())
     return "replicate" in registry or "fully_shard" in registry
 
 
 def register(module: nn.Module, state: Any, *, replicated: bool) -> None:
-    vars(module).setdefault(STATE_KEY, {})[inspect.unwrap(stock_function(replicated=replicated))] = state
+    vars(module).setdefault(private.STATE_KEY, {})[inspect.unwrap(stock_function(replicated=replicated))] = state
     # Composable DDP leaves a module alone only if it finds the first of these names.
     names = ("fully_shard", "replicate") if replicated else ("fully_shard",)
-    vars(module).setdefault(REGISTRY_KEY, {}).update(dict.fromkeys(names, RegistryItem()))
-    _module_state_mapping[module] = weakref.ref(state)
+    vars(module).setdefault(private.REGISTRY_KEY, {}).update(dict.fromkeys(names, private.RegistryItem()))
+    private.module_states[module] = weakref.ref(state)
+
+
+def state_of(module: nn.Module) -> Any:
+    return private.module_states[module]()
+
+
+def is_shoals(module: nn.Module) -> bool:
+    return "_shoal_unit" in vars(module)
 
 
 def give_class(module: nn.Module, methods: dict[str, Any], *, replicated: bool) -> None:
@@ -43,7 +49,7 @@ def give_class(module: nn.Module, methods: dict[str, Any], *, replicated: bool) 
         module.__class__ = _classes[original, replicated]
         return
     # verl puts a class of its own under this name for a while.
-    torchs = replicate_with_fsdp.ReplicateModule if replicated else _fully_shard.FSDPModule
+    torchs = private.ReplicateModule if replicated else private.fsdp2_home.FSDPModule
     try:
         module.__class__ = _derive(original, (torchs, original), methods)
     except TypeError:

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
-from torch.nn.utils import clip_grad
 
 from shoal._C import fsdp as native
-from shoal._imports import rebind
+from shoal._torch import patches, private
 from shoal.fsdp._dtensors import cutting_groups, local_of, make_dtensor, make_spec
 from shoal.fsdp._mesh import all_reduce_max, device_of
 from shoal.fsdp._parameters import all_shards, managed_of
@@ -24,11 +23,7 @@ _Set = tuple[list[Any], list[torch.Tensor]]
 
 @functools.cache
 def install() -> None:
-    for name, ours in (("get_total_norm", _total_norm), ("clip_grads_with_norm_", _clip)):
-        stock = getattr(clip_grad, f"_{name}")
-        replacement = functools.update_wrapper(functools.partial(ours, stock), stock)
-        setattr(clip_grad, f"_{name}", replacement)
-        rebind(name, stock, replacement)
+    patches.wrap(patches.CLIPPING, _total_norm, _clip)
 
 
 def _listed(tensors: _Tensors) -> list[torch.Tensor]:
@@ -66,7 +61,7 @@ def _by_cutting_groups(tensors: list[torch.Tensor]) -> list[_Set]:
     for each in tensors:
         key = (each.device_mesh, each.placements) if isinstance(each, DTensor) else None
         if key not in sets:
-            groups = cutting_groups(each._spec)  # type: ignore[attr-defined]
+            groups = cutting_groups(private.spec(each))
             sets[key] = next((same for same in sets.values() if same[0] == groups), (groups, []))
         sets[key][1].append(local_of(each))
     return list({id(each): each for each in sets.values()}.values())
@@ -86,7 +81,7 @@ def _check_copies(tensors: list[torch.Tensor], meshes: list[DeviceMesh]) -> None
     bounds = torch.stack([total, -total])
     for mesh in spanning[:1] or meshes:
         all_reduce_max(bounds, mesh, "compare the gradients that count as copies")
-    torch._assert_async(
+    private.assert_async(
         bounds.sum() == 0,
         "shoal: the norm of the gradients is not known, because a plain tensor, or one on a part of the mesh, differs "
         "between ranks. Before sharding, make experts parts of one DTensor, and copies a DTensor with Replicate().",

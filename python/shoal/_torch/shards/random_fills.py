@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_leaves
 
+from shoal._torch import private
+from shoal._torch.patches import handle, leave_to_dtensor
+from shoal._torch.private import tree_leaves
 from shoal.fsdp._dtensors import keep_own_region, make_dtensor, region_of, take_region
-from shoal.fsdp._handlers import handle, leave_to_dtensor
 from shoal.fsdp._parameters import all_shards, is_real, shards_like, share_memory
+from shoal.fsdp._uninitialised import RANDOM_FILLS
 
-RANDOM_FILLS = ("bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_", "normal_", "random_", "uniform_")
 _RANDOM_LIKES = ("rand_like", "randint_like", "randn_like")
 
 
@@ -33,12 +34,12 @@ def _draw(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return leave_to_dtensor(op, args, kwargs)
     like = torch.empty_strided(target.shape, target.stride(), dtype=target.dtype, device="meta")
     whole = op(torch.empty_like(like, device="cpu"), *rest, **kwargs)
-    if not op._schema.is_mutable:
-        return make_dtensor(take_region(whole, region_of(target._spec)), target._spec)
+    if not private.schema(op).is_mutable:
+        return make_dtensor(take_region(whole, region_of(private.spec(target))), private.spec(target))
     keep_own_region(whole, target)
     return target
 
 
 def _stands_for_weight(tensor: DTensor) -> bool:
-    is_view = tensor._is_view()
+    is_view = private.is_view(tensor)()
     return bool(shards_like(tensor)) or (is_view and any(share_memory(tensor, shard) for _, shard in all_shards()))

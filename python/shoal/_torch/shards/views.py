@@ -13,11 +13,12 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shoal._C import fsdp as native
+from shoal._torch import patches, private
+from shoal._torch.patches import handle, leave_to_dtensor
+from shoal._torch.untraced import untraced
 from shoal.fsdp._dtensors import keep_own_region, make_dtensor, region_of
-from shoal.fsdp._handlers import handle, leave_to_dtensor
 from shoal.fsdp._parameters import is_real, shards_like, share_memory
 from shoal.fsdp._subclasses import as_plain_dtensors
-from shoal.fsdp._untraced import untraced
 
 _GET_ITEM, _SET_ITEM = torch.Tensor.__getitem__, torch.Tensor.__setitem__
 _BASIC_INDICES = (int, slice, type(None), type(...))
@@ -31,7 +32,7 @@ def install() -> None:
     aten = torch.ops.aten
     for op in (aten.select.int, aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default):
         handle(op, _take_views)
-    DTensor.__getitem__, DTensor.__setitem__ = _get_item, _set_item  # type: ignore[method-assign, assignment]
+    patches.replace(patches.INDEXING, _get_item, _set_item)
 
 
 @untraced
@@ -39,7 +40,7 @@ def _may_write_shard(tensor: DTensor) -> bool:
     """Whether it is an alias of a shard, and one process would allow a write through its views."""
     if type(tensor) is not DTensor or not is_real(tensor) or (tensor.requires_grad and torch.is_grad_enabled()):
         return False
-    base = tensor._base if isinstance(tensor._base, DTensor) else tensor
+    base = origin if isinstance(origin := private.base(tensor), DTensor) else tensor
     return any(share_memory(tensor, shard) for shard in shards_like(base))
 
 
@@ -79,13 +80,16 @@ def _set_item(tensor: DTensor, index: Any, value: Any) -> None:
 
 def _connect(part: Any, shard: DTensor, view: _View) -> None:
     if not share_memory(part, shard):
-        _Copy.make(part, functools.partial(_write_back, shard, view, make_dtensor(part._local_tensor, part._spec)))
+        _Copy.make(
+            part,
+            functools.partial(_write_back, shard, view, make_dtensor(private.local_tensor(part), private.spec(part))),
+        )
 
 
 @untraced
 def _write_back(shard: DTensor, view: _View, value: Any) -> None:
-    whole = shard._local_tensor.new_empty(shard.shape)
-    native.copy_into_region(whole, region_of(shard._spec), shard._local_tensor.detach())
+    whole = private.local_tensor(shard).new_empty(shard.shape)
+    native.copy_into_region(whole, region_of(private.spec(shard)), private.local_tensor(shard).detach())
     view(whole)[...] = value.full_tensor() if isinstance(value, DTensor) else value
     keep_own_region(whole, shard)
     torch.autograd.graph.increment_version(shard)
@@ -112,12 +116,12 @@ class _Copy(DTensor):
         cls, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         with as_plain_dtensors(cls, (args, kwargs)) as parts:
-            before = [part._version for part in parts]
+            before = [private.version(part) for part in parts]
             result = function(*args, **(kwargs or {}))
             views = [each for each in (result if type(result) is tuple else (result,)) if type(each) is DTensor]
             for part, version in zip(parts, before, strict=True):
                 write_back = part.__dict__["_shoal_write_back"]
-                if part._version != version:
+                if private.version(part) != version:
                     write_back()
                     continue
                 for view in views:

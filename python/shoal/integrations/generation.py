@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from shoal._torch import patches
 from shoal.fsdp._forward import run_forward
 from shoal.fsdp._unit import Unit
 
@@ -18,11 +19,13 @@ def prepare_generation(unit: Unit) -> None:
     if (generation := sys.modules.get("transformers.generation.utils")) is None:
         return
     for _, module in unit.own_modules():
-        if isinstance(module, generation.GenerationMixin):
-            _units[module] = weakref.ref(unit)
+        if not isinstance(module, generation.GenerationMixin):
+            continue
+        _units[module] = weakref.ref(unit)
+        if "generate" not in vars(module):
             # Unlike a closure, a partial follows the module into a copy.
             method = functools.update_wrapper(functools.partial(_generate, module), module.generate)
-            vars(module).setdefault("generate", method)
+            patches.set_on(module, patches.GENERATE, method)
 
 
 def _generate(module: Any, /, *args: Any, **kwargs: Any) -> Any:

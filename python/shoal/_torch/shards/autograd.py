@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 
+from shoal._torch import patches
+from shoal._torch.untraced import untraced
 from shoal.fsdp._parameters import Managed, managed_of
 from shoal.fsdp._unit import owner_of
-from shoal.fsdp._untraced import untraced
 
 
 @functools.cache
 def install() -> None:
-    run = torch.autograd._engine_run_backward
+    run = patches.stock(patches.BACKWARD)
 
     @functools.wraps(run)
     def run_backward(*args: Any, **kwargs: Any) -> Any:
@@ -24,7 +25,7 @@ def install() -> None:
             return _run_with_wholes(run, wanted, args, kwargs)
         return run(*args, **kwargs)
 
-    torch.autograd._engine_run_backward = torch.compiler.disable(run_backward, recursive=False)
+    patches.replace(patches.BACKWARD, torch.compiler.disable(run_backward, recursive=False))
 
 
 @untraced

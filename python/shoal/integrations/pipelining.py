@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
+from shoal._torch import patches
 from shoal.fsdp._parameters import managed_of
 
 
 def prepare_schedules() -> None:
     """A schedule turns off the sync of gradients before each of its backwards, and that call leads here."""
-    if (stage := sys.modules.get("torch.distributed.pipelining.stage")) is not None:
-        _patch_split_backward(stage)
+    if "torch.distributed.pipelining.stage" in sys.modules:
+        _patch_split_backward()
 
 
 class _Weight:
@@ -39,11 +40,9 @@ def _as_in_graph(parameters: Iterable[torch.Tensor]) -> list[Any]:
 
 
 @functools.cache
-def _patch_split_backward(stage: Any) -> None:
+def _patch_split_backward() -> None:
     """Zero-bubble schedules look for a stage's parameters in its graph, where they would not find shards."""
-    for_inputs, for_weights = stage.stage_backward_input, stage.stage_backward_weight
-    stage.stage_backward_input = functools.partial(_backward_for_inputs, for_inputs)
-    stage.stage_backward_weight = functools.partial(_backward_for_weights, for_weights)
+    patches.wrap(patches.SPLIT_BACKWARD, _backward_for_inputs, _backward_for_weights)
 
 
 def _backward_for_inputs(stock: Callable[..., Any], outputs: Any, gradients: Any, inputs: Any, weights: Any) -> Any:

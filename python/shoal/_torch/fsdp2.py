@@ -3,10 +3,10 @@
 from typing import Any
 
 from torch import nn
-from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.fsdp import FSDPModule
 
-from shoal.fsdp import FSDPModule as ShoalModule
+from shoal._torch import private
+from shoal._torch.composable import is_shoals
 
 
 def put_shards_back(model: nn.Module) -> None:
@@ -33,13 +33,13 @@ def forget_passes(model: nn.Module) -> None:
 
 
 def _is_sharded(module: nn.Module) -> bool:
-    return isinstance(module, FSDPModule) and not isinstance(module, ShoalModule)
+    return isinstance(module, FSDPModule) and not is_shoals(module)
 
 
 def _groups_behind(model: nn.Module) -> list[Any]:
     """The groups that hold its parameters. For a part of a sharded model, some belong to modules around it."""
     groups: list[Any] = []
-    modules: list[Any] = [module for module in list(_module_state_mapping) if _is_sharded(module)]
+    modules: list[Any] = [module for module in list(private.module_states) if _is_sharded(module)]
     for module in modules:
         state = module._get_fsdp_state()
         groups += state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]

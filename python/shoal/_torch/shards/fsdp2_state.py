@@ -6,22 +6,15 @@ setting what would have no effect.
 
 from __future__ import annotations
 
-import inspect
-import sys
-import traceback
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, cast
 
 import torch
 from torch import nn
-from torch.distributed._composable.replicate_with_fsdp import _ReplicateState
-from torch.distributed._composable_state import _get_module_state
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp._fully_shard._fsdp_common import DDPMeshInfo, FSDPMeshInfo, HSDPMeshInfo, TrainingState
-from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
-from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
-from shoal.fsdp._forward import run_forward
+from shoal._torch import private
+from shoal._torch.composable import state_of
 from shoal.fsdp._mesh import Groups
 from shoal.fsdp._tree import tree_of
 from shoal.fsdp._unit import Unit
@@ -50,17 +43,13 @@ class _View:
         return self._unit.modules[0]
 
     @property
-    def _training_state(self) -> TrainingState:
-        if torch._C._current_graph_task_id() != -1 and self._unit.core.is_running():
-            return TrainingState.PRE_BACKWARD
-        code = inspect.unwrap(run_forward).__code__
-        calls = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is code)
-        return (
-            TrainingState.FORWARD if any(each.f_locals["unit"] is self._unit for each in calls) else TrainingState.IDLE
-        )
+    def _training_state(self) -> Any:
+        if private.current_graph_task_id() != -1 and self._unit.core.is_running():
+            return private.TrainingState.PRE_BACKWARD
+        return private.TrainingState.FORWARD if self._unit.open_calls else private.TrainingState.IDLE
 
     @_training_state.setter
-    def _training_state(self, state: TrainingState) -> None:
+    def _training_state(self, state: Any) -> None:
         """FSDP2 stays in a pass that raised until it is told otherwise. A unit has left it already."""
         if state is not self._training_state:
             raise AttributeError(f"shoal: {self._unit.name} is in {self._training_state}, which only a pass changes")
@@ -78,7 +67,7 @@ class State(_View):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return _ReplicateState if self._unit.settings.replicated else FSDPState
+        return cast(type, private.ReplicateState if self._unit.settings.replicated else private.FSDPState)
 
     @property
     def _modules(self) -> tuple[nn.Module, ...]:
@@ -101,7 +90,7 @@ class State(_View):
     @property
     def _state_ctx(self) -> Context:
         units = () if self._is_root is None else tree_of(self._unit).units
-        return Context([_get_module_state(each.modules[0]) for each in units if each.leads])
+        return Context([state_of(each.modules[0]) for each in units if each.leads])
 
     @property
     def _comm_ctx(self) -> object:
@@ -169,7 +158,7 @@ class ParamGroup(_View):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return FSDPParamGroup
+        return cast(type, private.FSDPParamGroup)
 
     @property
     def modules(self) -> tuple[nn.Module, ...]:
@@ -191,15 +180,21 @@ class ParamGroup(_View):
     def mesh_info(self) -> Any:
         mesh = self._groups.mesh
         if self._groups.shard is None:
-            return DDPMeshInfo(mesh if mesh.ndim == 1 else self._mesh_of(self._groups.replicas), replicate_mesh_dim=0)
-        return FSDPMeshInfo(mesh, 0) if mesh.ndim == 1 else HSDPMeshInfo(mesh, 1, replicate_mesh_dim=0)
+            return private.DDPMeshInfo(
+                mesh if mesh.ndim == 1 else self._mesh_of(self._groups.replicas), replicate_mesh_dim=0
+            )
+        return private.FSDPMeshInfo(mesh, 0) if mesh.ndim == 1 else private.HSDPMeshInfo(mesh, 1, replicate_mesh_dim=0)
 
     @property
     def post_forward_mesh_info(self) -> Any:
         """The ranks that the weights are sharded over between forward and backward. None if they are kept."""
         if self._groups.shard is None or not _reshards(self._unit):
             return None
-        return self.mesh_info if self._groups.reshard is None else FSDPMeshInfo(self._mesh_of(self._groups.reshard), 0)
+        return (
+            self.mesh_info
+            if self._groups.reshard is None
+            else private.FSDPMeshInfo(self._mesh_of(self._groups.reshard), 0)
+        )
 
     @post_forward_mesh_info.setter
     def post_forward_mesh_info(self, info: Any) -> None:

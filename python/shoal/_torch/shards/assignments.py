@@ -1,17 +1,14 @@
-"""Gives a shard other data, as `parameter.data = ...` and `Module.to()` do in one process.
-
-DTensor takes such an assignment and ignores it, and `Module.to()` exchanges the whole tensor, hooks and all.
-"""
+"""Gives a shard other data, as `parameter.data = ...` does in one process. DTensor ignores the assignment."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from shoal._C import fsdp as native
+from shoal._torch import patches, private
+from shoal.fsdp._dtensors import give_data
 from shoal.fsdp._parameters import Managed, all_shards, managed_in, managed_of
 
 _TENSOR_DATA: Any = torch.Tensor.data
@@ -19,15 +16,14 @@ _TENSOR_DATA: Any = torch.Tensor.data
 
 @functools.cache
 def install() -> None:
-    DTensor.data = property(_get_data, _set_data)  # type: ignore[assignment]
-    nn.Parameter.data = property(_TENSOR_DATA.__get__, _set_whole_data)  # type: ignore[assignment]
+    patches.replace(patches.DATA, property(_get_data, _set_data), property(_TENSOR_DATA.__get__, _set_whole_data))
     nn.modules.module.register_module_parameter_registration_hook(_note_replacement)
 
 
 @functools.cache
 def watch_whole_parameters() -> None:
     """Once there is a unit on an accelerator."""
-    nn.Parameter.data = property(_get_data, _set_whole_data)  # type: ignore[assignment]
+    patches.replace(patches.DATA, property(_get_data, _set_data), property(_get_data, _set_whole_data))
 
 
 def _get_data(tensor: torch.Tensor) -> torch.Tensor:
@@ -45,14 +41,16 @@ def _get_data(tensor: torch.Tensor) -> torch.Tensor:
 
 def _note_replacement(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
     """One that is assigned to its module has come to stay, unlike those of `functional_call`."""
-    if isinstance(parameter, DTensor) and (managed := managed_in(module._parameters, name)):
+    if isinstance(parameter, DTensor) and (managed := managed_in(private.parameters(module), name)):
         managed.own = parameter
 
 
 def _set_data(tensor: DTensor, value: torch.Tensor) -> None:
-    with torch._C.DisableTorchFunctionSubclass():
+    with private.DisableTorchFunctionSubclass():
         # `x.data += y` assigns what x has already.
-        unchanged = isinstance(value, DTensor) and _is_same_memory(value._local_tensor, tensor._local_tensor)
+        unchanged = isinstance(value, DTensor) and _is_same_memory(
+            private.local_tensor(value), private.local_tensor(tensor)
+        )
         role = None if unchanged else _role_of(tensor)
         if role is None:
             _TENSOR_DATA.__set__(tensor, value)
@@ -91,18 +89,3 @@ def _role_of(tensor: DTensor) -> tuple[Managed, str] | None:
 
 def _is_same_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.dtype == second.dtype and not (first.is_meta or second.is_meta) and first.is_set_to(second)
-
-
-def give_data(tensor: DTensor, value: Any) -> None:
-    if value is not tensor:
-        native.repoint(tensor, value)
-        tensor._local_tensor, tensor._spec = value._local_tensor.data, value._spec
-
-
-def convert(shard: DTensor, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
-    """Applies one of `Module._apply`'s functions to the shard and its gradient, in place."""
-    gradient = shard.grad
-    with torch.no_grad():
-        give_data(shard, function(shard))
-        if isinstance(gradient, DTensor):
-            give_data(gradient, function(gradient))

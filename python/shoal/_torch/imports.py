@@ -9,26 +9,25 @@ from types import ModuleType
 from typing import Any
 
 
-def rebind(name: str, old: object, new: object) -> None:
-    """Points `name` at `new` in every loaded module that has imported `old` under it."""
+def rebind(names: set[str], old: object, new: object) -> None:
+    """Points each name at `new` in every loaded module that has imported `old` under it."""
     for module in list(sys.modules.values()):
         # Lazy modules answer getattr by importing.
         if issubclass(type(module), ModuleType):
             members = object.__getattribute__(module, "__dict__")
-            if members.get(name) is old:
-                members[name] = new
+            members.update({name: new for name in names if members.get(name) is old})
 
 
-def after_import(name: str, change: Callable[[Any], None]) -> None:
-    """Calls `change` with the module once it has run, and before its importer sees it."""
+def after_import(name: str, change: Callable[[], None]) -> None:
+    """Calls `change` once the module has run, and before its importer sees it."""
     if name in sys.modules:
-        change(sys.modules[name])
+        change()
     else:
         sys.meta_path.insert(0, _Finder(name, change))
 
 
 class _Finder(importlib.abc.MetaPathFinder):
-    def __init__(self, name: str, change: Callable[[Any], None]) -> None:
+    def __init__(self, name: str, change: Callable[[], None]) -> None:
         self._name, self._change, self._searching = name, change, False
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> importlib.machinery.ModuleSpec | None:
@@ -45,7 +44,7 @@ class _Finder(importlib.abc.MetaPathFinder):
 
 
 class _Loader(importlib.abc.Loader):
-    def __init__(self, loader: importlib.abc.Loader, change: Callable[[Any], None]) -> None:
+    def __init__(self, loader: importlib.abc.Loader, change: Callable[[], None]) -> None:
         self._loader, self._change = loader, change
 
     def __getattr__(self, name: str) -> Any:
@@ -58,4 +57,4 @@ class _Loader(importlib.abc.Loader):
         assert module.__spec__ is not None
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        self._change(module)
+        self._change()

@@ -1,0 +1,1 @@
+"""All that depends on what torch keeps private, or changes torch."""

@@ -1,0 +1,1 @@
+"""Adapts other Python libraries to sharded models. None of them is imported unless the program imports it."""
