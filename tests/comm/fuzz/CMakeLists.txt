@@ -7,8 +7,8 @@ set(sources types.cpp kernels/baseline.cpp kernels/kernels.cpp kernels/scalar.cp
             net/frame_reader.cpp net/hello.cpp net/mailroom.cpp net/messages.cpp
             os/library.cpp os/process.cpp os/procfs.cpp os/sleep.cpp os/socket.cpp
             transport/libfabric/buffers.cpp transport/libfabric/switchboard.cpp
-            transport/tls/encryption.cpp transport/tls/handshake.cpp transport/tls/identity.cpp transport/tls/openssl.cpp
-            transport/tls/records.cpp)
+            transport/tls/encryption.cpp transport/tls/identity.cpp transport/tls/openssl.cpp
+            transport/tls/session.cpp)
 list(TRANSFORM sources PREPEND "${root}/src/comm/")
 set(survival keeper/keeper.cpp keeper/protocol.cpp keeper/held_files.cpp store/table.cpp)
 list(TRANSFORM survival PREPEND "${root}/src/survive/")

@@ -19,8 +19,6 @@ struct Session;
 struct Bio;
 struct BioMethod;
 struct Digest;
-struct Cipher;
-struct CipherContext;
 struct KeyPair;
 struct KeyContext;
 struct Certificate;
@@ -34,9 +32,7 @@ inline constexpr int kBioSourceAndSink = 0x0400;
 inline constexpr int kBioFlush = 11;
 inline constexpr int kBioRetryRead = 0x01 | 0x08;
 inline constexpr int kEllipticCurve = 408;
-inline constexpr int kHkdf = 1036;
-inline constexpr int kGetTag = 0x10;
-inline constexpr int kSetTag = 0x11;
+inline constexpr int kOnlyOwnKey = 0;
 
 using ClientKeyCallback = unsigned(Session*, const char* hint, char* identity, unsigned identity_room,
                                    unsigned char* key, unsigned key_room);
@@ -55,7 +51,6 @@ struct Api {
   long (*control)(Context*, int command, long value, void*) = library["SSL_CTX_ctrl"];
   int (*set_ciphers)(Context*, const char*) = library["SSL_CTX_set_ciphersuites"];
   int (*set_tickets)(Context*, std::size_t) = library["SSL_CTX_set_num_tickets"];
-  void (*on_secret)(Context*, void (*)(const Session*, const char*)) = library["SSL_CTX_set_keylog_callback"];
   void (*on_chain)(Context*, int (*)(Chain*, void*), void*) = library["SSL_CTX_set_cert_verify_callback"];
 
   Session* (*new_session)(Context*) = library["SSL_new"];
@@ -71,6 +66,10 @@ struct Api {
   Bio* (*bio_of)(const Session*) = library["SSL_get_rbio"];
   int (*handshake)(Session*) = library["SSL_do_handshake"];
   int (*used_shared_key)(const Session*) = library["SSL_session_reused"];
+  int (*write)(Session*, const void*, int bytes) = library["SSL_write"];
+  int (*read)(Session*, void*, int bytes) = library["SSL_read"];
+  int (*unread_bytes)(const Session*) = library["SSL_pending"];
+  int (*update_key)(Session*, int whose) = library["SSL_key_update"];
 
   BioMethod* (*new_bio_method)(int type, const char* name) = library["BIO_meth_new"];
   int (*on_bio_read)(BioMethod*, int (*)(Bio*, char*, int)) = library["BIO_meth_set_read"];
@@ -89,8 +88,6 @@ struct Api {
   int (*begin_generating)(KeyContext*) = library["EVP_PKEY_keygen_init"];
   int (*generate)(KeyContext*, KeyPair**) = library["EVP_PKEY_keygen"];
   void (*free_key_pair)(KeyPair*) = library["EVP_PKEY_free"];
-  int (*begin_deriving)(KeyContext*) = library["EVP_PKEY_derive_init"];
-  int (*derive)(KeyContext*, unsigned char* out, std::size_t* bytes) = library["EVP_PKEY_derive"];
 
   Certificate* (*new_certificate)() = library["X509_new"];
   void (*free_certificate)(Certificate*) = library["X509_free"];
@@ -103,15 +100,6 @@ struct Api {
   Certificate* (*first_of)(Chain*) = library["X509_STORE_CTX_get0_cert"];
   void* (*chain_data)(Chain*, int index) = library["X509_STORE_CTX_get_ex_data"];
   int (*index_of_session)() = library["SSL_get_ex_data_X509_STORE_CTX_idx"];
-
-  const Cipher* (*aes_128_gcm)() = library["EVP_aes_128_gcm"];
-  CipherContext* (*new_cipher)() = library["EVP_CIPHER_CTX_new"];
-  void (*free_cipher)(CipherContext*) = library["EVP_CIPHER_CTX_free"];
-  int (*begin_cipher)(CipherContext*, const Cipher*, void*, const unsigned char* key, const unsigned char* nonce,
-                      int encrypts) = library["EVP_CipherInit_ex"];
-  int (*feed_cipher)(CipherContext*, void* out, int* written, const void* in, int bytes) = library["EVP_CipherUpdate"];
-  int (*end_cipher)(CipherContext*, void* out, int* written) = library["EVP_CipherFinal_ex"];
-  int (*control_cipher)(CipherContext*, int command, int value, void*) = library["EVP_CIPHER_CTX_ctrl"];
 
   const Digest* (*sha256)() = library["EVP_sha256"];
   int (*digest)(const void*, std::size_t, unsigned char* out, unsigned*, const Digest*, void*) = library["EVP_Digest"];
@@ -133,7 +121,6 @@ struct Free {
   void operator()(KeyContext* context) const { release(api().free_key_context, context); }
   void operator()(KeyPair* pair) const { release(api().free_key_pair, pair); }
   void operator()(Certificate* certificate) const { release(api().free_certificate, certificate); }
-  void operator()(CipherContext* cipher) const { release(api().free_cipher, cipher); }
 
   template <class Object>
   static void release(void (*free_object)(Object*), Object* object) {
