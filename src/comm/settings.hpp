@@ -30,6 +30,7 @@ struct Settings {
   std::optional<int> streams;
   std::optional<Key> key;  ///< A key file's.
   bool encrypts;
+  std::optional<int> spare_cores;  ///< If they are known from a larger group, whose other ranks also take some.
   std::string group_name;
   std::string store_host;
   Milliseconds peer_timeout = std::chrono::seconds(30);

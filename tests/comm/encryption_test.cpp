@@ -115,7 +115,7 @@ TEST(Tls, NeverYieldsAByteThatWasAlteredOrReplayed) {
   }
 }
 
-/// A session in which OpenSSL makes and reads the records itself.
+/// A session that OpenSSL makes with its own defaults, buffers and changes of key.
 class StockTls {
  public:
   explicit StockTls(Side side) {
@@ -166,7 +166,7 @@ class StockTls {
   openssl::Owned<openssl::Session> session_;
 };
 
-TEST(Tls, RecordsAndChangesOfKeyAreThoseOfOpenSslInBothDirections) {
+TEST(Tls, TalksToAStockSessionThroughChangesOfKeyInBothDirections) {
   std::mt19937 random(7);
   const std::string text = random_text(random);
   for (const Side side : {Side::Dialling, Side::Accepting}) {
@@ -184,6 +184,38 @@ TEST(Tls, RecordsAndChangesOfKeyAreThoseOfOpenSslInBothDirections) {
     }
     EXPECT_TRUE(echoed == text);
   }
+}
+
+TEST(Tls, PutsSmallPiecesInOneRecordAndManyRecordsInOneWrite) {
+  struct Counter : PipeEnd {
+    using PipeEnd::PipeEnd;
+    std::optional<std::size_t> write(std::span<const iovec> pieces) override {
+      offered.push_back(pieces.front().iov_len);
+      return takes_all ? pieces.front().iov_len : PipeEnd::write(pieces);
+    }
+    bool takes_all = false;
+    std::vector<std::size_t> offered;
+  };
+  std::mt19937 random(8);
+  Pipe there;
+  Pipe back;
+  auto owned = std::make_unique<Counter>(back, there, random);
+  Counter& counter = *owned;
+  const auto sender = encrypt(std::move(owned), Key{1}, Side::Dialling, 46);
+  const auto receiver = encrypt(std::make_unique<PipeEnd>(there, back, random), Key{1}, Side::Accepting);
+  std::string text(30 << 14, 'x');
+  for (std::size_t sent = 0, turn = 0; read_some(*receiver, text.data(), 1) != 1; ++turn) {
+    ASSERT_LT(turn, 200);
+    sent += write_some(*sender, sent == 0 ? "x" : "").value_or(0);
+  }
+  counter.takes_all = true;
+  counter.offered.clear();
+  EXPECT_EQ(sender->write(std::vector(50, iovec{text.data(), 10})), 500);
+  EXPECT_EQ(write_some(*sender, text), text.size());
+  EXPECT_EQ(write_some(*sender, text), text.size());
+  // By RFC 8446, a record adds 22 bytes, and a change of key is one with 5. That comes after 46 records.
+  constexpr std::size_t kBatch = std::size_t{15} * (16384 + 22);
+  EXPECT_EQ(counter.offered, (std::vector<std::size_t>{500 + 22, kBatch, kBatch, kBatch + 27, kBatch}));
 }
 
 TEST(Tls, CarriesNothingUnlessEachSideKnowsTheOther) {

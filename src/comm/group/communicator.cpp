@@ -12,6 +12,7 @@
 #include "comm/group/point_to_point.hpp"
 #include "comm/group/shared_regions.hpp"
 #include "comm/hash.hpp"
+#include "comm/net/cores.hpp"
 #include "comm/net/wording.hpp"
 #include "comm/os/limits.hpp"
 
@@ -223,6 +224,7 @@ std::unique_ptr<Communicator> Communicator::split(const std::vector<int>& member
   Members chosen = impl_->checked().subgroup(members, options.group.name);
   options.names = chosen.names;
   Settings settings(chosen.me, chosen.size(), options, &impl_->fabric->settings);
+  settings.spare_cores = spare_cores(impl_->fabric->roster.cards, impl_->fabric->roster.rank);
   Impl stand_in(impl_->fabric, std::move(chosen), {}, true);
   auto fabric = form_subgroup(stand_in.health, impl_->fabric->all_monitors, store, std::move(settings), timeout);
   fabric->ranks_on_machine = impl_->fabric->ranks_on_machine;

@@ -22,8 +22,10 @@ void DataLink::adopt(const Hello& hello, std::unique_ptr<Connection> connection)
   if (hello.purpose == Purpose::Replies) return writer_.attach_replies(std::move(connection));
   if (hello.purpose == Purpose::Stream) {
     if (hello.key == 0 || hello.key >= kMostLinks * kMostStreams) return;
-    if (write_some(*connection, {&Streams::kAccepted, 1}) == 1)
-      reader_.add_stream(static_cast<std::uint32_t>(hello.key), std::move(connection));
+    if (write_some(*connection, {&Streams::kAccepted, 1}) != 1) return;
+    const std::shared_ptr<Connection> stream = std::move(connection);
+    const std::shared_ptr<Helpers>& helpers = roster_.endpoints.helpers;
+    reader_.add_stream(static_cast<std::uint32_t>(hello.key), helpers ? helpers->read_ahead(stream) : stream);
     return;
   }
   // Nothing may come to finish the opening of this rank's own, and the peer's doorman would not wait for ever.

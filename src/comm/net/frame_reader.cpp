@@ -16,7 +16,7 @@ constexpr std::size_t kReadBufferBytes = 16384;
 
 }  // namespace
 
-void FrameReader::add_stream(std::uint32_t stream, std::unique_ptr<Connection> connection) {
+void FrameReader::add_stream(std::uint32_t stream, std::shared_ptr<Connection> connection) {
   // The streams that are not being read must go on arriving.
   const auto widen = [](const Connection& each) {
     if (const Descriptor* socket = each.socket()) make_room_to_receive(*socket, FrameHeader::kMaxBytes);

@@ -22,7 +22,7 @@ class FrameReader {
   /// For one that the peer cannot have written to.
   void drop_first_main() { mains_.erase(mains_.begin()); }
   std::size_t mains() const { return mains_.size(); }
-  void add_stream(std::uint32_t stream, std::unique_ptr<Connection> connection);
+  void add_stream(std::uint32_t stream, std::shared_ptr<Connection> connection);
   int connections() const;
 
   /// Does a bounded amount of work. `lock` guards the mailroom, and is released around each use of a connection.

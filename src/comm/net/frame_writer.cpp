@@ -72,8 +72,11 @@ bool FrameWriter::begin_frame(Lock& lock) {
   const Transfer& send = *current_->send;
   const std::uint64_t left = send.envelope.bytes - send.moved;
   lending_ = send.envelope.bytes >= kLeastLentMessage && left > kUnlentBytes && streams_[stream_].can_borrow();
-  const std::size_t bytes = std::min<std::uint64_t>(left - (lending_ ? kUnlentBytes : 0), streams_.frame_bytes());
-  if (streams_.ends_turn(bytes)) next_stream_ = unlocked(lock, [&] { return streams_.choose(stream_, bytes); });
+  const Streams::Position position{send.envelope.bytes, send.moved, sends_.has_next()};
+  const std::size_t bytes =
+      std::min<std::uint64_t>(left - (lending_ ? kUnlentBytes : 0), streams_.frame_bytes(stream_, position));
+  const std::optional<std::uint32_t> next = streams_.count_frame(stream_, position, bytes);
+  next_stream_ = next ? *next : unlocked(lock, [&] { return streams_.choose(stream_, position, bytes); });
   add({send.envelope, send.moved, static_cast<std::uint32_t>(bytes), current_->kind, 0, send.ticket});
   frame_left_ = bytes;
   return true;

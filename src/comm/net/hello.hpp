@@ -34,7 +34,7 @@ enum class Purpose : std::uint64_t {
 /// The first bytes of every connection.
 struct Hello {
   /// "shoal" and the protocol's version, which changes with any format in this folder or in shared memory.
-  static constexpr std::uint64_t kMagic = 0x0004'006c'616f'6873;
+  static constexpr std::uint64_t kMagic = 0x0005'006c'616f'6873;
 
   std::uint64_t magic = kMagic;
   std::int32_t from = 0;

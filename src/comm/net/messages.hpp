@@ -57,13 +57,21 @@ struct LibfabricCard {
   auto fields() { return std::tie(provider, address, obstacle); }
 };
 
+struct CoresCard {
+  std::int32_t count = 1;
+  std::int32_t quota = 0;   ///< Its control group's, in cores. 0 if there is none.
+  std::uint64_t which = 0;  ///< A digest of their numbers.
+  auto fields() { return std::tie(count, quota, which); }
+};
+
 struct Card {
   Address address;
   std::int32_t anchor = 0;  ///< Ranks with the same anchor have mapped that rank's memory, and so share a host.
   std::string machine;
   std::vector<Address> more_addresses;  ///< On its further links.
   LibfabricCard libfabric;
-  auto fields() { return std::tie(address, anchor, machine, more_addresses, libfabric); }
+  CoresCard cores;
+  auto fields() { return std::tie(address, anchor, machine, more_addresses, libfabric, cores); }
 };
 
 struct PastCall {

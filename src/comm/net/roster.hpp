@@ -9,6 +9,7 @@
 #include "comm/net/hello.hpp"
 #include "comm/net/messages.hpp"
 #include "comm/transport/connection.hpp"
+#include "comm/transport/helpers/helpers.hpp"
 #include "comm/transport/rings/rings.hpp"
 #include "comm/transport/sockets/endpoints.hpp"
 
@@ -20,6 +21,7 @@ struct Endpoints {
   std::vector<std::shared_ptr<Endpoint>> tcp;  ///< One for each link. All but data takes the first.
   std::shared_ptr<Endpoint> libfabric;         ///< If there is one, it carries the data between hosts.
   std::vector<std::string> links;              ///< The names of the devices that carry that data.
+  std::shared_ptr<Helpers> helpers;            ///< For encrypted streams, if this rank has cores to spare.
 };
 
 /// Who is in the job and how to reach them. It does not change after start-up.

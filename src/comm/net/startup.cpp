@@ -527,10 +527,10 @@ class Guest : Attendee {
 Membership meet(Store& store, const Settings& settings, Milliseconds timeout, const WaitCheck& check) {
   if (settings.size == 1) return {{.cards = {{.machine = machine_name()}}}, Doorman({}, 0, 1)};
   // With each peer a rank may come to have two connections for data, two for replies and one for control,
-  // and in each direction its further streams.
+  // and in each direction its further streams, each with a bell if it has a helper.
   const std::size_t streams =
       std::max<std::size_t>(settings.interfaces.size(), 1) * settings.streams.value_or(kDefaultStreams);
-  make_room_for_descriptors((5 + 2 * (streams - 1)) * settings.size);
+  make_room_for_descriptors((5 + 4 * (streams - 1)) * settings.size);
   return settings.rank == 0 ? Root(settings, timeout, check, store).run()
                             : Guest(settings, timeout, check, store).run();
 }

@@ -4,6 +4,7 @@
 #include <limits>
 #include <system_error>
 
+#include "comm/net/cores.hpp"
 #include "comm/net/frames.hpp"
 #include "comm/net/wording.hpp"
 
@@ -12,6 +13,8 @@ namespace {
 
 constexpr int kMostDials = 3;
 constexpr Milliseconds kDialLimit{4000};
+constexpr int kTurnsToSpread = 32;
+constexpr std::size_t kLeadBytes = 64;
 
 std::uint32_t streams_on_each_link(const Roster& roster, const Settings& settings, int peer) {
   if (!roster.uses_tcp_with(peer)) return 1;
@@ -28,7 +31,10 @@ Streams::Streams(const Roster& roster, const Settings& settings, int peer)
       peer_(peer),
       links_(roster.links_to(peer)),
       on_each_link_(streams_on_each_link(roster, settings, peer)),
-      stripe_bytes_(std::min<std::size_t>(settings.chunk_bytes / 2, FrameHeader::kMaxBytes)),
+      helpers_(links_ * on_each_link_ > 1 ? helpers_of(roster, roster.rank) : 0),
+      either_has_helpers_(links_ * on_each_link_ > 1 && (helpers_ > 0 || helpers_of(roster, peer) > 0)),
+      // By default 120 KiB, which with its headers fills two of the kernel's packets and begins no third.
+      stripe_bytes_(std::min<std::size_t>(settings.chunk_bytes / 32 * 15, FrameHeader::kMaxBytes)),
       streams_(1) {
   streams_.front().open = true;
 }
@@ -37,21 +43,42 @@ int Streams::further_connections() const {
   return static_cast<int>(std::ranges::count(streams_, true, &Stream::open)) - 1;
 }
 
-std::size_t Streams::frame_bytes() const { return streams_.size() > 1 ? stripe_bytes_ : FrameHeader::kMaxBytes; }
+bool Streams::is_for_helpers(const Position& position) const {
+  return helpers_ > 0 && position.message_bytes * std::min(peers_, 4U) >= 2 * stripe_bytes_;
+}
 
-bool Streams::ends_turn(std::size_t frame_bytes) {
+bool Streams::spreads(const Position& position) const {
+  return is_for_helpers(position) || (streams_.size() > 1 && (links_ > 1 || turns_to_spread_ > 0));
+}
+
+bool Streams::leads_away(std::uint32_t current, const Position& position) const {
+  return either_has_helpers_ && current == 0 && position.offset == 0 && position.message_bytes >= stripe_bytes_ / 4 &&
+         spreads(position);
+}
+
+std::size_t Streams::frame_bytes(std::uint32_t current, const Position& position) const {
+  if (leads_away(current, position)) return std::min(kLeadBytes, stripe_bytes_ / 8);
+  return spreads(position) ? stripe_bytes_ : FrameHeader::kMaxBytes;
+}
+
+std::optional<std::uint32_t> Streams::count_frame(std::uint32_t current, const Position& position,
+                                                  std::size_t frame_bytes) {
+  if (links_ * on_each_link_ == 1) return 0;
   bytes_in_turn_ += frame_bytes;
-  if (links_ * on_each_link_ == 1 || bytes_in_turn_ < stripe_bytes_ / 4) return false;
+  if (bytes_in_turn_ < stripe_bytes_ / 4 && !leads_away(current, position))
+    return either_has_helpers_ && position.is_last_for_now(frame_bytes) ? 0 : current;
   bytes_in_turn_ = 0;
-  return true;
+  return std::nullopt;
 }
 
 // The stream with the least in its queue gets the next frame, so each gets a share in proportion to its speed.
-std::uint32_t Streams::choose(std::uint32_t current, std::size_t unwritten) {
+std::uint32_t Streams::choose(std::uint32_t current, const Position& position, std::size_t unwritten) {
   const auto count = static_cast<std::uint32_t>(streams_.size());
+  const bool for_helpers = is_for_helpers(position);
   std::uint32_t best = current;
   std::size_t least = std::numeric_limits<std::size_t>::max();
   bool all_full = true;
+  turns_to_spread_ = std::max(turns_to_spread_ - 1, 0);
   for (std::uint32_t step = 1; step <= count; ++step) {
     const std::uint32_t index = (current + step) % count;
     const Stream& stream = streams_[index];
@@ -60,17 +87,31 @@ std::uint32_t Streams::choose(std::uint32_t current, std::size_t unwritten) {
       all_full = all_full && !stream.connection;
       continue;
     }
-    const std::size_t queued = unacknowledged_bytes(*stream.connection->socket()) + stream.connection->held();
+    const Descriptor& socket = *stream.connection->socket();
+    const std::size_t queued = unacknowledged_bytes(socket) + stream.connection->held();
+    // A queue alone may be only what is on its way, or what a busy peer has not acknowledged yet.
+    if (queued >= 4 * stripe_bytes_ || (queued >= stripe_bytes_ / 2 && unsent_bytes(socket) >= stripe_bytes_ / 2))
+      turns_to_spread_ = kTurnsToSpread;
     all_full = all_full && queued >= stripe_bytes_;
-    const std::size_t load = queued + (index == current ? unwritten : 0);
+    // The caller encrypts for stream 0 itself, so that gets a frame only while the helpers are behind.
+    const std::size_t load =
+        queued + (index == current ? unwritten : 0) + (index == 0 && for_helpers ? 2 * stripe_bytes_ : 0);
     if (load >= least) continue;
     least = load;
     best = index;
   }
-  const std::uint32_t most = links_ * (peers_ <= 2 ? on_each_link_ : (on_each_link_ + peers_ - 1) / peers_);
-  streams_.resize(count < links_ ? links_ : all_full && count < most ? count + links_ : count);
+  add_streams(all_full && (links_ > 1 || turns_to_spread_ > 0), for_helpers);
+  return spreads(position) && !(either_has_helpers_ && position.is_last_for_now(unwritten)) ? best : 0;
+}
+
+void Streams::add_streams(bool all_full, bool for_helpers) {
+  const auto count = static_cast<std::uint32_t>(streams_.size());
+  const auto for_each_peer = [this](std::uint32_t in_all) { return (in_all + peers_ - 1) / peers_; };
+  std::uint32_t wanted = std::max(count / links_, 1U);
+  if (all_full && count >= links_ && wanted < (peers_ <= 2 ? on_each_link_ : for_each_peer(on_each_link_))) ++wanted;
+  if (for_helpers) wanted = std::max(wanted, std::min(for_each_peer(helpers_) / links_ + 1, on_each_link_));
+  streams_.resize(std::size_t{wanted} * links_);
   for (std::uint32_t index = count; index < streams_.size(); ++index) dial(index);
-  return best;
 }
 
 void Streams::dial(std::uint32_t index) {
@@ -94,6 +135,7 @@ void Streams::continue_opening(std::uint32_t index) {
   stream.open = reply == kAccepted;
   if (stream.open) {
     stream.since = Clock::now();
+    if (helpers_ > 0) stream.connection = roster_.endpoints.helpers->write_behind(stream.connection);
   } else if (received != 0 ||
              (Clock::now() - stream.since > kDialLimit && !is_connected(*stream.connection->socket()))) {
     note_failure(index);

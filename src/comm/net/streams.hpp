@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -15,6 +16,10 @@ namespace shoal::comm {
 ///
 /// Stream 0 is the pair's main connection. This rank dials the others, and only writes to them: stream k lies on link
 /// k mod links. Each link gets one as soon as there is much to send, and further ones while all are full.
+/// Several cost more processor time than one, so a single link goes back to stream 0 once the network keeps up.
+///
+/// A rank with helpers also spreads each long message, over as many streams as keep them busy. A helper takes a moment
+/// to wake, so if either rank has any, a message that waits for no other begins on stream 0.
 class Streams {
  public:
   /// What the peer writes once it has taken a stream. No frame is entrusted to one before that.
@@ -29,13 +34,23 @@ class Streams {
   int further_connections() const;
 
   /// Traffic with many peers at once has many flows already, and further ones only slow each other down.
-  void share_links_with(std::size_t peers) { peers_ = static_cast<std::uint32_t>(peers); }
+  void share_links_with(std::size_t peers) { peers_ = std::max(static_cast<std::uint32_t>(peers), 1U); }
 
-  /// The longest that a frame should be.
-  std::size_t frame_bytes() const;
-  /// Counts a frame, and returns whether its stream has had its turn. Then choose() gives the stream for the next.
-  bool ends_turn(std::size_t frame_bytes);
-  std::uint32_t choose(std::uint32_t current, std::size_t unwritten);
+  /// Where a frame stands in its message.
+  struct Position {
+    std::uint64_t message_bytes;
+    std::uint64_t offset;
+    bool others_wait;  ///< Further messages, behind this one.
+
+    bool is_last_for_now(std::size_t frame_bytes) const {
+      return offset + frame_bytes == message_bytes && !others_wait;
+    }
+  };
+  /// The longest that the frame should be.
+  std::size_t frame_bytes(std::uint32_t current, const Position& position) const;
+  /// Counts the frame, and gives the stream for the next, or nothing if it takes choose() to tell.
+  std::optional<std::uint32_t> count_frame(std::uint32_t current, const Position& position, std::size_t frame_bytes);
+  std::uint32_t choose(std::uint32_t current, const Position& position, std::size_t unwritten);
 
   std::optional<std::size_t> write(std::uint32_t stream, std::span<const iovec> pieces, bool lends);
   /// Moves on the bytes that are held, and the streams that are opening. Returns false if a stream in use has ended.
@@ -67,6 +82,11 @@ class Streams {
     std::uint64_t probed = 0;  // What it had taken when its link was last asked to answer.
   };
 
+  bool is_for_helpers(const Position& position) const;
+  bool spreads(const Position& position) const;
+  /// Whether the frame is there only to name the stream on which the message goes on.
+  bool leads_away(std::uint32_t current, const Position& position) const;
+  void add_streams(bool all_full, bool for_helpers);
   void dial(std::uint32_t index);
   void continue_opening(std::uint32_t index);
   void note_failure(std::uint32_t index);
@@ -76,10 +96,13 @@ class Streams {
   int peer_;
   std::uint32_t links_;
   std::uint32_t on_each_link_;
+  std::uint32_t helpers_;
+  bool either_has_helpers_;
   std::uint32_t peers_ = 1;
   std::size_t stripe_bytes_;
   std::vector<Stream> streams_;
   std::size_t bytes_in_turn_ = 0;
+  int turns_to_spread_ = 0;  // Counts down from when the network last held bytes back.
 };
 
 }  // namespace shoal::comm

@@ -3,13 +3,15 @@
 #include <stdexcept>
 #include <utility>
 
+#include "comm/net/cores.hpp"
 #include "comm/net/wording.hpp"
 #include "comm/transport/libfabric/endpoint.hpp"
 #include "comm/transport/tls/encryption.hpp"
 
 namespace shoal::comm {
 
-Transports::Transports(const Settings& settings) : settings_(settings), card_{.machine = machine_name()} {
+Transports::Transports(const Settings& settings)
+    : settings_(settings), card_{.machine = machine_name(), .cores = own_cores(settings)} {
   for (const std::string& interface : settings.interfaces.empty() ? std::vector<std::string>(1) : settings.interfaces) {
     Address& address = endpoints_.tcp.empty() ? card_.address : card_.more_addresses.emplace_back();
     address = local_address(interface, settings.store_host);
@@ -85,6 +87,8 @@ void Transports::equip(Roster& roster) const {
   };
   for (const std::shared_ptr<Endpoint>& tcp : endpoints_.tcp) endpoints.tcp.push_back(secured(tcp));
   endpoints.libfabric = secured(endpoints_.libfabric);
+  if (const int threads = helpers_of(roster, roster.rank); threads > 0)
+    endpoints.helpers = std::make_shared<Helpers>(threads);
 }
 
 }  // namespace shoal::comm

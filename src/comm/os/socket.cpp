@@ -342,6 +342,11 @@ std::size_t unacknowledged_bytes(const Descriptor& socket) {
   return ioctl(socket.get(), SIOCOUTQ, &bytes) == 0 ? bytes : 0;
 }
 
+std::size_t unsent_bytes(const Descriptor& socket) {
+  int bytes = 0;
+  return ioctl(socket.get(), SIOCOUTQNSD, &bytes) == 0 ? bytes : 0;
+}
+
 // Raising the low-water mark grows the buffer to fit it. SO_RCVBUF would fix the size, under a lower limit.
 void make_room_to_receive(const Descriptor& socket, int bytes) {
   for (const int mark : {bytes, 1}) setsockopt(socket.get(), SOL_SOCKET, SO_RCVLOWAT, &mark, sizeof mark);

@@ -80,6 +80,8 @@ bool is_connected(const Descriptor& socket);
 void leave_no_trace(const Descriptor& socket);
 /// What has been written to a TCP socket, and has not arrived yet.
 std::size_t unacknowledged_bytes(const Descriptor& socket);
+/// Those of them that have not even left.
+std::size_t unsent_bytes(const Descriptor& socket);
 /// Lets at least `bytes` arrive before they are read, and leaves the kernel free to allow more.
 void make_room_to_receive(const Descriptor& socket, int bytes);
 

@@ -23,8 +23,9 @@ class RecordBatch {
   static constexpr std::size_t kRecordContent = 16384;
   /// Such a record, and what may come with it: a change of key before, and an alert after.
   static constexpr std::size_t kRoomForRecord = kRecordContent + 1024;
-  // So many go through one system call, and still lie in the cache between it and the cipher.
-  static constexpr std::size_t kCapacity = 17 * kRoomForRecord;
+  /// Fifteen records go through one system call, and still lie in the cache between it and the cipher. The kernel
+  /// handles a send in packets of just under 64 KiB, and a sixteenth would spill into a fifth.
+  static constexpr std::size_t kCapacity = 15 * kRecordContent + 2048;
 
   std::string_view view() const { return {memory_.get() + begin_, end_ - begin_}; }
   bool empty() const { return begin_ == end_; }
