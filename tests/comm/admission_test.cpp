@@ -1,6 +1,6 @@
 // Who gets into a group, and what its store gives away.
 
-#include "comm/net/admission.hpp"
+#include "comm/net/meeting/admission.hpp"
 
 #include "comm/net/startup.hpp"
 #include "job.hpp"

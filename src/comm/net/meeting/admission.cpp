@@ -1,4 +1,4 @@
-#include "comm/net/admission.hpp"
+#include "comm/net/meeting/admission.hpp"
 
 #include <utility>
 

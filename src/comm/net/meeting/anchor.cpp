@@ -1,4 +1,4 @@
-#include "comm/net/anchor.hpp"
+#include "comm/net/meeting/anchor.hpp"
 
 #include <unistd.h>
 

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "comm/net/meeting/anchor.hpp"
+#include "comm/net/startup.hpp"
+#include "comm/net/transports.hpp"
+
+/// The two sides of meet(): rank 0 is the *root*, and each other rank a *guest*.
+namespace shoal::comm {
+
+inline constexpr Milliseconds kStartupTick{20};
+
+std::uint64_t digest_of_members(const Settings& settings);
+
+Membership meet_as_root(Store& store, const Settings& settings, Milliseconds timeout, const WaitCheck& check);
+Membership meet_as_guest(Store& store, const Settings& settings, Milliseconds timeout, const WaitCheck& check);
+
+/// What both do alike.
+class Attendee {
+ protected:
+  Attendee(const Settings& settings, Milliseconds timeout, const WaitCheck& check, Store& store);
+
+  Card card(const AnchorSearch& search) const;
+  /// With no cards yet. Its local socket must be there before any other rank has the table.
+  Roster begin_roster(std::uint64_t job) const;
+  Membership settle(Roster roster, const Invitation& invitation, Table table, const AnchorSearch& search) const;
+
+  /// Returns true once past the deadline. Throws if the user interrupts, or the caller's check does.
+  bool keep_time(int first_awaited, const std::function<std::vector<int>()>& awaited);
+  Fault absence(const std::vector<int>& names, const std::string& hint) const;
+
+  const Settings& settings_;
+  Store& store_;
+  Milliseconds timeout_;
+  const WaitCheck& check_;
+  std::string key_;
+  Instant start_ = Clock::now();
+  bool warned_ = false;
+  Transports transports_;
+  Address address_;
+
+ private:
+  void warn_of_fallback(const AnchorSearch& search) const;
+};
+
+}  // namespace shoal::comm
