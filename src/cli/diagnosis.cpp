@@ -38,7 +38,7 @@ void check_machine(const JobFacts& job, const std::set<int>& ranks, Findings& fi
   }
   const RankFacts& first = job.ranks[static_cast<std::size_t>(*ranks.begin())];
   const std::string who = first.member.machine + " (" + ranks_text(ranks) + ")";
-  const bool forced = first.transport == "tcp" || first.transport == "libfabric";
+  const bool forced = first.transport == "tcp";
   if (ranks.size() > 1 && (hosts.size() > 1 || forced)) {
     findings.push_back("On " + who + ", ranks use the network where shared memory would be several times faster. " +
                        (forced             ? "Unset SHOAL_TRANSPORT."

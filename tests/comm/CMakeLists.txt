@@ -20,9 +20,8 @@ shoal_test_transport(helpers "Scale.*" PRETENDED_CORES=24 SHOAL_SOCKET_STREAMS=3
 
 find_library(SHOAL_LIBFABRIC fabric PATHS /opt/amazon/efa/lib /opt/amazon/efa/lib64)
 if(SHOAL_LIBFABRIC AND SHOAL_LIBFABRIC_INCLUDE_DIR)
-  # Forced, it makes each rank a host of its own. Its tcp provider fills about 100 MB for each, which takes a sanitizer
-  # seconds.
-  set(unfit "*SeveralWideLevels:*SixtyFourRanks:*/aa*:Strangers.*:SharedMemory.*:*CannotShareMemory*:*StoppedAnchor*")
+  # Its tcp provider fills about 100 MB for each rank, which takes a sanitizer seconds.
+  set(unfit "*SeveralWideLevels:*SixtyFourRanks:Scale.*:Strangers.*")
   if(NOT SHOAL_SANITIZE)
     shoal_test_transport(libfabric "${unfit}" SHOAL_TRANSPORT=libfabric FI_PROVIDER=tcp)
   endif()

@@ -33,7 +33,7 @@ TEST(TransportChoice, IsTheOneThatThisRunOfTheSuiteAskedFor) {
   const auto is_set = [](const char* name) { return std::getenv(name) != nullptr; };
   run_job("aab", [&](Communicator& group) {
     const Description description = group.describe();
-    EXPECT_EQ(description.transports.back(), is_set("FI_PROVIDER") ? "libfabric" : "tcp");
+    EXPECT_EQ(description.transports, (std::vector<std::string>{"shm", is_set("FI_PROVIDER") ? "libfabric" : "tcp"}));
     EXPECT_EQ(description.provider.empty(), !is_set("FI_PROVIDER"));
     EXPECT_EQ(description.encryption, is_set("SHOAL_ENCRYPT") ? "" : "TLS 1.3");
     const char* link = is_set("FI_VERBS_IFACE") ? "rxe0" : "lo";

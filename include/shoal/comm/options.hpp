@@ -14,7 +14,7 @@ namespace shoal::comm {
 enum class Transport : std::uint8_t {
   Auto,       ///< Shared memory inside a host. TCP between hosts.
   Tcp,        ///< TCP everywhere.
-  Libfabric,  ///< libfabric for all data. Its own variable FI_PROVIDER chooses the provider.
+  Libfabric,  ///< Shared memory inside a host. libfabric between hosts, with the provider that FI_PROVIDER chooses.
 };
 
 /// Settings that a group has for itself, also when it is split from another.

@@ -11,8 +11,6 @@ namespace {
 
 // In the whole process. Beyond that a doorman keeps only as many as its own group could send at once.
 constexpr std::size_t kMaxVisitors = 128;
-// A member's Hello can lag far behind its connection: it is sent when that rank next drives its transfers.
-constexpr auto kHelloTimeout = std::chrono::seconds(120);
 
 /// Each visitor has a copy.
 const std::shared_ptr<void>& visitors_ticket() {
@@ -50,7 +48,7 @@ std::vector<Arrival> Doorman::admit() {
         if (errno == EMFILE || errno == ENFILE) resume_ = Clock::now() + Milliseconds(100);
         break;
       }
-      visitor.deadline = Clock::now() + kHelloTimeout;
+      visitor.deadline = Clock::now() + timeout_;
       visitor.ticket = visitors_ticket();
       if (listen_to(visitor, admitted)) undecided.push_back(std::move(visitor));
       make_room_among(undecided);

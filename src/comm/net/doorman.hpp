@@ -24,7 +24,10 @@ struct Arrival {
 /// the process has.
 class Doorman {
  public:
-  Doorman(const Secret& secret, int rank, int size) : secret_(secret), rank_(rank), size_(size) {}
+  /// A member's Hello can lag far behind its connection: it is sent when that rank next drives its transfers.
+  static constexpr Milliseconds kHelloTimeout{120'000};
+
+  Doorman(const Secret& secret, int rank, int size, Milliseconds timeout = kHelloTimeout) : secret_(secret), rank_(rank), size_(size), timeout_(timeout) {}
 
   /// Watches these, in place of any that it did.
   void watch(const Endpoints& endpoints);
@@ -54,6 +57,7 @@ class Doorman {
   Secret secret_;
   int rank_;
   int size_;
+  Milliseconds timeout_;
   std::vector<Door> doors_;
   std::deque<Visitor> visitors_;
   std::unordered_set<std::uint64_t> nonces_;

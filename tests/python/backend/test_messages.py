@@ -1,5 +1,6 @@
 """When a message's time counts, and what a receiver holds for a sender that runs ahead."""
 
+import os
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -74,7 +75,7 @@ def test_a_receivers_memory_is_bounded(env, count):
             return
         dist.recv(token, 1, tag=1)
         # A provider of libfabric fills a pool of its own on first use.
-        assert resident_mib() - before < (40 if env.get("SHOAL_TRANSPORT") == "libfabric" else 20)
+        assert resident_mib() - before < (40 if os.environ.get("SHOAL_TRANSPORT") == "libfabric" else 20)
         for _ in range(messages):
             dist.recv(tensor.zero_(), 1)
             assert tensor[-1] == 1

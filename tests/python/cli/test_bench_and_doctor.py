@@ -66,10 +66,9 @@ def test_doctor_shows_what_carries_the_traffic(key_file):
     assert "Traffic between hosts is not encrypted" in report
     assert report.count("  lo,lo  ") == 2
     skip_without_libfabric()
-    report = output_of(
-        f"SHOAL_TRANSPORT=libfabric FI_PROVIDER=tcp SHOAL_KEY_FILE={key_file} shoal run -n 2 shoal doctor"
-    )
-    assert "2 ranks on 2 hosts over libfabric" in report
+    job = "shoal run -n 3 sh -c 'SHOAL_HOST=host$((RANK / 2)) exec shoal doctor'"
+    report = output_of(f"SHOAL_TRANSPORT=libfabric FI_PROVIDER=tcp SHOAL_KEY_FILE={key_file} {job}")
+    assert "3 ranks on 2 hosts over shm and libfabric" in report
     assert "libfabric's provider is tcp" in report
     assert "Traffic between hosts is encrypted with TLS 1.3" in report
     assert re.search("from host 0 to host 1 +libfabric", report)

@@ -59,10 +59,11 @@ def test_chaos(network, seed, key_file):
     env = {"SHOAL_SHARED_WEIGHTS": draw.choice(["0", ""])}
     if network == "key":
         env |= {"SHOAL_KEY_FILE": str(key_file)}
-        hosts = hosts if len(set(hosts)) > 1 else [rank % 2 for rank in range(size)]
     if network == "libfabric":
         skip_without_libfabric()
         env |= LIBFABRIC
+    if network in ("key", "libfabric"):
+        hosts = hosts if len(set(hosts)) > 1 else [rank % 2 for rank in range(size)]
     print(f"{fault} ({slip=}) of rank {victim} in {workload.__name__}, on {hosts=}, after {calm_steps} steps")
 
     def body(rank):

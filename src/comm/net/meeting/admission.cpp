@@ -23,7 +23,7 @@ Admission::Admission(const Settings& settings, Store& store, const std::string& 
     : settings_(settings), store_(store), prefix_(prefix + "/" + std::to_string(job) + "/"), job_(job) {}
 
 std::string Admission::local_name() const {
-  if (settings_.transport != Transport::Auto || protection_of(settings_) != Protection::OwnKeys) return {};
+  if (settings_.transport == Transport::Tcp || protection_of(settings_) != Protection::OwnKeys) return {};
   return "shoal-" + std::to_string(job_) + "-join-" + std::to_string(Hash().add(settings_.host).value());
 }
 

@@ -16,7 +16,7 @@ AnchorSearch::AnchorSearch(const Settings& settings, std::uint64_t job)
     : settings_(settings),
       name_("shoal-" + std::to_string(job) + "-host-" +
             std::to_string(Hash().add(settings.host).add(geteuid()).value())) {
-  if (settings.transport != Transport::Auto) anchor_ = settings.rank;
+  if (settings.transport == Transport::Tcp) anchor_ = settings.rank;
   advance();
 }
 

@@ -41,7 +41,7 @@ Card Attendee::card(const AnchorSearch& search) const {
 Roster Attendee::begin_roster(std::uint64_t job) const {
   Roster roster{.rank = settings_.rank, .job = job};
   // Where this fails the search for an anchor fails too, and says so.
-  if (settings_.transport == Transport::Auto)
+  if (settings_.transport != Transport::Tcp)
     roster.endpoints.local = open_local_endpoint(roster.local_name_of(settings_.rank));
   return roster;
 }
