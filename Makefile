@@ -83,7 +83,7 @@ test-install: ## Install in every supported way, outside the checkout, and train
 test-launchers: ## As root, run jobs under real Slurm, MPICH and torchrun, between network namespaces
 	@scripts/setup.sh launchers
 	@scripts/build.sh dev shoal_cli shoal_python
-	@$(WITH_DEV) "$$PYTHON" -m pytest tests/launchers
+	@$(WITH_DEV) PYTHONPATH+=:tests/python "$$PYTHON" -m pytest tests/launchers
 
 test-frameworks: ## Run unchanged programs of Trainer, TRL, Lightning, DeepSpeed, torchtitan and others on Shoal
 	@scripts/setup.sh test

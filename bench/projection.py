@@ -17,7 +17,7 @@ CHUNK = 256 << 10
 LAUNCHES = 5
 OPS = ("all_reduce", "all_gather", "reduce_scatter")
 # A rank's entry in the table that rank 0 sends to everyone at start-up, with a host name of 12 characters.
-CARD_BYTES = 56
+CARD_BYTES = 72
 
 
 def wide_levels(hosts: int) -> list[int]:

@@ -45,7 +45,7 @@ if(SKBUILD)
   set_target_properties(shoal_python PROPERTIES INSTALL_RPATH "$ORIGIN/${CMAKE_INSTALL_LIBDIR}")
   install(TARGETS shoal_python DESTINATION .)
   install(FILES "${PROJECT_BINARY_DIR}/python/shoal/_build.py" DESTINATION .)
-  install(FILES python/_shoal_command.py python/_shoal_switch.py DESTINATION "${SKBUILD_PLATLIB_DIR}")
+  install(FILES python/_shoal_command.py python/_shoal_store.py python/_shoal_switch.py DESTINATION "${SKBUILD_PLATLIB_DIR}")
 endif()
 
 configure_package_config_file(cmake/shoalConfig.cmake.in shoalConfig.cmake INSTALL_DESTINATION "${package_dir}")

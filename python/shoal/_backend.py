@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import inspect
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -14,9 +15,9 @@ from typing import Any, Literal, TypedDict, cast
 import torch
 import torch.distributed as dist
 
+from _shoal_store import BEING_MADE, narrow_stores
 from shoal import _C
 from shoal._callbacks import watch_futures
-from shoal._store import narrow_stores
 from shoal._torch import patches, private
 
 
@@ -61,6 +62,7 @@ def register() -> None:
     patches.wrap(patches.DEBUG_WRAPPER, _wrap_others)
     dist.register_rendezvous_handler("shoal", _rendezvous)
     narrow_stores()
+    patches.wrap(patches.INIT, _tell_the_store)
     atexit.register(_prepare_for_exit)
 
 
@@ -174,12 +176,22 @@ def _require_backend(group: dist.ProcessGroup) -> _C.Backend:
     return backend
 
 
+def _tell_the_store(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    given = dict(zip(inspect.signature(stock).parameters, args, strict=False)) | kwargs
+    token = BEING_MADE.set((given.get("backend"), given.get("pg_options")))
+    try:
+        return stock(*args, **kwargs)
+    finally:
+        BEING_MADE.reset(token)
+
+
 def _rendezvous(url: str, timeout: timedelta = dist.default_pg_timeout) -> Iterator[tuple[dist.Store, int, int]]:
     """init_method="shoal://" reads the environments of srun and mpirun, as well as torchrun's."""
     if url.partition(":")[2].strip("/"):
         raise ValueError('init_method="shoal://" takes the rank, the size and the address from the launcher alone.')
     rank, size = _C.read_launch()
-    yield _C.open_store(timeout), rank, size
+    _, options = BEING_MADE.get()
+    yield _C.open_store(timeout, options if isinstance(options, _C.Options) else None), rank, size
 
 
 def _prepare_for_exit() -> None:

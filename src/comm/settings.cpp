@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdio>
 #include <cstdlib>
+#include <map>
 #include <mutex>
 #include <numeric>
 #include <set>
@@ -13,6 +14,7 @@
 #include <utility>
 
 #include "comm/os/process.hpp"
+#include "comm/os/unlocked.hpp"
 
 namespace shoal::comm {
 namespace {
@@ -58,6 +60,15 @@ void warn_of_unknown_variables(const std::function<void(const std::string&)>& wa
     if (given.insert(warning).second) warnings.push_back(warning);
   }
   std::ranges::for_each(warnings, warn);
+}
+
+/// A job keeps the key that it began with, also in a recovery after the file has been replaced or removed.
+Key read_key_once(const std::string& path) {
+  static auto& keys = *new std::map<std::string, Key>;
+  std::unique_lock lock(process_mutex());
+  if (const auto known = keys.find(path); known != keys.end()) return known->second;
+  const Key key = unlocked(lock, [&] { return read_key(path); });
+  return keys.try_emplace(path, key).first->second;
 }
 
 std::string from_environment(const char* name) {
@@ -175,17 +186,19 @@ Settings::Settings(int rank, int size, const Options& options, const Settings* p
 }
 
 std::optional<Key> key_from(const std::optional<std::string>& option) {
-  if (option) return option->empty() ? std::nullopt : std::optional(read_key(*option));
+  if (option) return option->empty() ? std::nullopt : std::optional(read_key_once(*option));
   const char* path = std::getenv("SHOAL_KEY_FILE");  // NOLINT(concurrency-mt-unsafe)
   if (!path) return std::nullopt;
-  if (*path != '\0') return read_key(path);
+  if (*path != '\0') return read_key_once(path);
   throw std::invalid_argument("SHOAL_KEY_FILE is set but empty; give it the path of the job's key, or unset it");
 }
 
 std::string warning_about_variable(std::string_view name) {
   if (!name.starts_with("SHOAL_") || std::ranges::count(kVariables, name) > 0) return {};
-  const std::string_view nearest =
-      std::ranges::min(kVariables, {}, [&](std::string_view known) { return edit_distance(name, known); });
+  // A name that was cut short is far from the whole one, by edits.
+  const std::string_view nearest = std::ranges::min(kVariables, {}, [&](std::string_view known) {
+    return std::pair(known.find(name.substr(name.find('_') + 1)) == std::string_view::npos, edit_distance(name, known));
+  });
   return std::string(name) + " is not one of Shoal's variables, and has no effect. The nearest is " +
          std::string(nearest) + ".";
 }

@@ -42,7 +42,8 @@ struct Settings {
   std::function<void(const std::string&)> warn;
 };
 
-/// The key in the file that `option` or else SHOAL_KEY_FILE names, if either does. Throws as read_key.
+/// The key in the file that `option` or else SHOAL_KEY_FILE names, if either does. A process reads each file once.
+/// Throws as read_key.
 std::optional<Key> key_from(const std::optional<std::string>& option);
 
 /// A warning for a variable that begins with SHOAL_ and is none of Shoal's. Empty for any other.

@@ -31,9 +31,11 @@ list(REMOVE_ITEM entries __pycache__)
 foreach(entry IN LISTS entries)
   file(CREATE_LINK "${PROJECT_SOURCE_DIR}/python/shoal/${entry}" "${staged}/shoal/${entry}" SYMBOLIC)
 endforeach()
-file(CREATE_LINK "${PROJECT_SOURCE_DIR}/python/_shoal_switch.py" "${staged}/_shoal_switch.py" SYMBOLIC)
 configure_file("${PROJECT_SOURCE_DIR}/cmake/shoal-checkpoint.in" "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/shoal-checkpoint" @ONLY
                FILE_PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE GROUP_READ GROUP_EXECUTE WORLD_READ WORLD_EXECUTE)
+foreach(entry _shoal_store.py _shoal_switch.py)
+  file(CREATE_LINK "${PROJECT_SOURCE_DIR}/python/${entry}" "${staged}/${entry}" SYMBOLIC)
+endforeach()
 set(metadata "${staged}/shoal-${PROJECT_VERSION}.dist-info")
 file(CONFIGURE OUTPUT "${metadata}/METADATA" CONTENT "Metadata-Version: 2.1\nName: shoal\nVersion: ${PROJECT_VERSION}\n")
 file(CONFIGURE OUTPUT "${metadata}/entry_points.txt"

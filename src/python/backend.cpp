@@ -20,6 +20,7 @@
 
 #include "backend/runtime/interpreter.hpp"
 #include "backend/startup/gloo.hpp"
+#include "backend/startup/store.hpp"
 #include "python/bindings.hpp"
 #include "shoal/backend/group.hpp"
 #include "shoal/backend/label.hpp"
@@ -231,8 +232,13 @@ void bind_backend(py::module_& module) {
     return std::pair(launch.rank, launch.size);
   });
   module.def(
-      "open_store", [](std::chrono::milliseconds timeout) { return open_store(read_launch(), timeout); },
-      WithoutLock());
+      "open_store",
+      [](std::chrono::milliseconds timeout, const Options* options) {
+        comm::Options chosen = options ? options->comm : comm::Options();
+        chosen.group.timeout = timeout;
+        return backend::open_store_with(read_launch(), chosen);
+      },
+      py::arg("timeout"), py::arg("options") = nullptr, WithoutLock());
 }
 
 }  // namespace shoal::python

@@ -2,7 +2,7 @@
 
 #include "comm/net/meeting/admission.hpp"
 
-#include "comm/net/startup.hpp"
+#include "comm/net/meeting/startup.hpp"
 #include "job.hpp"
 #include "key_file.hpp"
 
@@ -78,6 +78,17 @@ TEST(Admission, ARankJoinsNoRootWhoseFingerprintIsNotInTheStore) {
     const auto error =
         error_of([&] { Communicator(rank == 0 ? static_cast<Store&>(roots) : store, rank, 2, options); });
     EXPECT_TRUE(error && error->kind() == ErrorKind::Timeout);
+  });
+}
+
+TEST(Admission, InTheClearAReaderOfTheStoreIsLetIn) {
+  MemoryStore store;
+  MemoryStore nowhere;
+  ViewOfStore reader(store, nowhere);
+  on_threads(2, [&](int rank) {
+    const Options options = options_for("ab", rank, {.key_file = "", .encrypt = false});
+    Communicator group(rank == 0 ? static_cast<Store&>(store) : reader, rank, 2, options);
+    EXPECT_EQ(sum_of_ranks(group), 3);
   });
 }
 
@@ -161,6 +172,8 @@ TEST(Settings, AClearJobWithAKeyFileIsRefused) {
 
 TEST(Settings, AnUnknownVariableIsGivenTheNearestName) {
   for (const auto& [typed, meant] : {std::pair{"SHOAL_KEYFILE", "SHOAL_KEY_FILE"},
+                                     {"SHOAL_KEY", "SHOAL_KEY_FILE"},
+                                     {"SHOAL_IFNAME", "SHOAL_SOCKET_IFNAME"},
                                      {"SHOAL_ENCRYPTION", "SHOAL_ENCRYPT"},
                                      {"SHOAL_SOCKET_IFACE", "SHOAL_SOCKET_IFNAME"}}) {
     EXPECT_TRUE(warning_about_variable(typed).ends_with(std::string(meant) + ".")) << warning_about_variable(typed);

@@ -6,6 +6,7 @@
 
 #include <random>
 
+#include "comm/settings.hpp"
 #include "comm/transport/tls/identity.hpp"
 #include "job.hpp"
 #include "key_file.hpp"
@@ -25,28 +26,39 @@ TEST(KeyFiles, MeanTheSameHoweverAnEditorSavedThem) {
 }
 
 TEST(KeyFiles, ThatAreNoGoodAreRefusedWithTheRemedy) {
-  const auto expect_refusal = [](const std::string& path, const std::string& reason) {
+  const auto expect_refusal = [](const std::string& path, const std::string& reason, const char* remedy = "umask 077") {
     MemoryStore store;
     try {
       const Communicator alone(store, 0, 1, {.key_file = path, .encrypt = true});
       ADD_FAILURE() << "accepted a file that " << reason;
     } catch (const std::invalid_argument& error) {
       const std::string message = error.what();
-      EXPECT_TRUE(message.find(reason) != std::string::npos && message.find("umask 077") != std::string::npos)
-          << message;
+      EXPECT_TRUE(message.find(reason) != std::string::npos && message.find(remedy) != std::string::npos) << message;
     }
   };
   expect_refusal(KeyFile("").path(), "is empty");
   expect_refusal(KeyFile(std::string(40, '\n')).path(), "is empty");
   expect_refusal(KeyFile(std::string(31, 'k') + "\r\n").path(), "is shorter");
   expect_refusal(KeyFile(std::string(20'000, 'k')).path(), "is longer");
-  expect_refusal(KeyFile(kGoodKey, 0604).path(), "is open to other users");
-  expect_refusal(KeyFile(kGoodKey, 0660).path(), "is open to other users");
+  expect_refusal(KeyFile(kGoodKey, 0604).path(), "is open to other users (mode 0604)", "defaultMode: 0440");
+  expect_refusal(KeyFile(kGoodKey, 0660).path(), "is open to other users", "chmod 600");
   const KeyFile users(kGoodKey, 0640);
   ASSERT_EQ(chown(users.path().c_str(), geteuid() == 0 ? 65534 : geteuid(), -1), 0);
-  expect_refusal(users.path(), "is open to other users");
-  expect_refusal(std::filesystem::temp_directory_path(), "is not a regular file");
-  expect_refusal(KeyFile(kGoodKey).path() + "-absent", "No such file");
+  expect_refusal(users.path(), "is open to other users", "chmod 600");
+  expect_refusal(std::filesystem::temp_directory_path(), "is not a regular file", "the file inside");
+  expect_refusal(KeyFile(kGoodKey).path() + "-absent", "No such file", "Check the path");
+}
+
+TEST(KeyFiles, AreReadOnceSoThatAJobOutlivesAChangeOfThem) {
+  std::optional<KeyFile> file(kGoodKey);
+  const std::string path = file->path();
+  const Key key = read_key(path);
+  EXPECT_EQ(key_from(path), key);
+  std::ofstream(path) << kGoodKey << "!";
+  EXPECT_NE(read_key(path), key);
+  EXPECT_EQ(key_from(path), key);
+  file.reset();
+  EXPECT_EQ(key_from(path), key);
 }
 
 TEST(KeyFiles, MayBeRootsAndOpenToAGroupAsAKubernetesSecretIs) {
@@ -122,11 +134,15 @@ class StockTls {
     ssl_.set_ciphers(context_, "TLS_AES_128_GCM_SHA256");
     ssl_.set_tickets(context_, 0);
     session_.reset(ssl_.new_session(context_));
-    ssl_.on_client_key(session_.get(), [](auto*, const char*, char* identity, unsigned, unsigned char* key, unsigned) {
-      std::ranges::copy("shoal", identity);
-      return give_key(key);
-    });
-    ssl_.on_server_key(session_.get(), [](auto*, const char*, unsigned char* key, unsigned) { return give_key(key); });
+    call<void>(
+        "SSL_set_psk_client_callback", session_.get(),
+        +[](void*, const char*, char* identity, unsigned, unsigned char* key, unsigned) {
+          std::ranges::copy("shoal", identity);
+          return give_key(key);
+        });
+    call<void>(
+        "SSL_set_psk_server_callback", session_.get(),
+        +[](void*, const char*, unsigned char* key, unsigned) { return give_key(key); });
     ssl_.set_bio(session_.get(), in_, out_);
     (side == Side::Dialling ? ssl_.be_client : ssl_.be_server)(session_.get());
   }

@@ -1,6 +1,7 @@
 // Connections to a job's own loopback ports from something that is not one of its ranks.
 
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <deque>
 #include <filesystem>
@@ -127,6 +128,33 @@ TEST(Strangers, HoldFewDescriptorsOverAllGroupsAndCrowdOutNoMember) {
     admitted = doormen[0].admit().size();
   }
   EXPECT_EQ(admitted, 1);
+}
+
+TEST(Strangers, AreDroppedAfterTheTimeoutWhetherSilentOrSlow) {
+  constexpr Milliseconds kTimeout{300};
+  Address address = local_address("", "");
+  const std::string name = "shoal-test-" + std::to_string(getpid());
+  Doorman doorman(Secret{1}, 0, 2, kTimeout);
+  doorman.watch({.local = open_local_endpoint(name), .tcp = {encrypt(open_tcp_endpoint(address, false), Key{1})}});
+  const Instant start = Clock::now();
+  const std::array strangers = {dial_local(name), dial_tcp(address), dial_tcp(address)};
+  // Each has begun the longest first message of a handshake. The last sends a byte more on every turn.
+  const std::string opening("\x16\x03\x01\x40\x00", 5);
+  for (const Descriptor& stranger : std::span(strangers).subspan(1)) {
+    std::vector<pollfd> ready = {{stranger.get(), POLLOUT, 0}};
+    wait_for_any(ready, 30s);
+    ASSERT_EQ(send_some(stranger, opening.data(), opening.size()), opening.size());
+  }
+  const auto has_ended = [](const Descriptor& stranger) {
+    char byte = 0;
+    return !receive_some(stranger, &byte, 1);
+  };
+  for (int turn = 0; !std::ranges::all_of(strangers, has_ended); ++turn, std::this_thread::sleep_for(5ms)) {
+    ASSERT_LT(turn, 5000);
+    send_some(strangers.back(), "x", 1);
+    EXPECT_TRUE(doorman.admit().empty());
+    EXPECT_TRUE(std::ranges::none_of(strangers, has_ended) || Clock::now() - start >= kTimeout);
+  }
 }
 
 TEST(Strangers, CannotOpenTheSharedMemory) {

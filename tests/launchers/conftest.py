@@ -23,6 +23,29 @@ print(f"rank {dist.get_rank()} of {dist.get_world_size()} has {total.item()}\\n"
 dist.destroy_process_group()
 """
 PYTHON_JOB = f"{sys.executable} program.py"
+SLURM_SETTINGS = """
+ClusterName=test
+SlurmctldHost=node0
+SlurmUser=root
+AuthType=auth/none
+CredType=cred/none
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SlurmdParameters=config_overrides
+SchedulerParameters=batch_sched_delay=0
+ReturnToService=2
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool-%n
+SlurmctldPidFile={folder}/controller.pid
+SlurmdPidFile={folder}/%n.pid
+SlurmctldLogFile={folder}/controller.log
+SlurmdLogFile={folder}/%n.log
+NodeName=node[0-1] CPUs=2
+PartitionName=all Nodes=ALL Default=YES State=UP
+"""
 
 
 def sums(output: str) -> list[str]:
@@ -75,3 +98,15 @@ def hosts(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Hosts]:
         (folder / "hosts").write_text("127.0.0.1 localhost\n" + "".join(lines))
         (folder / "program.py").write_text(PROGRAM)
         yield Hosts(network, folder, cleanup)
+
+
+@pytest.fixture(scope="module")
+def slurm_conf(hosts: Hosts) -> str:
+    """The value of SLURM_CONF for a cluster of the two hosts."""
+    settings = hosts.folder / "slurm.conf"
+    settings.write_text(SLURM_SETTINGS.format(folder=hosts.folder))
+    # Nothing here uses control groups, but slurmd will not start without knowing their version.
+    (hosts.folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+    for host, daemon in ((0, "slurmctld"), (0, "slurmd"), (1, "slurmd")):
+        hosts.start(host, f"{daemon} -D >/dev/null 2>&1", SLURM_CONF=str(settings))
+    return str(settings)

@@ -5,41 +5,12 @@ import pytest
 
 from conftest import PYTHON_JOB, Hosts, sums
 
-SETTINGS = """
-ClusterName=test
-SlurmctldHost=node0
-SlurmUser=root
-AuthType=auth/none
-CredType=cred/none
-ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
-MpiDefault=none
-SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
-SlurmdParameters=config_overrides
-SchedulerParameters=batch_sched_delay=0
-ReturnToService=2
-StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool-%n
-SlurmctldPidFile={folder}/controller.pid
-SlurmdPidFile={folder}/%n.pid
-SlurmctldLogFile={folder}/controller.log
-SlurmdLogFile={folder}/%n.log
-NodeName=node[0-1] CPUs=2
-PartitionName=all Nodes=ALL Default=YES State=UP
-"""
 Shell = Callable[[str], str]
 
 
 @pytest.fixture(scope="module")
-def slurm(hosts: Hosts) -> Shell:
-    settings = hosts.folder / "slurm.conf"
-    settings.write_text(SETTINGS.format(folder=hosts.folder))
-    # Nothing here uses control groups, but slurmd will not start without knowing their version.
-    (hosts.folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
-    for host, daemon in ((0, "slurmctld"), (0, "slurmd"), (1, "slurmd")):
-        hosts.start(host, f"{daemon} -D >/dev/null 2>&1", SLURM_CONF=str(settings))
-    return lambda command: hosts.run(command, SLURM_CONF=str(settings))
+def slurm(hosts: Hosts, slurm_conf: str) -> Shell:
+    return lambda command: hosts.run(command, SLURM_CONF=slurm_conf)
 
 
 def batch(slurm: Shell, script: str) -> str:

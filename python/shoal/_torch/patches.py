@@ -52,6 +52,12 @@ _list(
     "The store of a job on one machine listens on loopback only",
     need("torch.distributed.rendezvous:_create_c10d_store", "hostname", "port", "rank", "world_size"),
 )
+INIT = _list(
+    IMPORT,
+    "The store's address and key depend on the backend and its options",
+    f"{_C10D}:init_process_group",
+    everywhere=True,
+)
 DEBUG_WRAPPER = _list(
     IMPORT,
     "`TORCH_DISTRIBUTED_DEBUG=DETAIL` leaves Shoal's groups unwrapped",

@@ -62,7 +62,8 @@ void backend::override_store(c10::intrusive_ptr<c10d::Store> store, std::string 
 
 std::string backend::host_of(c10::intrusive_ptr<c10d::Store> store) {
   while (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get())) store = prefixed->getUnderlyingStore();
-  if (const auto* tcp = dynamic_cast<const c10d::TCPStore*>(store.get())) return tcp->getHost();
+  if (const auto* tcp = dynamic_cast<const c10d::TCPStore*>(store.get()))
+    return host_to_listen_towards(tcp->getHost(), tcp->getPort());
   // By its class, since a subgroup may have a clone of it.
   const c10d::Store* given = store.get();
   const c10d::Store* overriding = overriding_store().store.get();
@@ -90,8 +91,9 @@ std::shared_ptr<comm::Communicator> backend::meet(comm::Communicator& parent, co
 }
 
 comm::SideChannel backend::open_side_channel(const Launch& launch) {
-  comm::Options options{
-      .group = {.name = "survive"}, .transport = comm::Transport::Auto, .store_host = launch.store_host};
+  comm::Options options{.group = {.name = "survive"},
+                        .transport = comm::Transport::Auto,
+                        .store_host = host_to_listen_towards(launch.store_host, launch.store_port)};
   const auto store = open_store_with(launch, options);
   const Forming forming(options);
   StoreAdapter adapter(*store);

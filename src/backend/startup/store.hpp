@@ -13,7 +13,8 @@
 
 namespace shoal::backend {
 
-/// The address of a store's server, or nothing for a store that has none.
+/// The address towards which ranks that meet in a store listen, which is usually its server's, or nothing for a store
+/// that has none.
 std::string host_of(c10::intrusive_ptr<c10d::Store> store);
 
 /// shoal::open_store, for ranks that may have their interface or their key file in code.

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
 #include <cstdlib>
 #include <optional>
 #include <string>
@@ -17,10 +18,12 @@
 namespace shoal::backend {
 namespace {
 
-bool is_set(const char* variable) {
+std::string value_of(const char* variable) {
   const char* value = std::getenv(variable);
-  return value != nullptr && *value != '\0';
+  return value ? value : "";
 }
+
+bool is_set(const char* variable) { return !value_of(variable).empty(); }
 
 /// Nothing if other ranks may know this machine by another address than it finds for the store's host.
 std::optional<comm::Address> narrowest_address(const Launch& launch, const comm::Settings& settings) {
@@ -33,6 +36,31 @@ std::optional<comm::Address> narrowest_address(const Launch& launch, const comm:
     return comm::local_address(interface, "").is_loopback();
   };
   return std::ranges::all_of(settings.interfaces, is_loopback) ? std::optional(addresses.front()) : std::nullopt;
+}
+
+/// Empty if the port is taken. LibTorch then shares the server that this process has there, or reports the port.
+comm::Descriptor listen_for_store(const Launch& launch, const comm::Settings& settings) {
+  // The first fails for an address that only leads here, as through NAT. The others are all of this machine's.
+  for (std::optional<comm::Address> address :
+       {narrowest_address(launch, settings), std::optional(comm::Address{.v6 = true}),
+        std::optional(comm::Address{})}) {
+    if (!address) continue;
+    address->port = launch.store_port;
+    if (comm::Descriptor listener = comm::listen_at(*address); listener || errno == EADDRINUSE) return listener;
+  }
+  return {};
+}
+
+std::string remedy_for(const std::string& cause) {
+  const auto mentions = [&](const char* words) { return cause.find(words) != std::string::npos; };
+  // "protocol version" is not among them: that is what a store with no key answers.
+  constexpr std::array kOfPolicies = {"no ciphers", "no protocols", "no suitable", "insufficient security",
+                                      "alert handshake failure"};
+  if (std::ranges::any_of(kOfPolicies, mentions)) {
+    return "OpenSSL's policy on this machine and on rank 0's (OPENSSL_CONF, or the system's crypto policy) must allow "
+           "the store's TLS 1.3 with AES-128-GCM, and one key exchange in common.";
+  }
+  return "All ranks must have the same key in SHOAL_KEY_FILE, or none may.";
 }
 
 /// Returns whether it has. A program that has set up LibTorch's TLS itself keeps that.
@@ -50,6 +78,12 @@ bool give_key(StoreOptions& options, const comm::Key& key) {
 
 }  // namespace
 
+std::string host_to_listen_towards(const std::string& host, std::uint16_t port) {
+  const bool is_launchers = host == value_of("MASTER_ADDR") && std::to_string(port) == value_of("MASTER_PORT");
+  const bool is_one_machine = is_set("WORLD_SIZE") && value_of("LOCAL_WORLD_SIZE") == value_of("WORLD_SIZE");
+  return is_launchers && is_one_machine ? "127.0.0.1" : host;
+}
+
 c10::intrusive_ptr<c10d::Store> open_tcp_store(const Launch& launch, const comm::Options& options) {
   comm::Options unnamed = options;
   unnamed.names.clear();
@@ -61,11 +95,11 @@ c10::intrusive_ptr<c10d::Store> open_tcp_store(const Launch& launch, const comm:
   store.multiTenant = true;
   store.timeout = options.group.timeout;
   const bool has_key = settings.key && !launch.launcher_serves_store && give_key(store, *settings.key);
-  if (std::optional<comm::Address> address = store.isServer ? narrowest_address(launch, settings) : std::nullopt) {
-    address->port = launch.store_port;
-    // This fails for an address that only leads here, as through NAT, and for a port that is taken. LibTorch then
-    // listens on all addresses, shares the server that this process has there, or reports the port.
-    if (const comm::Descriptor listener = comm::listen_at(*address))
+  if (store.isServer) {
+    // LibTorch's server keeps every connection that has spoken, a stranger's too.
+    constexpr std::size_t kRoomForStrangers = 16384;
+    comm::make_room_for_descriptors(launch.size + kRoomForStrangers);
+    if (const comm::Descriptor listener = listen_for_store(launch, settings))
       store.masterListenFd = fcntl(listener.get(), F_DUPFD_CLOEXEC, 0);
   }
   try {
@@ -75,7 +109,7 @@ c10::intrusive_ptr<c10d::Store> open_tcp_store(const Launch& launch, const comm:
     if (launch.launcher_serves_store || cause.find("TLS") == std::string::npos) throw;
     TORCH_CHECK_WITH(DistBackendError, false, "rank ", launch.rank,
                      has_key ? ", which has a key," : ", which has no key,", " cannot use the job's store\n", cause,
-                     "\nAll ranks must have the same key in SHOAL_KEY_FILE, or none may.");
+                     "\n", remedy_for(cause));
   }
 }
 

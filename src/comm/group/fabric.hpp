@@ -7,8 +7,8 @@
 #include "comm/faults/monitor_set.hpp"
 #include "comm/net/attachments.hpp"
 #include "comm/net/control_channel.hpp"
+#include "comm/net/meeting/startup.hpp"
 #include "comm/net/messenger.hpp"
-#include "comm/net/startup.hpp"
 #include "comm/settings.hpp"
 #include "comm/shm/arena.hpp"
 

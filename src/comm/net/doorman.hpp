@@ -27,7 +27,8 @@ class Doorman {
   /// A member's Hello can lag far behind its connection: it is sent when that rank next drives its transfers.
   static constexpr Milliseconds kHelloTimeout{120'000};
 
-  Doorman(const Secret& secret, int rank, int size, Milliseconds timeout = kHelloTimeout) : secret_(secret), rank_(rank), size_(size), timeout_(timeout) {}
+  Doorman(const Secret& secret, int rank, int size, Milliseconds timeout = kHelloTimeout)
+      : secret_(secret), rank_(rank), size_(size), timeout_(timeout) {}
 
   /// Watches these, in place of any that it did.
   void watch(const Endpoints& endpoints);

@@ -114,6 +114,9 @@ bool prepare_connection(const Descriptor& socket, int family) {
 Descriptor listen_on(SocketName name, int reuses_port = 0) {
   Descriptor socket = open_socket(name.storage.ss_family, name.type);
   if (socket && reuses_port != 0) setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &reuses_port, sizeof reuses_port);
+  const int off = 0;
+  if (socket && name.storage.ss_family == AF_INET6)
+    setsockopt(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
   if (!socket || bind(socket.get(), name.get(), name.length) != 0 || listen(socket.get(), SOMAXCONN) != 0) return {};
   return socket;
 }
@@ -240,7 +243,12 @@ Descriptor listen_tcp(Address& address) {
   return socket;
 }
 
-Descriptor listen_at(const Address& address) { return listen_on(name_of(address), 1); }
+Descriptor listen_at(const Address& address) {
+  Descriptor socket = listen_on(name_of(address), 1);
+  const int seconds = 8 * 3600;
+  if (socket) setsockopt(socket.get(), IPPROTO_TCP, TCP_DEFER_ACCEPT, &seconds, sizeof seconds);
+  return socket;
+}
 
 Descriptor listen_local(const std::string& name, int type) { return listen_on(name_of(name, type)); }
 

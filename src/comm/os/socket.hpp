@@ -41,7 +41,8 @@ std::string interface_with(const Address& address);
 
 /// Listens on a free port, which it writes to `address`.
 Descriptor listen_tcp(Address& address);
-/// For a server of another library. Empty, with errno set, on failure.
+/// For a server of another library, whose clients speak first: it does not see a connection before that. Empty, with
+/// errno set, on failure.
 Descriptor listen_at(const Address& address);
 /// Empty, with errno set, on failure. EADDRINUSE means that another process has the name.
 Descriptor listen_local(const std::string& name, int type = SOCK_STREAM);

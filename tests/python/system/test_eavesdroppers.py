@@ -46,9 +46,13 @@ def capture(words):
     seen.update({word: sum(packet.count(word) for packet in packets) for word in words}, bytes=sum(map(len, packets)))
 
 
+def settings_for(protection, key_file):
+    return {"default": {}, "key": {"SHOAL_KEY_FILE": str(key_file)}, "clear": {"SHOAL_ENCRYPT": "0"}}[protection]
+
+
 @pytest.mark.parametrize("transport", ["tcp", "libfabric"])
-@pytest.mark.parametrize("clear", [False, True], ids=["default", "clear"])
-def test_a_capture_shows_tensors_only_if_the_job_chose_that(clear, transport, make_network):
+@pytest.mark.parametrize("protection", ["default", "key", "clear"])
+def test_a_capture_shows_tensors_only_if_the_job_chose_that(protection, transport, make_network, key_file):
     if transport == "libfabric":
         skip_without_libfabric()
     network = make_network(2)
@@ -65,10 +69,10 @@ def test_a_capture_shows_tensors_only_if_the_job_chose_that(clear, transport, ma
                 dist.all_reduce(torch.ones(1 + rank))
         return seen
 
-    env = (LIBFABRIC if transport == "libfabric" else {}) | ({"SHOAL_ENCRYPT": "0"} if clear else {})
+    env = (LIBFABRIC if transport == "libfabric" else {}) | settings_for(protection, key_file)
     for seen in run(body, 2, backend=None, env=env):
         assert seen["bytes"] > 12 << 20
-        assert seen[SECRET] > 3 << 17 if clear else seen[SECRET] == 0
+        assert seen[SECRET] > 3 << 17 if protection == "clear" else seen[SECRET] == 0
 
 
 @pytest.mark.parametrize("clear", [False, True], ids=["default", "clear"])
@@ -124,12 +128,24 @@ def relay(listener, meddle):
             threading.Thread(target=pump, args=arguments, daemon=True).start()
 
 
-@pytest.mark.parametrize("victim", ["data", "control"])
-@pytest.mark.parametrize("change", ["altered", "replayed"])
-def test_a_changed_byte_fails_the_group(change, victim, make_network):
+@pytest.fixture
+def relayed_network(make_network):
     network = make_network(2)
     rule = "oifname eth0 meta mark != 1 meta l4proto tcp redirect to :9"
     network.filter(0, f"chain out {{ type nat hook output priority 0; {rule}; }}")
+    return network
+
+
+def join_through_relay(network, rank, meddle):
+    network.enter(rank)
+    if rank == 0:
+        threading.Thread(target=relay, args=(socket.create_server(("127.0.0.1", 9)), meddle), daemon=True).start()
+    join(network, rank)
+
+
+@pytest.mark.parametrize(("victim", "protection"), [("data", "default"), ("data", "key"), ("control", "default")])
+@pytest.mark.parametrize("change", ["altered", "replayed"])
+def test_a_changed_byte_fails_the_group(change, victim, protection, relayed_network, key_file):
     begun = threading.Event()
 
     def meddle(passed, data):
@@ -140,10 +156,7 @@ def test_a_changed_byte_fails_the_group(change, victim, make_network):
         return data + data if change == "replayed" else data[:-1] + bytes([data[-1] ^ 1])
 
     def body(rank):
-        network.enter(rank)
-        if rank == 0:
-            threading.Thread(target=relay, args=(socket.create_server(("127.0.0.1", 9)), meddle), daemon=True).start()
-        join(network, rank)
+        join_through_relay(relayed_network, rank, meddle)
         begun.set()
         with pytest.raises(dist.DistError) as caught:
             if victim == "control":
@@ -154,8 +167,17 @@ def test_a_changed_byte_fails_the_group(change, victim, make_network):
                 assert (values == 2).all()
         return str(caught.value)
 
-    for error in run(body, 2, backend=None, env={"SHOAL_TRANSPORT": "tcp"}):
+    for error in run(body, 2, backend=None, env={"SHOAL_TRANSPORT": "tcp"} | settings_for(protection, key_file)):
         assert "bytes between rank 0 and rank 1 were altered or replayed" in error
+
+
+def test_in_the_clear_it_changes_the_result(relayed_network):
+    def body(rank):
+        join_through_relay(relayed_network, rank, lambda passed, data: data.replace(SECRET, SECRET.upper()))
+        dist.broadcast(values := secret_tensor(1), 0)
+        return values.numpy().tobytes()
+
+    assert run(body, 2, backend=None, env={"SHOAL_ENCRYPT": "0"}) == [SECRET, SECRET.upper()]
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs the openssl program")

@@ -14,8 +14,8 @@ ROOT = Path(__file__).parents[3]
 ORDER = {
     "C++": """
         include/shoal/comm src/comm/os src/comm/kernels src/comm/transport src/comm/transport/sockets
-        src/comm/transport/rings src/comm/transport/tls src/comm/transport/libfabric src/comm
-        src/comm/net src/comm/faults src/comm/shm src/comm/hosts src/comm/group
+        src/comm/transport/rings src/comm/transport/tls src/comm/transport/libfabric src/comm/transport/helpers src/comm
+        src/comm/net src/comm/net/meeting src/comm/faults src/comm/shm src/comm/hosts src/comm/group
 
         include/shoal/backend src/backend/runtime src/backend/device src/backend/work src/backend/backend.hpp
         src/backend/recovery.hpp src/backend/calls src/backend/startup src/backend
@@ -31,7 +31,7 @@ ORDER = {
         include/shoal src/cli src/cli/keeper src/python
     """,
     "Python": """
-        python/shoal/_C python/shoal/_build.pyi python/shoal/_torch python/shoal
+        python/_shoal_store.py python/shoal/_C python/shoal/_build.pyi python/shoal/_torch python/shoal
         python/shoal/integrations/accelerate.py python/shoal/integrations/sentence_transformers.py python/shoal/_replace
 
         python/shoal/fsdp python/shoal/_torch/shards python/shoal/integrations python/shoal/fsdp/_module.py

@@ -1,65 +1,20 @@
-"""Every socket of a running job, tried by a stranger. The job has network namespaces to itself, so all are its own."""
+"""Where a job listens, and what a stranger gets there. tests/launchers has the same under real srun and mpirun."""
 
 import contextlib
 import os
-import random
+import resource
 import socket
-import struct
 import subprocess
 import sys
-import time
-from pathlib import Path
+from datetime import timedelta
 
+import psutil
 import pytest
+import torch.distributed as dist
 
-from harness import run
-
-JOB = [sys.executable, str(Path(__file__).with_name("waiting_job.py"))]
-NOBODY = 65534
-STORE_PORT = 29500
-
-
-def store_request(*fields):
-    body = b"".join(struct.pack("<I", len(field)) + field for field in fields)
-    return struct.pack("<I", len(body)) + body
-
-
-# The first would end a job that survives, if its store took it.
-OPENINGS = (store_request(b"set", b"veto", b"stop" * 20), random.Random(0).randbytes(5000), b"\xff" * 64)
-
-
-def listeners(network, host):
-    """Each is its kind, its address and the id of a process that has it."""
-    command = ["ip", "netns", "exec", network.name(host), "ss", "-Hlnp", "--tcp", "--udp", "--unix"]
-    rows = [line.split() for line in subprocess.check_output(command, text=True).splitlines()]
-    return [(row[0], row[4], int(row[-1].split("pid=")[1].split(",")[0])) for row in rows]
-
-
-def is_turned_away(kind, address, opening):
-    if kind == "tcp":
-        host, port = address.rsplit(":", 1)
-        stranger, target = socket.socket(), (host, int(port))
-    else:
-        stranger = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET if kind == "u_seq" else socket.SOCK_STREAM)
-        target = "\0" + address.removeprefix("@")
-    with stranger, contextlib.suppress(ConnectionResetError, BrokenPipeError):
-        stranger.settimeout(60)
-        stranger.connect(target)
-        stranger.sendall(opening)
-        return stranger.recv(1) == b""
-    return True
-
-
-def try_as_another_user(network, host, sockets):
-    def body(_):
-        network.enter(host)
-        "localhost".encode("idna")  # That user may not be able to import the codec.
-        os.seteuid(NOBODY)
-        admitted = [each for each in sockets for opening in OPENINGS if not is_turned_away(*each[:2], opening)]
-        os.seteuid(0)
-        return admitted
-
-    assert run(body, 1, backend=None) == [[]]
+import shoal
+from harness import run, store_path
+from strangers import JOB, STORE_HAS_TLS, STORE_PORT, listeners, try_all_sockets
 
 
 def commands_of(launcher, network):
@@ -78,49 +33,96 @@ def commands_of(launcher, network):
 
 
 @pytest.mark.parametrize(
-    ("launcher", "mode"),
+    ("launcher", "mode", "store"),
     [
-        ("shoal run", "plain"),
-        ("shoal run", "survive"),
-        ("torchrun", "survive"),
-        ("mpirun", "survive"),
-        ("srun on two hosts", "survive"),
+        ("shoal run", "plain", "loopback"),
+        ("shoal run", "survive", None),
+        ("torchrun", "survive", "anywhere"),
+        ("mpirun", "survive", "loopback"),
+        ("srun on two hosts", "survive", "open"),
+        ("srun on two hosts", "survive", "guarded"),
     ],
 )
-def test_each_is_narrow_and_turns_a_stranger_away(launcher, mode, make_network, tmp_path):
+def test_each_is_narrow_and_turns_a_stranger_away(launcher, mode, store, make_network, key_file, tmp_path):
+    if store == "guarded" and not STORE_HAS_TLS:
+        pytest.skip("needs torch 2.16")
     network = make_network(2)
     commands = commands_of(launcher, network)
-    hosts = sorted({host for host, _, _ in commands})
+    env = os.environ | ({"SHOAL_KEY_FILE": str(key_file)} if store == "guarded" else {})
     with contextlib.ExitStack() as cleanup:
         processes = []
         for host, variables, command in commands:
             whole = ["ip", "netns", "exec", network.name(host), *command, tmp_path, mode]
-            processes.append(cleanup.enter_context(subprocess.Popen(whole, env=os.environ | variables)))
+            processes.append(cleanup.enter_context(subprocess.Popen(whole, env=env | variables)))
             cleanup.callback(processes[-1].terminate)
-        deadline = time.monotonic() + 240
-        while len(list(tmp_path.glob("step0-*"))) < 2:
-            assert time.monotonic() < deadline
-            assert all(process.poll() is None for process in processes)
-            time.sleep(0.05)
+        try_all_sockets(network, tmp_path, processes, len({host for host, _, _ in commands}), store)
 
-        for host in hosts:
-            sockets = listeners(network, host)
-            # torchrun chooses where its own store listens.
-            sockets = [each for each in sockets if launcher != "torchrun" or each[2] != processes[0].pid]
-            on_network = [each for each in sockets if not each[0].startswith("u_")]
-            addresses = [address.rsplit(":", 1)[0] for _, address, _ in on_network]
-            if len(hosts) > 1:
-                assert set(addresses) == {network.address(host)}
-                stores = [each for each in on_network if each[1].endswith(f":{STORE_PORT}")]
-            else:
-                has_store = launcher == "mpirun" or mode == "plain"
-                assert addresses == ["127.0.0.1"] * has_store, "nothing but torch's store is on TCP"
-                stores = on_network
-            # That store has no password without a key file. It holds nothing that admits a reader.
-            own = [each for each in sockets if each not in stores]
-            assert own
-            try_as_another_user(network, host, own)
 
-        (tmp_path / "go").touch()
-        assert [process.wait(120) for process in processes] == [0] * len(processes)
-    assert len(list(tmp_path.glob("step1-*"))) == 2
+@pytest.mark.parametrize(("interface", "expected"), [(None, "127.0.0.1"), ("eth0", "*")])
+def test_a_store_at_loopback_stays_there_unless_the_ranks_have_an_interface(interface, expected, make_network):
+    network = make_network(1)
+
+    def body(rank):
+        network.enter(0)
+        options = shoal.Options(interface=interface)
+        dist.init_process_group("shoal", f"tcp://127.0.0.1:{STORE_PORT}", rank=rank, world_size=2, pg_options=options)
+        found = [each.ip for each in listeners(network, 0) if each.address.endswith(f":{STORE_PORT}")]
+        dist.barrier()
+        return found
+
+    assert run(body, 2, backend=None) == [[expected]] * 2
+
+
+@pytest.mark.parametrize("init_method", ["env://", "shoal://"])
+def test_ranks_that_a_launcher_puts_on_one_machine_meet_on_loopback(init_method, make_network):
+    network = make_network(1)
+
+    def body(rank):
+        network.enter(0)
+        os.environ.update(RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", SHOAL_HOST=f"host{rank}")
+        assert os.environ["MASTER_ADDR"] == network.address(0)
+        dist.init_process_group("shoal", init_method)
+        dist.barrier()
+        return {address.rpartition(":")[0] for address in shoal.describe()["addresses"]}
+
+    assert run(body, 2, backend=None) == [{"127.0.0.1"}] * 2
+
+
+def test_a_writer_of_the_store_cannot_lead_such_a_rank_to_another_machine(make_network):
+    network = make_network(2)
+
+    def body(rank):
+        network.enter(rank)
+        os.environ["SHOAL_SOCKET_IFNAME"] = "" if rank == 1 else "eth0"
+        with pytest.raises(dist.DistError, match="on another machine" if rank == 1 else "rank 1 did not join"):
+            dist.init_process_group("shoal", f"file://{store_path()}", timedelta(seconds=1 if rank else 5), 2, rank)
+            dist.barrier()
+
+    run(body, 2, backend=None)
+
+
+def test_connections_to_the_store_that_shoal_makes_leave_a_rank_its_descriptors(make_network):
+    network = make_network(2)
+
+    def body(rank):
+        network.enter(rank)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (2048 if rank else 1024, 4096))
+        os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+        dist.init_process_group("shoal", "shoal://")
+        dist.barrier()
+        before = psutil.Process().num_fds()
+        dist.barrier()
+        address = (network.address(0), int(os.environ["MASTER_PORT"]))
+        strangers = [socket.create_connection(address, 60) for _ in range(1200 * rank)]
+        dist.barrier()
+        assert rank == 1 or psutil.Process().num_fds() < before + 10, "silent ones are not even accepted"
+        dist.barrier()
+        for stranger in strangers:
+            stranger.sendall(b"\0")
+        dist.destroy_process_group()
+        dist.init_process_group("shoal", "shoal://")
+        dist.barrier()
+        assert rank == 1 or psutil.Process().num_fds() > 1200
+        dist.barrier()
+
+    run(body, 2, backend=None)

@@ -13,7 +13,7 @@ from shoal._torch import patches, private
 
 ROOT = Path(__file__).parents[3]
 # The second runs as torch is imported, and must not load the package.
-HOMES = ("python/shoal/_torch/", "python/_shoal_store.py", "python/shoal/_store.py")
+HOMES = ("python/shoal/_torch/", "python/_shoal_store.py")
 PYTHONS = {"_exit", "_fields", "_make", "_register_atexit", "_replace"}
 # Of transformers, PEFT, Accelerate, sentence-transformers and torchao.
 OTHER_LIBRARIES = re.compile(

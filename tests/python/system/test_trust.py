@@ -1,5 +1,6 @@
 """Settings fail safe, and a machine that cannot encrypt says so."""
 
+import ctypes
 import os
 import socket
 import subprocess
@@ -11,8 +12,11 @@ import torch.distributed as dist
 
 import shoal
 from harness import run
+from strangers import STORE_HAS_TLS
 
 BENCH = "shoal bench --sizes 8 --rounds 1 --ops all_reduce"
+_CLONE_NEWNS = 0x20000
+ONLY_AES_256 = "Ciphersuites = TLS_AES_256_GCM_SHA384"
 
 
 def launch(first="", second="", hosts=2):
@@ -48,26 +52,46 @@ def test_a_host_without_openssl_fails_the_job_with_the_remedy(lacking, no_openss
         assert "SHOAL_ENCRYPT=0" in words_of(rank, job)
 
 
-def policy(path, rule):
-    path.write_text(f"openssl_conf = a\n[a]\nssl_conf = b\n[b]\nsystem_default = c\n[c]\n{rule}\n")
-    return str(path)
-
-
-@pytest.mark.parametrize(
-    "rules", [("", "MaxProtocol = TLSv1.2"), ("MaxProtocol = TLSv1.2", ""), ("Groups = X25519", "Groups = P-384")]
-)
-def test_a_tls_policy_is_not_called_a_wrong_key(rules, key_file, tmp_path):
-    # A store that torch's own TLS does not guard, as under torchrun. OpenSSL reads its policy only as a process starts.
+@pytest.fixture
+def agents_store():
+    """The variables for a store that torch's own TLS does not guard, as under torchrun."""
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     server = dist.TCPStore(
         "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
-    store = f"TORCHELASTIC_USE_AGENT_STORE=True MASTER_PORT={server.port} SHOAL_KEY_FILE={key_file}"
+    yield f"TORCHELASTIC_USE_AGENT_STORE=True MASTER_PORT={server.port}"
+
+
+def policy(path, rule):
+    """OpenSSL reads it only as a process starts."""
+    path.write_text(f"openssl_conf = a\n[a]\nssl_conf = b\n[b]\nsystem_default = c\n[c]\n{rule}\n")
+    return str(path)
+
+
+@pytest.mark.parametrize(
+    ("rules", "message"),
+    [
+        (("", "MaxProtocol = TLSv1.2"), "rank 1 cannot encrypt"),
+        (("MaxProtocol = TLSv1.2", ""), "rank 0 cannot encrypt"),
+        (("", ONLY_AES_256), "rank 1 could not agree on TLS with rank 0"),
+        # Without an exchange, whoever got the key later could decrypt a recording.
+        ([f"Groups = {group}\nOptions = AllowNoDHEKEX" for group in ("X25519", "P-384")], "could not agree on TLS"),
+    ],
+)
+def test_a_tls_policy_is_not_called_a_wrong_key(rules, message, agents_store, key_file, tmp_path):
+    store = f"{agents_store} SHOAL_KEY_FILE={key_file}"
     job = launch(*[f"{store} OPENSSL_CONF={policy(tmp_path / str(rank), rules[rank])}" for rank in range(2)])
-    assert "rank 1 could not agree on TLS with rank 0" in words_of(1, job)
+    assert message in words_of(1, job)
     assert "OPENSSL_CONF" in words_of(1, job)
     assert "another key" not in job.stderr
+
+
+@pytest.mark.parametrize("keyed", [False, True])
+def test_a_policy_that_allows_only_aes_256_is_followed(keyed, agents_store, key_file, tmp_path):
+    key = f"SHOAL_KEY_FILE={key_file}" if keyed else ""
+    job = launch(*[f"{agents_store} {key} OPENSSL_CONF={policy(tmp_path / 'policy', ONLY_AES_256)}"] * 2)
+    assert (job.returncode, job.stderr) == (0, "")
 
 
 @pytest.mark.parametrize(
@@ -117,23 +141,24 @@ def free_port():
         return server.getsockname()[1]
 
 
-needs_store_tls = pytest.mark.skipif("tls_psk" not in dist.TCPStore.__init__.__doc__, reason="needs torch 2.16")
+needs_store_tls = pytest.mark.skipif(not STORE_HAS_TLS, reason="needs torch 2.16")
 
 
 @needs_store_tls
-def test_a_key_file_guards_the_store_that_shoal_makes(key_file):
+@pytest.mark.parametrize("in_code", [False, True])
+def test_a_key_file_guards_the_store_that_shoal_makes(in_code, key_file):
     port = free_port()
 
     def body(rank):
         os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-        dist.init_process_group("shoal", "shoal://")
+        dist.init_process_group("shoal", "shoal://", pg_options=shoal.Options(key_file=key_file if in_code else None))
         if rank == 1:
             with pytest.raises(dist.DistError, match="TLS"):
                 dist.TCPStore("127.0.0.1", port, timeout=timedelta(seconds=2), wait_for_workers=False)
         dist.all_reduce(total := torch.ones(1))
         return total.item()
 
-    assert run(body, 2, backend=None, env={"SHOAL_KEY_FILE": str(key_file)}) == [2, 2]
+    assert run(body, 2, backend=None, env={} if in_code else {"SHOAL_KEY_FILE": str(key_file)}) == [2, 2]
 
 
 @needs_store_tls
@@ -145,3 +170,27 @@ def test_that_store_tells_a_rank_with_the_wrong_key(keys, key_file):
     variables = {"ours": f"SHOAL_KEY_FILE={key_file}", "theirs": f"SHOAL_KEY_FILE={other}", "none": ""}
     job = launch(*[variables[key] for key in keys.split()])
     assert "All ranks must have the same key in SHOAL_KEY_FILE" in words_of(1, job)
+
+
+@needs_store_tls
+def test_that_store_does_not_call_a_policy_a_wrong_key(key_file, tmp_path):
+    policies = [policy(tmp_path / group, f"Groups = {group}") for group in ("X25519", "P-384")]
+    job = launch(*[f"SHOAL_KEY_FILE={key_file} OPENSSL_CONF={each}" for each in policies])
+    assert "OPENSSL_CONF" in words_of(1, job)
+    assert "must have the same key" not in job.stderr
+
+
+def test_a_host_name_that_is_loopback_on_its_own_machine_is_named_by_all(make_network, tmp_path):
+    network = make_network(2)
+
+    def body(rank):
+        network.enter(rank)
+        # As Debian's /etc/hosts has it for a machine's own name.
+        (hosts := tmp_path / f"hosts{rank}").write_text(f"{network.address(0) if rank else '127.0.1.1'} node0\n")
+        assert ctypes.CDLL(None).unshare(_CLONE_NEWNS) == 0
+        subprocess.run(f"mount --make-rprivate / && mount --bind {hosts} /etc/hosts", shell=True, check=True)
+        with pytest.raises(dist.DistError, match="It listens on loopback, which other hosts cannot reach"):
+            dist.init_process_group("shoal", "tcp://node0:29500", timedelta(seconds=5), 2, rank)
+            dist.barrier()
+
+    run(body, 2, backend=None)

@@ -65,7 +65,7 @@ std::optional<Fault> Admission::objection_to(const Connection& connection) const
     return between_us(ErrorKind::System, "could not agree on TLS with",
                       "\nOpenSSL says: " + reason +
                           ". Its policy on both machines (OPENSSL_CONF, or the system's crypto policy) must allow TLS "
-                          "1.3 with AES-128-GCM, and one key exchange in common.");
+                          "1.3, one key exchange in common, and AES-128-GCM on both or on neither.");
   }
   if (!connection.is_forged() || !settings_.key) return std::nullopt;
   return between_us(ErrorKind::Mismatch, "has another key than", kKeyAdvice);

@@ -6,13 +6,16 @@
 #include <vector>
 
 #include "comm/net/meeting/anchor.hpp"
-#include "comm/net/startup.hpp"
+#include "comm/net/meeting/startup.hpp"
 #include "comm/net/transports.hpp"
 
 /// The two sides of meet(): rank 0 is the *root*, and each other rank a *guest*.
 namespace shoal::comm {
 
 inline constexpr Milliseconds kStartupTick{20};
+inline constexpr const char* kLoopbackHint =
+    "It listens on loopback, which other hosts cannot reach, probably because the store's host name "
+    "resolves to loopback there. Give the store's address as a number, or set SHOAL_SOCKET_IFNAME.";
 
 std::uint64_t digest_of_members(const Settings& settings);
 

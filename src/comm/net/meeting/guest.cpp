@@ -54,22 +54,31 @@ class Guest : Attendee {
     return keep_time(0, [this] { return std::vector{settings_.names[0]}; });
   }
 
+  /// A rank on loopback belongs to a job on one machine, so no writer of the store can lead it to another.
+  bool is_out_of_reach(const Invitation& invitation) const {
+    return address_.is_loopback() && !invitation.root.is_loopback() && interface_with(invitation.root).empty();
+  }
+
   std::optional<Invitation> read_invitation() {
     std::optional<std::string> value;
     try {
       value = store_.try_get(key_);
     } catch (const std::exception&) {
       if (objection_) throw objection_->to_error();  // Rank 0 has heard it, and taken the store with it.
-      throw;
+      if (hint_ != kLoopbackHint) throw;
+      throw Error(ErrorKind::PeerLost, rank_text(settings_.names[0]) + " gave up while the group was forming\n" + hint_,
+                  {settings_.names[0]});
     }
     if (!value) return std::nullopt;
     const std::optional<Invitation> invitation = decode_invitation(*value);
     if (!invitation) {
       hint_ = "The store holds an invitation in another format. All ranks must run the same version of Shoal.";
     } else if (invitation->root.is_loopback() && !address_.is_loopback()) {
-      hint_ =
-          "It listens on loopback, which other hosts cannot reach, probably because the store's host name "
-          "resolves to loopback there. Give the store's address as a number, or set SHOAL_SOCKET_IFNAME.";
+      hint_ = kLoopbackHint;
+    } else if (is_out_of_reach(*invitation)) {
+      hint_ = "It invites to " + invitation->root.to_string() +
+              ", on another machine, but this rank listens on loopback. If the job has several machines, set "
+              "SHOAL_SOCKET_IFNAME.";
     } else {
       hint_ = "Nothing answered at " + invitation->root.to_string() +
               ". Check the firewall, or choose another network interface with SHOAL_SOCKET_IFNAME.";
@@ -104,6 +113,7 @@ class Guest : Attendee {
     if (const std::string name = admission.local_name(); !objection && !name.empty()) {
       if (Descriptor local = dial_local(name); local || errno == EAGAIN) return connection_over(std::move(local));
     }
+    if (is_out_of_reach(invitation)) return nullptr;
     std::unique_ptr<Connection> plain = transports_.dial(invitation.root);
     const auto has_connected = [&]() -> std::optional<bool> {
       const std::optional<int> error = outcome_of_dial(*plain->socket());

@@ -128,10 +128,18 @@ class Root : Attendee {
     throw absence(names.empty() ? missing() : names,
                   any_stopped
                       ? "A process began to join and no longer answers. Check whether it is stopped or swapping."
-                      : "Check that every rank was started, that all use the same store and list the same members, "
-                        "and that they can reach " +
-                            invitation_.root.to_string() + ". SHOAL_SOCKET_IFNAME chooses the network interface.")
+                      : hint_for_absence())
         .to_error();
+  }
+
+  std::string hint_for_absence() const {
+    const std::string& host = settings_.store_host;
+    const bool is_on_loopback_unasked = address_.is_loopback() && settings_.interfaces.empty() && !host.empty() &&
+                                        host != "localhost" && !host.starts_with("127.") && host != "::1";
+    return std::string("Check that every rank was started, that all use the same store") +
+           (settings_.key ? " and key" : "") + " and list the same members, and that they can reach " +
+           invitation_.root.to_string() + ". " +
+           (is_on_loopback_unasked ? kLoopbackHint : "SHOAL_SOCKET_IFNAME chooses the network interface.");
   }
 
   void collect_cards(AnchorSearch& search) {

@@ -19,6 +19,9 @@ struct Session;
 struct Bio;
 struct BioMethod;
 struct Digest;
+struct Suite;
+struct Suites;
+struct SharedKey;
 struct KeyPair;
 struct KeyContext;
 struct Certificate;
@@ -27,6 +30,7 @@ struct Time;
 
 inline constexpr int kSetMinimumVersion = 123;
 inline constexpr long kTls13 = 0x0304;
+inline constexpr std::uint64_t kKeyExchangeOptional = std::uint64_t{1} << 10 | std::uint64_t{1} << 35;
 inline constexpr int kDemandCertificate = 0x01 | 0x02;
 inline constexpr int kBioSourceAndSink = 0x0400;
 inline constexpr int kBioFlush = 11;
@@ -34,9 +38,8 @@ inline constexpr int kBioRetryRead = 0x01 | 0x08;
 inline constexpr int kEllipticCurve = 408;
 inline constexpr int kOnlyOwnKey = 0;
 
-using ClientKeyCallback = unsigned(Session*, const char* hint, char* identity, unsigned identity_room,
-                                   unsigned char* key, unsigned key_room);
-using ServerKeyCallback = unsigned(Session*, const char* identity, unsigned char* key, unsigned key_room);
+using ClientKeyCallback = int(Session*, const Digest*, const char** name, std::size_t* name_bytes, SharedKey**);
+using ServerKeyCallback = int(Session*, const char* name, std::size_t name_bytes, SharedKey**);
 
 struct Api {
   SharedLibrary library{"libssl.so.3", "libssl.so.4", "libssl.so.1.1"};
@@ -50,13 +53,14 @@ struct Api {
   Context* (*new_context)(const Method*) = library["SSL_CTX_new"];
   long (*control)(Context*, int command, long value, void*) = library["SSL_CTX_ctrl"];
   int (*set_ciphers)(Context*, const char*) = library["SSL_CTX_set_ciphersuites"];
+  std::uint64_t (*clear_options)(Context*, std::uint64_t) = library["SSL_CTX_clear_options"];
   int (*set_tickets)(Context*, std::size_t) = library["SSL_CTX_set_num_tickets"];
   void (*on_chain)(Context*, int (*)(Chain*, void*), void*) = library["SSL_CTX_set_cert_verify_callback"];
 
   Session* (*new_session)(Context*) = library["SSL_new"];
   void (*free_session)(Session*) = library["SSL_free"];
-  void (*on_client_key)(Session*, ClientKeyCallback*) = library["SSL_set_psk_client_callback"];
-  void (*on_server_key)(Session*, ServerKeyCallback*) = library["SSL_set_psk_server_callback"];
+  void (*on_client_key)(Session*, ClientKeyCallback*) = library["SSL_set_psk_use_session_callback"];
+  void (*on_server_key)(Session*, ServerKeyCallback*) = library["SSL_set_psk_find_session_callback"];
   int (*use_certificate)(Session*, Certificate*) = library["SSL_use_certificate"];
   int (*use_key_pair)(Session*, KeyPair*) = library["SSL_use_PrivateKey"];
   void (*set_verify)(Session*, int mode, void* callback) = library["SSL_set_verify"];
@@ -70,6 +74,18 @@ struct Api {
   int (*read)(Session*, void*, int bytes) = library["SSL_read"];
   int (*unread_bytes)(const Session*) = library["SSL_pending"];
   int (*update_key)(Session*, int whose) = library["SSL_key_update"];
+
+  Suites* (*allowed_suites)(Session*) = library["SSL_get1_supported_ciphers"];
+  void (*free_suites)(Suites*) = library["OPENSSL_sk_free"];
+  int (*count_suites)(const Suites*) = library["OPENSSL_sk_num"];
+  const Suite* (*suite_at)(const Suites*, int index) = library["OPENSSL_sk_value"];
+  const char* (*name_of)(const Suite*) = library["SSL_CIPHER_get_name"];
+
+  SharedKey* (*new_shared_key)() = library["SSL_SESSION_new"];
+  void (*free_shared_key)(SharedKey*) = library["SSL_SESSION_free"];
+  int (*set_key_bytes)(SharedKey*, const unsigned char*, std::size_t) = library["SSL_SESSION_set1_master_key"];
+  int (*set_key_suite)(SharedKey*, const Suite*) = library["SSL_SESSION_set_cipher"];
+  int (*set_key_version)(SharedKey*, int) = library["SSL_SESSION_set_protocol_version"];
 
   BioMethod* (*new_bio_method)(int type, const char* name) = library["BIO_meth_new"];
   int (*on_bio_read)(BioMethod*, int (*)(Bio*, char*, int)) = library["BIO_meth_set_read"];
@@ -118,6 +134,8 @@ std::string take_reason();
 
 struct Free {
   void operator()(Session* session) const { release(api().free_session, session); }
+  void operator()(Suites* suites) const { release(api().free_suites, suites); }
+  void operator()(SharedKey* key) const { release(api().free_shared_key, key); }
   void operator()(KeyContext* context) const { release(api().free_key_context, context); }
   void operator()(KeyPair* pair) const { release(api().free_key_pair, pair); }
   void operator()(Certificate* certificate) const { release(api().free_certificate, certificate); }

@@ -13,6 +13,20 @@ namespace {
 
 constexpr std::string_view kKeyIdentity = "shoal";
 
+/// The faster of the two that this machine's policy allows, or null. A shared key is tied to one suite's hash, so all
+/// ranks must come to the same.
+const openssl::Suite* choose_suite(openssl::Context* context) {
+  const openssl::Api& ssl = openssl::api();
+  const openssl::Owned<openssl::Session> session(ssl.new_session(context));
+  const openssl::Owned<openssl::Suites> allowed(session ? ssl.allowed_suites(session.get()) : nullptr);
+  for (const std::string_view wanted : {"TLS_AES_128_GCM_SHA256", "TLS_AES_256_GCM_SHA384"}) {
+    for (int index = 0; allowed && index < ssl.count_suites(allowed.get()); ++index) {
+      if (const openssl::Suite* suite = ssl.suite_at(allowed.get(), index); ssl.name_of(suite) == wanted) return suite;
+    }
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 struct TlsSession::Setup {
@@ -23,6 +37,7 @@ struct TlsSession::Setup {
 
   openssl::Context* context;
   openssl::BioMethod* bio_method;
+  const openssl::Suite* suite = nullptr;
 };
 
 TlsSession::Setup::Setup() {
@@ -30,10 +45,14 @@ TlsSession::Setup::Setup() {
   const Api& ssl = api();
   context = ssl.new_context(ssl.tls_method());
   bio_method = ssl.new_bio_method(kBioSourceAndSink, "shoal");
+  if (context && bio_method && ssl.control(context, kSetMinimumVersion, kTls13, nullptr) == 1)
+    suite = choose_suite(context);
+  if (!suite || ssl.set_ciphers(context, ssl.name_of(suite)) != 1)
+    throw Unusable("its policy (OPENSSL_CONF) does not allow TLS 1.3 with AES-GCM");
   // No session is resumed, and a ticket would lie unread in a connection that only writes.
-  if (!context || !bio_method || ssl.control(context, kSetMinimumVersion, kTls13, nullptr) != 1 ||
-      ssl.set_ciphers(context, "TLS_AES_128_GCM_SHA256") != 1 || ssl.set_tickets(context, 0) != 1)
-    throw Unusable("its policy (OPENSSL_CONF) does not allow TLS 1.3 with AES-128-GCM (" + take_reason() + ")");
+  ssl.set_tickets(context, 0);
+  // Without an exchange, whoever got the key later could decrypt a recording.
+  ssl.clear_options(context, kKeyExchangeOptional);
   ssl.on_chain(context, note_certificate, nullptr);
   ssl.on_bio_read(bio_method, pull);
   ssl.on_bio_write(bio_method, push);
@@ -81,11 +100,15 @@ TlsSession& TlsSession::behind(const openssl::Session* session) {
   return *static_cast<TlsSession*>(openssl::api().bio_data(openssl::api().bio_of(session)));
 }
 
-unsigned TlsSession::give_key(const openssl::Session* session, unsigned char* key, unsigned room) {
+int TlsSession::give_key(const openssl::Session* session, openssl::SharedKey** key) {
+  const openssl::Api& ssl = openssl::api();
   const Key& own = std::get<Key>(behind(session).proof_);
-  if (room < own.size()) return 0;
-  std::ranges::copy(own, key);
-  return static_cast<unsigned>(own.size());
+  openssl::Owned<openssl::SharedKey> made(ssl.new_shared_key());
+  if (!made || ssl.set_key_bytes(made.get(), own.data(), own.size()) != 1 ||
+      ssl.set_key_suite(made.get(), setup().suite) != 1 || ssl.set_key_version(made.get(), openssl::kTls13) != 1)
+    return 0;
+  *key = made.release();
+  return 1;
 }
 
 TlsSession::TlsSession(Proof proof, Side side, RecordBatch& incoming, RecordBatch& outgoing)
@@ -105,13 +128,15 @@ TlsSession::TlsSession(Proof proof, Side side, RecordBatch& incoming, RecordBatc
       throw openssl::Unusable("its policy (OPENSSL_CONF) refuses a P-256 key (" + openssl::take_reason() + ")");
     return;
   }
-  ssl_.on_client_key(session, [](Session* asking, const char* /*hint*/, char* identity, unsigned identity_room,
-                                 unsigned char* key, unsigned key_room) {
-    identity[kKeyIdentity.copy(identity, identity_room - 1)] = '\0';
-    return give_key(asking, key, key_room);
+  ssl_.on_client_key(session, [](Session* asking, const openssl::Digest* /*unused*/, const char** name,
+                                 std::size_t* name_bytes, openssl::SharedKey** key) {
+    *name = kKeyIdentity.data();
+    *name_bytes = kKeyIdentity.size();
+    return give_key(asking, key);
   });
-  ssl_.on_server_key(session, [](Session* asking, const char* identity, unsigned char* key, unsigned key_room) {
-    return identity && identity == kKeyIdentity ? give_key(asking, key, key_room) : 0;
+  ssl_.on_server_key(session, [](Session* asking, const char* name, std::size_t name_bytes, openssl::SharedKey** key) {
+    *key = nullptr;
+    return std::string_view(name, name_bytes) == kKeyIdentity ? give_key(asking, key) : 1;
   });
 }
 

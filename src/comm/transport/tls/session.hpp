@@ -82,7 +82,7 @@ class TlsSession {
   struct Setup;
   static const Setup& setup();
   static TlsSession& behind(const openssl::Session* session);
-  static unsigned give_key(const openssl::Session* session, unsigned char* key, unsigned room);
+  static int give_key(const openssl::Session* session, openssl::SharedKey** key);
   State judge_failure();
 
   const openssl::Api& ssl_ = openssl::api();

@@ -8,8 +8,6 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-import shoal
-
 folder = Path(sys.argv[1])
 
 
@@ -27,4 +25,7 @@ def train():
     dist.destroy_process_group()
 
 
+# Where torch knows the launcher's variables, a program need not import Shoal.
+if sys.argv[2] == "survive" or "RANK" not in os.environ:
+    import shoal
 (shoal.survive(train) if sys.argv[2] == "survive" else train)()

@@ -1,4 +1,4 @@
-#include "comm/net/startup.hpp"
+#include "comm/net/meeting/startup.hpp"
 
 #include <algorithm>
 

@@ -1,4 +1,7 @@
-"""Keeps the store of a job on one machine off the network. torch's own listens on every interface."""
+"""Keeps the store of a job on one machine off the network. torch's own listens on every interface.
+
+It lies outside the package, so that `import torch` can run it without loading that.
+"""
 
 import contextlib
 import functools
@@ -6,11 +9,17 @@ import os
 import socket
 import sys
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch.distributed as dist
 
+#: The backend and pg_options of the init_process_group under way, which torch does not tell a rendezvous. The package
+#: sets it.
+BEING_MADE: ContextVar[tuple[object, object]] = ContextVar("BEING_MADE", default=(None, None))
 
+
+@functools.cache
 def narrow_stores() -> None:
     """For the stores that init_process_group makes from env:// and tcp://."""
     rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
@@ -28,9 +37,15 @@ def narrow_stores() -> None:
 
 
 def _is_on_one_machine(hostname: str, world_size: int) -> bool:
-    """The address alone does not show it: jobs of other backends may give rank 0 loopback, and the others its name."""
-    all_are_here = world_size == 1 or os.environ.get("LOCAL_WORLD_SIZE") == str(world_size)
-    return hostname in ("127.0.0.1", "localhost") and (all_are_here or os.environ.get("SHOAL_SOCKET_IFNAME") == "lo")
+    """The address alone does not show it: a job may give rank 0 loopback, and the others its name."""
+    if hostname not in ("127.0.0.1", "localhost"):
+        return False
+    if world_size == 1 or os.environ.get("LOCAL_WORLD_SIZE") == str(world_size):
+        return True
+    backend, options = BEING_MADE.get()
+    interface = getattr(options, "interface", None) or os.environ.get("SHOAL_SOCKET_IFNAME")
+    # Without an interface, Shoal's rank 0 listens on loopback itself.
+    return interface == "lo" if interface else backend in ("shoal", "cpu:shoal")
 
 
 @contextlib.contextmanager
