@@ -16,7 +16,7 @@ constexpr std::int64_t kSampledElements = 16;
 Part sample_of(const Part& part) {
   const auto count = std::min(kSampledElements, c10::multiply_integers(part.shape));
   const Selection held = part.selection();
-  Grid grid(1);
+  Region grid(1);
   held.for_each_run(held.positions_in({0, count}), [&](Range run, std::int64_t /*position*/) {
     const bool adjoins = !grid[0].empty() && grid[0].back().end() == run.first;
     (adjoins ? grid[0].back() : grid[0].emplace_back(Range{run.first, 0})).count += run.count;

@@ -26,7 +26,7 @@ struct Part {
   Range range;
   /// Where the range starts among the elements of the local tensor.
   std::int64_t offset = 0;
-  Grid grid;
+  Region grid;
 
   Selection selection() const { return {shape, {range, grid}}; }
 };

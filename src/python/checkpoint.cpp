@@ -56,7 +56,7 @@ void bind_job_state(py::module_& module) {
       .def(py::init([](std::vector<std::string> names, const Shape& shape, std::int64_t first, std::int64_t count,
                        std::int64_t offset,
                        const std::vector<std::vector<std::pair<std::int64_t, std::int64_t>>>& runs) {
-        Grid grid(runs.size());
+        Region grid(runs.size());
         for (std::size_t dim = 0; dim < runs.size(); ++dim) {
           for (const auto& [start, length] : runs[dim]) grid[dim].push_back({start, length});
         }

@@ -13,8 +13,8 @@ namespace {
 using Indices = std::vector<std::int64_t>;
 
 /// Gives each index of each dimension to one of a few owners, and returns every combination of them that has elements.
-std::vector<Grid> cut_at_random(const Shape& shape, std::mt19937& random) {
-  std::vector<Grid> grids(1);
+std::vector<Region> cut_at_random(const Shape& shape, std::mt19937& random) {
+  std::vector<Region> grids(1);
   for (const std::int64_t size : shape) {
     std::vector<std::vector<Range>> owned(1 + random() % 3);
     for (std::int64_t index = 0; index < size; ++index) {
@@ -22,14 +22,14 @@ std::vector<Grid> cut_at_random(const Shape& shape, std::mt19937& random) {
       ++(!runs.empty() && runs.back().end() == index ? runs.back() : runs.emplace_back(Range{index, 0})).count;
     }
     std::erase(owned, std::vector<Range>());
-    for (const Grid& earlier : std::exchange(grids, {})) {
+    for (const Region& earlier : std::exchange(grids, {})) {
       for (const std::vector<Range>& runs : owned) grids.emplace_back(earlier).push_back(runs);
     }
   }
   return grids;
 }
 
-Indices elements_by_scalar_code(const Shape& shape, const Grid& grid) {
+Indices elements_by_scalar_code(const Shape& shape, const Region& grid) {
   Indices found{0};
   for (std::size_t dim = 0; dim < shape.size(); ++dim) {
     for (const std::int64_t outer : std::exchange(found, {})) {
@@ -62,7 +62,7 @@ TEST(Selection, RandomGridsAgreeWithScalarCodeAndTileOnlyAllTogether) {
     Shape shape(1 + random() % 4);
     for (std::int64_t& size : shape) size = 1 + static_cast<std::int64_t>(random() % 5);
     std::vector<Holding> holdings;
-    for (const Grid& grid : cut_at_random(shape, random)) {
+    for (const Region& grid : cut_at_random(shape, random)) {
       ASSERT_TRUE(fits(grid, shape));
       holdings.push_back(holding_of(grid, shape));
       expect_to_agree({shape, holdings.back()}, elements_by_scalar_code(shape, grid),

@@ -80,7 +80,7 @@ std::vector<std::uint64_t> BlockWriter::finish() {
 }
 
 void add_reads(std::vector<FileRead>& reads, const StoredTensor& tensor, Range range, const Sink& sink,
-               const Grid& grid) {
+               const Region& grid) {
   const auto width = tensor.type.element_bytes();
   const Range span = grid.empty() ? range : Selection(tensor.type.shape, {range, grid}).span();
   for (const Piece& piece : tensor.pieces) {

@@ -52,7 +52,7 @@ struct Checkpoint {
 
 /// The reads that hold `range` of a tensor, or `grid`. The sink's `done` counts among those elements.
 void add_reads(std::vector<FileRead>& reads, const StoredTensor& tensor, Range range, const Sink& sink,
-               const Grid& grid = {});
+               const Region& grid = {});
 
 /// Verified bytes that are kept for a second reading, for as long as there is room.
 struct KeptBlocks {

@@ -54,8 +54,8 @@ StoredFile parse_stored_file(const Json& entry, const Manifest& manifest) {
   return file;
 }
 
-Grid parse_grid(const Json& entry, const StoredTensor& tensor) {
-  Grid grid;
+Region parse_grid(const Json& entry, const StoredTensor& tensor) {
+  Region grid;
   for (const Json& along_one : entry) {
     grid.emplace_back();
     for (const Json& run : as_array(along_one, "a grid's dimension")) {

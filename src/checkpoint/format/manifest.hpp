@@ -37,7 +37,7 @@ struct Piece {
   /// In bytes from the start of the file.
   std::int64_t offset = 0;
   Range range;
-  Grid grid;
+  Region grid;
 };
 
 /// By dtype, the digest of a tensor after its conversion to that dtype.

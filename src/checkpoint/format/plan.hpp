@@ -22,7 +22,7 @@ struct Offer {
   Range range;
   /// A digest of the contents, if nothing keeps them equal on the ranks that hold them.
   std::optional<std::uint64_t> checksum;
-  Grid grid;
+  Region grid;
   /// For a shard with a checksum: who else may hold it. Otherwise a checksum is of a whole tensor.
   Copies copies = Copies::None;
   /// Of a parameter's shard with copies in other meshes. They should be equal up to rounding, and those that plainly

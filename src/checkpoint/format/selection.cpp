@@ -18,17 +18,17 @@ std::int64_t elements_in(std::span<const std::int64_t> sizes) {
 bool is_whole(const std::vector<Range>& runs, std::int64_t size) { return runs == std::vector<Range>{{0, size}}; }
 
 /// Empty unless the range is whole rows.
-Grid rows_as_grid(Range range, const Shape& shape) {
+Region rows_as_grid(Range range, const Shape& shape) {
   const std::int64_t row = elements_in(std::span(shape).subspan(1));
   if (range.first % row != 0 || range.count % row != 0) return {};
-  Grid grid{{{range.first / row, range.count / row}}};
+  Region grid{{{range.first / row, range.count / row}}};
   for (const std::int64_t size : std::span(shape).subspan(1)) grid.push_back({{0, size}});
   return grid;
 }
 
 }  // namespace
 
-bool fits(const Grid& grid, const Shape& shape) {
+bool fits(const Region& grid, const Shape& shape) {
   const auto runs_fit = [](const std::vector<Range>& runs, std::int64_t size) {
     std::int64_t end = -1;
     for (const Range& run : runs) {
@@ -40,7 +40,7 @@ bool fits(const Grid& grid, const Shape& shape) {
   return !grid.empty() && std::equal(grid.begin(), grid.end(), shape.begin(), shape.end(), runs_fit);
 }
 
-Holding holding_of(const Grid& grid, const Shape& shape) {
+Holding holding_of(const Region& grid, const Shape& shape) {
   const std::int64_t count = elements_in(shape_of(grid));
   if (count == 0 || grid.empty()) return {{0, count}, {}};
   if (grid[0].size() > 1 || !std::equal(grid.begin() + 1, grid.end(), shape.begin() + 1, shape.end(), is_whole)) {
@@ -56,7 +56,7 @@ bool tiles(const std::vector<Holding>& holdings, const Shape& shape) {
                    [](const Holding& holding) { return holding.range; });
     return tiles(std::move(ranges), elements_in(shape));
   }
-  std::set<Grid> grids;
+  std::set<Region> grids;
   for (const auto& [range, grid] : holdings) {
     const auto [added, is_new] = grids.insert(grid.empty() ? rows_as_grid(range, shape) : grid);
     if (!is_new || !fits(*added, shape)) return false;
@@ -65,7 +65,7 @@ bool tiles(const std::vector<Holding>& holdings, const Shape& shape) {
   std::size_t combinations = 1;
   for (std::size_t dim = 0; dim < shape.size() && combinations <= grids.size(); ++dim) {
     std::set<std::vector<Range>> different;
-    for (const Grid& grid : grids) different.insert(grid[dim]);
+    for (const Region& grid : grids) different.insert(grid[dim]);
     std::vector<Range> all;
     for (const std::vector<Range>& runs : different) all.insert(all.end(), runs.begin(), runs.end());
     if (!tiles(std::move(all), shape[dim])) return false;
@@ -74,7 +74,7 @@ bool tiles(const std::vector<Holding>& holdings, const Shape& shape) {
   return combinations == grids.size();
 }
 
-bool are_apart(const Grid& a, const Grid& b) {
+bool are_apart(const Region& a, const Region& b) {
   for (std::size_t dim = 0; dim < std::min(a.size(), b.size()); ++dim) {
     if (a[dim].back().end() <= b[dim].front().first || b[dim].back().end() <= a[dim].front().first) return true;
   }

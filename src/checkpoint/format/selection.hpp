@@ -9,21 +9,19 @@
 /// The elements of a tensor that a rank holds, when they need not be consecutive.
 namespace shoal::checkpoint {
 
-using Grid = Region;
-
-/// Wherever a range comes with a grid that is not empty, the grid tells the elements and the range is {0, their
-/// number}.
+/// The format calls a Region a *grid*. Wherever a range comes with a grid that is not empty, the grid tells the
+/// elements and the range is {0, their number}.
 struct Holding {
   Range range;
-  Grid grid;
+  Region grid;
 
   auto operator<=>(const Holding&) const = default;
 };
 
 /// Whether the grid has runs for each dimension, which are not empty, lie inside it, and rise with gaps between them.
-bool fits(const Grid& grid, const Shape& shape);
+bool fits(const Region& grid, const Shape& shape);
 /// A plain range where the grid is empty or whole rows that follow each other. Otherwise the grid must fit.
-Holding holding_of(const Grid& grid, const Shape& shape);
+Holding holding_of(const Region& grid, const Shape& shape);
 /// Whether every element lies in exactly one of the holdings. Those with grids must cut each dimension in the same
 /// places.
 bool tiles(const std::vector<Holding>& holdings, const Shape& shape);
@@ -48,13 +46,13 @@ class Selection {
   Range run_from(std::int64_t position) const;
 
   Shape shape_;
-  Grid grid_;
+  Region grid_;
   /// For each dimension, the number of indices that the grid has.
   Shape lengths_;
   std::int64_t count_;
 };
 
 /// Whether two holdings of one tensor are known to have no element in common, although their spans may overlap.
-bool are_apart(const Grid& a, const Grid& b);
+bool are_apart(const Region& a, const Region& b);
 
 }  // namespace shoal::checkpoint

@@ -9,7 +9,7 @@ namespace shoal::fsdp {
 
 PartUsage::PartUsage(std::span<const ModelShard> shards, const Mesh& mesh, c10::Device device) : device_(device) {
   for (const MeshAxis& axis : mesh.axes()) {
-    std::vector<Part> parts;
+    std::vector<Member> parts;
     for (const ModelShard& each : shards) {
       if (std::ranges::count(each.cut_along, axis) > 0)
         parts.push_back({each.shard.parameter, each.controls, each.has_replicas});

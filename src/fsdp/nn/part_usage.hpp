@@ -22,14 +22,14 @@ class PartUsage final : public ModelAdapter {
   void backward_ends() override;
 
  private:
-  struct Part {
+  struct Member {
     at::Tensor shard;
     const UnitControls* controls = nullptr;
     bool has_replicas = false;
   };
   struct Axis {
     Group group;
-    std::vector<Part> parts;
+    std::vector<Member> parts;
   };
 
   c10::Device device_;

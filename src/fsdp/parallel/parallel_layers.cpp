@@ -18,7 +18,7 @@ Placement inner_cut(std::int64_t dim, const ParallelOptions& options) {
   return Placement::shard(dim).in_blocks_of(options.block);
 }
 
-const ParallelOptions& checked(const ParallelOptions& options) {
+ParallelOptions checked(const ParallelOptions& options) {
   if (!options.outer.is_partial() && !(options.outer.is_shard() && options.outer.dim() == -1)) return options;
   throw std::invalid_argument(
       c10::str("ParallelOptions::outer must keep the features whole, but is ", options.outer, "."));
@@ -140,7 +140,7 @@ at::Tensor parallel_cross_entropy(const at::Tensor& logits, const at::Tensor& ta
   const at::Tensor peaks = all.select(1, 0).detach();
   const at::Tensor highest = peaks.amax(0);
   const at::Tensor total = (all.select(1, 1) * (peaks - highest).exp()).sum(0);
-  const at::Tensor losses = (total.log() + (highest - all.select(1, 2).sum(0))).masked_fill(ignored, 0);
+  at::Tensor losses = (total.log() + (highest - all.select(1, 2).sum(0))).masked_fill(ignored, 0);
   if (options.reduction == at::Reduction::None) return losses;
   return options.reduction == at::Reduction::Sum ? losses.sum() : losses.sum() / ignored.logical_not().sum();
 }
