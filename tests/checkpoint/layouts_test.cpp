@@ -155,6 +155,32 @@ TEST(Layouts, TrainAndResumeWithMuonAndAdafactor) {
             {.deadline = std::chrono::seconds(100 + count)});
 }
 
+TEST(Layouts, ReplicasThatHaveComeApartAreAllKept) {
+  const Scratch scratch;
+  run_ranks(4, [&](const Group& world) {
+    const Mesh mesh(world, {{"copy", 2}, {"shard", 2}});
+    const auto build = [&](const ShardOptions& options) {
+      torch::manual_seed(0);
+      return fully_shard(torch::nn::Embedding(40, 8).ptr(), mesh, options);
+    };
+    ShardOptions hybrid;
+    hybrid.shard_axes = {"shard"};
+    hybrid.replicate_axes = {"copy"};
+    auto saved = build(hybrid);
+    auto loaded = build(hybrid);
+    if (world.rank() == 3) saved.parameters()[0].detach().view(-1)[123] += 1;
+    save(scratch / "run", saved);
+    load(scratch / "run", loaded);
+    EXPECT_TRUE(loaded.parameters()[0].equal(saved.parameters()[0]));
+
+    ShardOptions whole_world;
+    whole_world.shard_axes = {"copy", "shard"};
+    auto without_replicas = build(whole_world);
+    EXPECT_TRUE(refuses([&] { load(scratch / "run", without_replicas); }, CheckpointError::Kind::Unfit,
+                        "weight had different values"));
+  });
+}
+
 }  // namespace layouts
 }  // namespace
 }  // namespace shoal::test
