@@ -30,7 +30,7 @@ class MatrixOptimizer : public torch::optim::Optimizer {
   void load(torch::serialize::InputArchive& archive) override;
 
  protected:
-  MatrixOptimizer(ShardedModel model, const std::vector<torch::optim::OptimizerParamGroup>& groups,
+  MatrixOptimizer(const ShardedModel& model, const std::vector<torch::optim::OptimizerParamGroup>& groups,
                   std::unique_ptr<torch::optim::OptimizerOptions> defaults);
 
   ShardedModel model_;
@@ -65,7 +65,7 @@ class Muon : public MatrixOptimizer {
  public:
   Muon(const ShardedModel& model, const std::vector<at::Tensor>& parameters, const MuonOptions& defaults = {})
       : Muon(model, {torch::optim::OptimizerParamGroup(parameters)}, defaults) {}
-  Muon(ShardedModel model, const std::vector<torch::optim::OptimizerParamGroup>& groups,
+  Muon(const ShardedModel& model, const std::vector<torch::optim::OptimizerParamGroup>& groups,
        const MuonOptions& defaults = {});
 
   at::Tensor step(LossClosure closure = nullptr) override;
@@ -103,7 +103,7 @@ class Adafactor : public MatrixOptimizer {
  public:
   Adafactor(const ShardedModel& model, const std::vector<at::Tensor>& parameters, const AdafactorOptions& defaults = {})
       : Adafactor(model, {torch::optim::OptimizerParamGroup(parameters)}, defaults) {}
-  Adafactor(ShardedModel model, const std::vector<torch::optim::OptimizerParamGroup>& groups,
+  Adafactor(const ShardedModel& model, const std::vector<torch::optim::OptimizerParamGroup>& groups,
             const AdafactorOptions& defaults = {});
 
   at::Tensor step(LossClosure closure = nullptr) override;

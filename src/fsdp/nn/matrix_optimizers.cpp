@@ -62,9 +62,10 @@ State& state_of(torch::optim::Optimizer& optimizer, const at::Tensor& parameter)
 
 }  // namespace
 
-MatrixOptimizer::MatrixOptimizer(ShardedModel model, const std::vector<torch::optim::OptimizerParamGroup>& groups,
+MatrixOptimizer::MatrixOptimizer(const ShardedModel& model,
+                                 const std::vector<torch::optim::OptimizerParamGroup>& groups,
                                  std::unique_ptr<torch::optim::OptimizerOptions> defaults)
-    : Optimizer(std::vector<torch::optim::OptimizerParamGroup>(), std::move(defaults)), model_(std::move(model)) {
+    : Optimizer(std::vector<torch::optim::OptimizerParamGroup>(), std::move(defaults)), model_(model) {
   for (const auto& group : groups) add_param_group(group);
 }
 
@@ -77,9 +78,9 @@ void MatrixOptimizer::save(torch::serialize::OutputArchive& /*archive*/) const {
 
 void MatrixOptimizer::load(torch::serialize::InputArchive& /*archive*/) { refuse_archive(); }
 
-Muon::Muon(ShardedModel model, const std::vector<torch::optim::OptimizerParamGroup>& groups,
+Muon::Muon(const ShardedModel& model, const std::vector<torch::optim::OptimizerParamGroup>& groups,
            const MuonOptions& defaults)
-    : MatrixOptimizer(std::move(model), groups, std::make_unique<MuonOptions>(defaults)) {
+    : MatrixOptimizer(model, groups, std::make_unique<MuonOptions>(defaults)) {
   check_groups<MuonOptions>(*this, model_, "Muon");
 }
 
@@ -100,9 +101,9 @@ at::Tensor Muon::step(LossClosure closure) {
   return loss;
 }
 
-Adafactor::Adafactor(ShardedModel model, const std::vector<torch::optim::OptimizerParamGroup>& groups,
+Adafactor::Adafactor(const ShardedModel& model, const std::vector<torch::optim::OptimizerParamGroup>& groups,
                      const AdafactorOptions& defaults)
-    : MatrixOptimizer(std::move(model), groups, std::make_unique<AdafactorOptions>(defaults)) {
+    : MatrixOptimizer(model, groups, std::make_unique<AdafactorOptions>(defaults)) {
   check_groups<AdafactorOptions>(*this, model_, "Adafactor");
 }
 
