@@ -1,8 +1,8 @@
 // Who gets into a group, and what its store gives away.
 
-#include "comm/net/meeting/admission.hpp"
+#include "comm/net/startup/admission.hpp"
 
-#include "comm/net/meeting/startup.hpp"
+#include "comm/net/startup/startup.hpp"
 #include "job.hpp"
 #include "key_file.hpp"
 

@@ -7,7 +7,7 @@
 #include "comm/choice.hpp"
 #include "comm/faults/blame.hpp"
 #include "comm/hosts/topology.hpp"
-#include "comm/net/control_channel.hpp"
+#include "comm/net/control/control_channel.hpp"
 #include "comm/shm/copy_trials.hpp"
 #include "job.hpp"
 

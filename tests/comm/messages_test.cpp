@@ -5,7 +5,7 @@
 #include <numeric>
 #include <random>
 
-#include "comm/net/frames.hpp"
+#include "comm/net/messaging/frames.hpp"
 #include "job.hpp"
 
 namespace shoal::comm::test {

@@ -4,8 +4,8 @@
 #include <future>
 #include <numeric>
 
-#include "comm/net/messenger.hpp"
-#include "comm/net/transports.hpp"
+#include "comm/net/messaging/messenger.hpp"
+#include "comm/net/startup/transports.hpp"
 #include "comm/transport/libfabric/buffers.hpp"
 #include "comm/transport/libfabric/endpoint.hpp"
 #include "comm/transport/libfabric/packets.hpp"

@@ -7,8 +7,8 @@
 #include <string_view>
 #include <vector>
 
-#include "comm/net/frame_reader.hpp"
 #include "comm/net/messages.hpp"
+#include "comm/net/messaging/frame_reader.hpp"
 #include "comm/transport/libfabric/switchboard.hpp"
 #include "comm/transport/tls/encryption.hpp"
 #include "fake_device.hpp"

@@ -11,7 +11,7 @@
 
 #include "comm/faults/blame.hpp"
 #include "comm/faults/history.hpp"
-#include "comm/net/control_channel.hpp"
+#include "comm/net/control/control_channel.hpp"
 
 namespace shoal::comm {
 

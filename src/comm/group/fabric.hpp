@@ -5,10 +5,10 @@
 
 #include "comm/faults/monitor.hpp"
 #include "comm/faults/monitor_set.hpp"
-#include "comm/net/attachments.hpp"
-#include "comm/net/control_channel.hpp"
-#include "comm/net/meeting/startup.hpp"
-#include "comm/net/messenger.hpp"
+#include "comm/net/control/control_channel.hpp"
+#include "comm/net/messaging/attachments.hpp"
+#include "comm/net/messaging/messenger.hpp"
+#include "comm/net/startup/startup.hpp"
 #include "comm/settings.hpp"
 #include "comm/shm/arena.hpp"
 

@@ -15,7 +15,7 @@
 #include "comm/faults/health.hpp"
 #include "comm/group/progress_thread.hpp"
 #include "comm/group/request_state.hpp"
-#include "comm/net/messenger.hpp"
+#include "comm/net/messaging/messenger.hpp"
 
 namespace shoal::comm {
 

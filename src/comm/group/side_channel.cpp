@@ -7,7 +7,7 @@
 #include <limits>
 #include <utility>
 
-#include "comm/net/meeting/startup.hpp"
+#include "comm/net/startup/startup.hpp"
 #include "comm/transport/tls/encryption.hpp"
 
 namespace shoal::comm {

@@ -8,7 +8,7 @@
 
 #include "comm/faults/watch.hpp"
 #include "comm/kernels/extents.hpp"
-#include "comm/net/messenger.hpp"
+#include "comm/net/messaging/messenger.hpp"
 
 namespace shoal::comm {
 

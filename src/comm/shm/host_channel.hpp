@@ -8,7 +8,7 @@
 
 #include "comm/faults/watch.hpp"
 #include "comm/kernels/extents.hpp"
-#include "comm/net/attachments.hpp"
+#include "comm/net/messaging/attachments.hpp"
 #include "comm/os/memory.hpp"
 
 namespace shoal::comm {

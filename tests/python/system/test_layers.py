@@ -15,7 +15,8 @@ ORDER = {
     "C++": """
         include/shoal/comm src/comm/os src/comm/kernels src/comm/transport src/comm/transport/sockets
         src/comm/transport/rings src/comm/transport/tls src/comm/transport/libfabric src/comm/transport/helpers src/comm
-        src/comm/net src/comm/net/meeting src/comm/faults src/comm/shm src/comm/hosts src/comm/group
+        src/comm/net src/comm/net/control src/comm/net/messaging src/comm/net/startup
+        src/comm/faults src/comm/shm src/comm/hosts src/comm/group
 
         include/shoal/backend src/backend/runtime src/backend/device src/backend/work src/backend/backend.hpp
         src/backend/recovery.hpp src/backend/calls src/backend/startup src/backend

@@ -1,4 +1,4 @@
-#include "comm/net/send_queue.hpp"
+#include "comm/net/messaging/send_queue.hpp"
 
 namespace shoal::comm {
 

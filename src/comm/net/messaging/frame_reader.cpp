@@ -1,10 +1,10 @@
-#include "comm/net/frame_reader.hpp"
+#include "comm/net/messaging/frame_reader.hpp"
 
 #include <algorithm>
 #include <array>
 #include <utility>
 
-#include "comm/net/pieces.hpp"
+#include "comm/net/messaging/pieces.hpp"
 #include "comm/os/sleep.hpp"
 #include "comm/os/socket.hpp"
 

@@ -1,4 +1,4 @@
-#include "comm/net/meeting/attendee.hpp"
+#include "comm/net/startup/attendee.hpp"
 
 #include <utility>
 

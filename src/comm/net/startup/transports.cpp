@@ -1,4 +1,4 @@
-#include "comm/net/transports.hpp"
+#include "comm/net/startup/transports.hpp"
 
 #include <stdexcept>
 #include <utility>

@@ -1,4 +1,4 @@
-#include "comm/net/control_channel.hpp"
+#include "comm/net/control/control_channel.hpp"
 
 #include <algorithm>
 #include <cerrno>

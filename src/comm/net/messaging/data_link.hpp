@@ -5,9 +5,9 @@
 #include <memory>
 #include <vector>
 
-#include "comm/net/frame_reader.hpp"
-#include "comm/net/frame_writer.hpp"
-#include "comm/net/reply_link.hpp"
+#include "comm/net/messaging/frame_reader.hpp"
+#include "comm/net/messaging/frame_writer.hpp"
+#include "comm/net/messaging/reply_link.hpp"
 
 namespace shoal::comm {
 

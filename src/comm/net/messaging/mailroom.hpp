@@ -8,8 +8,8 @@
 #include <utility>
 #include <vector>
 
-#include "comm/net/frames.hpp"
-#include "comm/net/tombstones.hpp"
+#include "comm/net/messaging/frames.hpp"
+#include "comm/net/messaging/tombstones.hpp"
 
 namespace shoal::comm {
 

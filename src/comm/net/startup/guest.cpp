@@ -6,9 +6,9 @@
 #include <thread>
 #include <utility>
 
-#include "comm/net/control_link.hpp"
-#include "comm/net/meeting/admission.hpp"
-#include "comm/net/meeting/attendee.hpp"
+#include "comm/net/control/control_link.hpp"
+#include "comm/net/startup/admission.hpp"
+#include "comm/net/startup/attendee.hpp"
 #include "comm/net/wording.hpp"
 #include "comm/os/sleep.hpp"
 #include "comm/transport/tls/openssl.hpp"

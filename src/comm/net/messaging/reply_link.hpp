@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "comm/net/frames.hpp"
+#include "comm/net/messaging/frames.hpp"
 #include "comm/transport/connection.hpp"
 
 /// The two ends of a connection that carries Replies. They do not share the messages' connection, where they would

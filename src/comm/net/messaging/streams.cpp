@@ -1,11 +1,11 @@
-#include "comm/net/streams.hpp"
+#include "comm/net/messaging/streams.hpp"
 
 #include <algorithm>
 #include <limits>
 #include <system_error>
 
 #include "comm/net/cores.hpp"
-#include "comm/net/frames.hpp"
+#include "comm/net/messaging/frames.hpp"
 #include "comm/net/wording.hpp"
 
 namespace shoal::comm {

@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "comm/net/meeting/anchor.hpp"
-#include "comm/net/meeting/startup.hpp"
-#include "comm/net/transports.hpp"
+#include "comm/net/startup/anchor.hpp"
+#include "comm/net/startup/startup.hpp"
+#include "comm/net/startup/transports.hpp"
 
 /// The two sides of meet(): rank 0 is the *root*, and each other rank a *guest*.
 namespace shoal::comm {

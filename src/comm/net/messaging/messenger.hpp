@@ -8,10 +8,10 @@
 #include <unordered_map>
 #include <vector>
 
-#include "comm/net/data_link.hpp"
-#include "comm/net/mailroom.hpp"
+#include "comm/net/messaging/data_link.hpp"
+#include "comm/net/messaging/mailroom.hpp"
+#include "comm/net/messaging/transfer.hpp"
 #include "comm/net/roster.hpp"
-#include "comm/net/transfer.hpp"
 
 namespace shoal::comm {
 

@@ -1,4 +1,4 @@
-#include "comm/net/mailroom.hpp"
+#include "comm/net/messaging/mailroom.hpp"
 
 #include <algorithm>
 #include <cstring>

@@ -1,4 +1,4 @@
-#include "comm/net/meeting/anchor.hpp"
+#include "comm/net/startup/anchor.hpp"
 
 #include <unistd.h>
 

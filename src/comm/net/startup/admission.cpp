@@ -1,4 +1,4 @@
-#include "comm/net/meeting/admission.hpp"
+#include "comm/net/startup/admission.hpp"
 
 #include <utility>
 

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "comm/net/mailroom.hpp"
+#include "comm/net/messaging/mailroom.hpp"
 #include "comm/os/unlocked.hpp"
 #include "comm/transport/connection.hpp"
 

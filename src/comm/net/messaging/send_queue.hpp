@@ -6,7 +6,7 @@
 #include <set>
 #include <utility>
 
-#include "comm/net/frames.hpp"
+#include "comm/net/messaging/frames.hpp"
 
 namespace shoal::comm {
 

@@ -1,4 +1,4 @@
-#include "comm/net/data_link.hpp"
+#include "comm/net/messaging/data_link.hpp"
 
 #include <cerrno>
 #include <utility>

@@ -1,9 +1,9 @@
-#include "comm/net/frame_writer.hpp"
+#include "comm/net/messaging/frame_writer.hpp"
 
 #include <algorithm>
 #include <utility>
 
-#include "comm/net/pieces.hpp"
+#include "comm/net/messaging/pieces.hpp"
 #include "comm/os/sleep.hpp"
 
 namespace shoal::comm {

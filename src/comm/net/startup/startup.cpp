@@ -1,8 +1,8 @@
-#include "comm/net/meeting/startup.hpp"
+#include "comm/net/startup/startup.hpp"
 
 #include <algorithm>
 
-#include "comm/net/meeting/attendee.hpp"
+#include "comm/net/startup/attendee.hpp"
 
 namespace shoal::comm {
 

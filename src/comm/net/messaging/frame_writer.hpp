@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "comm/net/reply_link.hpp"
-#include "comm/net/send_queue.hpp"
-#include "comm/net/streams.hpp"
+#include "comm/net/messaging/reply_link.hpp"
+#include "comm/net/messaging/send_queue.hpp"
+#include "comm/net/messaging/streams.hpp"
 #include "comm/os/unlocked.hpp"
 
 namespace shoal::comm {

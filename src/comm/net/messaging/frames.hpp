@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "comm/net/transfer.hpp"
+#include "comm/net/messaging/transfer.hpp"
 
 /// How messages travel over connections, and how a sender that runs ahead is held back.
 ///

@@ -1,4 +1,4 @@
-#include "comm/net/messenger.hpp"
+#include "comm/net/messaging/messenger.hpp"
 
 #include <algorithm>
 #include <utility>

@@ -8,7 +8,7 @@
 #include <thread>
 #include <vector>
 
-#include "comm/net/control_link.hpp"
+#include "comm/net/control/control_link.hpp"
 #include "comm/net/doorman.hpp"
 #include "comm/net/host_probe.hpp"
 #include "comm/net/roster.hpp"

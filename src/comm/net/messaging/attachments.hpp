@@ -8,8 +8,8 @@
 #include <string>
 #include <utility>
 
+#include "comm/net/messaging/tombstones.hpp"
 #include "comm/net/roster.hpp"
-#include "comm/net/tombstones.hpp"
 
 namespace shoal::comm {
 
