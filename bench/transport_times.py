@@ -1,4 +1,4 @@
-"""What a second link, further streams, encryption and libfabric do to an all-reduce between two network namespaces.
+"""What a second link, further flows, encryption and libfabric do to an all-reduce between two network namespaces.
 
 It needs root. The bound is the time that one link needs for the bytes.
 """
@@ -29,11 +29,11 @@ CASES = {
     "one link": Case(1000),
     "two links": Case(1000, links=2),
     "capped flows": Case(1000, flows_to_fill=4),
-    "capped flows, one stream": Case(1000, flows_to_fill=4, environment={"SHOAL_SOCKET_STREAMS": "1"}),
+    "capped flows, one flow": Case(1000, flows_to_fill=4, environment={"SHOAL_SOCKET_STREAMS": "1"}),
     "in the clear": Case(1000, environment=_CLEAR),
     "libfabric": Case(1000, environment=_LIBFABRIC),
     "unlimited": Case(None),
-    "unlimited, one stream": Case(None, environment={"SHOAL_SOCKET_STREAMS": "1"}),
+    "unlimited, one flow": Case(None, environment={"SHOAL_SOCKET_STREAMS": "1"}),
     "unlimited, in the clear": Case(None, environment=_CLEAR),
     "unlimited, libfabric": Case(None, environment=_LIBFABRIC),
 }

@@ -6,7 +6,7 @@
 #include "backend/runtime/convert.hpp"
 #include "backend/runtime/interpreter.hpp"
 #include "backend/runtime/refusal.hpp"
-#include "backend/startup/census.hpp"
+#include "backend/startup/group_registry.hpp"
 #include "backend/startup/store.hpp"
 #include "shoal/backend/label.hpp"
 
@@ -46,7 +46,7 @@ Backend::Backend(std::shared_ptr<comm::Communicator> communicator, StorePtr stor
         if (current) current->abort(reason);
       }) {
   init();
-  count_group(communicator_, timeout_);
+  register_group(communicator_, timeout_);
   if (FlightLog::is_asked_for()) {
     tracker_->set_abort_hook(kDumpHook, [name = requested_backend(options_)] { FlightLog::dump_on_failure(name); });
   }

@@ -75,12 +75,12 @@ std::vector<std::string> Workers::names_of_ranks() const {
   return names;
 }
 
-std::array<Descriptor, 2> Workers::open_output(std::int64_t ticket) {
-  return {relay_.open(STDOUT_FILENO, ticket), relay_.open(STDERR_FILENO, ticket)};
+std::array<Descriptor, 2> Workers::open_output(std::int64_t fork_id) {
+  return {relay_.open(STDOUT_FILENO, fork_id), relay_.open(STDERR_FILENO, fork_id)};
 }
 
-void Workers::adopt(pid_t forked, std::int64_t ticket) {
-  if (!survival::lifelong_name(forked).empty()) running_[forked] = {ticket, std::nullopt, false};
+void Workers::adopt(pid_t forked, std::int64_t fork_id) {
+  if (!survival::unique_name_of(forked).empty()) running_[forked] = {fork_id, std::nullopt, false};
 }
 
 void Workers::ranked(pid_t process, int member, int rank) {

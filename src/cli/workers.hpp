@@ -49,8 +49,8 @@ class Workers final : private survival::Launcher {
 
   void start(std::optional<int> rank);
   bool has_spares() const override { return options_.spares > 0; }
-  std::array<Descriptor, 2> open_output(std::int64_t ticket) override;
-  void adopt(pid_t forked, std::int64_t ticket) override;
+  std::array<Descriptor, 2> open_output(std::int64_t fork_id) override;
+  void adopt(pid_t forked, std::int64_t fork_id) override;
   void ranked(pid_t process, int member, int rank) override;
 
   const RunOptions& options_;
@@ -58,7 +58,7 @@ class Workers final : private survival::Launcher {
   Spawner spawner_;
   survival::Keeper keeper_;
   std::map<pid_t, Worker> running_;
-  /// The keeper's tickets count upwards from 1, and these downwards.
+  /// The keeper's fork ids count upwards from 1, and these downwards.
   std::int64_t last_writer_ = 0;
   std::optional<std::pair<std::string, int>> last_death_;
   int finished_before_death_ = 0;

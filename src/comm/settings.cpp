@@ -99,14 +99,14 @@ std::vector<std::string> interfaces_in(const std::string& list) {
   return names;
 }
 
-std::optional<int> checked_streams(std::optional<int> option) {
+std::optional<int> checked_flows(std::optional<int> option) {
   const std::string value = option ? std::to_string(*option) : from_environment("SHOAL_SOCKET_STREAMS");
   if (value.empty()) return std::nullopt;
   char* end = nullptr;
-  const long streams = std::strtol(value.c_str(), &end, 10);
-  if (*end == '\0' && streams >= 1 && streams <= long{kMostStreams}) return static_cast<int>(streams);
-  throw std::invalid_argument("the number of streams (SHOAL_SOCKET_STREAMS) is '" + value + "'; it must be from 1 to " +
-                              std::to_string(kMostStreams));
+  const long flows = std::strtol(value.c_str(), &end, 10);
+  if (*end == '\0' && flows >= 1 && flows <= long{kMostFlows}) return static_cast<int>(flows);
+  throw std::invalid_argument("the number of flows (SHOAL_SOCKET_STREAMS) is '" + value + "'; it must be from 1 to " +
+                              std::to_string(kMostFlows));
 }
 
 bool encrypts_by(const Options& options, const Settings* parent) {
@@ -146,7 +146,7 @@ Settings::Settings(int rank, int size, const Options& options, const Settings* p
       size(size),
       transport(options.transport ? *options.transport : transport_from_environment()),
       interfaces(interfaces_in(options.interface.value_or(from_environment("SHOAL_SOCKET_IFNAME")))),
-      streams(checked_streams(options.streams)),
+      flows(checked_flows(options.streams)),
       key(parent && !options.key_file ? parent->key : key_from(options.key_file)),
       encrypts(encrypts_by(options, parent)),
       group_name(options.group.name),
@@ -162,9 +162,9 @@ Settings::Settings(int rank, int size, const Options& options, const Settings* p
         "SHOAL_ENCRYPT=0 asks for traffic in the clear, and SHOAL_KEY_FILE for a key that only encryption checks; "
         "unset one of them");
   }
-  if (transport == Transport::Libfabric && (interfaces.size() > 1 || streams > 1)) {
+  if (transport == Transport::Libfabric && (interfaces.size() > 1 || flows > 1)) {
     throw std::invalid_argument(
-        "libfabric gives each rank one link and one stream, so name one interface in SHOAL_SOCKET_IFNAME and leave "
+        "libfabric gives each rank one link and one flow, so name one interface in SHOAL_SOCKET_IFNAME and leave "
         "SHOAL_SOCKET_STREAMS unset, or use SHOAL_TRANSPORT=tcp");
   }
   if (rank < 0 || rank >= size) {

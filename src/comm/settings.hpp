@@ -14,8 +14,8 @@
 namespace shoal::comm {
 
 inline constexpr std::size_t kMostLinks = 16;
-inline constexpr std::size_t kMostStreams = 16;
-inline constexpr int kDefaultStreams = 4;
+inline constexpr std::size_t kMostFlows = 16;
+inline constexpr int kDefaultFlows = 4;
 
 /// Options with the environment applied, the defaults filled in and every value checked.
 struct Settings {
@@ -27,8 +27,8 @@ struct Settings {
   int size;
   Transport transport = Transport::Auto;
   std::vector<std::string> interfaces;
-  std::optional<int> streams;
-  std::optional<Key> key;  ///< A key file's.
+  std::optional<int> flows;  ///< Options::streams.
+  std::optional<Key> key;    ///< A key file's.
   bool encrypts;
   std::optional<int> spare_cores;  ///< If they are known from a larger group, whose other ranks also take some.
   std::string group_name;

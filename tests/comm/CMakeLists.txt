@@ -15,7 +15,7 @@ set(key "${CMAKE_CURRENT_BINARY_DIR}/test.key")
 file(GENERATE OUTPUT "${key}" CONTENT "This key is public, and only for tests.\n" FILE_PERMISSIONS OWNER_READ OWNER_WRITE)
 shoal_test_transport(key "" "SHOAL_KEY_FILE=${key}")
 shoal_test_transport(clear "" SHOAL_ENCRYPT=0)
-shoal_test_transport(streams "*OverIpv6:Scale.*" SHOAL_SOCKET_IFNAME=lo,lo,lo SHOAL_SOCKET_STREAMS=2)
+shoal_test_transport(flows "*OverIpv6:Scale.*" SHOAL_SOCKET_IFNAME=lo,lo,lo SHOAL_SOCKET_STREAMS=2)
 shoal_test_transport(helpers "Scale.*" PRETENDED_CORES=24 SHOAL_SOCKET_STREAMS=3)
 
 find_library(SHOAL_LIBFABRIC fabric PATHS /opt/amazon/efa/lib /opt/amazon/efa/lib64)

@@ -127,7 +127,7 @@ void form_around_victim(const std::string& layout, int victim, int signal,
   });
 }
 
-TEST(WhileForming, AStoppedAnchorIsNamedAndNotTheOthersOnItsHost) {
+TEST(WhileForming, AStoppedHostLeaderIsNamedAndNotTheOthersOnItsHost) {
   form_around_victim("abbb", 2, SIGSTOP, [](const auto& error) { expect_report(error, ErrorKind::Timeout, {2}); });
 }
 

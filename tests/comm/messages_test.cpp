@@ -23,8 +23,8 @@ Request receive_bytes(Communicator& group, std::vector<char>& data, int from, in
 }
 
 TEST_P(Messages, ASenderIsHeldBackAndOtherTagsStillPass) {
-  for (const std::size_t bytes : {std::size_t{1000}, std::size_t{300'000}, kAllowance + 1}) {
-    const std::size_t count = 3 * kAllowance / bytes;
+  for (const std::size_t bytes : {std::size_t{1000}, std::size_t{300'000}, kCredits + 1}) {
+    const std::size_t count = 3 * kCredits / bytes;
     run_job(GetParam(), [&](Communicator& group) {
       std::vector<char> data(bytes, group.rank() == 0 ? 'x' : '.');
       std::vector<char> none;
@@ -39,7 +39,7 @@ TEST_P(Messages, ASenderIsHeldBackAndOtherTagsStillPass) {
       std::vector<Request> sends;
       for (std::size_t i = 0; i < count; ++i) sends.push_back(send_bytes(group, data, 1, 0));
       send_bytes(group, none, 1, 9).wait();
-      EXPECT_LE(std::ranges::count_if(sends, &Request::done) * bytes, kAllowance);
+      EXPECT_LE(std::ranges::count_if(sends, &Request::done) * bytes, kCredits);
       group.run(Barrier{});
       for (const Request& send : sends) send.wait();
     });
@@ -50,7 +50,7 @@ TEST_P(Messages, SmallSendsNeverWaitForAReceiverThatKeepsUp) {
   run_job(GetParam(), [](Communicator& group) {
     std::vector<char> out(30'000);
     std::vector<char> in(out.size());
-    for (std::size_t turn = 0; turn * out.size() < 4 * kAllowance; ++turn) {
+    for (std::size_t turn = 0; turn * out.size() < 4 * kCredits; ++turn) {
       out.back() = static_cast<char>(turn);
       send_bytes(group, out, 1 - group.rank(), 0).wait();
       receive_bytes(group, in, 1 - group.rank(), 0).wait();
@@ -67,7 +67,7 @@ TEST_P(Messages, OfAnySizeKeepTheOrderOfTheirTag) {
       std::vector<std::vector<char>> sent;
       std::vector<int> tags;
       for (int index = 0; index < kCount; ++index) {
-        sent.emplace_back(random() % ((kAllowance * 3 / 2) >> (random() % 4 * 3)), static_cast<char>(index + 1));
+        sent.emplace_back(random() % ((kCredits * 3 / 2) >> (random() % 4 * 3)), static_cast<char>(index + 1));
         tags.push_back(static_cast<int>(random() % 3));
       }
       std::vector<Request> requests;
@@ -91,11 +91,11 @@ TEST_P(Messages, OfAnySizeKeepTheOrderOfTheirTag) {
   }
 }
 
-TEST_P(Messages, ThatAGroupNeverTookAreRefunded) {
+TEST_P(Messages, ThatAGroupNeverTookReturnTheirCredits) {
   run_job(GetParam(), [](Communicator& world) {
     std::vector<char> data(100'000);
     std::vector<char> none;
-    for (std::size_t sent = 0; sent < 3 * kAllowance; sent += data.size()) {
+    for (std::size_t sent = 0; sent < 3 * kCredits; sent += data.size()) {
       const auto group = world.split({0, 1});
       if (world.rank() == 0) send_bytes(*group, data, 1, 0).wait();
       (world.rank() == 0 ? send_bytes(world, none, 1, 0) : receive_bytes(world, none, 0, 0)).wait();
@@ -109,7 +109,7 @@ TEST_P(Messages, TimeCountsOnlyWhileSomeoneWaits) {
   run_job(GetParam(), [](Communicator& world) {
     const auto group = world.split({0, 1}, {.timeout = 100ms});
     std::vector<char> small(1);
-    std::vector<char> large(kAllowance + 1);
+    std::vector<char> large(kCredits + 1);
     if (world.rank() == 1) {
       world.run(Barrier{});
       std::this_thread::sleep_for(400ms);
@@ -128,7 +128,7 @@ TEST_P(Messages, TimeCountsOnlyWhileSomeoneWaits) {
 
 TEST_P(Messages, EachKindOfWaitHasADeadline) {
   run_job(GetParam(), [](Communicator& world) {
-    std::vector<char> large(kAllowance + 1);
+    std::vector<char> large(kCredits + 1);
     for (const int kind : {0, 1, 2}) {
       auto group = world.split({0, 1}, {.timeout = 100ms});
       if (world.rank() == 0) {
@@ -143,9 +143,9 @@ TEST_P(Messages, EachKindOfWaitHasADeadline) {
   });
 }
 
-TEST_P(Messages, AnOfferThatDoesNotFitItsReceiveFailsBothEnds) {
+TEST_P(Messages, ARendezvousThatDoesNotFitItsReceiveFailsBothEnds) {
   run_job(GetParam(), [](Communicator& group) {
-    std::vector<char> data(kAllowance + group.rank());
+    std::vector<char> data(kCredits + group.rank());
     const Request request = group.rank() == 0 ? send_bytes(group, data, 1, 0) : receive_bytes(group, data, 0, 0);
     expect_report(error_of([&] { request.wait(); }), ErrorKind::Mismatch, {0, 1});
   });
@@ -162,7 +162,7 @@ std::optional<Error> give_up_after(std::chrono::microseconds pause, Communicator
     std::this_thread::sleep_for(pause);
     group->abort();
     error = error_of([&] { send.wait(); });
-  } else if (bytes > kAllowance) {
+  } else if (bytes > kCredits) {
     error = error_of([&] { receive_bytes(*group, data, 0, 0).wait(); });
   }
   for (int tries = 0; !group->error() && tries < 30'000; ++tries) std::this_thread::sleep_for(1ms);
@@ -173,7 +173,7 @@ std::optional<Error> give_up_after(std::chrono::microseconds pause, Communicator
 
 TEST_P(Messages, OneGivenUpHalfwayLeavesTheConnectionWhole) {
   // The smaller one sticks in the socket. The larger is accepted, and cut off on its way.
-  for (const std::size_t bytes : {kAllowance - 1000, 12 * kAllowance}) {
+  for (const std::size_t bytes : {kCredits - 1000, 12 * kCredits}) {
     std::atomic<bool> cut_off = false;
     run_job(GetParam(), [&](Communicator& world) {
       std::optional<Error> error;
@@ -183,14 +183,14 @@ TEST_P(Messages, OneGivenUpHalfwayLeavesTheConnectionWhole) {
         if (world.rank() == 0) cut_off = error.has_value();
         EXPECT_EQ(sum_of_ranks(world, 300'000), 3);
       }
-      if (world.rank() == 0 || bytes > kAllowance) expect_report(error, ErrorKind::Aborted, {0});
+      if (world.rank() == 0 || bytes > kCredits) expect_report(error, ErrorKind::Aborted, {0});
     });
   }
 }
 
 TEST_P(Messages, ArriveWholeAfterTheirSenderHasLeft) {
   run_job(GetParam(), [](Communicator& group) {
-    std::vector<char> data(kAllowance / 32, group.rank() == 0 ? 'x' : '.');
+    std::vector<char> data(kCredits / 32, group.rank() == 0 ? 'x' : '.');
     for (int index = 0; index < 30; ++index) {
       if (group.rank() == 1) std::this_thread::sleep_for(5ms);
       (group.rank() == 0 ? send_bytes(group, data, 1, 0) : receive_bytes(group, data, 0, 0)).wait();

@@ -18,7 +18,7 @@ struct RingPair {
   explicit RingPair(std::size_t ring_bytes) {
     const std::string name = "shoal-rings-test-" + std::to_string(getpid());
     const auto endpoint = open_local_endpoint(name);
-    dialler = offer_rings(endpoint->dial(name), 2, ring_bytes);
+    dialler = dial_rings(endpoint->dial(name), 2, ring_bytes);
     EXPECT_EQ(write_some(*dialler, "hi"), 2);
     std::unique_ptr<Connection> socket = endpoint->accept();
     std::string opening(2, ' ');

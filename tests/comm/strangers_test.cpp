@@ -6,7 +6,7 @@
 #include <deque>
 #include <filesystem>
 
-#include "comm/net/doorman.hpp"
+#include "comm/net/acceptor.hpp"
 #include "comm/os/sleep.hpp"
 #include "comm/transport/tls/encryption.hpp"
 #include "job.hpp"
@@ -49,13 +49,13 @@ void knock(const std::function<Descriptor()>& dial, const Invitation& invitation
       outsider.hello(0, Purpose::Control) + encode(Message{Verdict{1}, 1, Message::kEveryone, 1}),
       outsider.hello(0, Purpose::Data),
       reader.hello(1, Purpose::Data),
-      outsider.hello(0, Purpose::Stream, 0, 1),
+      outsider.hello(0, Purpose::Flow, 0, 1),
       reader.hello(0, static_cast<Purpose>(9)),
       Roster{.rank = 7, .credentials = {invitation.secret}}.hello(0, Purpose::Data),
   };
   for (const std::string& opening : openings) EXPECT_TRUE(is_dropped(dial(), opening));
-  if (invitation.protection != Protection::None) {
-    EXPECT_TRUE(is_dropped(dial(), reader.hello(0, Purpose::Stream, 0, 1)));
+  if (invitation.authentication != Authentication::None) {
+    EXPECT_TRUE(is_dropped(dial(), reader.hello(0, Purpose::Flow, 0, 1)));
   }
 }
 
@@ -84,7 +84,7 @@ TEST(Strangers, CannotReplayAnOpening) {
     Communicator group(store, rank, 2, options_for("ab", rank, {.key_file = "", .encrypt = false}));
     if (rank == 1) {
       const Roster insider{.rank = 1, .credentials = {invitation_in(store).secret}};
-      const std::string opening = insider.hello(0, Purpose::Stream, 0, 1);
+      const std::string opening = insider.hello(0, Purpose::Flow, 0, 1);
       const Descriptor first = dial_tcp(address_of_rank_0(group));
       EXPECT_FALSE(is_dropped(first, opening));
       EXPECT_TRUE(is_dropped(dial_tcp(address_of_rank_0(group)), opening));
@@ -97,11 +97,11 @@ TEST(Strangers, HoldFewDescriptorsOverAllGroupsAndCrowdOutNoMember) {
   constexpr int kGroups = 3;
   constexpr int kEach = 200;
   make_room_for_descriptors(std::size_t{2} * kGroups * kEach);
-  std::deque<Doorman> doormen;
+  std::deque<Acceptor> acceptors;
   std::array<Address, kGroups> addresses;
   for (Address& address : addresses) {
     address = local_address("", "");
-    doormen.emplace_back(Secret{1}, 0, 2).watch({.tcp = {encrypt(open_tcp_endpoint(address, false), Key{1})}});
+    acceptors.emplace_back(Secret{1}, 0, 2).watch({.tcp = {encrypt(open_tcp_endpoint(address, false), Key{1})}});
   }
   const auto send_first = [](const Address& address, std::string_view bytes) {
     Descriptor socket = dial_tcp(address);
@@ -117,15 +117,15 @@ TEST(Strangers, HoldFewDescriptorsOverAllGroupsAndCrowdOutNoMember) {
   std::vector<Descriptor> strangers;
   for (int index = 0; index < kGroups * kEach; ++index) {
     strangers.push_back(send_first(addresses[index / kEach], "\x16"));
-    EXPECT_TRUE(doormen[index / kEach].admit().empty());
+    EXPECT_TRUE(acceptors[index / kEach].admit().empty());
   }
   std::vector<pollfd> held;
-  for (const Doorman& doorman : doormen) doorman.append_to(held);
+  for (const Acceptor& acceptor : acceptors) acceptor.append_to(held);
   EXPECT_LT(held.size(), 128 + 4 * kGroups);
   std::size_t admitted = 0;
   for (int tries = 0; tries < 30'000 && admitted == 0; ++tries, std::this_thread::sleep_for(1ms)) {
     opening.erase(0, write_some(*member, opening).value_or(0));
-    admitted = doormen[0].admit().size();
+    admitted = acceptors[0].admit().size();
   }
   EXPECT_EQ(admitted, 1);
 }
@@ -134,8 +134,8 @@ TEST(Strangers, AreDroppedAfterTheTimeoutWhetherSilentOrSlow) {
   constexpr Milliseconds kTimeout{300};
   Address address = local_address("", "");
   const std::string name = "shoal-test-" + std::to_string(getpid());
-  Doorman doorman(Secret{1}, 0, 2, kTimeout);
-  doorman.watch({.local = open_local_endpoint(name), .tcp = {encrypt(open_tcp_endpoint(address, false), Key{1})}});
+  Acceptor acceptor(Secret{1}, 0, 2, kTimeout);
+  acceptor.watch({.local = open_local_endpoint(name), .tcp = {encrypt(open_tcp_endpoint(address, false), Key{1})}});
   const Instant start = Clock::now();
   const std::array strangers = {dial_local(name), dial_tcp(address), dial_tcp(address)};
   // Each has begun the longest first message of a handshake. The last sends a byte more on every turn.
@@ -152,7 +152,7 @@ TEST(Strangers, AreDroppedAfterTheTimeoutWhetherSilentOrSlow) {
   for (int turn = 0; !std::ranges::all_of(strangers, has_ended); ++turn, std::this_thread::sleep_for(5ms)) {
     ASSERT_LT(turn, 5000);
     send_some(strangers.back(), "x", 1);
-    EXPECT_TRUE(doorman.admit().empty());
+    EXPECT_TRUE(acceptor.admit().empty());
     EXPECT_TRUE(std::ranges::none_of(strangers, has_ended) || Clock::now() - start >= kTimeout);
   }
 }

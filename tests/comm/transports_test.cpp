@@ -1,4 +1,4 @@
-// Choosing a transport, spreading frames over streams, and the parts of the libfabric transport.
+// Choosing a transport, spreading frames over flows, and the parts of the libfabric transport.
 
 #include <cstdlib>
 #include <future>
@@ -58,7 +58,7 @@ TEST(Links, ALinkLocalAddressOfTheStoresHostIsPassedOver) {
   run_job("ab", [](Communicator& group) { EXPECT_EQ(sum_of_ranks(group), 3); }, {.store_host = "fe80::1%lo"});
 }
 
-TEST(Links, EachGetsAStreamOnceThereIsMuchToSendAndUnequalListsPairUp) {
+TEST(Links, EachGetsAFlowOnceThereIsMuchToSendAndUnequalListsPairUp) {
   MemoryStore store;
   on_threads(2, [&](int rank) {
     const Options options{
@@ -67,7 +67,7 @@ TEST(Links, EachGetsAStreamOnceThereIsMuchToSendAndUnequalListsPairUp) {
     EXPECT_EQ(sum_of_ranks(group), 3);
     EXPECT_EQ(group.describe().connections, 1);
     std::vector<std::int32_t> values(1 << 20);
-    // The main connection, and two streams in each direction.
+    // The main connection, and two flows in each direction.
     for (int open = 0, round = 0; round < 5 || open == 0; ++round) {
       ASSERT_LT(round, 1000);
       std::iota(values.begin(), values.end(), round);
@@ -82,7 +82,7 @@ TEST(Links, EachGetsAStreamOnceThereIsMuchToSendAndUnequalListsPairUp) {
 /// A messenger of rank 0, whose connections a test supplies.
 struct LoneMessenger {
   Settings settings{0, 3, {.transport = Transport::Tcp, .interface = "", .key_file = "", .streams = 1}};
-  Roster roster{.cards = {{.anchor = 0}, {.anchor = 1}, {.anchor = 2}}};
+  Roster roster{.cards = {{.leader = 0}, {.leader = 1}, {.leader = 2}}};
   Pipe in;
   std::array<Pipe, 3> out;
   std::mt19937 random{3};
@@ -199,15 +199,15 @@ TEST(Registrations, AreMadeOnceForABlockAndNeverServeItsSuccessor) {
     return block;
   };
   auto block = block_at(100, 400);
-  auto loan = cache.borrow(&memory[100], 400);
-  EXPECT_TRUE(loan && cache.borrow(&memory[300], 50));
+  auto pinned = cache.borrow(&memory[100], 400);
+  EXPECT_TRUE(pinned && cache.borrow(&memory[300], 50));
   EXPECT_FALSE(cache.borrow(&memory[99], 10) || cache.borrow(&memory[450], 51));
   EXPECT_EQ(device.registered, 1);
 
   block.reset();
   cache.sweep();
   EXPECT_EQ(device.open_registrations, 1);
-  loan.reset();
+  pinned.reset();
   EXPECT_FALSE(cache.borrow(&memory[100], 400));
   for (const std::size_t offset : {100, 0}) {
     block = block_at(offset, 600);
@@ -241,7 +241,7 @@ TEST(Packets, AreReadInOrderHoweverTheyArriveAndAWindowBoundsThem) {
     std::ranges::shuffle(flight, random);
     for (const auto& [number, size] : flight) ASSERT_TRUE(add(number, size) && !add(number, size));
     ASSERT_EQ(credit < credit_for(bytes.size()) && add(sent, bytes.size()), false);
-    for (; inbox.front(); inbox.pop()) ASSERT_EQ(inbox.front()->hold, read++);
+    for (; inbox.front(); inbox.pop()) ASSERT_EQ(inbox.front()->storage, read++);
     ASSERT_FALSE(add(read - 1, 1));
   }
 }

@@ -9,7 +9,7 @@
 
 #include "comm/net/messages.hpp"
 #include "comm/net/messaging/frame_reader.hpp"
-#include "comm/transport/libfabric/switchboard.hpp"
+#include "comm/transport/libfabric/multiplexer.hpp"
 #include "comm/transport/tls/encryption.hpp"
 #include "fake_device.hpp"
 #include "pipes.hpp"
@@ -39,7 +39,7 @@ inline int parse_as_control(std::string_view bytes, std::size_t piece) {
 inline int parse_as_data(std::string_view bytes, std::size_t piece) {
   static CompletionQueue queue;
   queue.ended.clear();
-  Mailroom mailroom(kBaselineKernels);
+  Matcher matcher(kBaselineKernels);
   std::array<std::vector<std::byte>, 6> buffers;
   std::array<Extent, 6> extents;
   std::array<Transfer, 6> receives;
@@ -51,49 +51,48 @@ inline int parse_as_data(std::string_view bytes, std::size_t piece) {
       receives[turn].envelope = {1, static_cast<std::int64_t>(turn), 0, 8 * turn};
       receives[turn].cursor = Cursor({&extents[turn], 1});
       receives[turn].join(queue);
-      mailroom.post(receives[turn]);
+      matcher.post(receives[turn]);
     }
-    if (turn == 9 && receives[5].pending()) mailroom.withdraw(receives[5]);
-    if (turn == 11) mailroom.forget(2);
+    if (turn == 9 && receives[5].pending()) matcher.withdraw(receives[5]);
+    if (turn == 11) matcher.forget(2);
     const std::string_view part = bytes.substr(std::min(bytes.size(), turn * piece), piece);
     for (auto rest = std::as_bytes(std::span(part)); !rest.empty();) {
-      if (!mailroom.feed(1, rest)) return -1;
+      if (!matcher.feed(1, rest)) return -1;
     }
   }
   return static_cast<int>(
       std::ranges::count_if(receives, [](const Transfer& t) { return t.state == Transfer::State::Done; }));
 }
 
-/// Takes the bytes of streams 0, 1 and 2. Returns the payload that a receive of 24 bytes with context 1 and tag 3 got.
-inline std::string parse_as_streams(std::array<Pipe, 3> streams) {
+/// Takes the bytes of flows 0, 1 and 2. Returns the payload that a receive of 24 bytes with context 1 and tag 3 got.
+inline std::string parse_as_flows(std::array<Pipe, 3> flows) {
   static CompletionQueue queue;
   queue.ended.clear();
   std::mt19937 random(1);
   Pipe unused;
   FrameReader reader;
-  reader.add_main(std::make_unique<PipeEnd>(streams[0], unused, random));
-  for (const std::uint32_t stream : {1, 2})
-    reader.add_stream(stream, std::make_unique<PipeEnd>(streams[stream], unused, random));
+  reader.add_main(std::make_unique<PipeEnd>(flows[0], unused, random));
+  for (const std::uint32_t flow : {1, 2}) reader.add_flow(flow, std::make_unique<PipeEnd>(flows[flow], unused, random));
   std::string payload(24, '.');
   const Extent extent{reinterpret_cast<std::byte*>(payload.data()), payload.size()};
   Transfer receive{.peer = 1, .envelope = {1, 3, 0, payload.size()}, .cursor = Cursor({&extent, 1})};
   receive.join(queue);
-  Mailroom mailroom(kBaselineKernels);
-  mailroom.post(receive);
+  Matcher matcher(kBaselineKernels);
+  matcher.post(receive);
   std::mutex mutex;
   Lock lock(mutex);
-  for (int turn = 0; turn < 20; ++turn) reader.read(1, mailroom, lock);
+  for (int turn = 0; turn < 20; ++turn) reader.read(1, matcher, lock);
   return receive.state == Transfer::State::Done ? payload : "";
 }
 
-/// Returns what can be read from the lines that the packets open. Each is 2 bytes for its number, its flags and its
+/// Returns what can be read from the circuits that the packets open. Each is 2 bytes for its number, its flags and its
 /// sender, 1 for its length, and then its bytes. One of length 255 fills a buffer.
 inline std::string parse_as_packets(std::string_view bytes) {
   auto owned = std::make_unique<FakeDevice>();
   FakeDevice& device = *owned;
-  Switchboard board(std::move(owned), 0, Milliseconds(1000));
-  const std::uint32_t token = PacketAddress::from_bytes(board.address()).value_or(PacketAddress{}).token;
-  std::vector<Switchboard::Line*> lines = {board.dial(PacketAddress{1, 0, "there"}.to_bytes())};
+  Multiplexer multiplexer(std::move(owned), 0, Milliseconds(1000));
+  const std::uint32_t token = PacketAddress::from_bytes(multiplexer.address()).value_or(PacketAddress{}).token;
+  std::vector<Multiplexer::Circuit*> circuits = {multiplexer.dial(PacketAddress{1, 0, "there"}.to_bytes())};
   std::string read;
   for (int packets = 0; bytes.size() >= 3 && packets < 64; ++packets) {
     const unsigned head = static_cast<unsigned char>(bytes[0]) | static_cast<unsigned char>(bytes[1]) << 8U;
@@ -102,10 +101,10 @@ inline std::string parse_as_packets(std::string_view bytes) {
     device.arriving.emplace_back(std::bit_cast<std::uint64_t>(tag),
                                  length == 255 ? std::string(Device::kLongestMessage, 'L') : bytes.substr(3, length));
     bytes.remove_prefix(std::min(bytes.size(), 3 + length % 255));
-    board.advance();
-    if (Switchboard::Line* line = board.accept()) lines.push_back(line);
-    for (Switchboard::Line* line : lines) {
-      for (; line->inbox.front(); board.pop(*line)) read += line->inbox.front()->unread.substr(0, 255);
+    multiplexer.advance();
+    if (Multiplexer::Circuit* circuit = multiplexer.accept()) circuits.push_back(circuit);
+    for (Multiplexer::Circuit* circuit : circuits) {
+      for (; circuit->inbox.front(); multiplexer.pop(*circuit)) read += circuit->inbox.front()->unread.substr(0, 255);
     }
   }
   return read;
@@ -151,7 +150,7 @@ inline void parse_as_everything(std::string_view bytes) {
   PacketAddress::from_bytes(bytes);
   // These cost more, so each input goes through only one.
   const auto third = [&](std::size_t index) { return Pipe{std::string(bytes.substr(index * (bytes.size() / 3)))}; };
-  if (piece % 8 < 3) parse_as_streams({third(0), third(1), third(2)});
+  if (piece % 8 < 3) parse_as_flows({third(0), third(1), third(2)});
   if (piece % 8 == 3 || piece % 8 == 4) parse_as_packets(bytes);
   if (piece % 8 == 5) parse_as_tls(bytes, piece % 16 < 8 ? Side::Accepting : Side::Dialling);
   if (piece % 32 == 6) parse_as_records(bytes);

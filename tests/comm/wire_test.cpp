@@ -24,8 +24,8 @@ std::string good_control() {
 
 std::string good_data() {
   return frame({{1, 0, 0, 0}, 0, 0}) + frame({{1, 3, 0, 24}, 0, 10}) + frame({{1, 3, 0, 24}, 10, 14}) +
-         frame({{2, 0, 0, 9}, 0, 9}) + frame({{1, 4, 0, 32}, 0, 0, Kind::Offer, 0, 7}) +
-         frame({{1, 4, 0, 32}, 0, 32, Kind::Charged, 0, 7});
+         frame({{2, 0, 0, 9}, 0, 9}) + frame({{1, 4, 0, 32}, 0, 0, Kind::RequestToSend, 0, 7}) +
+         frame({{1, 4, 0, 32}, 0, 32, Kind::Eager, 0, 7});
 }
 
 TEST(Wire, IsParsedAlikeHoweverItIsCut) {
@@ -35,16 +35,16 @@ TEST(Wire, IsParsedAlikeHoweverItIsCut) {
   }
 }
 
-TEST(Wire, FollowsAMessageFromStreamToStream) {
+TEST(Wire, FollowsAMessageFromFlowToFlow) {
   const auto part = [](std::uint64_t offset, std::uint16_t next) {
-    std::string bytes = frame({{1, 3, 0, 24}, offset, 6, Kind::Free, next});
+    std::string bytes = frame({{1, 3, 0, 24}, offset, 6, Kind::Direct, next});
     return bytes.replace(sizeof(FrameHeader), 6, 6, static_cast<char>('a' + offset / 6));
   };
-  EXPECT_EQ(parse_as_streams({{{part(0, 2) + part(18, 0)}, {part(12, 0)}, {part(6, 1)}}}), "aaaaaabbbbbbccccccdddddd");
-  EXPECT_EQ(parse_as_streams({{{part(0, 3) + part(6, 0) + part(12, 0) + part(18, 0)}}}), "");
+  EXPECT_EQ(parse_as_flows({{{part(0, 2) + part(18, 0)}, {part(12, 0)}, {part(6, 1)}}}), "aaaaaabbbbbbccccccdddddd");
+  EXPECT_EQ(parse_as_flows({{{part(0, 3) + part(6, 0) + part(12, 0) + part(18, 0)}}}), "");
 }
 
-TEST(Wire, OpensALineOnlyForAPacketWithItsSendersAddress) {
+TEST(Wire, OpensACircuitOnlyForAPacketWithItsSendersAddress) {
   const auto packet = [](int number, const std::string& bytes) {
     return std::string{static_cast<char>(number), static_cast<char>(2 << 6 | 1 << 5), static_cast<char>(bytes.size())} +
            bytes;
@@ -64,10 +64,10 @@ TEST(Wire, RefusesWhatIsOversizedOrOutOfRange) {
   EXPECT_EQ(parse_as_data(frame({{1, 1, 0, 8}, 0, 9}), 9), -1);
   EXPECT_EQ(parse_as_data(frame({{1, 1, 0, 8}, 4, 4}), 9), -1);
   EXPECT_EQ(parse_as_data(frame({{1, 1, 0, 1ULL << 60}, 0, 1U << 30}), 9), -1);
-  EXPECT_EQ(parse_as_data(frame({{1, 1, 0, kAllowance + 1}, 0, 8, Kind::Charged}), 9), -1);
-  const std::string offer = frame({{1, 1, 0, 8}, 0, 0, Kind::Offer, 0, 3});
-  EXPECT_EQ(parse_as_data(offer + offer, 9), -1);
-  EXPECT_EQ(parse_as_data(offer + frame({{1, 1, 0, 16}, 0, 16, Kind::Free, 0, 3}), 9), -1);
+  EXPECT_EQ(parse_as_data(frame({{1, 1, 0, kCredits + 1}, 0, 8, Kind::Eager}), 9), -1);
+  const std::string request = frame({{1, 1, 0, 8}, 0, 0, Kind::RequestToSend, 0, 3});
+  EXPECT_EQ(parse_as_data(request + request, 9), -1);
+  EXPECT_EQ(parse_as_data(request + frame({{1, 1, 0, 16}, 0, 16, Kind::Direct, 0, 3}), 9), -1);
   // A vast message is only a claim, and costs nothing until its bytes come.
   EXPECT_EQ(parse_as_data(frame({{9, 1, 0, 1ULL << 60}, 0, 100}), 9), 0);
 }

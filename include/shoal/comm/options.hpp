@@ -64,7 +64,7 @@ struct Options {
   /// SHOAL_KEY_FILE: a file with a key that every rank must have in order to join. Without one, ranks make keys of
   /// their own, and admit whoever can write the store. An empty name, which the variable may not have, means no file.
   std::optional<std::string> key_file;
-  /// SHOAL_SOCKET_STREAMS: the most TCP connections on each interface over which a rank spreads what it sends to one
+  /// SHOAL_SOCKET_STREAMS: the most TCP flows on each interface over which a rank spreads what it sends to one
   /// peer, from 1 to 16. Each opens only once the others are full.
   std::optional<int> streams;
   /// SHOAL_ENCRYPT: whether ranks that do not share memory talk through TLS 1.3, as they do by default. All ranks must

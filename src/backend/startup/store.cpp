@@ -12,7 +12,7 @@
 
 #include "backend/recovery.hpp"
 #include "backend/runtime/convert.hpp"
-#include "backend/startup/census.hpp"
+#include "backend/startup/group_registry.hpp"
 #include "backend/startup/run_number.hpp"
 #include "backend/startup/tcp_store.hpp"
 #include "shoal/backend/group.hpp"

@@ -120,7 +120,7 @@ std::optional<Halt> Monitor::halt_of(int rank, std::uint64_t context, const Cont
   const auto found = halted_.find(rank);
   if (found == halted_.end() || state.resumed.contains(rank) || state.closed.contains(rank)) return std::nullopt;
   const auto& [halted, when, resumed_somewhere] = found->second;
-  const auto standing = std::ranges::find(halted.groups, context, &Standing::context);
+  const auto standing = std::ranges::find(halted.groups, context, &GroupProgress::context);
   // A group that the rank had not made yet is held up only until it shows that it carries on.
   const bool unmade = standing == halted.groups.end();
   if (unmade ? resumed_somewhere : standing->issued == Halted::kSpared) return std::nullopt;

@@ -9,11 +9,11 @@
 namespace shoal::comm {
 namespace {
 
-std::vector<int> anchors_of(const Roster& roster, const Members& members) {
-  std::vector<int> anchors;
-  anchors.reserve(members.size());
-  for (const int rank : members.ranks) anchors.push_back(roster.cards[rank].anchor);
-  return anchors;
+std::vector<int> leaders_of(const Roster& roster, const Members& members) {
+  std::vector<int> leaders;
+  leaders.reserve(members.size());
+  for (const int rank : members.ranks) leaders.push_back(roster.cards[rank].leader);
+  return leaders;
 }
 
 Extent only_extent(ExtentList list) { return list.empty() ? Extent() : list.front(); }
@@ -21,7 +21,7 @@ Extent only_extent(ExtentList list) { return list.empty() ? Extent() : list.fron
 }  // namespace
 
 Executor::Executor(Fabric& fabric, Health& health)
-    : fabric_(fabric), health_(health), topology_(anchors_of(fabric.roster, health.members())) {}
+    : fabric_(fabric), health_(health), topology_(leaders_of(fabric.roster, health.members())) {}
 
 std::shared_ptr<Mapping> Executor::execute(const CallPlan& plan, Milliseconds timeout, bool on_callers_thread) {
   const std::uint64_t call = plan.signature.number;

@@ -20,7 +20,7 @@ Milliseconds silence_limit(Milliseconds peer_timeout) {
 }
 
 bool has_local_peer(const Roster& roster) {
-  return std::ranges::count(roster.cards, roster.cards[roster.rank].anchor, &Card::anchor) > 1;
+  return std::ranges::count(roster.cards, roster.cards[roster.rank].leader, &Card::leader) > 1;
 }
 
 std::vector<std::weak_ptr<Fabric>>& open_fabrics() {
@@ -82,24 +82,24 @@ void await_neighbours(Fabric& fabric, Milliseconds timeout, const WaitCheck& che
 
 std::shared_ptr<Fabric> Fabric::create(Store& store, Settings settings, Milliseconds timeout,
                                        std::shared_ptr<MonitorSet> all_monitors, const WaitCheck& check) {
-  Membership membership = meet(store, settings, timeout, check);
-  auto fabric = std::make_shared<Fabric>(std::move(settings), std::move(membership), std::move(all_monitors));
+  Joined joined = meet(store, settings, timeout, check);
+  auto fabric = std::make_shared<Fabric>(std::move(settings), std::move(joined), std::move(all_monitors));
   await_neighbours(*fabric, timeout, check);
   register_for_exit(fabric);
   return fabric;
 }
 
-Fabric::Fabric(Settings chosen, Membership membership, std::shared_ptr<MonitorSet> joined)
+Fabric::Fabric(Settings chosen, Joined joined, std::shared_ptr<MonitorSet> monitors)
     : settings(std::move(chosen)),
-      roster(std::move(membership.roster)),
+      roster(std::move(joined.roster)),
       ranks_on_machine(std::ranges::count(roster.cards, roster.cards[roster.rank].machine, &Card::machine)),
       arena(std::make_shared<Arena>(has_local_peer(roster))),
       messenger(roster, settings, [this](int peer, const Fault& fault) { report(peer, fault); }),
       attachments(roster),
-      channel(roster, std::move(membership.doorman), silence_limit(settings.peer_timeout)),
+      channel(roster, std::move(joined.acceptor), silence_limit(settings.peer_timeout)),
       monitor(roster, channel),
-      all_monitors(std::move(joined)) {
-  const auto on_arrival = [this](Arrival arrival) { welcome(std::move(arrival)); };
+      all_monitors(std::move(monitors)) {
+  const auto on_arrival = [this](Arrival arrival) { dispatch(std::move(arrival)); };
   const auto on_forgery = [this](int peer) {
     report(peer, forgery(settings.names[roster.rank], settings.names[peer]));
   };
@@ -114,7 +114,7 @@ Fabric::Fabric(Settings chosen, Membership membership, std::shared_ptr<MonitorSe
   all_monitors->add(monitor);
 }
 
-void Fabric::welcome(Arrival arrival) {
+void Fabric::dispatch(Arrival arrival) {
   const Hello& hello = arrival.hello;
   if (hello.purpose == Purpose::Data && roster.shares_host_with(hello.from)) {
     try {
@@ -125,7 +125,7 @@ void Fabric::welcome(Arrival arrival) {
                     {ErrorKind::System, rank_text(name) + " cannot take messages: " + error.what(), {name}});
     }
   }
-  if (hello.purpose == Purpose::Data || hello.purpose == Purpose::Stream || hello.purpose == Purpose::Replies)
+  if (hello.purpose == Purpose::Data || hello.purpose == Purpose::Flow || hello.purpose == Purpose::Replies)
     messenger.adopt(hello, std::move(arrival.connection));
   if (hello.purpose == Purpose::Attachment)
     attachments.arrive({hello.from, hello.context, hello.key}, std::move(arrival.attachment));

@@ -20,13 +20,14 @@ struct Fabric {
   static std::shared_ptr<Fabric> create(Store& store, Settings settings, Milliseconds timeout,
                                         std::shared_ptr<MonitorSet> all_monitors, const WaitCheck& check);
 
-  Fabric(Settings chosen, Membership membership, std::shared_ptr<MonitorSet> joined);
+  Fabric(Settings chosen, Joined joined, std::shared_ptr<MonitorSet> monitors);
   ~Fabric();
   Fabric(const Fabric&) = delete;
   Fabric& operator=(const Fabric&) = delete;
 
+  /// Hands a peer's connection to the part that it is for.
+  void dispatch(Arrival arrival);
   /// For trouble on the way to a peer, which no group can go on after.
-  void welcome(Arrival arrival);
   void report(int peer, const Fault& fault);
 
   const OwnerProcess owner_process;

@@ -45,22 +45,22 @@ std::string SideChannel::address() const {
 
 SideChannel::Listener::Listener(const SideChannel& channel) {
   const Roster& roster = *channel.roster_;
-  doorman_ = std::make_shared<Doorman>(roster.credentials.secret, 0, roster.size());
+  acceptor_ = std::make_shared<Acceptor>(roster.credentials.secret, 0, roster.size());
   if (roster.is_one_host()) {
-    doorman_->watch({.local = local_endpoint_at(listen_on_this_host(port_))});
+    acceptor_->watch({.local = local_endpoint_at(listen_on_this_host(port_))});
     return;
   }
   Address address = roster.cards.at(roster.rank).address;
   const std::shared_ptr<Endpoint> tcp = open_tcp_endpoint(address, false);
-  doorman_->watch({.tcp = {roster.credentials.key ? encrypt(tcp, *roster.credentials.key) : tcp}});
+  acceptor_->watch({.tcp = {roster.credentials.key ? encrypt(tcp, *roster.credentials.key) : tcp}});
   port_ = address.port;
 }
 
-void SideChannel::Listener::append_to(std::vector<pollfd>& descriptors) const { doorman_->append_to(descriptors); }
+void SideChannel::Listener::append_to(std::vector<pollfd>& descriptors) const { acceptor_->append_to(descriptors); }
 
 std::vector<std::unique_ptr<Connection>> SideChannel::Listener::accept() {
   std::vector<std::unique_ptr<Connection>> connections;
-  for (Arrival& arrival : doorman_->admit()) {
+  for (Arrival& arrival : acceptor_->admit()) {
     if (arrival.hello.purpose == Purpose::Store) connections.push_back(std::move(arrival.connection));
   }
   return connections;

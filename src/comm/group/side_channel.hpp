@@ -10,7 +10,7 @@
 
 namespace shoal::comm {
 
-class Doorman;
+class Acceptor;
 struct Roster;
 
 /// Connections between a job's ranks that belong to no group, and so outlast the failure of any. They keep everyone
@@ -39,7 +39,7 @@ class SideChannel {
     std::vector<std::unique_ptr<Connection>> accept();
 
    private:
-    std::shared_ptr<Doorman> doorman_;
+    std::shared_ptr<Acceptor> acceptor_;
     int port_ = 0;
   };
 

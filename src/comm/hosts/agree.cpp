@@ -14,14 +14,14 @@ void sum_between_hosts(Cluster& cluster, Watch& watch, const Extent& totals, con
   // Every hop is two-way, if need be with an empty message, so each rank's entry is seen by another at once.
   const auto hop = [&](int member, ExtentList out, ExtentList in) { cluster.exchanger.swap(watch, member, &out, &in); };
 
-  if (topology.is_guest(cluster.my_host)) {
+  if (topology.is_folded(cluster.my_host)) {
     const int member = cluster.counterpart_on(cluster.my_host - 1);
     hop(member, mine, {});
     cluster.exchanger.swap(watch, member, nullptr, &mine);
     return;
   }
-  const bool has_guest = topology.has_guest(cluster.my_host);
-  if (has_guest) {
+  const bool has_folded_host = topology.has_folded_host(cluster.my_host);
+  if (has_folded_host) {
     hop(cluster.counterpart_on(cluster.my_host + 1), {}, theirs);
     cluster.combine(formula, {mine, theirs}, mine);
   }
@@ -30,7 +30,7 @@ void sum_between_hosts(Cluster& cluster, Watch& watch, const Extent& totals, con
     const bool lower = (cluster.my_node & distance) == 0;
     cluster.combine(formula, {lower ? mine : theirs, lower ? theirs : mine}, mine);
   }
-  if (has_guest) cluster.exchanger.swap(watch, cluster.counterpart_on(cluster.my_host + 1), &mine, nullptr);
+  if (has_folded_host) cluster.exchanger.swap(watch, cluster.counterpart_on(cluster.my_host + 1), &mine, nullptr);
 }
 
 /// Fills `lists` with one for each rank of the host, of which only the first is not empty.

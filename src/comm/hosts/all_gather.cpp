@@ -72,7 +72,7 @@ void all_gather_shared(Cluster& cluster, Watch& watch, const ExtentLists& output
     agree(cluster, watch);
     gather_between_hosts(cluster, watch, outputs, cluster.routes_for(outputs), LaneGatherer::Start::Shared);
   }
-  // No rank reads the outputs, or changes its own, while a speaker of its host is still at work on them.
+  // No rank reads the outputs, or changes its own, while a lane leader of its host is still at work on them.
   cluster.host.channel.step(watch);
 }
 

@@ -1,4 +1,4 @@
-// A small all-reduce rides on the agreement. A large one is a reduce-scatter to the ranks that speak for a lane and an
+// A small all-reduce rides on the agreement. A large one is a reduce-scatter to the lanes' leaders and an
 // all-gather from them, in one pipeline. Cost, with h hosts and b bytes: the agreement, then two hops for each level,
 // in which a host sends and receives 2 b (h - 1) / h in all.
 
@@ -39,7 +39,7 @@ void all_reduce(Cluster& cluster, Watch& watch, Extent input, Extent output, con
       cluster.windows_for(formulas.widen(input.bytes) * all_reduce_window_parts(topology.hosts()), true);
   const std::size_t piece = round_up((input.bytes + windows - 1) / windows, 64);
   LaneReducer reducer(cluster, watch, routes, formulas, leaf, false);
-  LaneGatherer gatherer(cluster, watch, routes, LaneGatherer::Start::Speakers);
+  LaneGatherer gatherer(cluster, watch, routes, LaneGatherer::Start::Leaders);
   const int levels = static_cast<int>(routes.size());
   Cursor source({&input, 1});
   // With nothing delegated, the gather's first two stages can follow at once on the last sum.

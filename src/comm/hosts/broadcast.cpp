@@ -14,13 +14,13 @@ namespace {
 /// Has each lane carry an equal part of `data` from the root's host.
 void scatter_and_gather(Cluster& cluster, Watch& watch, int first_host, ExtentList data, const Routes& routes) {
   const Topology& topology = cluster.topology;
-  const int last_speaker = topology.members_on(first_host)[topology.lanes() - 1];
+  const int last_leader = topology.members_on(first_host)[topology.lanes() - 1];
   ExtentLists& parts = cluster.other;
   parts.clear();
   Cursor source(data);
   for (int member = 0; member < watch.health().members().size(); ++member) {
     parts.open();
-    if (topology.host_of(member) == first_host && member <= last_speaker)
+    if (topology.host_of(member) == first_host && member <= last_leader)
       parts.add(source, round_up(bytes_in(data) / topology.lanes() + 1, 64));
   }
   gather_between_hosts(cluster, watch, parts, routes);
@@ -38,13 +38,13 @@ void pass_along_chain(Cluster& cluster, Watch& watch, int root, Extent data, std
     return Extent{data.data + offset, lane < lanes ? clip(data.bytes, offset, segment) : 0};
   };
   const auto step = [&](std::size_t window, int stage, Batch& batch) {
-    if (cluster.speaks_for_lane() && stage == 0 && !is_first) {
+    if (cluster.leads_lane() && stage == 0 && !is_first) {
       const int before = cluster.counterpart_on((cluster.my_host + hosts - 1) % hosts);
       batch.receive_from(before).add(segment_of(window, cluster.position()));
     }
-    if (cluster.speaks_for_lane() && stage == 1 && next != first_host)
+    if (cluster.leads_lane() && stage == 1 && next != first_host)
       batch.send_to(cluster.counterpart_on(next)).add(segment_of(window, cluster.position()));
-    // The root shares a window with its host before the speakers send it. The other hosts share it once it has come.
+    // The root shares a window with its host before the leaders send it. The other hosts share it once it has come.
     if (stage != (is_first ? 0 : 2) || cluster.host.channel.size() == 1) return;
     const std::size_t offset = window * lanes * segment;
     ExtentLists& lists = cluster.local;

@@ -23,9 +23,9 @@ struct Cluster {
         my_host(topology.host_of(me)),
         my_node(topology.node_of(my_host)) {}
 
-  /// This rank's position on its host, which is the lane that it speaks for, if any.
+  /// This rank's position on its host, which is the lane that it leads, if any.
   int position() const { return host.channel.rank(); }
-  bool speaks_for_lane() const { return position() < topology.lanes(); }
+  bool leads_lane() const { return position() < topology.lanes(); }
   int counterpart_on(int other_host) const { return topology.members_on(other_host)[position()]; }
   int counterpart_in(int node) const { return counterpart_on(topology.first_host(node)); }
 

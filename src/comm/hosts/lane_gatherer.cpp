@@ -6,7 +6,7 @@ void LaneGatherer::step(std::size_t index, int stage, Batch& batch) {
   Window& window = cluster_.workspace.window(index);
   const int levels = static_cast<int>(routes_.size());
   if (stage > levels) return share_lanes(window);
-  if (!cluster_.speaks_for_lane()) return;
+  if (!cluster_.leads_lane()) return;
   if (stage == 0) return delegate(window, batch);
   trade(window, routes_[levels - stage], batch);
 }
@@ -19,7 +19,7 @@ void LaneGatherer::delegate(Window& window, Batch& batch) const {
     cluster_.add_lane(window.owned, window.outputs, cluster_.position(), host, host + 1);
     window.counts.push_back(window.owned.bytes(host));
   }
-  window.shares.plan(window.counts, start_ != Start::Speakers && routes_.size() == 1);
+  window.shares.plan(window.counts, start_ != Start::Leaders && routes_.size() == 1);
   for (const Shares::Delegation& delegation : window.shares.delegations()) {
     if (delegation.owner == cluster_.my_host)
       Shares::add_delegation(batch.send_to(cluster_.counterpart_on(delegation.helper)), delegation, window.owned, 1);

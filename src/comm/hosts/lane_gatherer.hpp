@@ -15,9 +15,9 @@ class LaneGatherer {
  public:
   /// Who has a host's own lists at the start.
   enum class Start : std::uint8_t {
-    Host,      ///< All its ranks.
-    Shared,    ///< All its ranks, which share the outputs. Then the last stage has nothing to do.
-    Speakers,  ///< The speaker of each lane. Then no host delegates, and the first stage sends nothing.
+    Host,     ///< All its ranks.
+    Shared,   ///< All its ranks, which share the outputs. Then the last stage has nothing to do.
+    Leaders,  ///< The leader of each lane. Then no host delegates, and the first stage sends nothing.
   };
 
   LaneGatherer(Cluster& cluster, Watch& watch, const Routes& routes, Start start)

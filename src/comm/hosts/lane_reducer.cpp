@@ -23,7 +23,7 @@ void LaneReducer::step(std::size_t index, int stage, Batch& batch) {
   const int levels = static_cast<int>(routes_.size());
   if (stage == 0) sum_inside_host(window, buffers);
   if (stage > levels) deliver(window);
-  if (stage > levels || !cluster_.speaks_for_lane()) return;
+  if (stage > levels || !cluster_.leads_lane()) return;
   if (stage == levels) return finish_block(window, buffers, batch);
   if (stage > 0) keep_sums(window, routes_[stage - 1], buffers);
   trade(window, routes_[stage], buffers, batch);
@@ -46,7 +46,7 @@ void LaneReducer::sum_inside_host(Window& window, Buffers& buffers) {
   const Extent sums = buffers.sums.take(input_is_sum ? 0 : lanes.bytes(cluster_.position()) / input_size * size);
   if (!input_is_sum) reduce_scatter(cluster_.host, watch_, lanes, {&sums, 1}, weighted);
   window.written = false;
-  if (!cluster_.speaks_for_lane()) return;
+  if (!cluster_.leads_lane()) return;
 
   Cursor source(input_is_sum ? lanes[0] : ExtentList(&sums, 1));
   window.counts.assign(hosts, 0);
@@ -142,7 +142,7 @@ void LaneReducer::finish_block(Window& window, Buffers& buffers, Batch& batch) {
   const auto involves_me = [&](const Shares::Delegation& delegation) {
     return delegation.owner == host || delegation.helper == host;
   };
-  if (std::ranges::none_of(delegations, involves_me) && only_speakers_have_inputs(window)) {
+  if (std::ranges::none_of(delegations, involves_me) && only_leaders_have_inputs(window)) {
     sum_level(window, routes_.back(), formulas_.last, window.outputs[cluster_.me]);
     window.written = true;
     return;
@@ -165,7 +165,7 @@ void LaneReducer::finish_block(Window& window, Buffers& buffers, Batch& batch) {
   }
 }
 
-bool LaneReducer::only_speakers_have_inputs(const Window& window) const {
+bool LaneReducer::only_leaders_have_inputs(const Window& window) const {
   const std::span members(cluster_.topology.members_on(cluster_.my_host));
   return std::ranges::all_of(members.subspan(cluster_.topology.lanes()),
                              [&](int member) { return window.inputs.bytes(member) == 0; });
@@ -177,9 +177,9 @@ void LaneReducer::deliver(const Window& window) {
   const int lanes = cluster_.topology.lanes();
   const int position = cluster_.position();
   const auto bytes_for = [&](int other) { return formulas_.widen(window.inputs.bytes(members[other])); };
-  const Extent mine = cluster_.speaks_for_lane() ? part_of(window.totals, 0, bytes_for(position))
-                                                 : cluster_.incoming.take(bytes_for(position));
-  if (!only_speakers_have_inputs(window)) {
+  const Extent mine = cluster_.leads_lane() ? part_of(window.totals, 0, bytes_for(position))
+                                            : cluster_.incoming.take(bytes_for(position));
+  if (!only_leaders_have_inputs(window)) {
     ExtentLists& out = cluster_.local;
     ExtentLists& in = cluster_.other;
     out.clear();

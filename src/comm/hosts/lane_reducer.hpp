@@ -13,10 +13,10 @@ namespace shoal::comm {
 ///   0                 sum inside the host, into lanes; trade along the lowest level
 ///   1 to levels - 1   sum what came; trade along the next level
 ///   levels            sum what came; hand delegations back
-///   levels + 1        hand totals to the ranks that speak for no lane
+///   levels + 1        hand totals to the ranks that lead no lane
 class LaneReducer {
  public:
-  /// The hosts' own sums travel as `leaf`. If no host may delegate and only speakers have inputs, the last stage has
+  /// The hosts' own sums travel as `leaf`. If no host may delegate and only leaders have inputs, the last stage has
   /// nothing to do.
   LaneReducer(Cluster& cluster, Watch& watch, const Routes& routes, const Formulas& formulas, DataType leaf,
               bool may_delegate)
@@ -39,7 +39,7 @@ class LaneReducer {
   void keep_sums(Window& window, const Level& level, Buffers& buffers);
   void finish_block(Window& window, Buffers& buffers, Batch& batch);
   void deliver(const Window& window);
-  bool only_speakers_have_inputs(const Window& window) const;
+  bool only_leaders_have_inputs(const Window& window) const;
   DataType type_at(const Level& level) const { return &level == &routes_.front() ? leaf_ : formulas_.accumulator; }
 
   Cluster& cluster_;

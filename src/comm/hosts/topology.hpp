@@ -10,10 +10,10 @@ namespace shoal::comm {
 /// How a group's members lie on hosts, and the one tree in which hosts combine.
 ///
 /// A *lane* is the same position on every host. There are as many lanes as the smallest host has members, and the
-/// member at position j belongs to lane j mod lanes. The first member of a lane on a host speaks for it there.
+/// member at position j belongs to lane j mod lanes. The first member of a lane on a host is its *leader* there.
 ///
-/// The tree has a power of two of *nodes*. A node is one host, or a host and its *guest*, the next host, whose
-/// contribution is folded in first. Nodes then combine at distances 1, 2, 4 and so on, the lower one first.
+/// The tree has a power of two of *nodes*. A node is one host, or a host and the next one, whose
+/// contribution is *folded* in first. Nodes then combine at distances 1, 2, 4 and so on, the lower one first.
 class Topology {
  public:
   /// `places` has one value for each member, which is equal for those that share a host.
@@ -34,11 +34,11 @@ class Topology {
   int lanes() const { return lanes_; }
 
   int nodes() const { return static_cast<int>(std::bit_floor(members_.size())); }
-  int node_of(int host) const { return host < 2 * guests() ? host / 2 : host - guests(); }
+  int node_of(int host) const { return host < 2 * folded_hosts() ? host / 2 : host - folded_hosts(); }
   /// For `nodes()` this gives `hosts()`, so that node k has the hosts from first_host(k) up to first_host(k + 1).
-  int first_host(int node) const { return node < guests() ? 2 * node : node + guests(); }
-  bool is_guest(int host) const { return host != first_host(node_of(host)); }
-  bool has_guest(int host) const { return host < 2 * guests() && !is_guest(host); }
+  int first_host(int node) const { return node < folded_hosts() ? 2 * node : node + folded_hosts(); }
+  bool is_folded(int host) const { return host != first_host(node_of(host)); }
+  bool has_folded_host(int host) const { return host < 2 * folded_hosts() && !is_folded(host); }
 
   /// Calls `visit` with each member of a lane on the hosts from `first` up to `last`.
   template <class Visit>
@@ -50,7 +50,7 @@ class Topology {
   }
 
  private:
-  int guests() const { return hosts() - nodes(); }
+  int folded_hosts() const { return hosts() - nodes(); }
 
   std::vector<std::vector<int>> members_;
   std::vector<int> host_of_;

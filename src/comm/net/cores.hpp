@@ -14,7 +14,7 @@ CoresCard own_cores(const Settings& settings);
 /// share them equally, and so they do a control group's quota.
 int spare_cores(std::span<const Card> cards, int rank);
 
-/// The most threads that help a rank with its streams.
+/// The most threads that help a rank with its flows.
 int helpers_of(const Roster& roster, int rank);
 
 }  // namespace shoal::comm

@@ -25,7 +25,7 @@ enum class Purpose : std::uint64_t {
   Join,        ///< Start-up, to rank 0.
   Control,     ///< Heartbeats and verdicts.
   Data,        ///< Messages.
-  Stream,      ///< More of them, in one direction. Its number is in `key`.
+  Flow,        ///< More of them, in one direction. Its number is in `key`.
   Replies,     ///< What a receiver says about them.
   Store,       ///< Requests to a store that a rank serves.
   Attachment,  ///< Carries one memory file, known by `context` and `key`, and ends.

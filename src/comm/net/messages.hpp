@@ -30,7 +30,7 @@ struct Fault {
 };
 
 /// What keeps strangers out of a group.
-enum class Protection : std::uint8_t {
+enum class Authentication : std::uint8_t {
   None,     ///< Only that they cannot read the store.
   OwnKeys,  ///< TLS, between ranks whose fingerprints are in the store.
   KeyFile,  ///< TLS, between ranks that have the key.
@@ -42,11 +42,12 @@ struct Invitation {
   Secret secret{};        ///< Signs a request to join. With TLS it is no secret, but the next field again.
   std::uint64_t job = 0;  ///< Random, and public: it names the local sockets.
   Address root;           ///< Where rank 0 listens until the group has formed.
-  Protection protection = Protection::None;  ///< It only explains a refusal: each rank goes by its own settings.
-  std::string obstacle;                      ///< Why rank 0 can admit no other host.
-  std::string libfabric;                     ///< Its address there, if it has one, for the others to try.
-  std::optional<Fault> failure;              ///< Why rank 0 gave up.
-  auto fields() { return std::tie(magic, secret, job, root, protection, obstacle, libfabric, failure); }
+  Authentication authentication =
+      Authentication::None;      ///< It only explains a refusal: each rank goes by its own settings.
+  std::string obstacle;          ///< Why rank 0 can admit no other host.
+  std::string libfabric;         ///< Its address there, if it has one, for the others to try.
+  std::optional<Fault> failure;  ///< Why rank 0 gave up.
+  auto fields() { return std::tie(magic, secret, job, root, authentication, obstacle, libfabric, failure); }
 };
 
 /// What a rank can do through libfabric.
@@ -64,14 +65,15 @@ struct CoresCard {
   auto fields() { return std::tie(count, quota, which); }
 };
 
+/// What the others need to know of a rank, as on MPI's business card.
 struct Card {
   Address address;
-  std::int32_t anchor = 0;  ///< Ranks with the same anchor have mapped that rank's memory, and so share a host.
+  std::int32_t leader = 0;  ///< Ranks with the same leader have mapped that rank's memory, and so share a host.
   std::string machine;
   std::vector<Address> more_addresses;  ///< On its further links.
   LibfabricCard libfabric;
   CoresCard cores;
-  auto fields() { return std::tie(address, anchor, machine, more_addresses, libfabric, cores); }
+  auto fields() { return std::tie(address, leader, machine, more_addresses, libfabric, cores); }
 };
 
 struct PastCall {
@@ -148,7 +150,7 @@ struct Answer {
   auto fields() { return std::tie(context, status); }
 };
 
-struct Standing {
+struct GroupProgress {
   std::uint64_t context = 0;
   std::uint64_t issued = 0;
   auto fields() { return std::tie(context, issued); }
@@ -160,7 +162,7 @@ struct Halted {
 
   Fault cause;
   std::uint8_t relayed = 0;  ///< The error itself came from another rank's halt.
-  std::vector<Standing> groups;
+  std::vector<GroupProgress> groups;
   auto fields() { return std::tie(cause, relayed, groups); }
 };
 
@@ -193,7 +195,7 @@ struct Message {
 };
 
 constexpr bool is_valid(ErrorKind kind) { return kind <= ErrorKind::System; }
-constexpr bool is_valid(Protection protection) { return protection <= Protection::KeyFile; }
+constexpr bool is_valid(Authentication authentication) { return authentication <= Authentication::KeyFile; }
 constexpr bool is_valid(Departure::How how) { return how <= Departure::How::Unreachable; }
 
 inline constexpr std::size_t kMaxMessageBytes = std::size_t{16} << 20;

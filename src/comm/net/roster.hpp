@@ -21,7 +21,7 @@ struct Endpoints {
   std::vector<std::shared_ptr<Endpoint>> tcp;  ///< One for each link. All but data takes the first.
   std::shared_ptr<Endpoint> libfabric;         ///< If there is one, it carries the data between hosts.
   std::vector<std::string> links;              ///< The names of the devices that carry that data.
-  std::shared_ptr<Helpers> helpers;            ///< For encrypted streams, if this rank has cores to spare.
+  std::shared_ptr<Helpers> helpers;            ///< For encrypted flows, if this rank has cores to spare.
 };
 
 /// Who is in the job and how to reach them. It does not change after start-up.
@@ -34,8 +34,8 @@ struct Roster {
   std::optional<Fault> flaw;  ///< Why no call may be made.
 
   int size() const { return static_cast<int>(cards.size()); }
-  bool shares_host_with(int peer) const { return cards[peer].anchor == cards[rank].anchor; }
-  bool is_one_host() const { return std::ranges::count(cards, cards.front().anchor, &Card::anchor) == size(); }
+  bool shares_host_with(int peer) const { return cards[peer].leader == cards[rank].leader; }
+  bool is_one_host() const { return std::ranges::count(cards, cards.front().leader, &Card::leader) == size(); }
   /// For data.
   bool uses_tcp_with(int peer) const { return !shares_host_with(peer) && !endpoints.libfabric; }
   int links_to(int peer) const {
@@ -52,7 +52,7 @@ struct Roster {
   }
   std::unique_ptr<Connection> dial_data(int peer, int link) const {
     if (link > 0) return endpoints.tcp[link]->dial(tcp_address(cards[peer].more_addresses[link - 1]));
-    if (shares_host_with(peer)) return offer_rings(dial(peer), sizeof(Hello), kRingBytes);
+    if (shares_host_with(peer)) return dial_rings(dial(peer), sizeof(Hello), kRingBytes);
     return endpoints.libfabric ? endpoints.libfabric->dial(cards[peer].libfabric.address) : dial(peer);
   }
 

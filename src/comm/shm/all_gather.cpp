@@ -64,12 +64,12 @@ void all_gather(Host& host, Watch& watch, ExtentList input, const ExtentLists& o
   const auto staged = [&] { gather_staged(host, watch, input, outputs, non_temporal); };
   if (!worth_reading_in_place(longest, host.chunk_bytes)) return staged();
 
-  host.offered.clear();
-  host.offered.open();
-  host.offered.add(input);
+  host.exposed.clear();
+  host.exposed.open();
+  host.exposed.add(input);
   CopyTrials& trials = host.gather_trials.at(longest, host.chunk_bytes, longest == total);
   take_best_way(
-      host, watch, host.offered, longest, 1.0, kernel_may_copy(longest, host.chunk_bytes) ? &trials : nullptr,
+      host, watch, host.exposed, longest, 1.0, kernel_may_copy(longest, host.chunk_bytes) ? &trials : nullptr,
       [&](Reach reach) { return gather_in_place(host, watch, reach, input, outputs, non_temporal); }, staged);
 }
 

@@ -79,11 +79,11 @@ void reduce_pipelined(Host& host, Watch& watch, Extent input, Extent output, con
 bool try_reduce_in_place(Host& host, Watch& watch, Extent input, Extent output, const WeightedFormula& weighted) {
   HostChannel& channel = host.channel;
   const int me = channel.rank();
-  host.offered.clear();
-  host.offered.open();
-  host.offered.add(input);
-  host.offered.add(output);
-  if (host.peers.expose(watch, host.offered, Reach::Mapped, weighted.premultiply) == Reach::None) return false;
+  host.exposed.clear();
+  host.exposed.open();
+  host.exposed.add(input);
+  host.exposed.add(output);
+  if (host.peers.expose(watch, host.exposed, Reach::Mapped, weighted.premultiply) == Reach::None) return false;
   host.seen.clear();
   for (int peer = 0; peer < channel.size(); ++peer) host.peers.add_list(host.seen, peer, 0);
 

@@ -48,7 +48,7 @@ struct Host {
 
   // Working space, kept so that a steady call allocates nothing.
   Scratch fetched;
-  ExtentLists offered;
+  ExtentLists exposed;
   ExtentLists seen;
   std::vector<Cursor> cursors;
   std::vector<const std::byte*> pointers;
@@ -57,7 +57,7 @@ struct Host {
 /// Where the piece for `receiver` lies in the payload of `sender`, which has none for itself.
 inline std::size_t piece_index(int sender, int receiver) { return receiver < sender ? receiver : receiver - 1; }
 
-/// Offers `mine`, and moves up to `bytes` for each peer by `in_place(reach)`, or by `staged()` if there is no reach or
+/// Exposes `mine`, and moves up to `bytes` for each peer by `in_place(reach)`, or by `staged()` if there is no reach or
 /// that returns false. Without `trials` the kernel is not used.
 template <class InPlace, class Staged>
 void take_best_way(Host& host, Watch& watch, const ExtentLists& mine, std::size_t bytes, double factor,

@@ -29,13 +29,13 @@ HostChannel::HostChannel(Watch& watch, Attachments& attachments, std::vector<int
       capacity_(std::max({chunk_bytes_, std::size_t{64} * size_, std::size_t{4096}})),
       factors_(size_, 1.0) {
   if (size_ == 1) return;
-  memory_ = map_together(watch, "shoal-group", size_ * (sizeof(Seat) + 2 * (128 + round_up(capacity_, 128))));
+  memory_ = map_together(watch, "shoal-group", size_ * (sizeof(RankState) + 2 * (128 + round_up(capacity_, 128))));
   base_ = memory_->data();
   enter(watch.signature().number);
   history_.set_witness([this](std::uint64_t call) {
     std::vector<int> entered;
     for (int peer = 0; peer < size_; ++peer) {
-      if (seat(peer).entered.load(std::memory_order_relaxed) >= call) entered.push_back(members_[peer]);
+      if (state_of(peer).entered.load(std::memory_order_relaxed) >= call) entered.push_back(members_[peer]);
     }
     return entered;
   });
@@ -45,7 +45,7 @@ HostChannel::~HostChannel() { history_.set_witness({}); }
 
 bool HostChannel::all_have_entered(std::uint64_t call) const {
   for (int peer = 0; peer < size_; ++peer) {
-    if (peer != rank_ && seat(peer).entered.load(std::memory_order_relaxed) < call) return false;
+    if (peer != rank_ && state_of(peer).entered.load(std::memory_order_relaxed) < call) return false;
   }
   return true;
 }
@@ -61,7 +61,7 @@ void HostChannel::post(const Watch& watch, std::uint32_t note, double factor) {
   mine.factor = factor;
   // Sequential consistency here and in wait_for: either the sleeper sees the flag, or this rank sees the sleeper.
   mine.flag.exchange(step_);
-  if (seat(rank_).sleepers.load() != 0) futex_wake_all(mine.flag);
+  if (state_of(rank_).sleepers.load() != 0) futex_wake_all(mine.flag);
 }
 
 void HostChannel::wait(Watch& watch) {
@@ -82,20 +82,20 @@ void HostChannel::wait_for(Watch& watch, int peer) const {
   while (flag.load(std::memory_order_acquire) != step_) {
     if (backoff.linger()) continue;
     watch.check(members_[peer], backoff.since());
-    seat(peer).sleepers.fetch_add(1);
+    state_of(peer).sleepers.fetch_add(1);
     if (const std::uint32_t seen = flag.load(); seen != step_) futex_wait(flag, seen, kNap);
-    seat(peer).sleepers.fetch_sub(1);
+    state_of(peer).sleepers.fetch_sub(1);
   }
 }
 
 void HostChannel::withdraw(std::uint64_t call) const {
   // An exchange keeps the caller's later writes to its buffers from moving ahead of this one.
-  if (size_ > 1) seat(rank_).withdrawn.exchange(call);
+  if (size_ > 1) state_of(rank_).withdrawn.exchange(call);
 }
 
 void HostChannel::confirm_reads(Watch& watch) const {
   for (int peer = 0; peer < size_; ++peer) {
-    if (seat(peer).withdrawn.load() == watch.signature().number) watch.await_verdict(members_[peer]);
+    if (state_of(peer).withdrawn.load() == watch.signature().number) watch.await_verdict(members_[peer]);
   }
 }
 

@@ -40,7 +40,7 @@ class HostChannel {
 
   /// Lets peers tell, should this rank stop answering, that it had entered the call.
   void enter(std::uint64_t call) const {
-    if (size_ > 1) seat(rank_).entered.store(call, std::memory_order_relaxed);
+    if (size_ > 1) state_of(rank_).entered.store(call, std::memory_order_relaxed);
   }
   bool all_have_entered(std::uint64_t call) const;
 
@@ -75,7 +75,7 @@ class HostChannel {
 
  private:
   // Cache lines are fetched in pairs, so words with different writers sit 128 bytes apart.
-  struct Seat {
+  struct RankState {
     alignas(128) std::atomic<std::uint32_t> sleepers;  // Peers asleep on one of this rank's flags.
     std::atomic<std::uint64_t> withdrawn;              // The call that it gave up. It enters none after that.
     alignas(128) std::atomic<std::uint64_t> entered;
@@ -91,10 +91,10 @@ class HostChannel {
   static std::byte* payload(Slot& slot, std::size_t bytes) {
     return reinterpret_cast<std::byte*>(&slot) + (bytes <= 64 - sizeof(Slot) ? sizeof(Slot) : 128);
   }
-  Seat& seat(int rank) const { return reinterpret_cast<Seat*>(base_)[rank]; }
+  RankState& state_of(int rank) const { return reinterpret_cast<RankState*>(base_)[rank]; }
   Slot& slot(int rank, std::uint32_t step) const {
     const std::size_t place = size_ == 2 ? (rank + step / 2) % 2 : rank;
-    return *reinterpret_cast<Slot*>(base_ + size_ * sizeof(Seat) +
+    return *reinterpret_cast<Slot*>(base_ + size_ * sizeof(RankState) +
                                     (2 * place + step % 2) * (128 + round_up(capacity_, 128)));
   }
   void wait_for(Watch& watch, int peer) const;

@@ -11,17 +11,17 @@
 namespace shoal::comm {
 namespace {
 
-// The bits of an offer's note.
+// The bits of an exposure's note.
 constexpr std::uint32_t kInArena = 1;   // The payload describes the lists, which all lie in the arena.
 constexpr std::uint32_t kByKernel = 2;  // It describes them, and this rank would have the kernel copy.
 constexpr std::uint32_t kGrown = 4;     // Files of the arena's segments have just been sent.
 constexpr int kSegmentsShift = 8;       // The rest counts the segments sent so far.
 
-// An offer is a row of words: for each list the position of its first extent, and one more for the end; then each
+// An exposure is a row of words: for each list the position of its first extent, and one more for the end; then each
 // extent's address, size, segment and offset in that.
 constexpr std::size_t kWordsPerExtent = 4;
 
-struct Introduction {
+struct Probe {
   pid_t pid;
   const void* address;  // Of `token`, in its owner's process.
   std::uint64_t token;
@@ -33,13 +33,13 @@ PeerMemory::PeerMemory(Watch& watch, HostChannel& channel, const Arena& arena)
     : channel_(channel), arena_(arena), peers_(channel.size()) {
   if (channel.size() == 1) return;
   // In another PID namespace the same number is another process, so the probe must find a random token.
-  Introduction mine{getpid(), channel.outbox(sizeof mine) + offsetof(Introduction, token), 0};
+  Probe mine{getpid(), channel.outbox(sizeof mine) + offsetof(Probe, token), 0};
   fill_random(&mine.token, sizeof mine.token);
   std::memcpy(channel.outbox(sizeof mine), &mine, sizeof mine);
   channel.step(watch);
   bool readable = true;
   for (int peer = 0; peer < channel.size(); ++peer) {
-    Introduction theirs{};
+    Probe theirs{};
     std::memcpy(&theirs, channel.inbox(peer, sizeof theirs), sizeof theirs);
     peers_[peer].pid = theirs.pid;
     std::uint64_t token = 0;
@@ -58,7 +58,7 @@ bool PeerMemory::all_agree(Watch& watch, bool mine, double factor) {
   return true;
 }
 
-bool PeerMemory::write_offer(const ExtentLists& mine) const {
+bool PeerMemory::write_exposure(const ExtentLists& mine) const {
   std::size_t position = mine.size() + 1;
   if ((position + kWordsPerExtent * mine.all().size()) * sizeof(std::uint64_t) > channel_.capacity()) return false;
   auto* words = reinterpret_cast<std::uint64_t*>(channel_.outbox(channel_.capacity()));
@@ -81,7 +81,7 @@ Reach PeerMemory::expose(Watch& watch, const ExtentLists& mine, Reach least, dou
   const auto reachable = [&](const Extent& extent) { return !extent.data || arena_.locate(extent.data, extent.bytes); };
   const bool in_arena = arenas_work_ && std::ranges::all_of(mine.all(), reachable);
   std::uint32_t note = 0;
-  if ((in_arena || kernel_wanted) && write_offer(mine))
+  if ((in_arena || kernel_wanted) && write_exposure(mine))
     note = (in_arena ? kInArena : 0) | (kernel_wanted ? kByKernel : 0);
   for (; in_arena && segments_sent_ < arena_.segments(); ++segments_sent_) {
     channel_.send_file(watch, segments_sent_, arena_.file(segments_sent_));

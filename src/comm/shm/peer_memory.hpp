@@ -25,11 +25,11 @@ class PeerMemory {
   /// Takes two steps to find out whether the kernel lets all ranks read each other.
   PeerMemory(Watch& watch, HostChannel& channel, const Arena& arena);
 
-  /// A step in which each rank offers its lists. Returns the reach that all have, or None if that is below any rank's
+  /// A step in which each rank exposes its lists. Returns the reach that all have, or None if that is below any rank's
   /// `least`. `factor` is as in HostChannel::post.
   Reach expose(Watch& watch, const ExtentLists& mine, Reach least, double factor = 1.0);
 
-  /// Adds to `into` a list that `peer` offered, until the next step. With Mapped the addresses are this process's,
+  /// Adds to `into` a list that `peer` exposed, until the next step. With Mapped the addresses are this process's,
   /// and with Kernel they are the peer's.
   void add_list(ExtentLists& into, int peer, int index) const;
 
@@ -45,7 +45,7 @@ class PeerMemory {
     std::vector<std::shared_ptr<Mapping>> segments;
   };
 
-  bool write_offer(const ExtentLists& mine) const;
+  bool write_exposure(const ExtentLists& mine) const;
   bool all_agree(Watch& watch, bool mine, double factor = 1.0);
   void map_new_segments(Watch& watch);
 

@@ -51,10 +51,10 @@ bool fetch(Host& host, const ExtentLists& inputs) {
       host.seen.add(inputs[me]);
       continue;
     }
-    host.offered.clear();
-    host.peers.add_list(host.offered, peer, me);
+    host.exposed.clear();
+    host.peers.add_list(host.exposed, peer, me);
     const Extent copy{space, inputs.bytes(me)};
-    succeeded = succeeded && host.peers.read(peer, host.offered[0], {&copy, 1});
+    succeeded = succeeded && host.peers.read(peer, host.exposed[0], {&copy, 1});
     host.seen.add(copy);
     space += copy.bytes;
   }

@@ -48,7 +48,7 @@ Election::Election(const Launch& launch, const comm::SideChannel& channel, const
   store->set(std::to_string(member_), comm::codec::encode(self));
   for (int member = 0; member < launch.size; ++member) {
     try {
-      first_members_[member] = voters_.emplace_back(read_key<Voter>(*store, std::to_string(member))).offered_port;
+      first_members_[member] = voters_.emplace_back(read_key<Voter>(*store, std::to_string(member))).candidate_port;
     } catch (const KeyTimeout&) {
       throw_group_error(
           {comm::ErrorKind::Timeout, c10::str("rank ", member, " did not reach shoal.survive in time."), {member}});

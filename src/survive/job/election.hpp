@@ -24,7 +24,7 @@ namespace shoal::survival {
 /// with, or half and the first, so two sides of a partition never both have one.
 class Election final : public Hosts {
  public:
-  /// All ranks call it. Each offers a store, at `port`.
+  /// All ranks call it. `port` is that of its candidate for the first run's store.
   Election(const Launch& launch, const comm::SideChannel& channel, const std::string& host, int port);
 
   const Membership& first_members() const { return first_members_; }
@@ -45,8 +45,8 @@ class Election final : public Hosts {
     std::string host;
     std::string address;
     int port = 0;
-    int offered_port = 0;
-    auto fields() { return std::tie(host, address, port, offered_port); }
+    int candidate_port = 0;
+    auto fields() { return std::tie(host, address, port, candidate_port); }
   };
 
   /// Whether another host has begun the next vote, or vetoed it.

@@ -51,7 +51,7 @@ class UnderTorchrun final : public Recovery {
   const KeeperClient* keeper() const override { return &keeper_; }
 
  private:
-  static std::string address_for(pid_t agent) { return "agent/" + lifelong_name(agent) + host_suffix(); }
+  static std::string address_for(pid_t agent) { return "agent/" + unique_name_of(agent) + host_suffix(); }
 
   KeeperClient keeper_;
 };
@@ -62,9 +62,9 @@ std::unique_ptr<Recovery> under_shoal_run(Session& session, const std::string& a
   if (std::getenv("RANK") != nullptr) {
     hello.member = read_launch().rank;
   } else if (can_fork(socket.get())) {
-    const std::optional<std::int64_t> ticket = fork_spares(socket, session.hooks.fork ? session.hooks.fork : ::fork);
-    if (!ticket) return nullptr;
-    hello.ticket = *ticket;
+    const std::optional<std::int64_t> fork_id = fork_spares(socket, session.hooks.fork ? session.hooks.fork : ::fork);
+    if (!fork_id) return nullptr;
+    hello.fork_id = *fork_id;
     socket = protocol::dial(address);
   }
   // A spare that was forked has no other tie to the launcher.
@@ -83,7 +83,8 @@ class AmongRanks final : public Regrouping {
     // Such a keeper does not know how many ranks it has, until all have met.
     const comm::SideChannel channel = backend::open_side_channel(launch_);
     stores_ = StoreHost(channel);
-    hosts_ = election_ = std::make_shared<Election>(launch_, channel, keeper_->welcome().identity, stores_.offer());
+    hosts_ = election_ =
+        std::make_shared<Election>(launch_, channel, keeper_->welcome().identity, stores_.open_candidate());
     const protocol::Message answer = arrive(protocol::Reason::Start, 0, backend::latest_timeout());
     if (const auto* stop = std::get_if<protocol::Stop>(&answer)) keeper_->give_up(stop->why);
     const std::optional<Action> action = take_rank(election_->first_members());

@@ -72,7 +72,7 @@ void Regrouping::give_groups_up() {
 Action Regrouping::regroup(Reason reason, std::chrono::milliseconds timeout, bool is_suspect) {
   for (;; reason = Reason::Fault) {
     if (reason == Reason::Fault) give_groups_up();
-    const int port = stores_.offer();
+    const int port = stores_.open_candidate();
     const protocol::Message answer = arrive(reason, port, timeout);
     if (std::holds_alternative<protocol::Done>(answer)) return Action::Dismissed;
     if (const auto* stop = std::get_if<protocol::Stop>(&answer)) {
@@ -82,8 +82,8 @@ Action Regrouping::regroup(Reason reason, std::chrono::milliseconds timeout, boo
     const auto& local = std::get<protocol::Proceed>(answer);
     session_.loss.add(local.loss);
     // A spare learns only now which member it is.
-    for (const auto& [member, offered] : local.members) {
-      if (offered == port) member_ = member;
+    for (const auto& [member, candidate] : local.members) {
+      if (candidate == port) member_ = member;
     }
     const Membership members = agree(local.members, timeout);
     if (std::exchange(is_suspect, false) && local.loss.what.empty() && members.size() == members_.size()) {
@@ -135,7 +135,7 @@ std::optional<Action> Regrouping::take_rank(const Membership& members) {
   keeper_->send(protocol::NewRank{rank_among(members_, member_)});
 
   const auto [first, port] = *members_.begin();
-  stores_.settle(/*is_used=*/member_ == first);
+  stores_.choose(/*is_used=*/member_ == first);
   const auto next = members_.upper_bound(member_);
   watched_member_ = next == members_.end() ? first : next->first;
   const auto abort = [this, &hooks] {

@@ -34,7 +34,7 @@ std::optional<std::int64_t> fork_spares(const Descriptor& socket, const std::fun
       setsid();
       dup2(output.get(), STDOUT_FILENO);
       dup2(errors.get(), STDERR_FILENO);
-      return request->ticket;
+      return request->fork_id;
     }
     while (child > 0 && waitpid(child, nullptr, 0) < 0 && errno == EINTR) continue;
   }

@@ -15,7 +15,7 @@ namespace shoal::survival {
 bool can_fork(int known);
 
 /// Forks a process each time that the keeper asks for one, so that a new spare need not load the program again. Returns
-/// the keeper's ticket in such a process, and nothing in this one, once the job is done.
+/// the Fork's id in such a process, and nothing in this one, once the job is done.
 std::optional<std::int64_t> fork_spares(const Descriptor& socket, const std::function<pid_t()>& fork_process);
 
 }  // namespace shoal::survival

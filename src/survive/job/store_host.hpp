@@ -10,18 +10,18 @@
 
 namespace shoal::survival {
 
-/// Each run of the function meets in a new store. Every member offers one before it knows who goes on, and the first
-/// member's is used.
+/// Each run of the function meets in a new store. Every member opens a candidate before it knows who goes on, and the
+/// first member's is used.
 class StoreHost {
  public:
   explicit StoreHost(comm::SideChannel channel = {}) : channel_(std::move(channel)) {}
 
   /// Returns its port.
-  int offer() { return (offered_ = std::make_unique<StoreServer>(channel_))->port(); }
-  /// Ends the last run's store, and the offered one unless it `is_used`.
-  void settle(bool is_used) {
-    served_ = is_used ? std::move(offered_) : nullptr;
-    offered_.reset();
+  int open_candidate() { return (candidate_ = std::make_unique<StoreServer>(channel_))->port(); }
+  /// Ends the last run's store, and the candidate unless it `is_used`.
+  void choose(bool is_used) {
+    served_ = is_used ? std::move(candidate_) : nullptr;
+    candidate_.reset();
   }
   /// Ends every wait in the store, if this process serves it.
   void close() { served_.reset(); }
@@ -34,13 +34,13 @@ class StoreHost {
   }
   /// The store itself stays, since other ranks may still need it.
   void leave() {
-    offered_.reset();
+    candidate_.reset();
     backend::override_store({});
   }
 
  private:
   comm::SideChannel channel_;
-  std::unique_ptr<StoreServer> offered_;
+  std::unique_ptr<StoreServer> candidate_;
   std::unique_ptr<StoreServer> served_;
 };
 

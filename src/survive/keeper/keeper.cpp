@@ -46,10 +46,10 @@ void Keeper::serve(std::chrono::milliseconds timeout, int other) {
     try {
       std::vector<Descriptor> files;
       const std::optional<Message> message = receive(client.socket, &files);
-      message ? hear(client, *message, std::move(files)) : hang_up(client);
+      message ? on_message(client, *message, std::move(files)) : disconnect(client);
     } catch (const std::exception& error) {
       std::cerr << "shoal: the keeper dropped process " << client.process << ": " << error.what() << '\n';
-      hang_up(client);
+      disconnect(client);
     }
   }
   clients_.remove_if([](const Client& client) { return !client.socket; });
@@ -61,10 +61,10 @@ void Keeper::serve(std::chrono::milliseconds timeout, int other) {
   decide();
 }
 
-void Keeper::hear(Client& client, const Message& message, std::vector<Descriptor> files) {
-  if (const auto* hello = std::get_if<Hello>(&message)) greet(client, *hello);
-  if (const auto* arrival = std::get_if<Arrive>(&message)) admit(client, *arrival);
-  if (std::holds_alternative<Suspect>(message)) suspect(client);
+void Keeper::on_message(Client& client, const Message& message, std::vector<Descriptor> files) {
+  if (const auto* hello = std::get_if<Hello>(&message)) on_hello(client, *hello);
+  if (const auto* arrival = std::get_if<Arrive>(&message)) on_arrive(client, *arrival);
+  if (std::holds_alternative<Suspect>(message)) on_suspect(client);
   if (const auto* done = std::get_if<StepDone>(&message)) note_step(done->step);
   if (const auto* taken = std::get_if<NewRank>(&message)) {
     client.rank = taken->rank;
@@ -82,19 +82,19 @@ void Keeper::hear(Client& client, const Message& message, std::vector<Descriptor
   }
 }
 
-void Keeper::greet(Client& client, const Hello& hello) {
+void Keeper::on_hello(Client& client, const Hello& hello) {
   client.rank = client.member = hello.member;
   client.role = hello.member != kNoMember ? Role::Member : hello.can_fork ? Role::Forker : Role::Spare;
   unclaimed_.erase(hello.member);
-  if (hello.ticket != 0 && launcher_ != nullptr) {
-    launcher_->adopt(client.process, hello.ticket);
+  if (hello.fork_id != 0 && launcher_ != nullptr) {
+    launcher_->adopt(client.process, hello.fork_id);
     forks_pending_ -= std::min<std::size_t>(forks_pending_, 1);
   }
   send(client.socket, Welcome{identity_, loss_});
   if (client.role != Role::Member && finished_ > 0) send(client.socket, Done{});
 }
 
-void Keeper::admit(Client& client, const Arrive& arrival) {
+void Keeper::on_arrive(Client& client, const Arrive& arrival) {
   if (!stopped_.empty()) return void(send(client.socket, Stop{stopped_}));
   client.arrival = arrival.reason;
   client.port = arrival.port;
@@ -109,7 +109,7 @@ void Keeper::admit(Client& client, const Arrive& arrival) {
   raise_alarm();
 }
 
-void Keeper::suspect(const Client& client) {
+void Keeper::on_suspect(const Client& client) {
   if (!stopped_.empty()) send(client.socket, Stop{stopped_});
   if (alarmed_) send(client.socket, Alarm{});
   if (alarmed_ || suspicion_ends_) return;
@@ -122,7 +122,7 @@ void Keeper::note_step(std::int64_t step) {
   step_ = std::max(step_, step);
 }
 
-void Keeper::hang_up(Client& client) {
+void Keeper::disconnect(Client& client) {
   client.socket = {};
   if (std::exchange(client.role, Role::None) != Role::Member) return;
   // The rank's next program may come here too.
@@ -222,8 +222,8 @@ bool Keeper::fill_vacancies() {
   }
   const auto forker = std::ranges::find(clients_, Role::Forker, &Client::role);
   for (; forker != clients_.end() && coming + forks_pending_ < vacant_.size(); ++forks_pending_) {
-    const std::array<Descriptor, 2> output = launcher_->open_output(++tickets_);
-    send(forker->socket, Fork{tickets_}, std::array{output[0].get(), output[1].get()});
+    const std::array<Descriptor, 2> output = launcher_->open_output(++last_fork_id_);
+    send(forker->socket, Fork{last_fork_id_}, std::array{output[0].get(), output[1].get()});
     forks_overdue_ = Clock::now() + kForkTime;
   }
   return vacant_.empty();

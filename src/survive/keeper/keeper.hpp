@@ -20,8 +20,8 @@ class Launcher {
   virtual ~Launcher() = default;
   virtual bool has_spares() const = 0;
   /// The output and the errors of a process that a spare is about to fork.
-  virtual std::array<Descriptor, 2> open_output(std::int64_t ticket) = 0;
-  virtual void adopt(pid_t forked, std::int64_t ticket) = 0;
+  virtual std::array<Descriptor, 2> open_output(std::int64_t fork_id) = 0;
+  virtual void adopt(pid_t forked, std::int64_t fork_id) = 0;
   virtual void ranked(pid_t process, int member, int rank) = 0;
 };
 
@@ -64,12 +64,12 @@ class Keeper {
     bool is_between_functions = false;
   };
 
-  void hear(Client& client, const protocol::Message& message, std::vector<Descriptor> files);
-  void greet(Client& client, const protocol::Hello& hello);
-  void admit(Client& client, const protocol::Arrive& arrival);
-  void suspect(const Client& client);
+  void on_message(Client& client, const protocol::Message& message, std::vector<Descriptor> files);
+  void on_hello(Client& client, const protocol::Hello& hello);
+  void on_arrive(Client& client, const protocol::Arrive& arrival);
+  void on_suspect(const Client& client);
   void note_step(std::int64_t step);
-  void hang_up(Client& client);
+  void disconnect(Client& client);
   void note_loss(const std::string& what) { loss_.add({what, monotonic_now()}); }
   void raise_alarm();
   void tell(Role role, const protocol::Message& message);
@@ -108,7 +108,7 @@ class Keeper {
   int suspect_ = 0;
   std::optional<Clock::time_point> forks_overdue_;
   std::size_t forks_pending_ = 0;
-  std::int64_t tickets_ = 0;
+  std::int64_t last_fork_id_ = 0;
 
   std::int64_t step_ = 0;
   std::int64_t faults_at_step_ = 0;

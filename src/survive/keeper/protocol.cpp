@@ -70,11 +70,11 @@ std::optional<protocol::Message> protocol::receive(const Descriptor& socket, std
 
 std::int64_t monotonic_now() { return std::chrono::nanoseconds(comm::Clock::now().time_since_epoch()).count(); }
 
-std::string lifelong_name(pid_t process) {
+std::string unique_name_of(pid_t process) {
   const std::optional<comm::ProcessStatus> status = comm::status_of(process);
   return status && !status->is_zombie ? std::to_string(process) + "." + std::to_string(status->start_time) : "";
 }
 
-std::string launcher_address(pid_t supervisor) { return "run/" + lifelong_name(supervisor); }
+std::string launcher_address(pid_t supervisor) { return "run/" + unique_name_of(supervisor); }
 
 }  // namespace shoal::survival

@@ -24,7 +24,7 @@ namespace shoal::survival {
 using comm::Descriptor;
 
 inline constexpr int kNoMember = -1;
-/// The members that go on, each with the port of the store that it offers.
+/// The members that go on, each with the port of its candidate for the next store.
 using Membership = std::map<int, int>;
 
 /// The fault that a job is recovering from.
@@ -44,8 +44,8 @@ namespace protocol {
 struct Hello {
   int member = kNoMember;
   bool can_fork = false;
-  std::int64_t ticket = 0;  ///< Of the Fork that made it.
-  auto fields() { return std::tie(member, can_fork, ticket); }
+  std::int64_t fork_id = 0;  ///< Of the Fork that made it.
+  auto fields() { return std::tie(member, can_fork, fork_id); }
 };
 
 enum class Reason : std::uint8_t { Start, Fault, Finished };
@@ -106,8 +106,8 @@ struct Done {};
 
 /// The files are the new process's output and errors.
 struct Fork {
-  std::int64_t ticket = 0;
-  auto fields() { return std::tie(ticket); }
+  std::int64_t fork_id = 0;
+  auto fields() { return std::tie(fork_id); }
 };
 
 /// About the memory files under a name, on a connection of its own. It is answered by Done.
@@ -144,7 +144,7 @@ std::optional<Message> receive(const Descriptor& socket, std::vector<Descriptor>
 /// In nanoseconds, on a clock that a host's processes share.
 std::int64_t monotonic_now();
 /// Unlike its id, this is never given to another process. Empty if the process has ended.
-std::string lifelong_name(pid_t process);
+std::string unique_name_of(pid_t process);
 /// Where `shoal run` listens.
 std::string launcher_address(pid_t supervisor);
 

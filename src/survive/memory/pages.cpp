@@ -10,7 +10,7 @@
 namespace shoal::survival {
 
 /// Any thread may drop a block, also after the Pages.
-struct Pages::Returns {
+struct Pages::FreeList {
   struct Block {
     std::shared_ptr<comm::Mapping> file;
     std::byte* data = nullptr;
@@ -36,18 +36,18 @@ struct Pages::Returns {
   }
 };
 
-Pages::Pages() : returns_(std::make_shared<Returns>()) {}
+Pages::Pages() : free_list_(std::make_shared<FreeList>()) {}
 
 void Pages::keep_contents() {
-  const std::lock_guard lock(returns_->mutex);
-  returns_->keeps_contents = true;
+  const std::lock_guard lock(free_list_->mutex);
+  free_list_->keeps_contents = true;
 }
 
 std::shared_ptr<std::byte> Pages::allocate(std::size_t bytes) {
   // Pages that are never touched cost nothing.
   constexpr std::size_t kFileBytes = std::size_t{1} << 30;
   bytes = comm::round_up(bytes, comm::page_bytes());
-  Returns::Block block = returns_->take(bytes);
+  FreeList::Block block = free_list_->take(bytes);
   if (!block.file) {
     if (!file_ || used_ + bytes > file_->bytes()) {
       file_ =
@@ -57,7 +57,7 @@ std::shared_ptr<std::byte> Pages::allocate(std::size_t bytes) {
     block = {file_, file_->data() + std::exchange(used_, used_ + bytes)};
   }
   comm::make_present(block.data, bytes, /*for_writing=*/true);
-  return {block.data, [block, bytes, returns = returns_](std::byte* /*data*/) { returns->give(block, bytes); }};
+  return {block.data, [block, bytes, free_list = free_list_](std::byte* /*data*/) { free_list->give(block, bytes); }};
 }
 
 }  // namespace shoal::survival

@@ -19,11 +19,11 @@ class Pages {
   void keep_contents();
 
  private:
-  struct Returns;
+  struct FreeList;
 
   std::shared_ptr<comm::Mapping> file_;
   std::size_t used_ = 0;
-  std::shared_ptr<Returns> returns_;
+  std::shared_ptr<FreeList> free_list_;
 };
 
 }  // namespace shoal::survival

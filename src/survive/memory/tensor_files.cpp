@@ -45,9 +45,9 @@ std::optional<Location> TensorFiles::find(const at::Tensor& tensor) {
   return Location{inode, data - file->data(), bytes};
 }
 
-void TensorFiles::relocate(const at::Tensor& tensor, const at::Tensor& room) {
+void TensorFiles::relocate(const at::Tensor& tensor, const at::Tensor& buffer) {
   constexpr std::size_t kTrimBytes = std::size_t{8} << 20;
-  fsdp::relocate(tensor, room);
+  fsdp::relocate(tensor, buffer);
   // Otherwise the heap would keep all that has left it.
   if (moved_since_trim_ >= kTrimBytes) {
     malloc_trim(0);
@@ -67,15 +67,15 @@ std::optional<Location> TensorFiles::put(const at::Tensor& tensor) {
 at::Tensor TensorFiles::put_gradient(const at::Tensor& gradient, const void* parameter, Location& location) {
   at::Tensor in_file = gradient;
   if (!is_plain(gradient) || !find(gradient)) {
-    at::Tensor& room = gradient_rooms_[parameter];
+    at::Tensor& buffer = gradient_buffers_[parameter];
     // The user may have kept the last one.
-    if (!room.defined() || room.storage().use_count() > 1 || room.sizes() != gradient.sizes() ||
-        room.dtype() != gradient.dtype()) {
-      room = allocate_in(gradient_pages_, gradient.sizes(), gradient.scalar_type());
+    if (!buffer.defined() || buffer.storage().use_count() > 1 || buffer.sizes() != gradient.sizes() ||
+        buffer.dtype() != gradient.dtype()) {
+      buffer = allocate_in(gradient_pages_, gradient.sizes(), gradient.scalar_type());
       moved_since_trim_ += gradient.nbytes();
     }
-    can_move(gradient) ? relocate(gradient, room) : void(room.copy_(gradient.detach()));
-    in_file = room;
+    can_move(gradient) ? relocate(gradient, buffer) : void(buffer.copy_(gradient.detach()));
+    in_file = buffer;
   }
   const std::optional<Location> found = find(in_file);
   TORCH_CHECK(found, "shoal: a memory file for the gradients cannot be made. See ulimit -n and ulimit -f.");

@@ -28,14 +28,14 @@ class TensorFiles {
 
  private:
   std::optional<Location> find(const at::Tensor& tensor);
-  void relocate(const at::Tensor& tensor, const at::Tensor& room);
+  void relocate(const at::Tensor& tensor, const at::Tensor& buffer);
 
   /// Apart, because a later generation may keep the first one's files.
   Pages state_pages_;
   Pages gradient_pages_;
   Files files_;
   /// By parameter, for gradients that autograd makes afresh in every step.
-  std::map<const void*, at::Tensor> gradient_rooms_;
+  std::map<const void*, at::Tensor> gradient_buffers_;
   std::size_t moved_since_trim_ = 0;
 };
 

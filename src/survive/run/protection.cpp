@@ -17,7 +17,7 @@
 namespace shoal::survival {
 namespace {
 
-void meet_all(const checkpoint::Ranks& ranks, std::int64_t step) {
+void step_barrier(const checkpoint::Ranks& ranks, std::int64_t step) {
   const Label label(c10::str("protecting step ", step));
   Group(ranks.backend()).barrier();
 }
@@ -150,7 +150,7 @@ void Protection::record(Snapshot snapshot, bool backs_up) {
   backs_up = backs_up && options_.redundancy > 0 && backup.has_buddy();
   recorder.write(steps_done_, std::move(snapshot));
   if (backs_up) backend::with_torch_errors([&] { backup.finish(); });
-  meet_all(ranks_, steps_done_);
+  step_barrier(ranks_, steps_done_);
   recorder.commit();
   Job& job = Job::of_this_process();
   job.note_step(steps_done_);
@@ -159,7 +159,7 @@ void Protection::record(Snapshot snapshot, bool backs_up) {
 
   if (backs_up) {
     backend::with_torch_errors([&] { backup.finish(); });
-    meet_all(ranks_, steps_done_);
+    step_barrier(ranks_, steps_done_);
   }
   recorder.held_files().keep_only(generation_);
   job.release_earlier(name_);

@@ -48,7 +48,7 @@ void StoreServer::serve() {
     if (polled[0].revents != 0) return;
     auto state = polled.begin() + 1;
     for (auto client = clients.begin(); client != clients.end(); ++state) {
-      client = state->revents == 0 || attend_to(*client) ? std::next(client) : clients.erase(client);
+      client = state->revents == 0 || serve_client(*client) ? std::next(client) : clients.erase(client);
     }
     for (std::unique_ptr<comm::Connection>& connection : listener_.accept()) {
       clients.push_back({std::move(connection)});
@@ -57,7 +57,7 @@ void StoreServer::serve() {
   }
 }
 
-bool StoreServer::attend_to(Client& client) try {
+bool StoreServer::serve_client(Client& client) try {
   if (client.unsent.empty()) {
     std::array<char, 4096> bytes{};
     const auto count = comm::read_some(*client.connection, bytes.data(), bytes.size());

@@ -30,7 +30,7 @@ class StoreServer {
 
   void serve();
   /// Returns false once the connection is to be closed.
-  bool attend_to(Client& client);
+  bool serve_client(Client& client);
 
   comm::SideChannel::Listener listener_;
   comm::Bell stop_;

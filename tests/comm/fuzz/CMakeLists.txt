@@ -4,9 +4,9 @@ project(shoal_wire_fuzzer LANGUAGES CXX)
 
 set(root "${PROJECT_SOURCE_DIR}/../../..")
 set(sources types.cpp kernels/baseline.cpp kernels/kernels.cpp kernels/scalar.cpp kernels/extents.cpp
-            net/messaging/frame_reader.cpp net/hello.cpp net/messaging/mailroom.cpp net/messages.cpp
+            net/messaging/frame_reader.cpp net/hello.cpp net/messaging/matcher.cpp net/messages.cpp
             os/library.cpp os/process.cpp os/procfs.cpp os/sleep.cpp os/socket.cpp
-            transport/libfabric/buffers.cpp transport/libfabric/switchboard.cpp
+            transport/libfabric/buffers.cpp transport/libfabric/multiplexer.cpp
             transport/tls/encryption.cpp transport/tls/identity.cpp transport/tls/openssl.cpp
             transport/tls/session.cpp)
 list(TRANSFORM sources PREPEND "${root}/src/comm/")

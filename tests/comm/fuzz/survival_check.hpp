@@ -56,8 +56,8 @@ class IdleLauncher final : public Launcher {
     return Descriptor::from([] { return open("/dev/null", O_WRONLY | O_CLOEXEC); });
   }
   bool has_spares() const override { return true; }
-  std::array<Descriptor, 2> open_output(std::int64_t /*ticket*/) override { return {nothing(), nothing()}; }
-  void adopt(pid_t /*forked*/, std::int64_t /*ticket*/) override {}
+  std::array<Descriptor, 2> open_output(std::int64_t /*fork_id*/) override { return {nothing(), nothing()}; }
+  void adopt(pid_t /*forked*/, std::int64_t /*fork_id*/) override {}
   void ranked(pid_t /*process*/, int /*member*/, int /*rank*/) override {}
 };
 

@@ -1,4 +1,4 @@
-"""Several links and several streams, between network namespaces."""
+"""Several links and several flows, between network namespaces."""
 
 from datetime import timedelta
 
@@ -42,7 +42,7 @@ def test_each_link_carries_a_share(encrypt, make_network):
         assert min(sent) > sum(sent) / 4
 
 
-def test_streams_open_only_while_flows_are_full_and_only_so_many(make_network):
+def test_flows_open_only_while_all_are_full_and_only_so_many(make_network):
     network = make_network(2, megabits=800, flows_to_fill=4)
 
     def body(rank):

@@ -21,9 +21,9 @@ std::vector<int> control_neighbours(int rank, int size) {
   return {neighbours.begin(), neighbours.end()};
 }
 
-ControlChannel::ControlChannel(const Roster& roster, Doorman doorman, Milliseconds silence_limit)
+ControlChannel::ControlChannel(const Roster& roster, Acceptor acceptor, Milliseconds silence_limit)
     : roster_(roster),
-      doorman_(std::move(doorman)),
+      acceptor_(std::move(acceptor)),
       silence_limit_(silence_limit),
       latest_serials_(roster.size()),
       unlinkable_(roster.size()),
@@ -107,7 +107,7 @@ void ControlChannel::run() {
 
 void ControlChannel::sleep() {
   std::vector descriptors = {bell_.to_poll()};
-  doorman_.append_to(descriptors);
+  acceptor_.append_to(descriptors);
   {
     const std::lock_guard lock(mutex_);
     if (std::ranges::any_of(links_, &Link::ended)) return;
@@ -119,7 +119,7 @@ void ControlChannel::sleep() {
 }
 
 void ControlChannel::accept_arrivals() {
-  for (Arrival& arrival : doorman_.admit()) {
+  for (Arrival& arrival : acceptor_.admit()) {
     if (arrival.hello.purpose != Purpose::Control) {
       hooks_.on_arrival(std::move(arrival));
       continue;

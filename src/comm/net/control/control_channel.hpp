@@ -8,8 +8,8 @@
 #include <thread>
 #include <vector>
 
+#include "comm/net/acceptor.hpp"
 #include "comm/net/control/control_link.hpp"
-#include "comm/net/doorman.hpp"
 #include "comm/net/host_probe.hpp"
 #include "comm/net/roster.hpp"
 #include "comm/os/sleep.hpp"
@@ -43,7 +43,7 @@ class ControlChannel {
   };
 
   /// A link counts as silent after `silence_limit`.
-  ControlChannel(const Roster& roster, Doorman doorman, Milliseconds silence_limit);
+  ControlChannel(const Roster& roster, Acceptor acceptor, Milliseconds silence_limit);
   ~ControlChannel() { stop(); }
 
   /// What the channel's thread does for others. They too are called with no lock held.
@@ -89,7 +89,7 @@ class ControlChannel {
   void route(const Message& message);
 
   const Roster& roster_;
-  Doorman doorman_;
+  Acceptor acceptor_;
   Milliseconds silence_limit_;
   Listener* listener_ = nullptr;
   Hooks hooks_;

@@ -20,16 +20,16 @@ std::optional<std::unique_ptr<Connection>> try_to(Dial dial, Lock& lock) {
 
 void DataLink::adopt(const Hello& hello, std::unique_ptr<Connection> connection) {
   if (hello.purpose == Purpose::Replies) return writer_.attach_replies(std::move(connection));
-  if (hello.purpose == Purpose::Stream) {
-    if (hello.key == 0 || hello.key >= kMostLinks * kMostStreams) return;
-    if (write_some(*connection, {&Streams::kAccepted, 1}) != 1) return;
-    const std::shared_ptr<Connection> stream = std::move(connection);
+  if (hello.purpose == Purpose::Flow) {
+    if (hello.key == 0 || hello.key >= kMostLinks * kMostFlows) return;
+    if (write_some(*connection, {&Flows::kAccepted, 1}) != 1) return;
+    const std::shared_ptr<Connection> flow = std::move(connection);
     const std::shared_ptr<Helpers>& helpers = roster_.endpoints.helpers;
-    reader_.add_stream(static_cast<std::uint32_t>(hello.key), helpers ? helpers->read_ahead(stream) : stream);
+    reader_.add_flow(static_cast<std::uint32_t>(hello.key), helpers ? helpers->read_ahead(flow) : flow);
     return;
   }
-  // Nothing may come to finish the opening of this rank's own, and the peer's doorman would not wait for ever.
-  const bool replaces = dialled_ && writer_.streams().main_is_unused();
+  // Nothing may come to finish the opening of this rank's own, and the peer's acceptor would not wait for ever.
+  const bool replaces = dialled_ && writer_.flows().main_is_unused();
   if (replaces) {
     reader_.drop_first_main();
     dialled_ = false;
@@ -40,8 +40,8 @@ void DataLink::adopt(const Hello& hello, std::unique_ptr<Connection> connection)
   reader_.add_main(main);
 }
 
-void DataLink::serve(Mailroom& mailroom, std::size_t busy_peers, Lock& lock) {
-  writer_.streams().share_links_with(busy_peers);
+void DataLink::serve(Matcher& matcher, std::size_t busy_peers, Lock& lock) {
+  writer_.flows().share_links_with(busy_peers);
   if (wanted_ && reader_.mains() == 0 && !writer_.has_failed()) {
     auto dialled = try_to([this] { return roster_.dial_data(peer_, 0); }, lock);
     if (dialled && *dialled) {
@@ -54,11 +54,11 @@ void DataLink::serve(Mailroom& mailroom, std::size_t busy_peers, Lock& lock) {
     }
   }
   writer_.write(lock);
-  if (writer_.has_failed() && failure_.empty() && writer_.streams().has_main()) {
-    failure_ = writer_.streams()[0].failure();
+  if (writer_.has_failed() && failure_.empty() && writer_.flows().has_main()) {
+    failure_ = writer_.flows()[0].failure();
     failed_at_ = Clock::now();
   }
-  reader_.read(peer_, mailroom, lock);
+  reader_.read(peer_, matcher, lock);
 }
 
 std::string DataLink::failure() const {

@@ -34,14 +34,14 @@ class DataLink {
   void adopt(const Hello& hello, std::unique_ptr<Connection> connection);
   void withdraw(Transfer& send) { writer_.withdraw(send); }
   /// Each does a bounded amount of work. The second returns whether all replies have gone.
-  void serve(Mailroom& mailroom, std::size_t busy_peers, Lock& lock);
+  void serve(Matcher& matcher, std::size_t busy_peers, Lock& lock);
   bool send_replies(Lock& lock);
 
   void append_to(std::vector<pollfd>& descriptors, bool reading) const;
   pollfd replies_to_poll() const { return replies_.to_poll(); }
   bool is_forged() const { return reader_.is_forged() || writer_.is_forged(); }
-  int connections() const { return reader_.connections() + writer_.streams().further_connections(); }
-  std::optional<int> find_silent_link(Milliseconds limit) { return writer_.streams().find_silent_link(limit); }
+  int connections() const { return reader_.connections() + writer_.flows().further_connections(); }
+  std::optional<int> find_silent_link(Milliseconds limit) { return writer_.flows().find_silent_link(limit); }
   void drain() { reader_.drain(); }
 
  private:

@@ -7,23 +7,23 @@
 #include <string>
 #include <vector>
 
+#include "comm/net/messaging/flows.hpp"
 #include "comm/net/messaging/reply_link.hpp"
 #include "comm/net/messaging/send_queue.hpp"
-#include "comm/net/messaging/streams.hpp"
 #include "comm/os/unlocked.hpp"
 
 namespace shoal::comm {
 
-/// Cuts the sends to one peer into frames, and writes them to its streams. It never blocks.
+/// Cuts the sends to one peer into frames, and writes them to its flows. It never blocks.
 class FrameWriter {
  public:
-  FrameWriter(const Roster& roster, const Settings& settings, int peer) : streams_(roster, settings, peer) {}
+  FrameWriter(const Roster& roster, const Settings& settings, int peer) : flows_(roster, settings, peer) {}
 
   /// `greeting` goes out first. A connection can be replaced until it has taken a byte.
   void attach(std::shared_ptr<Connection> main, const std::string& greeting);
   void attach_replies(std::unique_ptr<Connection> connection) { replies_.attach(std::move(connection)); }
-  const Streams& streams() const { return streams_; }
-  Streams& streams() { return streams_; }
+  const Flows& flows() const { return flows_; }
+  Flows& flows() { return flows_; }
 
   void queue(Transfer& send) { sends_.add(send); }
   /// Keeps a copy of the rest of a frame that is partly sent, so the peer finds the next frame where it should be.
@@ -41,15 +41,15 @@ class FrameWriter {
   /// A send whose bytes have all been taken, but some of which a transport still holds.
   struct Leaving {
     Transfer* send;
-    Streams::Mark mark;
+    Flows::Mark mark;
   };
 
   void write_frames(Lock& lock);
   bool begin_frame(Lock& lock);
-  bool awaits_loan() const;
+  bool awaits_borrowed_frames() const;
   void end_sends();
 
-  Streams streams_;
+  Flows flows_;
   SendQueue sends_;
   ReplyReader replies_;
   std::optional<SendQueue::Next> current_;
@@ -57,8 +57,8 @@ class FrameWriter {
   std::string prefix_;          // Goes out before any more payload: a greeting, a header, a withdrawn frame's rest.
   std::size_t greeting_ = 0;    // How much of the first prefix is the greeting.
   std::size_t frame_left_ = 0;  // Payload of the current send whose header has been written or is in the prefix.
-  std::uint32_t stream_ = 0;    // Of the prefix and the current frame.
-  std::uint32_t next_stream_ = 0;
+  std::uint32_t flow_ = 0;      // Of the prefix and the current frame.
+  std::uint32_t next_flow_ = 0;
   bool in_frame_ = false;
   bool lending_ = false;
   bool failed_ = false;

@@ -47,7 +47,7 @@ bool Messenger::post(Transfer& transfer, CompletionQueue& queue) {
   const int peer = transfer.peer;
   transfer.join(queue);
   if (!transfer.is_send) {
-    mailroom_.post(transfer);
+    matcher_.post(transfer);
   } else if (peer == roster_.rank) {
     send_to_self(transfer);
   } else {
@@ -71,7 +71,7 @@ bool Messenger::post(Transfer& transfer, CompletionQueue& queue) {
 void Messenger::send_to_self(Transfer& send) {
   const auto deliver = [&](const void* data, std::size_t size) {
     for (std::span bytes(static_cast<const std::byte*>(data), size); !bytes.empty();)
-      mailroom_.feed(roster_.rank, bytes);
+      matcher_.feed(roster_.rank, bytes);
   };
   do {
     const auto bytes = std::min<std::uint64_t>(send.envelope.bytes - send.moved, FrameHeader::kMaxBytes);
@@ -93,7 +93,7 @@ bool Messenger::cancel(Transfer& transfer) {
   if (transfer.is_send) {
     peer_of(transfer.peer).link.withdraw(transfer);
   } else {
-    mailroom_.withdraw(transfer);
+    matcher_.withdraw(transfer);
   }
   --std::exchange(transfer.traffic, nullptr)->pending;
   return true;
@@ -101,12 +101,12 @@ bool Messenger::cancel(Transfer& transfer) {
 
 void Messenger::forget(std::uint64_t context) {
   const std::lock_guard lock(mutex_);
-  mailroom_.forget(context);
+  matcher_.forget(context);
 }
 
 void Messenger::serve(Peer& peer, const CompletionQueue& queue, Lock& lock) {
   const Turn turn(peer, lock);
-  peer.link.serve(mailroom_, queue.peers.size(), lock);
+  peer.link.serve(matcher_, queue.peers.size(), lock);
   if (!peer.watchers.empty()) wake_misled_watchers(peer);
   if (peer.link.is_forged()) tell_fault(peer, forgery(settings_.names[roster_.rank], settings_.names[peer.rank]), lock);
   if (const std::string why = peer.link.failure(); !why.empty())
@@ -117,10 +117,10 @@ void Messenger::tell_fault(Peer& peer, const Fault& fault, Lock& lock) {
   if (!std::exchange(peer.fault_told, true)) unlocked(lock, [&] { on_fault_(peer.rank, fault); });
 }
 
-/// Those, that is, whose descriptors no longer cover what there is to wait for, as when frames move to another stream.
+/// Those, that is, whose descriptors no longer cover what there is to wait for, as when frames move to another flow.
 void Messenger::wake_misled_watchers(Peer& peer) {
   std::vector<pollfd> needed;
-  peer.link.append_to(needed, mailroom_.wants(peer.rank));
+  peer.link.append_to(needed, matcher_.wants(peer.rank));
   std::erase_if(peer.watchers, [&](const Watcher& watcher) {
     const auto is_covered = [&](const pollfd& need) {
       return std::ranges::any_of(watcher.descriptors, [&](const pollfd& polled) {
@@ -135,7 +135,7 @@ void Messenger::wake_misled_watchers(Peer& peer) {
 
 // Any thread that passes by sends them, since the receive that caused a reply may have ended.
 void Messenger::send_replies(Lock& lock) {
-  for (const auto& [rank, reply] : mailroom_.take_replies()) {
+  for (const auto& [rank, reply] : matcher_.take_replies()) {
     peer_of(rank).link.queue(reply);
     unsent_replies_.insert(rank);
   }
@@ -194,7 +194,7 @@ void Messenger::sleep(CompletionQueue& queue, Milliseconds limit) {
   for (const auto& entry : queue.peers) {
     for_each_peer(queue, entry.first, [&](Peer& peer) {
       const Turn turn(peer, lock);
-      peer.link.append_to(descriptors, mailroom_.wants(peer.rank));
+      peer.link.append_to(descriptors, matcher_.wants(peer.rank));
       peer.watchers.push_back({&queue, {descriptors.begin() + std::ssize(owners), descriptors.end()}});
       watched.push_back(&peer);
       owners.resize(descriptors.size(), peer.rank);

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "comm/net/messaging/data_link.hpp"
-#include "comm/net/messaging/mailroom.hpp"
+#include "comm/net/messaging/matcher.hpp"
 #include "comm/net/messaging/transfer.hpp"
 #include "comm/net/roster.hpp"
 
@@ -18,7 +18,7 @@ namespace shoal::comm {
 /// Carries messages between the ranks of a group and of all its subgroups, connecting to a peer on first need.
 /// It has no thread: whoever waits for a transfer drives it, and with it all others on the same connection.
 ///
-/// Its callers see only transfers and completion queues. Connections, frames and offers stay behind it.
+/// Its callers see only transfers and completion queues. Connections, frames and credits stay behind it.
 ///
 /// Its mutex guards the bookkeeping, and is not held while bytes move. Threads take turns at each peer's connections,
 /// so groups that talk to different peers copy and encrypt at the same time.
@@ -26,7 +26,7 @@ class Messenger {
  public:
   /// `on_fault` is told, once for each peer, of forged bytes or a silent link.
   Messenger(const Roster& roster, const Settings& settings, std::function<void(int peer, const Fault&)> on_fault)
-      : roster_(roster), settings_(settings), on_fault_(std::move(on_fault)), mailroom_(*settings.kernels) {}
+      : roster_(roster), settings_(settings), on_fault_(std::move(on_fault)), matcher_(*settings.kernels) {}
   ~Messenger();
 
   /// Takes a connection that a peer made.
@@ -91,7 +91,7 @@ class Messenger {
   const Settings& settings_;
   std::function<void(int, const Fault&)> on_fault_;
   std::mutex mutex_;
-  Mailroom mailroom_;
+  Matcher matcher_;
   std::unordered_map<int, Peer> peers_;
   std::set<int> unsent_replies_;
   Instant links_checked_;

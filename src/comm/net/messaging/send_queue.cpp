@@ -9,13 +9,13 @@ void SendQueue::add(Transfer& send) {
 
 void SendQueue::withdraw(Transfer& send) {
   ready_.erase(send.serial);
-  remove_offered(send.ticket);
+  remove_requested(send.rendezvous);
 }
 
-void SendQueue::hear(const Reply& reply) {
-  allowance_ += reply.refund;
-  // The ticket is unknown if the send was given up, or if a refund let it go first.
-  if (Transfer* send = remove_offered(reply.accepted)) {
+void SendQueue::take_reply(const Reply& reply) {
+  credits_ += reply.credits;
+  // The rendezvous is unknown if the send was given up, or if returned credits let it go first.
+  if (Transfer* send = remove_requested(reply.clear_to_send)) {
     add(*send);
     send->wake();
   }
@@ -23,32 +23,32 @@ void SendQueue::hear(const Reply& reply) {
 
 std::optional<SendQueue::Next> SendQueue::take() {
   using Kind = FrameHeader::Kind;
-  if (can_afford_an_offered_send()) {
-    const auto [charge, ticket] = *by_charge_.begin();
-    allowance_ -= charge;
-    Transfer* send = remove_offered(ticket);
+  if (has_credits_for_a_request()) {
+    const auto [credits, rendezvous] = *by_credits_.begin();
+    credits_ -= credits;
+    Transfer* send = remove_requested(rendezvous);
     send->wake();
-    return Next{send, Kind::Charged};
+    return Next{send, Kind::Eager};
   }
   if (ready_.empty()) return std::nullopt;
   Transfer* send = ready_.extract(ready_.begin()).mapped();
-  if (send->envelope.tag == kCollectiveTag || send->ticket != 0) return Next{send, Kind::Free};
-  const std::uint64_t charge = charge_for(send->envelope);
-  if (charge <= allowance_) {
-    allowance_ -= charge;
-    return Next{send, Kind::Charged};
+  if (send->envelope.tag == kCollectiveTag || send->rendezvous != 0) return Next{send, Kind::Direct};
+  const std::uint64_t credits = credits_for(send->envelope);
+  if (credits <= credits_) {
+    credits_ -= credits;
+    return Next{send, Kind::Eager};
   }
-  send->ticket = send->serial;
-  offered_.emplace(send->ticket, send);
-  by_charge_.emplace(charge, send->ticket);
+  send->rendezvous = send->serial;
+  requested_.emplace(send->rendezvous, send);
+  by_credits_.emplace(credits, send->rendezvous);
   send->wake();
-  return Next{send, Kind::Offer};
+  return Next{send, Kind::RequestToSend};
 }
 
-Transfer* SendQueue::remove_offered(std::uint64_t ticket) {
-  const auto entry = offered_.extract(ticket);
+Transfer* SendQueue::remove_requested(std::uint64_t rendezvous) {
+  const auto entry = requested_.extract(rendezvous);
   if (entry.empty()) return nullptr;
-  by_charge_.erase({charge_for(entry.mapped()->envelope), ticket});
+  by_credits_.erase({credits_for(entry.mapped()->envelope), rendezvous});
   return entry.mapped();
 }
 

@@ -10,7 +10,7 @@
 
 namespace shoal::comm {
 
-/// The sends to one peer that have not begun, and what is left of the allowance there. It decides what goes out next,
+/// The sends to one peer that have not begun, and the credits that are left there. It decides what goes out next,
 /// and knows nothing of sockets or threads.
 class SendQueue {
  public:
@@ -21,21 +21,21 @@ class SendQueue {
 
   void add(Transfer& send);
   void withdraw(Transfer& send);
-  void hear(const Reply& reply);
+  void take_reply(const Reply& reply);
 
-  /// The caller must write at least the first header of what it takes. After an offer the send stays here.
+  /// The caller must write at least the first header of what it takes. After a request to send, it stays here.
   std::optional<Next> take();
-  bool has_next() const { return !ready_.empty() || can_afford_an_offered_send(); }
-  bool awaits_replies() const { return !offered_.empty(); }
+  bool has_next() const { return !ready_.empty() || has_credits_for_a_request(); }
+  bool awaits_replies() const { return !requested_.empty(); }
 
  private:
-  bool can_afford_an_offered_send() const { return !by_charge_.empty() && by_charge_.begin()->first <= allowance_; }
-  Transfer* remove_offered(std::uint64_t ticket);
+  bool has_credits_for_a_request() const { return !by_credits_.empty() && by_credits_.begin()->first <= credits_; }
+  Transfer* remove_requested(std::uint64_t rendezvous);
 
-  std::map<std::uint64_t, Transfer*> ready_;                     // By serial.
-  std::map<std::uint64_t, Transfer*> offered_;                   // By ticket.
-  std::set<std::pair<std::uint64_t, std::uint64_t>> by_charge_;  // The same sends' charges and tickets.
-  std::uint64_t allowance_ = kAllowance;
+  std::map<std::uint64_t, Transfer*> ready_;                      // By serial.
+  std::map<std::uint64_t, Transfer*> requested_;                  // By rendezvous.
+  std::set<std::pair<std::uint64_t, std::uint64_t>> by_credits_;  // The same sends' credits and rendezvous.
+  std::uint64_t credits_ = kCredits;
   std::uint64_t serial_ = 0;
 };
 

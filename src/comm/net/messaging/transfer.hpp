@@ -55,8 +55,8 @@ struct Transfer {
   std::atomic<State> state{State::Pending};
   Envelope theirs;  ///< What arrived. If Mismatched, none of its payload was stored.
   std::uint64_t moved = 0;
-  std::uint64_t serial = 0;  ///< Its place in line.
-  std::uint64_t ticket = 0;  ///< Of the offer that was made for it, if any.
+  std::uint64_t serial = 0;      ///< Its place in line.
+  std::uint64_t rendezvous = 0;  ///< Its number, if it takes that protocol.
   CompletionQueue* queue = nullptr;
   CompletionQueue::Traffic* traffic = nullptr;
 

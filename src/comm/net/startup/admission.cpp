@@ -15,15 +15,15 @@ constexpr const char* kEncryptAdvice = "\nGive all ranks the same SHOAL_ENCRYPT.
 
 }  // namespace
 
-Protection protection_of(const Settings& settings) {
-  return settings.key ? Protection::KeyFile : settings.encrypts ? Protection::OwnKeys : Protection::None;
+Authentication authentication_of(const Settings& settings) {
+  return settings.key ? Authentication::KeyFile : settings.encrypts ? Authentication::OwnKeys : Authentication::None;
 }
 
 Admission::Admission(const Settings& settings, Store& store, const std::string& prefix, std::uint64_t job)
     : settings_(settings), store_(store), prefix_(prefix + "/" + std::to_string(job) + "/"), job_(job) {}
 
 std::string Admission::local_name() const {
-  if (settings_.transport == Transport::Tcp || protection_of(settings_) != Protection::OwnKeys) return {};
+  if (settings_.transport == Transport::Tcp || authentication_of(settings_) != Authentication::OwnKeys) return {};
   return "shoal-" + std::to_string(job_) + "-join-" + std::to_string(Hash().add(settings_.host).value());
 }
 
@@ -42,33 +42,35 @@ std::unique_ptr<Connection> Admission::secure(std::unique_ptr<Connection> plain,
   return encrypt(std::move(plain), Certified{identity_, is_listed}, side);
 }
 
-Fault Admission::between_us(ErrorKind kind, const std::string& verb, const std::string& rest) const {
+Fault Admission::fault_with_root(ErrorKind kind, const std::string& verb, const std::string& rest) const {
   const std::vector<int> names = {settings_.names[settings_.rank], settings_.names[0]};
   return {kind, rank_text(names[0]) + " " + verb + " " + rank_text(names[1]) + rest, names};
 }
 
 std::optional<Fault> Admission::objection_to(const Invitation& invitation) const {
   const auto differs = [this](const char* ours, const std::string& theirs) {
-    return between_us(ErrorKind::Mismatch, ours, theirs);
+    return fault_with_root(ErrorKind::Mismatch, ours, theirs);
   };
-  const Protection ours = protection_of(settings_);
-  if (ours == invitation.protection) return std::nullopt;
-  if (ours == Protection::KeyFile) return differs("has a key, but", std::string(" has none") + kKeyAdvice);
-  if (invitation.protection == Protection::KeyFile)
+  const Authentication ours = authentication_of(settings_);
+  if (ours == invitation.authentication) return std::nullopt;
+  if (ours == Authentication::KeyFile) return differs("has a key, but", std::string(" has none") + kKeyAdvice);
+  if (invitation.authentication == Authentication::KeyFile)
     return differs("has no key, but", std::string(" has one") + kKeyAdvice);
-  if (ours == Protection::None) return differs("has SHOAL_ENCRYPT=0, but", std::string(" encrypts") + kEncryptAdvice);
+  if (ours == Authentication::None)
+    return differs("has SHOAL_ENCRYPT=0, but", std::string(" encrypts") + kEncryptAdvice);
   return differs("encrypts, but", std::string(" has SHOAL_ENCRYPT=0") + kEncryptAdvice);
 }
 
 std::optional<Fault> Admission::objection_to(const Connection& connection) const {
   if (const std::string reason = connection.refusal(); !reason.empty()) {
-    return between_us(ErrorKind::System, "could not agree on TLS with",
-                      "\nOpenSSL says: " + reason +
-                          ". Its policy on both machines (OPENSSL_CONF, or the system's crypto policy) must allow TLS "
-                          "1.3, one key exchange in common, and AES-128-GCM on both or on neither.");
+    return fault_with_root(
+        ErrorKind::System, "could not agree on TLS with",
+        "\nOpenSSL says: " + reason +
+            ". Its policy on both machines (OPENSSL_CONF, or the system's crypto policy) must allow TLS "
+            "1.3, one key exchange in common, and AES-128-GCM on both or on neither.");
   }
   if (!connection.is_forged() || !settings_.key) return std::nullopt;
-  return between_us(ErrorKind::Mismatch, "has another key than", kKeyAdvice);
+  return fault_with_root(ErrorKind::Mismatch, "has another key than", kKeyAdvice);
 }
 
 void Admission::complain(const Fault& fault) { store_.set(prefix_ + "complaint", encode(fault)); }

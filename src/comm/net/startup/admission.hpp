@@ -13,7 +13,7 @@
 
 namespace shoal::comm {
 
-Protection protection_of(const Settings& settings);
+Authentication authentication_of(const Settings& settings);
 
 /// How a rank and rank 0 prove to each other that they belong to one attempt at forming a group.
 ///
@@ -40,7 +40,7 @@ class Admission {
   std::optional<Fault> complaint() const;
 
  private:
-  Fault between_us(ErrorKind kind, const std::string& verb, const std::string& rest) const;
+  Fault fault_with_root(ErrorKind kind, const std::string& verb, const std::string& rest) const;
 
   const Settings& settings_;
   Store& store_;

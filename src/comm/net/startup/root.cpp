@@ -9,7 +9,7 @@
 
 #include "comm/net/control/control_link.hpp"
 #include "comm/net/startup/admission.hpp"
-#include "comm/net/startup/attendee.hpp"
+#include "comm/net/startup/participant.hpp"
 #include "comm/net/wording.hpp"
 #include "comm/os/sleep.hpp"
 #include "comm/transport/tls/openssl.hpp"
@@ -17,12 +17,13 @@
 namespace shoal::comm {
 namespace {
 
-constexpr Milliseconds kGuestReplyLimit{1000};
+constexpr Milliseconds kJoinerReplyLimit{1000};
 
 /// Where other hosts ask rank 0 to join.
-class Entrance final : public Endpoint {
+class JoinEndpoint final : public Endpoint {
  public:
-  Entrance(Address& address, Admission& admission) : tcp_(open_tcp_endpoint(address, false)), admission_(admission) {}
+  JoinEndpoint(Address& address, Admission& admission)
+      : tcp_(open_tcp_endpoint(address, false)), admission_(admission) {}
 
   std::unique_ptr<Connection> dial(std::string_view /*address*/) override { return nullptr; }
   pollfd to_poll() override { return tcp_->to_poll(); }
@@ -48,25 +49,25 @@ class Entrance final : public Endpoint {
   Admission& admission_;
 };
 
-class Root : Attendee {
+class Root : Participant {
  public:
   Root(const Settings& settings, Milliseconds timeout, const WaitCheck& check, Store& store)
-      : Attendee(settings, timeout, check, store),
+      : Participant(settings, timeout, check, store),
         invitation_(draw_invitation()),
         admission_(settings, store, key_, invitation_.job),
-        entrance_(std::make_shared<Entrance>(invitation_.root, admission_)),
+        join_endpoint_(std::make_shared<JoinEndpoint>(invitation_.root, admission_)),
         cards_(settings.size) {}
 
-  Membership run() {
+  Joined run() {
     Roster roster = begin_roster(invitation_.job);
-    AnchorSearch search(settings_, invitation_.job);
+    HostLeaderSearch search(settings_, invitation_.job);
     cards_[0] = card(search);
     try {
       collect_cards(search);
     } catch (const Error& error) {
       invitation_.failure = {error.kind(), error.what(), error.culprits()};
       tell_all(Verdict{.fault = *invitation_.failure});
-      leave_word();
+      store_failure();
       throw;
     }
     Table table{.flaw = flaw_};
@@ -76,13 +77,14 @@ class Root : Attendee {
       fill_random(&table.key, sizeof table.key);
     }
     tell_all(table);
-    return settle(std::move(roster), invitation_, std::move(table), search);
+    return finish_roster(std::move(roster), invitation_, std::move(table), search);
   }
 
  private:
   Invitation draw_invitation() const {
-    Invitation invitation{
-        .root = address_, .protection = protection_of(settings_), .libfabric = transports_.card().libfabric.address};
+    Invitation invitation{.root = address_,
+                          .authentication = authentication_of(settings_),
+                          .libfabric = transports_.card().libfabric.address};
     fill_random(&invitation.job, sizeof invitation.job);
     invitation.secret = {invitation.job};
     if (!settings_.encrypts) fill_random(&invitation.secret, sizeof invitation.secret);
@@ -100,7 +102,7 @@ class Root : Attendee {
   int name_of(int rank) const { return rank < settings_.size ? settings_.names[rank] : rank; }
 
   /// For the ranks that come later, which would otherwise blame this one.
-  void leave_word() const {
+  void store_failure() const {
     try {
       store_.set(key_, encode(invitation_));
     } catch (const std::exception& error) {
@@ -109,14 +111,14 @@ class Root : Attendee {
     }
   }
 
-  /// A guest may lack its card only because the anchor of its host has stopped, so at the deadline all are asked
+  /// A joiner may lack its card only because the leader of its host has stopped, so at the deadline all are asked
   /// whether they still run. Throws once that shows who is to blame.
-  void call_the_roll() {
-    if (!roll_called_) roll_called_ = Clock::now();
-    for (auto& [rank, link] : guests_) {
+  void blame_the_absent() {
+    if (!first_asked_) first_asked_ = Clock::now();
+    for (auto& [rank, link] : joiners_) {
       if (asked_.insert(rank).second) link.send(encode(Message{Inquiry{}}));
     }
-    if (answered_.size() < asked_.size() && Clock::now() - *roll_called_ < kGuestReplyLimit) return;
+    if (answered_.size() < asked_.size() && Clock::now() - *first_asked_ < kJoinerReplyLimit) return;
     std::vector<int> names;
     bool any_stopped = false;
     for (int rank = 1; rank < settings_.size; ++rank) {
@@ -142,36 +144,36 @@ class Root : Attendee {
            (is_on_loopback_unasked ? kLoopbackHint : "SHOAL_SOCKET_IFNAME chooses the network interface.");
   }
 
-  void collect_cards(AnchorSearch& search) {
+  void collect_cards(HostLeaderSearch& search) {
     const std::string local_name = admission_.local_name();
-    Doorman doorman(invitation_.secret, 0, settings_.size);
-    doorman.watch({.local = local_name.empty() ? nullptr : open_local_endpoint(local_name), .tcp = {entrance_}});
+    Acceptor acceptor(invitation_.secret, 0, settings_.size);
+    acceptor.watch({.local = local_name.empty() ? nullptr : open_local_endpoint(local_name), .tcp = {join_endpoint_}});
     store_.set(key_, encode(invitation_));
     while (!missing().empty()) {
       const auto first = static_cast<int>(std::ranges::find_if(cards_, std::logical_not()) - cards_.begin());
-      if (keep_time(first, [this] { return missing(); }) || a_guest_is_out_of_time_) call_the_roll();
+      if (check_deadline(first, [this] { return missing(); }) || a_joiner_is_out_of_time_) blame_the_absent();
       std::vector<pollfd> descriptors;
-      for (const auto& [rank, link] : guests_) descriptors.push_back(link.to_poll());
-      doorman.append_to(descriptors);
+      for (const auto& [rank, link] : joiners_) descriptors.push_back(link.to_poll());
+      acceptor.append_to(descriptors);
       search.append_to(descriptors);
       wait_for_any(descriptors, kStartupTick);
       search.advance();
       const pollfd* polled = descriptors.data();
-      for (auto& [rank, link] : guests_) {
-        if ((polled++)->revents != 0) hear(rank, link);
+      for (auto& [rank, link] : joiners_) {
+        if ((polled++)->revents != 0) read_from(rank, link);
       }
-      for (Arrival& arrival : doorman.admit()) {
+      for (Arrival& arrival : acceptor.admit()) {
         if (arrival.hello.purpose != Purpose::Join) continue;
-        guests_.emplace(arrival.hello.from, settings_.size)
+        joiners_.emplace(arrival.hello.from, settings_.size)
             ->second.attach(std::move(arrival.connection), encode(Message{}));
       }
-      if (std::exchange(entrance_->was_tried, false)) look_for_refusals();
+      if (std::exchange(join_endpoint_->was_tried, false)) look_for_refusals();
     }
   }
 
   void look_for_refusals() {
-    if (invitation_.obstacle.empty() && !entrance_->obstacle.empty()) {
-      invitation_.obstacle = entrance_->obstacle;
+    if (invitation_.obstacle.empty() && !join_endpoint_->obstacle.empty()) {
+      invitation_.obstacle = join_endpoint_->obstacle;
       store_.set(key_, encode(invitation_));
     }
     const std::optional<Fault> complaint = refusal_.empty() ? admission_.complaint() : std::nullopt;
@@ -182,13 +184,13 @@ class Root : Attendee {
     settings_.warn(rank_text(settings_.names[0]) + " is waiting for the group to form. " + refusal_);
   }
 
-  void hear(int rank, ControlLink& link) {
+  void read_from(int rank, ControlLink& link) {
     std::vector<Message> messages;
     link.flush();
     const bool open = link.receive(messages);
     for (Message& message : messages) {
       if (auto* join = std::get_if<Join>(&message.body)) enrol(rank, *join);
-      if (std::holds_alternative<Inquiry>(message.body)) a_guest_is_out_of_time_ = true;
+      if (std::holds_alternative<Inquiry>(message.body)) a_joiner_is_out_of_time_ = true;
       if (std::holds_alternative<Answer>(message.body)) answered_.insert(rank);
     }
     const int name = name_of(rank);
@@ -225,23 +227,23 @@ class Root : Attendee {
                  {name_of(rank)}};
   }
 
-  /// A guest that cannot take the message in time finds the connection closed, and reports that.
+  /// A joiner that cannot take the message in time finds the connection closed, and reports that.
   void tell_all(Body body) {
     // A table grows with the group, so only so many copies of it may wait to be sent.
     constexpr std::size_t kMostAtOnce = 64;
     const std::string encoded = encode(Message{std::move(body)});
     const Instant deadline = Clock::now() + timeout_;
-    std::vector<decltype(guests_)::node_type> sending;
-    while (!guests_.empty() || !sending.empty()) {
-      while (!guests_.empty() && sending.size() < kMostAtOnce) {
-        sending.emplace_back(guests_.extract(guests_.begin())).mapped().send(encoded);
+    std::vector<decltype(joiners_)::node_type> sending;
+    while (!joiners_.empty() || !sending.empty()) {
+      while (!joiners_.empty() && sending.size() < kMostAtOnce) {
+        sending.emplace_back(joiners_.extract(joiners_.begin())).mapped().send(encoded);
       }
       std::vector<pollfd> unsent;
-      for (auto& guest : sending) {
-        guest.mapped().flush();
-        if (guest.mapped().has_unsent()) unsent.push_back(guest.mapped().to_poll(false));
+      for (auto& joiner : sending) {
+        joiner.mapped().flush();
+        if (joiner.mapped().has_unsent()) unsent.push_back(joiner.mapped().to_poll(false));
       }
-      std::erase_if(sending, [](const auto& guest) { return !guest.mapped().has_unsent(); });
+      std::erase_if(sending, [](const auto& joiner) { return !joiner.mapped().has_unsent(); });
       if (unsent.empty()) continue;
       if (Clock::now() > deadline || settings_.interrupted()) return;
       wait_for_any(unsent, kStartupTick);
@@ -250,20 +252,20 @@ class Root : Attendee {
 
   Invitation invitation_;
   Admission admission_;
-  std::shared_ptr<Entrance> entrance_;
+  std::shared_ptr<JoinEndpoint> join_endpoint_;
   std::vector<std::optional<Card>> cards_;
-  std::multimap<int, ControlLink> guests_;
-  bool a_guest_is_out_of_time_ = false;
+  std::multimap<int, ControlLink> joiners_;
+  bool a_joiner_is_out_of_time_ = false;
   std::string refusal_;
   std::optional<Fault> flaw_;
-  std::optional<Instant> roll_called_;
+  std::optional<Instant> first_asked_;
   std::set<int> asked_;
   std::set<int> answered_;
 };
 
 }  // namespace
 
-Membership meet_as_root(Store& store, const Settings& settings, Milliseconds timeout, const WaitCheck& check) {
+Joined meet_as_root(Store& store, const Settings& settings, Milliseconds timeout, const WaitCheck& check) {
   return Root(settings, timeout, check, store).run();
 }
 

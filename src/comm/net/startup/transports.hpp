@@ -14,12 +14,12 @@ class Transports {
   /// Throws if a transport or an interface that the settings name cannot be had.
   explicit Transports(const Settings& settings);
 
-  /// With no anchor yet.
+  /// With no host leader yet.
   const Card& card() const { return card_; }
   /// On the first link, and in the clear.
   std::unique_ptr<Connection> dial(const Address& address) const;
 
-  /// Hardware may be there and lead nowhere, so a guest tries to reach rank 0 before it shows its card. It never
+  /// Hardware may be there and lead nowhere, so a joiner tries to reach rank 0 before it shows its card. It never
   /// blocks, and returns true once the card is final.
   bool try_libfabric(const Invitation& invitation, Milliseconds limit);
   void append_to(std::vector<pollfd>& descriptors) const;

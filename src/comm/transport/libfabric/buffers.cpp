@@ -26,7 +26,7 @@ void RegistrationCache::add(const std::shared_ptr<std::byte>& block, std::size_t
   entries_[block.get()] = {block, bytes};
 }
 
-std::optional<RegistrationCache::Loan> RegistrationCache::borrow(const std::byte* data, std::size_t bytes) {
+std::optional<RegistrationCache::Pinned> RegistrationCache::borrow(const std::byte* data, std::size_t bytes) {
   const auto found = entries_.lower_bound(data);
   if (found == entries_.end()) return std::nullopt;
   Entry& entry = found->second;
@@ -38,7 +38,7 @@ std::optional<RegistrationCache::Loan> RegistrationCache::borrow(const std::byte
     entries_.erase(found);  // Its bytes are copied instead.
     return std::nullopt;
   }
-  return Loan{std::move(block), entry.registration.get()};
+  return Pinned{std::move(block), entry.registration.get()};
 }
 
 void RegistrationCache::sweep() {

@@ -48,12 +48,12 @@ class RegistrationCache {
   void add(const std::shared_ptr<std::byte>& block, std::size_t bytes);
 
   /// Keeps the block from being freed.
-  struct Loan {
+  struct Pinned {
     std::shared_ptr<std::byte> block;
     const Registration* registration = nullptr;
   };
   /// Nothing unless the bytes lie in one block that can be registered.
-  std::optional<Loan> borrow(const std::byte* data, std::size_t bytes);
+  std::optional<Pinned> borrow(const std::byte* data, std::size_t bytes);
 
   /// Releases the pages of the blocks that have been freed.
   void sweep();

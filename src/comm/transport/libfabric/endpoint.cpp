@@ -8,13 +8,13 @@
 #include <utility>
 
 #include "comm/os/unlocked.hpp"
-#include "comm/transport/libfabric/switchboard.hpp"
+#include "comm/transport/libfabric/multiplexer.hpp"
 
 namespace shoal::comm {
 namespace {
 
 using namespace std::chrono_literals;
-using Line = Switchboard::Line;
+using Circuit = Multiplexer::Circuit;
 
 // Below this a copy costs less than a packet of its own.
 constexpr std::size_t kLeastBorrowedBytes = 32768;
@@ -24,7 +24,7 @@ constexpr std::size_t kLeastBorrowedBytes = 32768;
 class LibfabricEndpoint final : public Endpoint, public std::enable_shared_from_this<LibfabricEndpoint> {
  public:
   LibfabricEndpoint(std::unique_ptr<Device> device, int rank, Milliseconds patience)
-      : board(std::move(device), rank, patience), thread_(start_thread("shoal-fabric", [this] { run(); })) {}
+      : multiplexer(std::move(device), rank, patience), thread_(start_thread("shoal-fabric", [this] { run(); })) {}
 
   ~LibfabricEndpoint() override {
     {
@@ -39,25 +39,25 @@ class LibfabricEndpoint final : public Endpoint, public std::enable_shared_from_
 
   std::unique_ptr<Connection> dial(std::string_view address) override;
   std::unique_ptr<Connection> accept() override;
-  pollfd to_poll() override { return board.doorbell().to_poll(); }
+  pollfd to_poll() override { return multiplexer.doorbell().to_poll(); }
 
   void note_memory(const std::shared_ptr<std::byte>& block, std::size_t bytes) override {
     const std::lock_guard lock(mutex);
-    if (bytes >= kLeastBorrowedBytes) board.cache().add(block, bytes);
+    if (bytes >= kLeastBorrowedBytes) multiplexer.cache().add(block, bytes);
   }
 
   // These two need the mutex.
   void advance_for_caller() {
-    board.advance();
+    multiplexer.advance();
     called_ = true;
   }
-  void rouse() {
+  void wake_thread() {
     active_ = Clock::now();
     if (std::exchange(dozing_, false)) bell_.ring();
   }
 
   std::mutex mutex;
-  Switchboard board;
+  Multiplexer multiplexer;
 
  private:
   void run();
@@ -76,34 +76,34 @@ void LibfabricEndpoint::run() {
   Lock lock(mutex);
   for (Instant swept; !stopping_;) {
     try {
-      if (board.advance()) {
+      if (multiplexer.advance()) {
         active_ = Clock::now();
         unlocked(lock, [] { relax_processor(); });
         continue;
       }
     } catch (const std::exception&) {
-      // The process is short of memory or descriptors. A line that has lost a packet stalls, which its call reports.
+      // The process is short of memory or descriptors. A circuit that has lost a packet stalls, which its call reports.
     }
     if (Clock::now() - swept > Milliseconds(100)) {
       swept = Clock::now();
-      board.cache().sweep();
+      multiplexer.cache().sweep();
     }
     pause(lock);
   }
   // The last packets that came may still have to be acknowledged.
-  board.advance();
+  multiplexer.advance();
 }
 
 void LibfabricEndpoint::pause(Lock& lock) {
-  const bool awaited = board.is_awaited();
+  const bool awaited = multiplexer.is_awaited();
   // While callers spin on the device, waking for each packet would only take it from them.
   const bool leaves_it = std::exchange(called_, false) && !awaited;
-  const std::optional<pollfd> due = leaves_it ? std::nullopt : board.to_poll();
+  const std::optional<pollfd> due = leaves_it ? std::nullopt : multiplexer.to_poll();
   // A provider that cannot wake the thread is asked less and less often.
   const Clock::duration nap = std::clamp<Clock::duration>((Clock::now() - active_) / 8, 20us, 1ms);
   if (!due && awaited) return unlocked(lock, [&] { std::this_thread::sleep_for(nap); });
   std::vector descriptors = {bell_.to_poll(), due.value_or(pollfd{-1, 0, 0})};
-  const Milliseconds limit(due && !board.has_refusals() ? 20 : 1);
+  const Milliseconds limit(due && !multiplexer.has_refusals() ? 20 : 1);
   dozing_ = !due;
   unlocked(lock, [&] {
     wait_for_any(descriptors, limit);
@@ -112,16 +112,16 @@ void LibfabricEndpoint::pause(Lock& lock) {
   dozing_ = false;
 }
 
-class LineConnection final : public Connection {
+class CircuitConnection final : public Connection {
  public:
-  LineConnection(std::shared_ptr<LibfabricEndpoint> endpoint, Line& line)
-      : endpoint_(std::move(endpoint)), board_(endpoint_->board), line_(line) {}
-  ~LineConnection() override {
+  CircuitConnection(std::shared_ptr<LibfabricEndpoint> endpoint, Circuit& circuit)
+      : endpoint_(std::move(endpoint)), multiplexer_(endpoint_->multiplexer), circuit_(circuit) {}
+  ~CircuitConnection() override {
     const std::lock_guard lock(endpoint_->mutex);
-    board_.close(line_);
+    multiplexer_.close(circuit_);
   }
-  LineConnection(const LineConnection&) = delete;
-  LineConnection& operator=(const LineConnection&) = delete;
+  CircuitConnection(const CircuitConnection&) = delete;
+  CircuitConnection& operator=(const CircuitConnection&) = delete;
 
   std::optional<std::size_t> write(std::span<const iovec> pieces) override { return send(pieces, false); }
   std::optional<std::size_t> lend(std::span<const iovec> pieces) override { return send(pieces, true); }
@@ -129,45 +129,45 @@ class LineConnection final : public Connection {
 
   bool flush() override {
     const std::lock_guard lock(endpoint_->mutex);
-    if (line_.held > 0) endpoint_->advance_for_caller();
-    return !line_.write_ended;
+    if (circuit_.held > 0) endpoint_->advance_for_caller();
+    return !circuit_.write_ended;
   }
   std::size_t held() const override {
     const std::lock_guard lock(endpoint_->mutex);
-    return line_.held;
+    return circuit_.held;
   }
   std::string failure() const override {
     const std::lock_guard lock(endpoint_->mutex);
-    return line_.failure;
+    return circuit_.failure;
   }
   bool can_borrow() const override { return true; }
   bool has_borrowed() const override {
     const std::lock_guard lock(endpoint_->mutex);
-    return line_.borrowed > 0;
+    return circuit_.borrowed > 0;
   }
 
   pollfd to_poll(bool reading, bool writing) override {
     const std::lock_guard lock(endpoint_->mutex);
-    if (reading && (line_.inbox.front() || line_.read_ended)) return kReadyNow;
-    if (writing && (line_.can_write() || line_.write_ended)) return kReadyNow;
-    if (!std::exchange(line_.awaited, true)) line_.bell.silence();
-    endpoint_->rouse();
-    return line_.bell.to_poll();
+    if (reading && (circuit_.inbox.front() || circuit_.read_ended)) return kReadyNow;
+    if (writing && (circuit_.can_write() || circuit_.write_ended)) return kReadyNow;
+    if (!std::exchange(circuit_.awaited, true)) circuit_.bell.silence();
+    endpoint_->wake_thread();
+    return circuit_.bell.to_poll();
   }
 
  private:
   std::optional<std::size_t> send(std::span<const iovec> pieces, bool may_borrow);
 
   std::shared_ptr<LibfabricEndpoint> endpoint_;
-  Switchboard& board_;
-  Line& line_;
+  Multiplexer& multiplexer_;
+  Circuit& circuit_;
 };
 
-std::optional<std::size_t> LineConnection::send(std::span<const iovec> pieces, bool may_borrow) {
+std::optional<std::size_t> CircuitConnection::send(std::span<const iovec> pieces, bool may_borrow) {
   Lock lock(endpoint_->mutex);
-  if (!line_.can_write()) endpoint_->advance_for_caller();
-  const auto loan_of = [&](std::span<std::byte> piece) {
-    return may_borrow && piece.size() >= kLeastBorrowedBytes ? board_.cache().borrow(piece.data(), piece.size())
+  if (!circuit_.can_write()) endpoint_->advance_for_caller();
+  const auto pin = [&](std::span<std::byte> piece) {
+    return may_borrow && piece.size() >= kLeastBorrowedBytes ? multiplexer_.cache().borrow(piece.data(), piece.size())
                                                              : std::nullopt;
   };
   std::span<std::byte> piece;
@@ -184,10 +184,10 @@ std::optional<std::size_t> LineConnection::send(std::span<const iovec> pieces, b
 
   std::size_t taken = 0;
   std::vector<std::span<std::byte>> parts;
-  while (!line_.write_ended && line_.can_write() && has_more()) {
-    if (std::optional<RegistrationCache::Loan> loan = loan_of(piece)) {
+  while (!circuit_.write_ended && circuit_.can_write() && has_more()) {
+    if (std::optional<RegistrationCache::Pinned> pinned = pin(piece)) {
       const std::span<std::byte> front = take(Device::kLongestMessage);
-      board_.send(line_, std::move(*loan), front.data(), front.size());
+      multiplexer_.send(circuit_, std::move(*pinned), front.data(), front.size());
       taken += front.size();
       continue;
     }
@@ -195,24 +195,24 @@ std::optional<std::size_t> LineConnection::send(std::span<const iovec> pieces, b
     parts.clear();
     do {
       bytes += parts.emplace_back(take(Device::kLongestMessage - bytes)).size();
-    } while (bytes < Device::kLongestMessage && has_more() && !loan_of(piece));
-    Switchboard::Buffer& buffer = board_.pool().take(bytes);
+    } while (bytes < Device::kLongestMessage && has_more() && !pin(piece));
+    Multiplexer::Buffer& buffer = multiplexer_.pool().take(bytes);
     unlocked(lock, [&] {
       std::byte* to = buffer.memory.get();
       for (const std::span<std::byte> part : parts) to = std::ranges::copy(part, to).out;
     });
-    board_.send(line_, buffer, bytes);
+    multiplexer_.send(circuit_, buffer, bytes);
     taken += bytes;
   }
-  return line_.write_ended ? std::nullopt : std::optional(taken);
+  return circuit_.write_ended ? std::nullopt : std::optional(taken);
 }
 
-std::optional<std::size_t> LineConnection::read(std::span<const iovec> pieces) {
+std::optional<std::size_t> CircuitConnection::read(std::span<const iovec> pieces) {
   Lock lock(endpoint_->mutex);
-  if (!line_.inbox.front()) endpoint_->advance_for_caller();
+  if (!circuit_.inbox.front()) endpoint_->advance_for_caller();
   std::size_t total = 0;
-  for (std::size_t filled = 0; !pieces.empty() && line_.inbox.front();) {
-    std::string_view& unread = line_.inbox.front()->unread;
+  for (std::size_t filled = 0; !pieces.empty() && circuit_.inbox.front();) {
+    std::string_view& unread = circuit_.inbox.front()->unread;
     const iovec& piece = pieces.front();
     const std::size_t bytes = unlocked(
         lock, [&] { return unread.copy(static_cast<char*>(piece.iov_base) + filled, piece.iov_len - filled); });
@@ -220,27 +220,27 @@ std::optional<std::size_t> LineConnection::read(std::span<const iovec> pieces) {
     filled = (filled + bytes) % piece.iov_len;
     if (filled == 0) pieces = pieces.subspan(1);
     unread.remove_prefix(bytes);
-    if (unread.empty()) board_.pop(line_);
+    if (unread.empty()) multiplexer_.pop(circuit_);
   }
-  return total == 0 && line_.read_ended ? std::nullopt : std::optional(total);
+  return total == 0 && circuit_.read_ended ? std::nullopt : std::optional(total);
 }
 
 std::unique_ptr<Connection> LibfabricEndpoint::dial(std::string_view address) {
   Lock lock(mutex);
-  Line* line = board.dial(address);
+  Circuit* circuit = multiplexer.dial(address);
   lock.unlock();
   // The thread must keep trying while the provider connects.
   bell_.ring();
   errno = EHOSTUNREACH;
-  return line ? std::make_unique<LineConnection>(shared_from_this(), *line) : nullptr;
+  return circuit ? std::make_unique<CircuitConnection>(shared_from_this(), *circuit) : nullptr;
 }
 
 std::unique_ptr<Connection> LibfabricEndpoint::accept() {
   Lock lock(mutex);
-  Line* line = board.accept();
+  Circuit* circuit = multiplexer.accept();
   lock.unlock();
   errno = EAGAIN;
-  return line ? std::make_unique<LineConnection>(shared_from_this(), *line) : nullptr;
+  return circuit ? std::make_unique<CircuitConnection>(shared_from_this(), *circuit) : nullptr;
 }
 
 }  // namespace
@@ -255,7 +255,7 @@ std::string trial_address(std::string_view address) {
 std::shared_ptr<Endpoint> open_libfabric_endpoint(std::unique_ptr<Device> device, int rank, Milliseconds patience,
                                                   std::string& address) {
   auto endpoint = std::make_shared<LibfabricEndpoint>(std::move(device), rank, patience);
-  address = endpoint->board.address();
+  address = endpoint->multiplexer.address();
   return endpoint;
 }
 

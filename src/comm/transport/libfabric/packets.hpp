@@ -65,24 +65,24 @@ inline std::uint32_t credit_for(std::size_t bytes) {
   return static_cast<std::uint32_t>(bytes > kLongestCopiedPacket ? Device::kLongestMessage / 1024 : bytes / 1024 + 1);
 }
 
-/// The packets that have come on one connection and have not been read. `Hold` is what keeps a packet's bytes.
-template <class Hold>
+/// The packets that have come on one connection and have not been read. `Storage` is what keeps a packet's bytes.
+template <class Storage>
 class PacketInbox {
  public:
   struct Packet {
     std::string_view unread;
-    Hold hold;
+    Storage storage;
     std::uint32_t credit = 0;
   };
 
   /// Returns false, and keeps nothing, if the packet repeats another or overruns the window.
-  bool add(std::uint32_t number, std::string_view bytes, Hold&& hold) {
+  bool add(std::uint32_t number, std::string_view bytes, Storage&& storage) {
     const std::uint64_t ahead = (number - next_) % (std::uint64_t{1} << PacketTag::kNumberBits);
     const std::uint32_t credit = credit_for(bytes.size());
     if (bytes.empty() || ahead >= kPacketWindow || used_ + credit > kPacketWindow || packets_.contains(next_ + ahead))
       return false;
     used_ += credit;
-    packets_.emplace(next_ + ahead, Packet{bytes, std::move(hold), credit});
+    packets_.emplace(next_ + ahead, Packet{bytes, std::move(storage), credit});
     return true;
   }
 

@@ -170,8 +170,8 @@ class RingConnection final : public Connection {
 
 }  // namespace
 
-std::unique_ptr<Connection> offer_rings(std::unique_ptr<Connection> socket, std::size_t opening_bytes,
-                                        std::size_t ring_bytes) {
+std::unique_ptr<Connection> dial_rings(std::unique_ptr<Connection> socket, std::size_t opening_bytes,
+                                       std::size_t ring_bytes) {
   if (!socket) return nullptr;
   Descriptor file = make_memory_file("shoal-rings", kRingHeadBytes + 2 * ring_bytes);
   auto connection = std::make_unique<RingConnection>(std::move(socket), Mapping::of(file), 0);

@@ -6,7 +6,7 @@
 #include "comm/os/socket.hpp"
 #include "comm/transport/connection.hpp"
 
-/// The transport over the kernel's stream sockets.
+/// The transport over TCP and Unix sockets.
 namespace shoal::comm {
 
 /// Null, with errno unchanged, for an empty descriptor.

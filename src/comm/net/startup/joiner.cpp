@@ -8,7 +8,7 @@
 
 #include "comm/net/control/control_link.hpp"
 #include "comm/net/startup/admission.hpp"
-#include "comm/net/startup/attendee.hpp"
+#include "comm/net/startup/participant.hpp"
 #include "comm/net/wording.hpp"
 #include "comm/os/sleep.hpp"
 #include "comm/transport/tls/openssl.hpp"
@@ -21,12 +21,12 @@ constexpr Milliseconds kTrialLimit{15'000};
 // Another program may have taken the port in an invitation that an earlier group left.
 constexpr Milliseconds kObjectionLimit{1000};
 
-class Guest : Attendee {
+class Joiner : Participant {
  public:
-  Guest(const Settings& settings, Milliseconds timeout, const WaitCheck& check, Store& store)
-      : Attendee(settings, timeout, check, store) {}
+  Joiner(const Settings& settings, Milliseconds timeout, const WaitCheck& check, Store& store)
+      : Participant(settings, timeout, check, store) {}
 
-  Membership run() {
+  Joined run() {
     for (Milliseconds pause{1};; pause = std::min(2 * pause, 5 * kStartupTick)) {
       const auto invitation = read_invitation();
       std::optional<Fault> failure = invitation ? invitation->failure : std::nullopt;
@@ -35,7 +35,7 @@ class Guest : Attendee {
           admission_.emplace(settings_, store_, key_, invitation->job);
           objection_.reset();
         }
-        if (auto membership = follow(*invitation, *admission_)) return std::move(*membership);
+        if (auto joined = follow(*invitation, *admission_)) return std::move(*joined);
       }
       if (failure && admission_ && admission_->job() == invitation->job) throw failure->to_error();
       // A failure that this rank did not see happen may be an earlier group's, with rank 0 yet to come.
@@ -51,7 +51,7 @@ class Guest : Attendee {
 
  private:
   bool out_of_time() {
-    return keep_time(0, [this] { return std::vector{settings_.names[0]}; });
+    return check_deadline(0, [this] { return std::vector{settings_.names[0]}; });
   }
 
   /// A rank on loopback belongs to a job on one machine, so no writer of the store can lead it to another.
@@ -136,7 +136,7 @@ class Guest : Attendee {
     return nullptr;
   }
 
-  std::optional<Membership> follow(const Invitation& invitation, Admission& admission) {
+  std::optional<Joined> follow(const Invitation& invitation, Admission& admission) {
     ControlLink link(settings_.size);
     link.attach(reach_root(invitation, admission), Hello{.from = settings_.rank}.opening(invitation.secret));
     if (!link.is_attached()) return std::nullopt;
@@ -154,12 +154,12 @@ class Guest : Attendee {
     }
 
     Roster roster = begin_roster(invitation.job);
-    AnchorSearch search(settings_, invitation.job);
+    HostLeaderSearch search(settings_, invitation.job);
     Table table = await_table(link, invitation, search, std::move(messages));
-    return settle(std::move(roster), invitation, std::move(table), search);
+    return finish_roster(std::move(roster), invitation, std::move(table), search);
   }
 
-  Table await_table(ControlLink& link, const Invitation& invitation, AnchorSearch& search,
+  Table await_table(ControlLink& link, const Invitation& invitation, HostLeaderSearch& search,
                     std::vector<Message> messages) {
     const int root = settings_.names[0];
     bool joined = false;
@@ -176,7 +176,7 @@ class Guest : Attendee {
       search.advance();
       const bool may_join =
           search.done() &&
-          (search.anchor() == 0 || transports_.try_libfabric(invitation, std::min(kTrialLimit, timeout_ / 4)));
+          (search.leader() == 0 || transports_.try_libfabric(invitation, std::min(kTrialLimit, timeout_ / 4)));
       if (may_join && !std::exchange(joined, true)) {
         link.send(encode(Message{Join{card(search), settings_.size, settings_.chunk_bytes, settings_.group_name,
                                       digest_of_members(settings_)}}));
@@ -206,8 +206,8 @@ class Guest : Attendee {
 
 }  // namespace
 
-Membership meet_as_guest(Store& store, const Settings& settings, Milliseconds timeout, const WaitCheck& check) {
-  return Guest(settings, timeout, check, store).run();
+Joined meet_as_joiner(Store& store, const Settings& settings, Milliseconds timeout, const WaitCheck& check) {
+  return Joiner(settings, timeout, check, store).run();
 }
 
 }  // namespace shoal::comm

@@ -22,12 +22,12 @@ struct Arrival {
 /// Accepts connections, and drops those that do not open with a valid Hello that it has not seen before. It never
 /// blocks, and strangers can hold only a bounded number of descriptors, for a bounded time, however many groups
 /// the process has.
-class Doorman {
+class Acceptor {
  public:
   /// A member's Hello can lag far behind its connection: it is sent when that rank next drives its transfers.
   static constexpr Milliseconds kHelloTimeout{120'000};
 
-  Doorman(const Secret& secret, int rank, int size, Milliseconds timeout = kHelloTimeout)
+  Acceptor(const Secret& secret, int rank, int size, Milliseconds timeout = kHelloTimeout)
       : secret_(secret), rank_(rank), size_(size), timeout_(timeout) {}
 
   /// Watches these, in place of any that it did.
@@ -36,31 +36,31 @@ class Doorman {
   std::vector<Arrival> admit();
 
  private:
-  struct Door {
+  struct Listener {
     std::shared_ptr<Endpoint> endpoint;
     bool is_local = false;
     bool data_only = false;
   };
 
-  struct Visitor {
-    Door door;
+  struct Unverified {
+    Listener listener;
     Arrival arrival;
     std::size_t received = 0;
     Instant deadline;
-    std::shared_ptr<void> ticket;  // Counts it among the visitors of all the process's doormen.
+    std::shared_ptr<void> counted;  // Counts it among those of all the process's acceptors.
   };
 
-  /// Returns false once the visitor is admitted or turned away.
-  bool listen_to(Visitor& visitor, std::vector<Arrival>& admitted);
-  void make_room_among(std::deque<Visitor>& visitors) const;
-  bool may_enter(const Visitor& visitor);
+  /// Returns false once the connection is admitted or dropped.
+  bool read_hello(Unverified& unverified, std::vector<Arrival>& admitted);
+  void evict_if_full(std::deque<Unverified>& waiting) const;
+  bool is_authentic(const Unverified& unverified);
 
   Secret secret_;
   int rank_;
   int size_;
   Milliseconds timeout_;
-  std::vector<Door> doors_;
-  std::deque<Visitor> visitors_;
+  std::vector<Listener> listeners_;
+  std::deque<Unverified> unverified_;
   std::unordered_set<std::uint64_t> nonces_;
   Instant resume_;
 };

@@ -5,11 +5,11 @@
 #include <string>
 #include <vector>
 
-#include "comm/net/startup/anchor.hpp"
+#include "comm/net/startup/host_leader.hpp"
 #include "comm/net/startup/startup.hpp"
 #include "comm/net/startup/transports.hpp"
 
-/// The two sides of meet(): rank 0 is the *root*, and each other rank a *guest*.
+/// The two sides of meet(): rank 0 is the *root*, and each other rank a *joiner*.
 namespace shoal::comm {
 
 inline constexpr Milliseconds kStartupTick{20};
@@ -19,21 +19,21 @@ inline constexpr const char* kLoopbackHint =
 
 std::uint64_t digest_of_members(const Settings& settings);
 
-Membership meet_as_root(Store& store, const Settings& settings, Milliseconds timeout, const WaitCheck& check);
-Membership meet_as_guest(Store& store, const Settings& settings, Milliseconds timeout, const WaitCheck& check);
+Joined meet_as_root(Store& store, const Settings& settings, Milliseconds timeout, const WaitCheck& check);
+Joined meet_as_joiner(Store& store, const Settings& settings, Milliseconds timeout, const WaitCheck& check);
 
 /// What both do alike.
-class Attendee {
+class Participant {
  protected:
-  Attendee(const Settings& settings, Milliseconds timeout, const WaitCheck& check, Store& store);
+  Participant(const Settings& settings, Milliseconds timeout, const WaitCheck& check, Store& store);
 
-  Card card(const AnchorSearch& search) const;
+  Card card(const HostLeaderSearch& search) const;
   /// With no cards yet. Its local socket must be there before any other rank has the table.
   Roster begin_roster(std::uint64_t job) const;
-  Membership settle(Roster roster, const Invitation& invitation, Table table, const AnchorSearch& search) const;
+  Joined finish_roster(Roster roster, const Invitation& invitation, Table table, const HostLeaderSearch& search) const;
 
   /// Returns true once past the deadline. Throws if the user interrupts, or the caller's check does.
-  bool keep_time(int first_awaited, const std::function<std::vector<int>()>& awaited);
+  bool check_deadline(int first_awaited, const std::function<std::vector<int>()>& awaited);
   Fault absence(const std::vector<int>& names, const std::string& hint) const;
 
   const Settings& settings_;
@@ -47,7 +47,7 @@ class Attendee {
   Address address_;
 
  private:
-  void warn_of_fallback(const AnchorSearch& search) const;
+  void warn_of_fallback(const HostLeaderSearch& search) const;
 };
 
 }  // namespace shoal::comm

@@ -1,4 +1,4 @@
-#include "comm/net/startup/attendee.hpp"
+#include "comm/net/startup/participant.hpp"
 
 #include <utility>
 
@@ -23,7 +23,7 @@ std::uint64_t digest_of_members(const Settings& settings) {
   return hash.value();
 }
 
-Attendee::Attendee(const Settings& settings, Milliseconds timeout, const WaitCheck& check, Store& store)
+Participant::Participant(const Settings& settings, Milliseconds timeout, const WaitCheck& check, Store& store)
     : settings_(settings),
       store_(store),
       timeout_(timeout),
@@ -32,40 +32,40 @@ Attendee::Attendee(const Settings& settings, Milliseconds timeout, const WaitChe
       transports_(settings),
       address_(transports_.card().address) {}
 
-Card Attendee::card(const AnchorSearch& search) const {
+Card Participant::card(const HostLeaderSearch& search) const {
   Card card = transports_.card();
-  card.anchor = search.anchor();
+  card.leader = search.leader();
   return card;
 }
 
-Roster Attendee::begin_roster(std::uint64_t job) const {
+Roster Participant::begin_roster(std::uint64_t job) const {
   Roster roster{.rank = settings_.rank, .job = job};
-  // Where this fails the search for an anchor fails too, and says so.
+  // Where this fails the search for a leader fails too, and says so.
   if (settings_.transport != Transport::Tcp)
     roster.endpoints.local = open_local_endpoint(roster.local_name_of(settings_.rank));
   return roster;
 }
 
-Membership Attendee::settle(Roster roster, const Invitation& invitation, Table table,
-                            const AnchorSearch& search) const {
+Joined Participant::finish_roster(Roster roster, const Invitation& invitation, Table table,
+                                  const HostLeaderSearch& search) const {
   warn_of_fallback(search);
   roster.cards = std::move(table.cards);
   roster.flaw = std::move(table.flaw);
   roster.credentials.secret = settings_.encrypts ? table.secret : invitation.secret;
   if (settings_.encrypts && !roster.is_one_host()) roster.credentials.key = table.key;
   transports_.equip(roster);
-  Doorman doorman(roster.credentials.secret, settings_.rank, settings_.size);
-  doorman.watch(roster.endpoints);
-  return {std::move(roster), std::move(doorman)};
+  Acceptor acceptor(roster.credentials.secret, settings_.rank, settings_.size);
+  acceptor.watch(roster.endpoints);
+  return {std::move(roster), std::move(acceptor)};
 }
 
-void Attendee::warn_of_fallback(const AnchorSearch& search) const {
+void Participant::warn_of_fallback(const HostLeaderSearch& search) const {
   if (search.obstacle().empty()) return;
   settings_.warn(rank_text(settings_.names[settings_.rank]) + " cannot share memory (" + search.obstacle() +
                  "), so it uses TCP, which is slower. Set SHOAL_TRANSPORT=tcp to choose that outright.");
 }
 
-bool Attendee::keep_time(int first_awaited, const std::function<std::vector<int>()>& awaited) {
+bool Participant::check_deadline(int first_awaited, const std::function<std::vector<int>()>& awaited) {
   const Instant now = Clock::now();
   const int name = settings_.names[settings_.rank];
   if (settings_.interrupted()) throw interruption(name).to_error();
@@ -78,7 +78,7 @@ bool Attendee::keep_time(int first_awaited, const std::function<std::vector<int>
   return now - start_ > timeout_;
 }
 
-Fault Attendee::absence(const std::vector<int>& names, const std::string& hint) const {
+Fault Participant::absence(const std::vector<int>& names, const std::string& hint) const {
   return {ErrorKind::Timeout,
           ranks_text(names) + " did not join the group within " + seconds_text(timeout_) + "\n" + hint, names};
 }

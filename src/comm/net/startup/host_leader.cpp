@@ -1,4 +1,4 @@
-#include "comm/net/startup/anchor.hpp"
+#include "comm/net/startup/host_leader.hpp"
 
 #include <unistd.h>
 
@@ -12,21 +12,21 @@
 
 namespace shoal::comm {
 
-AnchorSearch::AnchorSearch(const Settings& settings, std::uint64_t job)
+HostLeaderSearch::HostLeaderSearch(const Settings& settings, std::uint64_t job)
     : settings_(settings),
       name_("shoal-" + std::to_string(job) + "-host-" +
             std::to_string(Hash().add(settings.host).add(geteuid()).value())) {
-  if (settings.transport == Transport::Tcp) anchor_ = settings.rank;
+  if (settings.transport == Transport::Tcp) leader_ = settings.rank;
   advance();
 }
 
-void AnchorSearch::advance() {
+void HostLeaderSearch::advance() {
   try {
-    if (!done() && !call_) become_anchor_or_call();
+    if (!done() && !call_) become_leader_or_call();
     if (!done() && call_) read_reply();
   } catch (const std::system_error& error) {
     obstacle_ = error.what();
-    anchor_ = settings_.rank;
+    leader_ = settings_.rank;
     call_ = {};
   }
   while (listener_) {
@@ -36,11 +36,11 @@ void AnchorSearch::advance() {
   }
 }
 
-void AnchorSearch::append_to(std::vector<pollfd>& descriptors) const {
+void HostLeaderSearch::append_to(std::vector<pollfd>& descriptors) const {
   descriptors.push_back({listener_ ? listener_.get() : call_.get(), POLLIN, 0});
 }
 
-void AnchorSearch::become_anchor_or_call() {
+void HostLeaderSearch::become_leader_or_call() {
   if (!file_) {
     // As large as a rank's share of a group's staging memory, so that a limit on its size shows here.
     file_ = make_memory_file("shoal-probe", 4 * settings_.chunk_bytes);
@@ -48,25 +48,25 @@ void AnchorSearch::become_anchor_or_call() {
   }
   listener_ = listen_local(name_);
   if (listener_) {
-    anchor_ = settings_.rank;
+    leader_ = settings_.rank;
     return;
   }
   if (errno != EADDRINUSE) throw_errno("listening on a local socket");
   call_ = dial_local(name_);
-  // A refusal is normal for the moment between the anchor's bind and its listen.
+  // A refusal is normal for the moment between the leader's bind and its listen.
   constexpr int kMaxRefusals = 500;
   if (!call_ && (errno == EACCES || ++refusals_ > kMaxRefusals)) throw_errno("calling another rank's local socket");
 }
 
-void AnchorSearch::read_reply() {
+void HostLeaderSearch::read_reply() {
   char byte = 0;
   Descriptor file;
   const auto received = receive_some(call_, &byte, 1, file);
   if (received == 0) return;
   call_ = {};
-  if (!received) return;  // The anchor gave up its attempt to join, so the place is free again.
+  if (!received) return;  // The leader gave up its attempt to join, so the place is free again.
   if (!file) throw std::system_error(EMFILE, std::generic_category(), "receiving a memory file");
-  std::memcpy(&anchor_, Mapping::of(file)->data(), sizeof anchor_);
+  std::memcpy(&leader_, Mapping::of(file)->data(), sizeof leader_);
 }
 
 }  // namespace shoal::comm

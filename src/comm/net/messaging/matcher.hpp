@@ -13,11 +13,11 @@
 
 namespace shoal::comm {
 
-/// Parses the bytes that peers send, and pairs their messages with receives. A message that comes before its receive
-/// is kept, in memory that grows only as its bytes arrive. It knows nothing of sockets or threads.
-class Mailroom {
+/// Parses the bytes that peers send, and pairs their messages with receives. One that comes before its receive is
+/// *unexpected*, and is kept in memory that grows only as its bytes arrive. It knows nothing of sockets or threads.
+class Matcher {
  public:
-  explicit Mailroom(const Kernels& kernels) : kernels_(kernels) {}
+  explicit Matcher(const Kernels& kernels) : kernels_(kernels) {}
 
   void post(Transfer& receive);
   /// The rest of a message that it had begun to take is dropped.
@@ -32,8 +32,8 @@ class Mailroom {
   /// malformed.
   bool feed(int peer, std::span<const std::byte>& bytes);
 
-  /// The stream on which its next bytes travel.
-  std::uint32_t stream_from(int peer) { return boxes_[peer].stream; }
+  /// The flow on which its next bytes travel.
+  std::uint32_t flow_from(int peer) { return senders_[peer].flow; }
 
   /// Where the rest of the current frame belongs, if that is a receive's buffer. The caller may fill it directly, and
   /// then reports how much it wrote.
@@ -49,57 +49,57 @@ class Mailroom {
 
  private:
   /// Sorts messages and receives so that those which can pair are side by side, oldest first.
-  struct Place {
+  struct MatchKey {
     std::uint64_t context;
     std::int64_t tag;
     int peer;
     std::uint64_t serial = 0;
-    auto operator<=>(const Place&) const = default;
+    auto operator<=>(const MatchKey&) const = default;
   };
 
-  struct Kept {
+  struct Unexpected {
     Envelope envelope;
-    std::uint64_t ticket = 0;  // Set while only the offer has come.
-    std::uint64_t charge = 0;
+    std::uint64_t rendezvous = 0;  // Set while only the request to send has come.
+    std::uint64_t credits = 0;
     std::vector<std::byte> bytes;
   };
-  using Shelf = std::map<Place, Kept>;
+  using UnexpectedQueue = std::map<MatchKey, Unexpected>;
 
-  struct Box {
+  struct Sender {
     std::size_t receives = 0;
-    // Offers by their tickets, before and after a receive has taken them.
-    std::map<std::uint64_t, Shelf::iterator> offered;
-    std::map<std::uint64_t, Transfer*> accepted;
-    std::uint64_t owed = 0;
+    // Requests to send by their rendezvous, before and after a receive has matched them.
+    std::map<std::uint64_t, UnexpectedQueue::iterator> requested;
+    std::map<std::uint64_t, Transfer*> cleared;
+    std::uint64_t credits_owed = 0;
 
-    std::uint32_t stream = 0;
+    std::uint32_t flow = 0;
     FrameHeader frame;
     std::size_t header_filled = 0;
     std::size_t frame_left = 0;
     std::uint64_t message_left = 0;
     // The current message goes to one of these, or with neither is dropped.
     Transfer* target = nullptr;
-    std::optional<Shelf::iterator> keeping;
+    std::optional<UnexpectedQueue::iterator> keeping;
   };
 
-  Shelf::iterator oldest_message_for(const Transfer& receive);
+  UnexpectedQueue::iterator oldest_message_for(const Transfer& receive);
   Transfer* take_oldest_receive(int peer, const Envelope& envelope);
-  void unlist(const Transfer& receive);
-  void claim(Shelf::iterator kept, Transfer& receive);
-  void accept(int peer, std::uint64_t ticket, Transfer& receive);
-  Shelf::iterator discard(Shelf::iterator kept);
-  void refund(int peer, std::uint64_t charge);
+  void remove_posted(const Transfer& receive);
+  void match_unexpected(UnexpectedQueue::iterator kept, Transfer& receive);
+  void clear_to_send(int peer, std::uint64_t rendezvous, Transfer& receive);
+  UnexpectedQueue::iterator discard(UnexpectedQueue::iterator kept);
+  void return_credits(int peer, std::uint64_t credits);
 
-  bool begin_frame(int peer, Box& box);
-  void begin_message(int peer, Box& box, std::uint64_t charge);
-  bool begin_offered_payload(int peer, Box& box, std::uint64_t charge);
-  static void advance(Box& box, std::size_t bytes);
+  bool begin_frame(int peer, Sender& sender);
+  void begin_message(int peer, Sender& sender, std::uint64_t credits);
+  bool begin_rendezvous_payload(int peer, Sender& sender, std::uint64_t credits);
+  static void advance(Sender& sender, std::size_t bytes);
 
   ExtentKernels kernels_;
-  std::unordered_map<int, Box> boxes_;
-  std::map<Place, Transfer*> receives_;
+  std::unordered_map<int, Sender> senders_;
+  std::map<MatchKey, Transfer*> posted_;
   std::size_t receives_from_any_ = 0;
-  Shelf kept_;
+  UnexpectedQueue unexpected_;
   std::vector<std::pair<int, Reply>> replies_;
   Tombstones forgotten_;
   std::uint64_t serial_ = 0;

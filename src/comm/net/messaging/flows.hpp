@@ -12,28 +12,28 @@
 
 namespace shoal::comm {
 
-/// The connections over which this rank spreads its frames for one peer.
+/// The *flows* to one peer: the parallel connections over which this rank spreads its frames.
 ///
-/// Stream 0 is the pair's main connection. This rank dials the others, and only writes to them: stream k lies on link
+/// Flow 0 is the pair's main connection. This rank dials the others, and only writes to them: flow k lies on link
 /// k mod links. Each link gets one as soon as there is much to send, and further ones while all are full.
-/// Several cost more processor time than one, so a single link goes back to stream 0 once the network keeps up.
+/// Several cost more processor time than one, so a single link goes back to flow 0 once the network keeps up.
 ///
-/// A rank with helpers also spreads each long message, over as many streams as keep them busy. A helper takes a moment
-/// to wake, so if either rank has any, a message that waits for no other begins on stream 0.
-class Streams {
+/// A rank with helpers also spreads each long message, over as many flows as keep them busy. A helper takes a moment
+/// to wake, so if either rank has any, a message that waits for no other begins on flow 0.
+class Flows {
  public:
-  /// What the peer writes once it has taken a stream. No frame is entrusted to one before that.
+  /// What the peer writes once it has taken a flow. No frame is entrusted to one before that.
   static constexpr char kAccepted = '+';
 
-  Streams(const Roster& roster, const Settings& settings, int peer);
+  Flows(const Roster& roster, const Settings& settings, int peer);
 
-  void set_main(std::shared_ptr<Connection> connection) { streams_.front().connection = std::move(connection); }
-  bool has_main() const { return streams_.front().connection != nullptr; }
-  bool main_is_unused() const { return streams_.front().taken == 0; }
-  const Connection& operator[](std::uint32_t stream) const { return *streams_[stream].connection; }
+  void set_main(std::shared_ptr<Connection> connection) { flows_.front().connection = std::move(connection); }
+  bool has_main() const { return flows_.front().connection != nullptr; }
+  bool main_is_unused() const { return flows_.front().taken == 0; }
+  const Connection& operator[](std::uint32_t flow) const { return *flows_[flow].connection; }
   int further_connections() const;
 
-  /// Traffic with many peers at once has many flows already, and further ones only slow each other down.
+  /// Traffic with many peers at once has many connections already, and further ones only slow each other down.
   void share_links_with(std::size_t peers) { peers_ = std::max(static_cast<std::uint32_t>(peers), 1U); }
 
   /// Where a frame stands in its message.
@@ -48,17 +48,17 @@ class Streams {
   };
   /// The longest that the frame should be.
   std::size_t frame_bytes(std::uint32_t current, const Position& position) const;
-  /// Counts the frame, and gives the stream for the next, or nothing if it takes choose() to tell.
+  /// Counts the frame, and gives the flow for the next, or nothing if it takes choose() to tell.
   std::optional<std::uint32_t> count_frame(std::uint32_t current, const Position& position, std::size_t frame_bytes);
   std::uint32_t choose(std::uint32_t current, const Position& position, std::size_t unwritten);
 
-  std::optional<std::size_t> write(std::uint32_t stream, std::span<const iovec> pieces, bool lends);
-  /// Moves on the bytes that are held, and the streams that are opening. Returns false if a stream in use has ended.
+  std::optional<std::size_t> write(std::uint32_t flow, std::span<const iovec> pieces, bool lends);
+  /// Moves on the bytes that are held, and the flows that are opening. Returns false if a flow in use has ended.
   bool flush();
   bool needs_flush() const;
   bool has_borrowed() const;
 
-  /// How many bytes each stream has taken.
+  /// How many bytes each flow has taken.
   using Mark = std::vector<std::uint64_t>;
   Mark mark() const;
   bool holds_bytes() const;
@@ -67,11 +67,11 @@ class Streams {
   /// For every so often. Gives a link, other than the first, on which nothing has been acknowledged for `limit`.
   std::optional<int> find_silent_link(Milliseconds limit);
 
-  /// `writing` is the stream for which bytes wait, if any.
+  /// `writing` is the flow for which bytes wait, if any.
   void append_to(std::vector<pollfd>& descriptors, std::optional<std::uint32_t> writing) const;
 
  private:
-  struct Stream {
+  struct Flow {
     std::shared_ptr<Connection> connection;
     bool open = false;
     std::string greeting;
@@ -84,9 +84,9 @@ class Streams {
 
   bool is_for_helpers(const Position& position) const;
   bool spreads(const Position& position) const;
-  /// Whether the frame is there only to name the stream on which the message goes on.
+  /// Whether the frame is there only to name the flow on which the message goes on.
   bool leads_away(std::uint32_t current, const Position& position) const;
-  void add_streams(bool all_full, bool for_helpers);
+  void add_flows(bool all_full, bool for_helpers);
   void dial(std::uint32_t index);
   void continue_opening(std::uint32_t index);
   void note_failure(std::uint32_t index);
@@ -100,7 +100,7 @@ class Streams {
   bool either_has_helpers_;
   std::uint32_t peers_ = 1;
   std::size_t stripe_bytes_;
-  std::vector<Stream> streams_;
+  std::vector<Flow> flows_;
   std::size_t bytes_in_turn_ = 0;
   int turns_to_spread_ = 0;  // Counts down from when the network last held bytes back.
 };

@@ -1,4 +1,4 @@
-#include "backend/startup/census.hpp"
+#include "backend/startup/group_registry.hpp"
 
 #include <limits>
 #include <mutex>
@@ -13,13 +13,13 @@ namespace shoal::backend {
 namespace {
 
 /// Guarded by comm::process_mutex().
-struct Census {
+struct GroupRegistry {
   std::vector<std::weak_ptr<comm::Communicator>> groups;
   std::chrono::milliseconds timeout = comm::GroupOptions().timeout;
 };
 
-Census& census() {
-  static auto& all = *new Census;
+GroupRegistry& registry() {
+  static auto& all = *new GroupRegistry;
   return all;
 }
 
@@ -37,17 +37,17 @@ Forming::Forming(comm::Options& options)
 
 Forming::~Forming() { *aborts_ignored_ = std::numeric_limits<std::uint64_t>::max(); }
 
-void count_group(const std::shared_ptr<comm::Communicator>& group, std::chrono::milliseconds timeout) {
+void register_group(const std::shared_ptr<comm::Communicator>& group, std::chrono::milliseconds timeout) {
   const std::lock_guard lock(comm::process_mutex());
-  std::erase_if(census().groups, [](const auto& known) { return known.expired(); });
-  census().groups.push_back(group);
-  census().timeout = timeout;
+  std::erase_if(registry().groups, [](const auto& known) { return known.expired(); });
+  registry().groups.push_back(group);
+  registry().timeout = timeout;
 }
 
 void abort_all_groups(const std::string& reason) {
   ++aborts_of_all;
   std::unique_lock lock(comm::process_mutex());
-  const auto groups = census().groups;
+  const auto groups = registry().groups;
   lock.unlock();
   for (const auto& known : groups) {
     if (const auto group = known.lock()) group->abort(reason);
@@ -56,7 +56,7 @@ void abort_all_groups(const std::string& reason) {
 
 std::chrono::milliseconds latest_timeout() {
   const std::lock_guard lock(comm::process_mutex());
-  return census().timeout;
+  return registry().timeout;
 }
 
 }  // namespace shoal::backend

@@ -23,6 +23,6 @@ class Forming {
   std::shared_ptr<std::atomic<std::uint64_t>> aborts_ignored_;
 };
 
-void count_group(const std::shared_ptr<comm::Communicator>& group, std::chrono::milliseconds timeout);
+void register_group(const std::shared_ptr<comm::Communicator>& group, std::chrono::milliseconds timeout);
 
 }  // namespace shoal::backend

@@ -17,16 +17,16 @@
 
 namespace shoal::comm {
 
-/// Keeps all of one device's connections, each a *line*, and moves their packets. It has no lock and no thread.
-class Switchboard {
+/// Keeps a device's connections, each a virtual *circuit*, and moves their packets. It has no lock and no thread.
+class Multiplexer {
  public:
   using Buffer = BufferPool::Buffer;
-  /// A line's peer, and whether this side dialled.
-  using LineKey = std::pair<std::uint32_t, bool>;
-  struct Line;
+  /// A circuit's peer, and whether this side dialled.
+  using CircuitKey = std::pair<std::uint32_t, bool>;
+  struct Circuit;
 
   struct Packet : Operation {
-    Line* line = nullptr;  ///< Null in a receive.
+    Circuit* circuit = nullptr;  ///< Null in a receive.
     PacketTag tag;
     Buffer* buffer = nullptr;
     std::shared_ptr<std::byte> borrowed;
@@ -37,17 +37,17 @@ class Switchboard {
     BufferPool* pool;
     void operator()(Buffer* buffer) const { pool->give_back(*buffer); }
   };
-  struct Hold {
+  struct Storage {
     std::unique_ptr<Buffer, GiveBack> buffer;
     std::vector<char> copy;
   };
 
-  struct Line {
-    LineKey key;
+  struct Circuit {
+    CircuitKey key;
     std::optional<Device::Peer> peer;  ///< Known once the first packet has been read.
     std::uint32_t token = 0;
 
-    PacketInbox<Hold> inbox;
+    PacketInbox<Storage> inbox;
     bool read_ended = false;
 
     std::deque<Packet> outbox;  ///< From the oldest that is not done.
@@ -68,28 +68,28 @@ class Switchboard {
     bool can_write() const;
   };
 
-  /// A provider that cannot connect to a peer only ever says to try again. After `patience` that ends the line.
-  Switchboard(std::unique_ptr<Device> device, int rank, Milliseconds patience);
-  ~Switchboard() { device_->stop(); }
-  Switchboard(const Switchboard&) = delete;
-  Switchboard& operator=(const Switchboard&) = delete;
+  /// A provider that cannot connect to a peer only ever says to try again. After `patience` that ends the circuit.
+  Multiplexer(std::unique_ptr<Device> device, int rank, Milliseconds patience);
+  ~Multiplexer() { device_->stop(); }
+  Multiplexer(const Multiplexer&) = delete;
+  Multiplexer& operator=(const Multiplexer&) = delete;
 
   const std::string& address() const { return address_; }
   BufferPool& pool() { return pool_; }
   RegistrationCache& cache() { return cache_; }
 
-  /// Each gives null if there is no such line. Lines last as long as the switchboard.
-  Line* dial(std::string_view address);
-  Line* accept();
+  /// Each gives null if there is no such circuit. Circuits last as long as the multiplexer.
+  Circuit* dial(std::string_view address);
+  Circuit* accept();
   const Bell& doorbell() const { return doorbell_; }
-  /// Drops what the line has not sent, and all that still comes for it.
-  void close(Line& line);
+  /// Drops what the circuit has not sent, and all that still comes for it.
+  void close(Circuit& circuit);
 
-  /// These two need `line.can_write()`.
-  void send(Line& line, Buffer& buffer, std::size_t bytes);
-  void send(Line& line, RegistrationCache::Loan loan, std::byte* data, std::size_t bytes);
+  /// These two need `circuit.can_write()`.
+  void send(Circuit& circuit, Buffer& buffer, std::size_t bytes);
+  void send(Circuit& circuit, RegistrationCache::Pinned pinned, std::byte* data, std::size_t bytes);
   /// For when the front of the inbox has been read.
-  void pop(Line& line);
+  void pop(Circuit& circuit);
 
   /// Returns whether anything completed.
   bool advance();
@@ -99,15 +99,15 @@ class Switchboard {
   bool is_awaited() const;
 
  private:
-  void enqueue(Line& line, Packet packet, PacketTag tag);
-  void post(Line& line);
+  void enqueue(Circuit& circuit, Packet packet, PacketTag tag);
+  void post(Circuit& circuit);
   /// For a packet that the device has refused for now.
-  void give_up_if_unreachable(Line& line) const;
+  void give_up_if_unreachable(Circuit& circuit) const;
   void post_receives();
   void finish_send(Packet& packet, bool succeeded);
-  void take_in(Packet& receive, const Device::Completion& completion);
-  void greet(Line& line);
-  static void ring(Line& line);
+  void finish_receive(Packet& receive, const Device::Completion& completion);
+  void read_first_packet(Circuit& circuit);
+  static void ring(Circuit& circuit);
 
   std::unique_ptr<Device> device_;
   BufferPool pool_;
@@ -118,9 +118,9 @@ class Switchboard {
   std::string address_;
   std::vector<Packet> receives_;
   std::vector<Packet*> spare_receives_;
-  std::map<LineKey, Line> lines_;
-  std::set<LineKey> backlog_;
-  std::deque<Line*> callers_;
+  std::map<CircuitKey, Circuit> circuits_;
+  std::set<CircuitKey> backlog_;
+  std::deque<Circuit*> unaccepted_;
   Bell doorbell_;
 };
 

@@ -11,7 +11,7 @@
 namespace shoal::comm {
 
 /// The memory of one read or write. What does not fit is left for the next.
-class Pieces {
+class IoVectors {
  public:
   void add(void* data, std::size_t bytes) {
     if (bytes > 0) items_[count_++] = {data, bytes};
