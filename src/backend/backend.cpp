@@ -138,7 +138,7 @@ Backend::WorkPtr Backend::submit(CallPtr work, comm::Collective&& collective) {
   // A callback's call must be queued before another is admitted, or that one could overtake it unnoticed.
   if (!in_callback) ordering.unlock();
   if (work->settings().async || on_device || in_callback) {
-    if (in_callback) CallbackThreads::extend_turn();
+    if (in_callback) JobQueue::extend_turn();
     std::string label(Label::current());
     label += (label.empty() || origin.empty() ? "" : ", ") + origin;
     std::unique_lock issuing(issuing_, std::defer_lock);

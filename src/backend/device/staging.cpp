@@ -56,10 +56,6 @@ Staging::Staging(std::optional<bool> avoid_record_streams, std::function<void(co
     : avoid_record_streams_(avoid_record_streams ? *avoid_record_streams : avoid_record_streams_from_environment()),
       abort_(std::move(abort)) {}
 
-Staging::~Staging() {
-  if (queue_) queue_->stop();
-}
-
 std::shared_ptr<DeviceCopies> Staging::begin(c10::Device device, bool prefers_hold) {
   SHOAL_CHECK_ARGUMENT(!device.is_meta(), "A tensor on the meta device has no data to communicate.");
   const bool hold = AvoidRecordStreams::current().value_or(prefers_hold || avoid_record_streams_);
@@ -71,10 +67,7 @@ std::shared_ptr<DeviceCopies> Staging::begin(c10::Device device, bool prefers_ho
     const auto stream = [&] { return runtime.getStreamFromGlobalPool(device, /*isHighPriority=*/true); };
     found = streams_.insert(found, {stream(), stream()});
   }
-  if (!queue_) {
-    queue_ = JobThread::start();
-    used_.store(true, std::memory_order_release);
-  }
+  used_.store(true, std::memory_order_release);
   return std::make_shared<DeviceCopies>(*found, hold);
 }
 
@@ -108,7 +101,5 @@ std::vector<std::shared_ptr<DeviceCopies>> Staging::join_open_copies(const std::
   open_.push_back(copies);
   return earlier;
 }
-
-void Staging::wait_until_idle() const { queue_->wait_for_earlier_jobs(); }
 
 }  // namespace shoal::backend

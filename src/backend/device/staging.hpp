@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "backend/device/device_copies.hpp"
-#include "backend/runtime/job_thread.hpp"
+#include "backend/runtime/job_queue.hpp"
 
 namespace shoal::backend {
 
@@ -24,7 +24,7 @@ class Staging {
   /// the group with a reason, and is called, before a call's `start`, if its device breaks or stalls.
   Staging(std::optional<bool> avoid_record_streams, std::function<void(const std::string&)> abort);
   /// Starts the calls that are still queued.
-  ~Staging();
+  ~Staging() { queue_->stop(); }
   Staging(const Staging&) = delete;
   Staging& operator=(const Staging&) = delete;
 
@@ -42,20 +42,19 @@ class Staging {
 
   /// Returns once every earlier call has been started. A call on CPU tensors does this first, to keep its turn.
   void drain() const {
-    if (used_.load(std::memory_order_acquire)) wait_until_idle();
+    if (used_.load(std::memory_order_acquire)) queue_->wait_for_earlier_jobs();
   }
 
  private:
   /// Adds `copies` to those that have not ended, and returns the others.
   std::vector<std::shared_ptr<DeviceCopies>> join_open_copies(const std::shared_ptr<DeviceCopies>& copies);
-  void wait_until_idle() const;
 
   bool avoid_record_streams_;
   std::function<void(const std::string&)> abort_;
   std::mutex mutex_;
   std::vector<CopyStreams> streams_;
   std::vector<std::weak_ptr<DeviceCopies>> open_;
-  std::shared_ptr<JobThread> queue_;
+  const std::shared_ptr<JobQueue> queue_ = std::make_shared<JobQueue>(JobQueue::Order::Strict);
   std::atomic<bool> used_ = false;
 };
 

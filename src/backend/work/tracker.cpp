@@ -91,22 +91,13 @@ void Tracker::post(Job kind, std::function<void()> job) {
     return;
   }
   ++open_;
-  if (kind == Job::InOrder) {
-    if (!in_order_) in_order_ = JobThread::start();
-    in_order_->push(as_callback(std::move(job)));
-  } else {
-    if (!callbacks_) callbacks_ = std::make_shared<CallbackThreads>();
-    callbacks_->push(as_callback(std::move(job)), kind == Job::UrgentFutures);
-  }
-}
-
-std::function<void()> Tracker::as_callback(std::function<void()> job) {
-  return [self = shared_from_this(), job = std::move(job)]() mutable {
+  auto as_callback = [self = shared_from_this(), job = std::move(job)]() mutable {
     runs_callbacks = true;
     run_users_code("A callback", job);
     job = nullptr;
     self->close();
   };
+  (kind == Job::InOrder ? in_order_ : callbacks_)->push(std::move(as_callback), kind == Job::UrgentFutures);
 }
 
 bool Tracker::on_callback_thread() { return runs_callbacks; }
@@ -115,11 +106,9 @@ void Tracker::stop() {
   if (in_forked_child()) return;
   std::unique_lock lock(mutex_);
   stopped_ = true;
-  const auto callbacks = std::exchange(callbacks_, nullptr);
-  const auto in_order = std::exchange(in_order_, nullptr);
   lock.unlock();
-  if (callbacks) callbacks->stop();
-  if (in_order) in_order->stop();
+  callbacks_->stop();
+  in_order_->stop();
 
   lock.lock();
   const auto abort_hooks = std::exchange(abort_hooks_, {});

@@ -14,8 +14,7 @@
 #include <utility>
 #include <vector>
 
-#include "backend/runtime/callback_threads.hpp"
-#include "backend/runtime/job_thread.hpp"
+#include "backend/runtime/job_queue.hpp"
 #include "shoal/comm/request.hpp"
 
 namespace shoal::backend {
@@ -47,7 +46,7 @@ class Tracker : public std::enable_shared_from_this<Tracker> {
 
   enum class Job : std::uint8_t {
     InOrder,       ///< After all earlier such jobs have ended.
-    Futures,       ///< As CallbackThreads runs it.
+    Futures,       ///< As in JobQueue::Order::Overtaking.
     UrgentFutures  ///< At once, for futures that a running job may be waiting for.
   };
   /// Runs `job` on a callback thread. They start on first need.
@@ -67,20 +66,17 @@ class Tracker : public std::enable_shared_from_this<Tracker> {
   bool has_completion_hook() const { return has_completion_hook_; }
   void run_completion_hook(const c10d::WorkInfo& info);
 
-  bool in_forked_child() const { return getpid() != process_; }
+  bool in_forked_child() const { return !owner_process_.is_this_process(); }
 
  private:
-  /// Wraps a job that has been counted as open.
-  std::function<void()> as_callback(std::function<void()> job);
-
   const std::string group_name_;
-  const pid_t process_ = getpid();
+  const comm::OwnerProcess owner_process_;
   std::mutex mutex_;
   std::condition_variable became_idle_;
   std::int64_t open_ = 0;
   std::vector<comm::Request> sends_;
-  std::shared_ptr<JobThread> in_order_;
-  std::shared_ptr<CallbackThreads> callbacks_;
+  const std::shared_ptr<JobQueue> in_order_ = std::make_shared<JobQueue>(JobQueue::Order::Strict);
+  const std::shared_ptr<JobQueue> callbacks_ = std::make_shared<JobQueue>(JobQueue::Order::Overtaking);
   bool stopped_ = false;
   // Hooks are held by pointer because copying or dropping one takes Python's lock, which must not happen under ours.
   std::map<std::int64_t, std::shared_ptr<std::function<void()>>> abort_hooks_;
