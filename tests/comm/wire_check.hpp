@@ -22,14 +22,15 @@ inline constexpr int kWireRanks = 4;
 
 /// Returns the number of messages, or -1 if the bytes were refused. Aborts if a message does not survive encoding.
 inline int parse_as_control(std::string_view bytes, std::size_t piece) {
-  MessageParser parser(kWireRanks);
+  std::string unparsed;
   std::vector<Message> messages;
   for (std::size_t at = 0; at < bytes.size(); at += piece) {
-    if (!parser.feed(bytes.substr(at, piece), messages)) return -1;
+    if (!take_messages(unparsed.append(bytes.substr(at, piece)), kWireRanks, messages)) return -1;
   }
   for (const Message& message : messages) {
     std::vector<Message> again;
-    if (!MessageParser(kWireRanks).feed(encode(message), again) || encode(again.at(0)) != encode(message)) std::abort();
+    unparsed = encode(message);
+    if (!take_messages(unparsed, kWireRanks, again) || encode(again.at(0)) != encode(message)) std::abort();
   }
   return static_cast<int>(messages.size());
 }

@@ -19,21 +19,21 @@ namespace {
 using namespace std::chrono_literals;
 
 /// For "one_host", "clear" or "tls".
-comm::SideChannel access_for(const std::string& kind, const comm::Key& key, std::uint64_t secret = 1) {
+comm::SideChannel access_for(const std::string& kind, const comm::Key& key) {
   if (kind == "one_host") return {};
   const comm::Address loopback = comm::local_address("", "");
-  return comm::SideChannel(comm::Roster{.credentials = {{secret}, kind == "tls" ? std::optional(key) : std::nullopt},
+  return comm::SideChannel(comm::Roster{.credentials = {{1}, kind == "tls" ? std::optional(key) : std::nullopt},
                                         .cards = {{loopback, 0}, {loopback, 1}}});
 }
 
 /// Sends `bytes`, and returns whether the other side then hung up without an answer.
-bool hangs_up_on(const std::unique_ptr<comm::Connection>& connection, std::string bytes) {
+bool hangs_up_on(comm::BufferedConnection connection, const std::string& bytes) {
+  connection.send(bytes);
   for (int turn = 0; turn < 600; ++turn) {
-    bytes.erase(0, comm::write_some(*connection, bytes).value_or(0));
-    std::vector ready = {connection->to_poll(true, !bytes.empty())};
+    std::vector ready = {connection.to_poll()};
     comm::wait_for_any(ready, 100ms);
-    char answer = 0;
-    if (const auto received = comm::read_some(*connection, &answer, 1); received != 0) return !received;
+    connection.flush();
+    if (std::string answer; !connection.receive(answer) || !answer.empty()) return answer.empty();
   }
   return false;
 }
@@ -87,18 +87,25 @@ TEST_P(Store, DropsAClientThatTalksNonsense) {
   for (const std::string& bytes :
        {std::string("GET / HTTP/1.1\r\n"), cut_short, comm::codec::frame(Fields{}),
         comm::codec::frame(Fields{"set", "key"}), comm::codec::frame(Fields{"add", "key", "x"})}) {
-    EXPECT_TRUE(hangs_up_on(access.secure(access.begin_connecting("127.0.0.1", port)), access.opening() + bytes));
+    EXPECT_TRUE(hangs_up_on(access.connect("127.0.0.1", port), bytes));
   }
   EXPECT_EQ(join()->getNumKeys(), 0);
 }
 
 TEST_P(Store, TakesNoRequestFromAStranger) {
   const std::string request = comm::codec::frame(Fields{"set", "veto", std::string(100, 'x')});
-  const auto plain = [&] { return comm::connection_over(access.begin_connecting("127.0.0.1", port)); };
+  const auto plain = [&] {
+    comm::BufferedConnection connection;
+    connection.attach(comm::connection_over(access.begin_connecting("127.0.0.1", port)));
+    return connection;
+  };
+  const auto opening = [](std::uint64_t secret) {
+    return comm::Hello{.purpose = comm::Purpose::Store}.opening({secret});
+  };
   EXPECT_TRUE(hangs_up_on(plain(), request));
-  EXPECT_TRUE(hangs_up_on(plain(), access_for("clear", {}, 2).opening() + request));
+  EXPECT_TRUE(hangs_up_on(plain(), opening(2) + request));
   if (GetParam() == "tls") {
-    EXPECT_TRUE(hangs_up_on(plain(), access.opening() + request));
+    EXPECT_TRUE(hangs_up_on(plain(), opening(1) + request));
     EXPECT_FALSE(join_store(access_for("tls", {2}), "127.0.0.1", port));
   }
   EXPECT_EQ(join()->getNumKeys(), 0);

@@ -73,14 +73,13 @@ Descriptor SideChannel::begin_connecting(const std::string& address, int port) c
   return dial_tcp(parsed);
 }
 
-std::unique_ptr<Connection> SideChannel::secure(Descriptor socket) const {
-  std::unique_ptr<Connection> plain = connection_over(std::move(socket));
-  if (!plain || !roster_->credentials.key) return plain;
-  return encrypt(std::move(plain), *roster_->credentials.key, Side::Dialling);
-}
-
-std::string SideChannel::opening() const {
-  return Hello{.purpose = Purpose::Store}.opening(roster_->credentials.secret);
+BufferedConnection SideChannel::connect(const std::string& address, int port) const {
+  const auto& [secret, key] = roster_->credentials;
+  std::unique_ptr<Connection> connection = connection_over(begin_connecting(address, port));
+  if (connection && key) connection = encrypt(std::move(connection), *key, Side::Dialling);
+  BufferedConnection buffered;
+  buffered.attach(std::move(connection), Hello{.purpose = Purpose::Store}.opening(secret));
+  return buffered;
 }
 
 }  // namespace shoal::comm

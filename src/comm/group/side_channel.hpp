@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "comm/transport/connection.hpp"
+#include "comm/transport/buffered_connection.hpp"
 #include "shoal/comm/options.hpp"
 #include "shoal/comm/store.hpp"
 
@@ -45,9 +45,8 @@ class SideChannel {
 
   /// `address` is numeric. Empty, with errno set, if it has failed already.
   Descriptor begin_connecting(const std::string& address, int port) const;
-  /// Null for an empty descriptor. The caller must send opening() first.
-  std::unique_ptr<Connection> secure(Descriptor socket) const;
-  std::string opening() const;
+  /// The same, with TLS and the opening. It is not attached if it has failed already.
+  BufferedConnection connect(const std::string& address, int port) const;
 
  private:
   std::shared_ptr<const Roster> roster_;

@@ -37,14 +37,13 @@ std::optional<Invitation> decode_invitation(std::string_view bytes) {
   return invitation && invitation->magic == Hello::kMagic ? invitation : std::nullopt;
 }
 
-bool MessageParser::feed(std::string_view bytes, std::vector<Message>& messages) try {
-  pending_ += bytes;
-  std::string_view rest = pending_;
+bool take_messages(std::string& bytes, int group_size, std::vector<Message>& messages) try {
+  std::string_view rest = bytes;
   while (std::optional<Message> message = codec::take_frame<Message>(rest, kMaxMessageBytes)) {
-    if (!ranks_are_in_range(*message, group_size_)) return false;
+    if (!ranks_are_in_range(*message, group_size)) return false;
     messages.push_back(*std::move(message));
   }
-  pending_.erase(0, pending_.size() - rest.size());
+  bytes.erase(0, bytes.size() - rest.size());
   return true;
 } catch (const std::invalid_argument&) {
   return false;

@@ -207,17 +207,8 @@ std::string encode(const Fault& fault);
 std::optional<Invitation> decode_invitation(std::string_view bytes);
 std::optional<Fault> decode_fault(std::string_view bytes);
 
-/// Cuts a connection's bytes into messages. It allocates only for bytes that have arrived, and checks every length,
-/// enumerator and rank.
-class MessageParser {
- public:
-  explicit MessageParser(int group_size) : group_size_(group_size) {}
-  /// Appends the messages that `bytes` completes. Returns false at anything malformed.
-  bool feed(std::string_view bytes, std::vector<Message>& messages);
-
- private:
-  int group_size_;
-  std::string pending_;
-};
+/// Moves the messages that are complete from `bytes` to `messages`. It checks every length, enumerator and rank, and
+/// returns false at anything malformed.
+bool take_messages(std::string& bytes, int group_size, std::vector<Message>& messages);
 
 }  // namespace shoal::comm

@@ -50,8 +50,7 @@ class StoreClient final : public c10d::Store {
         channel_(channel),
         address_(std::move(address)),
         port_(port),
-        connection_(channel.secure(channel.begin_connecting(address_, port))),
-        opening_(channel.opening()) {}
+        connection_(channel.connect(address_, port)) {}
 
   c10::intrusive_ptr<Store> clone() override {
     auto twin = c10::make_intrusive<StoreClient>(channel_, address_, port_, timeout_);
@@ -92,25 +91,19 @@ class StoreClient final : public c10d::Store {
   }
 
   Fields ask(const Fields& request) {
-    std::string unsent = comm::codec::frame(request);
-    if (unsent.size() > kLongestFrame) throw std::invalid_argument("A value for the job's store has over 64 MiB.");
+    const std::string frame = comm::codec::frame(request);
+    if (frame.size() > kLongestFrame) throw std::invalid_argument("A value for the job's store has over 64 MiB.");
     const std::scoped_lock lock(mutex_);
-    unsent.insert(0, std::exchange(opening_, {}));
     // A request that is given up leaves the connection out of step, so it is put back only after the answer.
-    std::unique_ptr<comm::Connection> connection = std::move(connection_);
+    comm::BufferedConnection connection = std::move(connection_);
+    bool open = connection.is_attached() && connection.send(frame);
     std::string received;
-    for (const StoreDeadline deadline(timeout_); connection;) {
+    for (const StoreDeadline deadline(timeout_); open && connection.flush();) {
       TORCH_CHECK_WITH(DistStoreError, !deadline.has_passed(), "Timed out after ", timeout_.count(),
                        " ms, waiting for the job's store on ", address_, " to answer.");
-      const auto sent = unsent.empty() ? 0 : comm::write_some(*connection, unsent);
-      if (!sent || !connection->flush()) break;
-      unsent.erase(0, *sent);
-      std::vector polled = {connection->to_poll(true, !unsent.empty())};
+      std::vector polled = {connection.to_poll()};
       comm::wait_for_any(polled, backend::kSignalPoll);
-      std::array<char, 4096> bytes{};
-      const auto count = comm::read_some(*connection, bytes.data(), bytes.size());
-      if (!count) break;
-      received.append(bytes.data(), *count);
+      open = connection.receive(received);
       if (std::optional<Fields> answer = parse(received)) {
         connection_ = std::move(connection);
         return *std::move(answer);
@@ -129,8 +122,7 @@ class StoreClient final : public c10d::Store {
   std::string address_;
   int port_;
   std::mutex mutex_;
-  std::unique_ptr<comm::Connection> connection_;
-  std::string opening_;
+  comm::BufferedConnection connection_;
 };
 
 }  // namespace

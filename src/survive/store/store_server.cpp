@@ -13,9 +13,8 @@
 namespace shoal::survival {
 
 struct StoreServer::Client {
-  std::unique_ptr<comm::Connection> connection;
+  comm::BufferedConnection connection;
   std::string received;
-  std::string unsent;
 };
 
 StoreServer::StoreServer(const comm::SideChannel& channel)
@@ -41,8 +40,7 @@ void StoreServer::serve() {
   std::list<Client> clients;
   for (;;) {
     std::vector polled = {stop_.to_poll()};
-    for (const Client& client : clients)
-      polled.push_back(client.connection->to_poll(client.unsent.empty(), !client.unsent.empty()));
+    for (const Client& client : clients) polled.push_back(client.connection.to_poll(!client.connection.has_unsent()));
     listener_.append_to(polled);
     comm::wait_for_any(polled, std::chrono::milliseconds(500));
     if (polled[0].revents != 0) return;
@@ -51,26 +49,20 @@ void StoreServer::serve() {
       client = state->revents == 0 || serve_client(*client) ? std::next(client) : clients.erase(client);
     }
     for (std::unique_ptr<comm::Connection>& connection : listener_.accept()) {
-      clients.push_back({std::move(connection)});
+      clients.emplace_back().connection.attach(std::move(connection));
       comm::make_room_for_descriptors(1);
     }
   }
 }
 
 bool StoreServer::serve_client(Client& client) try {
-  if (client.unsent.empty()) {
-    std::array<char, 4096> bytes{};
-    const auto count = comm::read_some(*client.connection, bytes.data(), bytes.size());
-    if (!count) return false;
-    client.received.append(bytes.data(), *count);
-    const std::optional<Fields> request = take_fields(client.received);
-    if (!request) return client.connection->flush();
-    const std::scoped_lock lock(mutex_);
-    client.unsent = comm::codec::frame(table_.answer(*request));
-  }
-  const auto sent = comm::write_some(*client.connection, client.unsent);
-  client.unsent.erase(0, sent.value_or(0));
-  return sent.has_value();
+  if (!client.connection.flush()) return false;
+  if (client.connection.has_unsent()) return true;
+  const bool open = client.connection.receive(client.received);
+  const std::optional<Fields> request = take_fields(client.received);
+  if (!request) return open;
+  const std::scoped_lock lock(mutex_);
+  return client.connection.send(comm::codec::frame(table_.answer(*request))) && open;
 } catch (const std::logic_error&) {
   return false;
 }

@@ -45,7 +45,7 @@ ORDER = {
 # What a layer may include of another, besides the headers under include/.
 INTERFACES = """
     src/comm/os/ src/comm/codec.hpp src/comm/digest.hpp src/comm/hash.hpp src/comm/text.hpp
-    src/comm/group/side_channel.hpp src/comm/transport/connection.hpp
+    src/comm/group/side_channel.hpp src/comm/transport/buffered_connection.hpp
     src/backend/recovery.hpp
     src/fsdp/interface/ src/fsdp/nn/fused_batch.hpp
     src/checkpoint/load.hpp src/checkpoint/save.hpp src/checkpoint/recovery.hpp src/checkpoint/nn/job.hpp

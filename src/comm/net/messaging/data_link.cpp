@@ -67,16 +67,15 @@ std::string DataLink::failure() const {
 }
 
 bool DataLink::send_replies(Lock& lock) {
-  for (const Reply& reply : std::exchange(due_replies_, {})) replies_.add(reply);
-  if (replies_.needs_connection()) {
+  if (!replies_.is_attached() && !peer_is_gone_) {
     auto dialled = try_to([this] { return roster_.dial(peer_); }, lock);
-    if (dialled && *dialled) {
-      replies_.attach(std::move(*dialled), roster_.hello(peer_, Purpose::Replies));
-    } else if (dialled) {
-      replies_.give_up();
-    }
+    if (!dialled) return false;
+    peer_is_gone_ = !*dialled;
+    unlocked(lock, [&] { replies_.attach(std::move(*dialled), roster_.hello(peer_, Purpose::Replies)); });
   }
-  return unlocked(lock, [this] { return replies_.flush(); }) && due_replies_.empty();
+  const std::string due = std::exchange(due_replies_, {});
+  peer_is_gone_ = peer_is_gone_ || !unlocked(lock, [&] { return replies_.send(due); });
+  return peer_is_gone_ || (!replies_.has_unsent() && due_replies_.empty());
 }
 
 void DataLink::append_to(std::vector<pollfd>& descriptors, bool reading) const {

@@ -7,7 +7,7 @@
 
 #include "comm/net/messaging/frame_reader.hpp"
 #include "comm/net/messaging/frame_writer.hpp"
-#include "comm/net/messaging/reply_link.hpp"
+#include "comm/transport/buffered_connection.hpp"
 
 namespace shoal::comm {
 
@@ -24,7 +24,7 @@ class DataLink {
   /// Makes it this rank's task to dial, unless the peer has.
   void want_connection() { wanted_ = true; }
   void queue(Transfer& send) { writer_.queue(send); }
-  void queue(const Reply& reply) { due_replies_.push_back(reply); }
+  void queue(const Reply& reply) { due_replies_.append(reinterpret_cast<const char*>(&reply), sizeof reply); }
   /// Whether the connection has ended, in either direction, as it does when the peer dies.
   bool is_broken() const { return failure_.empty() && (writer_.has_failed() || reader_.has_ended()); }
   /// The transport's reason, if it can no longer send. Empty until news of the peer's death has had time to come.
@@ -38,7 +38,7 @@ class DataLink {
   bool send_replies(Lock& lock);
 
   void append_to(std::vector<pollfd>& descriptors, bool reading) const;
-  pollfd replies_to_poll() const { return replies_.to_poll(); }
+  pollfd replies_to_poll() const { return replies_.to_poll(/*reading=*/false); }
   bool is_forged() const { return reader_.is_forged() || writer_.is_forged(); }
   int connections() const { return reader_.connections() + writer_.flows().further_connections(); }
   std::optional<int> find_silent_link(Milliseconds limit) { return writer_.flows().find_silent_link(limit); }
@@ -53,8 +53,9 @@ class DataLink {
   Instant failed_at_;
   FrameWriter writer_;
   FrameReader reader_;
-  ReplyWriter replies_;
-  std::vector<Reply> due_replies_;
+  BufferedConnection replies_;
+  bool peer_is_gone_ = false;  // So it has no use for replies.
+  std::string due_replies_;
 };
 
 }  // namespace shoal::comm

@@ -38,13 +38,18 @@ void FrameWriter::withdraw(Transfer& send) {
 void FrameWriter::write(Lock& lock) {
   if (!flows_.has_main() || failed_) return;
   write_frames(lock);
-  if (sends_.awaits_replies()) {
-    const std::vector<Reply> replies = unlocked(lock, [this] { return replies_.read(); });
-    for (const Reply& reply : replies) sends_.take_reply(reply);
-    if (!replies.empty()) write_frames(lock);
-  }
+  if (sends_.awaits_replies() && !replies_ended_ && read_replies(lock)) write_frames(lock);
   if (flows_.needs_flush() && !unlocked(lock, [this] { return flows_.flush(); })) failed_ = true;
   if (!failed_) end_sends();
+}
+
+bool FrameWriter::read_replies(Lock& lock) {
+  replies_ended_ = !unlocked(lock, [this] { return replies_.receive(unparsed_replies_); });
+  std::size_t parsed = 0;
+  for (Reply reply; parsed + sizeof reply <= unparsed_replies_.size(); sends_.take_reply(reply))
+    parsed += unparsed_replies_.copy(reinterpret_cast<char*>(&reply), sizeof reply, parsed);
+  unparsed_replies_.erase(0, parsed);
+  return parsed > 0;
 }
 
 bool FrameWriter::awaits_borrowed_frames() const {
@@ -123,7 +128,7 @@ void FrameWriter::end_sends() {
 }
 
 void FrameWriter::append_to(std::vector<pollfd>& descriptors) const {
-  if (sends_.awaits_replies()) descriptors.push_back(replies_.to_poll());
+  if (sends_.awaits_replies() && !replies_ended_) descriptors.push_back(replies_.to_poll());
   if (!flows_.has_main() || failed_) return;
   const bool writes = !prefix_.empty() || (current_ ? !awaits_borrowed_frames() : sends_.has_next());
   flows_.append_to(descriptors,

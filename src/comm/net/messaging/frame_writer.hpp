@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "comm/net/messaging/flows.hpp"
-#include "comm/net/messaging/reply_link.hpp"
 #include "comm/net/messaging/send_queue.hpp"
 #include "comm/os/unlocked.hpp"
+#include "comm/transport/buffered_connection.hpp"
 
 namespace shoal::comm {
 
@@ -44,6 +44,8 @@ class FrameWriter {
     Flows::Mark mark;
   };
 
+  /// Returns whether any came.
+  bool read_replies(Lock& lock);
   void write_frames(Lock& lock);
   bool begin_frame(Lock& lock);
   bool awaits_borrowed_frames() const;
@@ -51,7 +53,9 @@ class FrameWriter {
 
   Flows flows_;
   SendQueue sends_;
-  ReplyReader replies_;
+  BufferedConnection replies_;
+  std::string unparsed_replies_;
+  bool replies_ended_ = false;
   std::optional<SendQueue::Next> current_;
   std::deque<Leaving> leaving_;
   std::string prefix_;          // Goes out before any more payload: a greeting, a header, a withdrawn frame's rest.

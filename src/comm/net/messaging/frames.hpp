@@ -35,7 +35,8 @@ struct FrameHeader {
   std::uint64_t rendezvous = 0;  ///< Joins a request to send to its payload. Otherwise 0.
 };
 
-/// From a receiver to a sender.
+/// From a receiver to a sender. Replies do not share the messages' connection, where they would wait behind payloads,
+/// and where one that reached a sender after its exit would reset the connection and destroy messages on their way.
 struct Reply {
   std::uint64_t clear_to_send = 0;  ///< A rendezvous, or 0.
   std::uint64_t credits = 0;
