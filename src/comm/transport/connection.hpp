@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <sys/uio.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <memory>
 #include <optional>
@@ -47,6 +48,54 @@ class Connection {
   virtual std::string failure() const { return {}; }
   /// The socket that carries it, if any, for questions to the kernel.
   virtual const Descriptor* socket() const { return nullptr; }
+};
+
+/// Walks through the memory of one read or write.
+class IoCursor {
+ public:
+  explicit IoCursor(std::span<const iovec> pieces) : pieces_(pieces) {}
+
+  /// What is left of the current piece. Empty only at the end of all.
+  std::span<char> rest() {
+    for (; rest_.empty() && !pieces_.empty(); pieces_ = pieces_.subspan(1))
+      rest_ = {static_cast<char*>(pieces_.front().iov_base), pieces_.front().iov_len};
+    return rest_;
+  }
+
+  std::span<char> take(std::size_t most) {
+    const std::span<char> taken = rest().first(std::min(most, rest().size()));
+    rest_ = rest_.subspan(taken.size());
+    passed_ += taken.size();
+    return taken;
+  }
+
+  /// These fill `to`, or empty `from`, as far as the memory goes. They return the bytes copied.
+  std::size_t copy_to(std::span<char> to) {
+    std::size_t done = 0;
+    for (std::span<char> from; !(from = take(to.size() - done)).empty(); done += from.size())
+      std::copy_n(from.data(), from.size(), to.data() + done);
+    return done;
+  }
+
+  std::size_t copy_from(std::span<const char> from) {
+    std::size_t done = 0;
+    for (std::span<char> to; !(to = take(from.size() - done)).empty(); done += to.size())
+      std::copy_n(from.data() + done, to.size(), to.data());
+    return done;
+  }
+
+  /// Whether the piece after the current one would fit in `bytes` together with what is left of that.
+  bool next_fits_in(std::size_t bytes) {
+    const std::size_t left = rest().size();
+    return !pieces_.empty() && left + pieces_.front().iov_len <= bytes;
+  }
+
+  std::size_t passed() const { return passed_; }
+
+ private:
+  std::span<const iovec> pieces_;
+  std::span<char> rest_;
+  std::size_t passed_ = 0;
 };
 
 inline std::optional<std::size_t> write_some(Connection& connection, std::string_view bytes) {

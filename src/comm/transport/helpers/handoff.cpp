@@ -5,27 +5,6 @@
 #include <utility>
 
 namespace shoal::comm {
-namespace {
-
-/// Walks `pieces` and the ring together. `part()` gives the ring's next stretch, and `copy(piece, ring, bytes)` moves
-/// it.
-template <class Part, class Copy>
-std::size_t copy_with_ring(std::span<const iovec> pieces, Part part, Copy copy) {
-  std::size_t total = 0;
-  for (const iovec& piece : pieces) {
-    for (std::size_t done = 0; done < piece.iov_len;) {
-      const std::span<char> stretch = part();
-      const std::size_t bytes = std::min(stretch.size(), piece.iov_len - done);
-      if (bytes == 0) return total;
-      copy(static_cast<char*>(piece.iov_base) + done, stretch.data(), bytes);
-      done += bytes;
-      total += bytes;
-    }
-  }
-  return total;
-}
-
-}  // namespace
 
 Handoff::Handoff(std::shared_ptr<Connection> real, bool writes, std::size_t ring_bytes, const Bell& helpers_bell)
     : real_(std::move(real)),
@@ -50,26 +29,18 @@ void Handoff::wake_helper() {
 
 std::optional<std::size_t> Handoff::write(std::span<const iovec> pieces) {
   if (ended_ || !writes_) return std::nullopt;
-  const auto fill = [this](const char* piece, char* ring, std::size_t bytes) {
-    std::memcpy(ring, piece, bytes);
-    filled_ += bytes;
-  };
-  const std::size_t taken = copy_with_ring(
-      pieces, [this] { return free_part(); }, fill);
-  if (taken > 0) wake_helper();
-  return taken;
+  IoCursor source(pieces);
+  while (const std::size_t bytes = source.copy_to(free_part())) filled_ += bytes;
+  if (source.passed() > 0) wake_helper();
+  return source.passed();
 }
 
 std::optional<std::size_t> Handoff::read(std::span<const iovec> pieces) {
   if (writes_ || (ended_ && full_part().empty())) return std::nullopt;
-  const auto empty = [this](char* piece, const char* ring, std::size_t bytes) {
-    std::memcpy(piece, ring, bytes);
-    emptied_ += bytes;
-  };
-  const std::size_t given = copy_with_ring(
-      pieces, [this] { return full_part(); }, empty);
-  if (given > 0) wake_helper();
-  return given;
+  IoCursor destination(pieces);
+  while (const std::size_t bytes = destination.copy_from(full_part())) emptied_ += bytes;
+  if (destination.passed() > 0) wake_helper();
+  return destination.passed();
 }
 
 pollfd Handoff::to_poll(bool reading, bool writing) {

@@ -166,63 +166,40 @@ class CircuitConnection final : public Connection {
 std::optional<std::size_t> CircuitConnection::send(std::span<const iovec> pieces, bool may_borrow) {
   Lock lock(endpoint_->mutex);
   if (!circuit_.can_write()) endpoint_->advance_for_caller();
-  const auto pin = [&](std::span<std::byte> piece) {
-    return may_borrow && piece.size() >= kLeastBorrowedBytes ? multiplexer_.cache().borrow(piece.data(), piece.size())
-                                                             : std::nullopt;
+  IoCursor source(pieces);
+  const auto pin_rest = [&] {
+    const std::span<const std::byte> rest = std::as_bytes(source.rest());
+    return may_borrow && rest.size() >= kLeastBorrowedBytes ? multiplexer_.cache().borrow(rest.data(), rest.size())
+                                                            : std::nullopt;
   };
-  std::span<std::byte> piece;
-  const auto has_more = [&] {
-    for (; piece.empty() && !pieces.empty(); pieces = pieces.subspan(1))
-      piece = {static_cast<std::byte*>(pieces.front().iov_base), pieces.front().iov_len};
-    return !piece.empty();
-  };
-  const auto take = [&](std::size_t most) {
-    const std::span<std::byte> front = piece.first(std::min(piece.size(), most));
-    piece = piece.subspan(front.size());
-    return front;
-  };
-
-  std::size_t taken = 0;
-  std::vector<std::span<std::byte>> parts;
-  while (!circuit_.write_ended && circuit_.can_write() && has_more()) {
-    if (std::optional<RegistrationCache::Pinned> pinned = pin(piece)) {
-      const std::span<std::byte> front = take(Device::kLongestMessage);
+  while (!circuit_.write_ended && circuit_.can_write() && !source.rest().empty()) {
+    if (std::optional<RegistrationCache::Pinned> pinned = pin_rest()) {
+      const std::span<std::byte> front = std::as_writable_bytes(source.take(Device::kLongestMessage));
       multiplexer_.send(circuit_, std::move(*pinned), front.data(), front.size());
-      taken += front.size();
       continue;
     }
+    IoCursor copied = source;
     std::size_t bytes = 0;
-    parts.clear();
     do {
-      bytes += parts.emplace_back(take(Device::kLongestMessage - bytes)).size();
-    } while (bytes < Device::kLongestMessage && has_more() && !pin(piece));
+      bytes += source.take(Device::kLongestMessage - bytes).size();
+    } while (bytes < Device::kLongestMessage && !source.rest().empty() && !pin_rest());
     Multiplexer::Buffer& buffer = multiplexer_.pool().take(bytes);
-    unlocked(lock, [&] {
-      std::byte* to = buffer.memory.get();
-      for (const std::span<std::byte> part : parts) to = std::ranges::copy(part, to).out;
-    });
+    unlocked(lock, [&] { copied.copy_to({reinterpret_cast<char*>(buffer.memory.get()), bytes}); });
     multiplexer_.send(circuit_, buffer, bytes);
-    taken += bytes;
   }
-  return circuit_.write_ended ? std::nullopt : std::optional(taken);
+  return circuit_.write_ended ? std::nullopt : std::optional(source.passed());
 }
 
 std::optional<std::size_t> CircuitConnection::read(std::span<const iovec> pieces) {
   Lock lock(endpoint_->mutex);
   if (!circuit_.inbox.front()) endpoint_->advance_for_caller();
-  std::size_t total = 0;
-  for (std::size_t filled = 0; !pieces.empty() && circuit_.inbox.front();) {
+  IoCursor destination(pieces);
+  while (!destination.rest().empty() && circuit_.inbox.front()) {
     std::string_view& unread = circuit_.inbox.front()->unread;
-    const iovec& piece = pieces.front();
-    const std::size_t bytes = unlocked(
-        lock, [&] { return unread.copy(static_cast<char*>(piece.iov_base) + filled, piece.iov_len - filled); });
-    total += bytes;
-    filled = (filled + bytes) % piece.iov_len;
-    if (filled == 0) pieces = pieces.subspan(1);
-    unread.remove_prefix(bytes);
+    unread.remove_prefix(unlocked(lock, [&] { return destination.copy_from(unread); }));
     if (unread.empty()) multiplexer_.pop(circuit_);
   }
-  return total == 0 && circuit_.read_ended ? std::nullopt : std::optional(total);
+  return destination.passed() == 0 && circuit_.read_ended ? std::nullopt : std::optional(destination.passed());
 }
 
 std::unique_ptr<Connection> LibfabricEndpoint::dial(std::string_view address) {

@@ -65,22 +65,20 @@ class RingConnection final : public Connection {
     }
     hear_bells();
     if (hung_up_ || out_.head.reader.closed) return std::nullopt;
-    const std::size_t opening = opening_bytes_;
-    if (opening > 0) {
-      const auto sent = send_some(*socket_->socket(), pieces.front().iov_base, opening, &file_);
-      if (sent != opening) return sent == 0 ? sent : std::nullopt;
+    IoCursor source(pieces);
+    if (opening_bytes_ > 0) {
+      const auto sent = send_some(*socket_->socket(), source.take(opening_bytes_).data(), opening_bytes_, &file_);
+      if (sent != opening_bytes_) return sent == 0 ? sent : std::nullopt;
       open_with({}, 0);
     }
-    const auto room = [this] {
+    while (!source.rest().empty()) {
       if (out_.moved - out_.theirs + kRingPieceBytes > capacity_) out_.theirs = out_.head.reader.moved;
-      return capacity_ - std::min<std::uint64_t>(out_.moved - out_.theirs, capacity_);
-    };
-    const auto copy = [](std::byte* ring, std::byte* own, std::size_t bytes) { std::memcpy(ring, own, bytes); };
-    const auto publish = [this] {
-      out_.head.writer.moved = out_.moved;
+      const std::size_t room = capacity_ - std::min<std::uint64_t>(out_.moved - out_.theirs, capacity_);
+      if (room == 0) break;
+      out_.head.writer.moved = out_.moved += source.copy_to(next_piece(out_, room));
       wake(out_.head.reader);
-    };
-    return opening + move(out_, pieces, opening, room, copy, publish);
+    }
+    return source.passed();
   }
 
   std::optional<std::size_t> read(std::span<const iovec> pieces) override {
@@ -89,8 +87,10 @@ class RingConnection final : public Connection {
       if (in_.theirs == in_.moved) in_.theirs = in_.head.writer.moved;
       return std::min<std::uint64_t>(in_.theirs - in_.moved, capacity_);
     };
-    const auto copy = [](std::byte* ring, std::byte* own, std::size_t bytes) { std::memcpy(own, ring, bytes); };
-    const std::size_t bytes = move(in_, pieces, 0, waiting, copy, [this] { in_.head.reader.moved = in_.moved; });
+    IoCursor destination(pieces);
+    while (!destination.rest().empty() && waiting() > 0)
+      in_.head.reader.moved = in_.moved += destination.copy_from(next_piece(in_, waiting()));
+    const std::size_t bytes = destination.passed();
     if (bytes > 0) wake(in_.head.writer);
     if (bytes == 0 && hung_up_ && waiting() == 0) return std::nullopt;
     return bytes;
@@ -119,29 +119,10 @@ class RingConnection final : public Connection {
     return {reinterpret_cast<RingHead*>(memory_->data())[index], memory_->data() + kRingHeadBytes + index * capacity_};
   }
 
-  /// Copies between the ring and the pieces, less their first `skipped` bytes, for as long as `possible` gives bytes.
-  template <class Possible, class Copy, class Publish>
-  std::size_t move(Ring& ring, std::span<const iovec> pieces, std::size_t skipped, Possible possible, Copy copy,
-                   Publish publish) {
-    const std::uint64_t first = ring.moved;
-    std::uint64_t published = first;
-    for (const iovec& piece : pieces) {
-      std::size_t done = std::exchange(skipped, 0);
-      while (done < piece.iov_len) {
-        const std::size_t at = ring.moved & (capacity_ - 1);
-        const auto bytes = std::min<std::size_t>({possible(), piece.iov_len - done, capacity_ - at, kRingPieceBytes});
-        if (bytes == 0) break;
-        copy(ring.data + at, static_cast<std::byte*>(piece.iov_base) + done, bytes);
-        done += bytes;
-        ring.moved += bytes;
-        if (ring.moved - published < kRingPieceBytes) continue;
-        published = ring.moved;
-        publish();
-      }
-      if (done < piece.iov_len) break;
-    }
-    if (ring.moved != published) publish();
-    return ring.moved - first;
+  /// At most `bytes` from this side's position, which ends at the ring's end too.
+  std::span<char> next_piece(const Ring& ring, std::size_t bytes) const {
+    const std::size_t at = ring.moved & (capacity_ - 1);
+    return {reinterpret_cast<char*>(ring.data) + at, std::min({bytes, capacity_ - at, kRingPieceBytes})};
   }
 
   void wake(RingEnd& other) {

@@ -16,36 +16,6 @@ constexpr char kHandshakeRecord = 22;
 /// Up to here, copying pieces together is cheaper than a record for each.
 constexpr std::size_t kMostGathered = 4096;
 
-/// Walks through the caller's memory.
-class PieceCursor {
- public:
-  explicit PieceCursor(std::span<const iovec> pieces) : pieces_(pieces) {}
-
-  /// What is left of the current piece. Empty only at the end of all.
-  std::span<char> rest() {
-    for (; rest_.empty() && !pieces_.empty(); pieces_ = pieces_.subspan(1))
-      rest_ = {static_cast<char*>(pieces_.front().iov_base), pieces_.front().iov_len};
-    return rest_;
-  }
-  std::string_view take(std::size_t most) {
-    const std::span<char> taken = rest().first(std::min(most, rest().size()));
-    rest_ = rest_.subspan(taken.size());
-    passed_ += taken.size();
-    return {taken.data(), taken.size()};
-  }
-  /// Whether the piece after the current one would fit in `bytes` together with what is left of that.
-  bool next_fits_in(std::size_t bytes) {
-    const std::size_t left = rest().size();
-    return !pieces_.empty() && left + pieces_.front().iov_len <= bytes;
-  }
-  std::size_t passed() const { return passed_; }
-
- private:
-  std::span<const iovec> pieces_;
-  std::span<char> rest_;
-  std::size_t passed_ = 0;
-};
-
 class TlsConnection final : public Connection {
  public:
   TlsConnection(std::unique_ptr<Connection> plain, const Proof& proof, Side side, std::uint64_t records_per_key)
@@ -73,7 +43,7 @@ class TlsConnection final : public Connection {
   bool shake_hands();
   /// For an empty inbox. Returns whether any bytes came.
   bool receive();
-  bool add_record(PieceCursor& source);
+  bool add_record(IoCursor& source);
   void end(bool forged) {
     read_ended_ = write_ended_ = true;
     forged_ = forged;
@@ -124,7 +94,7 @@ bool TlsConnection::shake_hands() {
   return open_;
 }
 
-bool TlsConnection::add_record(PieceCursor& source) {
+bool TlsConnection::add_record(IoCursor& source) {
   if (++records_under_key_ > records_per_key_) {
     records_under_key_ = 1;
     if (!session_->change_key()) return false;
@@ -133,14 +103,14 @@ bool TlsConnection::add_record(PieceCursor& source) {
   std::array<char, kMostGathered> gathered;  // NOLINT(cppcoreguidelines-pro-type-member-init)
   std::size_t bytes = 0;
   while (!source.rest().empty() && bytes + source.rest().size() <= gathered.size())
-    bytes += source.take(gathered.size()).copy(&gathered[bytes], gathered.size() - bytes);
+    bytes += source.copy_to({&gathered[bytes], source.rest().size()});
   return session_->encrypt({gathered.data(), bytes});
 }
 
 std::optional<std::size_t> TlsConnection::write(std::span<const iovec> pieces) {
   const LibraryCall call;
   if (!call) return 0;
-  PieceCursor source(pieces);
+  IoCursor source(pieces);
   while (shake_hands() && flush() && outbox_.empty() && !source.rest().empty()) {
     while (!write_ended_ && !source.rest().empty() && outbox_.room().size() >= RecordBatch::kRoomForRecord)
       write_ended_ = !add_record(source);
@@ -151,7 +121,7 @@ std::optional<std::size_t> TlsConnection::write(std::span<const iovec> pieces) {
 std::optional<std::size_t> TlsConnection::read(std::span<const iovec> pieces) {
   const LibraryCall call;
   if (!call) return 0;
-  PieceCursor destination(pieces);
+  IoCursor destination(pieces);
   while (shake_hands() && !read_ended_ && !destination.rest().empty()) {
     if (!session_->has_input() && (destination.passed() > 0 || !receive())) break;
     if (const std::optional<std::size_t> bytes = session_->decrypt(destination.rest())) {

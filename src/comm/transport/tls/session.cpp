@@ -159,7 +159,7 @@ TlsSession::State TlsSession::judge_failure() {
   return is_about_key && std::holds_alternative<Key>(proof_) ? State::WrongKey : State::Refused;
 }
 
-bool TlsSession::encrypt(std::string_view content) {
+bool TlsSession::encrypt(std::span<const char> content) {
   const int bytes = static_cast<int>(content.size());
   if (ssl_.write(session_.get(), content.data(), bytes) == bytes) return true;
   ssl_.clear_errors();

@@ -69,7 +69,7 @@ class TlsSession {
 
   // The rest is for after Done.
   /// Adds one record, for which there must be room. Both return false if OpenSSL fails.
-  bool encrypt(std::string_view content);
+  bool encrypt(std::span<const char> content);
   bool change_key();
   /// Gives the bytes that it wrote, which are 0 if more must come first. Gives nothing if either side has got bytes
   /// that the other did not send.
