@@ -128,10 +128,8 @@ std::vector<std::uint64_t> Executor::gather_words(Watch& watch, std::vector<std:
   std::vector<std::uint64_t> all(mine.size() * size);
   const Extent input{reinterpret_cast<std::byte*>(mine.data()), mine.size() * sizeof(std::uint64_t)};
   ExtentLists outputs;
-  for (int member = 0; member < size; ++member) {
-    outputs.open();
-    outputs.add({reinterpret_cast<std::byte*>(&all[member * mine.size()]), input.bytes});
-  }
+  for (int member = 0; member < size; ++member)
+    outputs.open().add({reinterpret_cast<std::byte*>(&all[member * mine.size()]), input.bytes});
   gather_all(watch, {&input, 1}, outputs);
   return all;
 }
@@ -142,8 +140,7 @@ void Executor::gather_any_size(Watch& watch, std::vector<std::vector<std::byte>>
   ExtentLists outputs;
   for (std::size_t member = 0; member < blocks.size(); ++member) {
     blocks[member].resize(sizes[member]);
-    outputs.open();
-    outputs.add({blocks[member].data(), sizes[member]});
+    outputs.open().add({blocks[member].data(), sizes[member]});
   }
   gather_all(watch, outputs[me], outputs);
 }

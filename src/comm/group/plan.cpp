@@ -60,7 +60,7 @@ class Planner {
     begin_move(CallKind::Broadcast, call.type, call.count);
     set_root(call.root);
     const Extent data = checked_extent(call.data, call.count, call.type);
-    add_list(plan_.inputs, is_root() ? data : Extent());
+    plan_.inputs.open().add(is_root() ? data : Extent());
     add_for_root(plan_.outputs, data);
   }
 
@@ -70,8 +70,8 @@ class Planner {
     const Extent input = checked_extent(call.input, call.count, call.type);
     const Extent output = checked_extent(call.output, call.count, call.type);
     require_apart_or(input, output, 0);
-    add_list(plan_.inputs, input);
-    add_list(plan_.outputs, output);
+    plan_.inputs.open().add(input);
+    plan_.outputs.open().add(output);
   }
 
   void operator()(const Reduce& call) {
@@ -82,7 +82,7 @@ class Planner {
     const Extent output = is_root() ? checked_extent(call.output, call.count, call.type) : Extent();
     require_apart_or(input, output, 0);
     add_for_root(plan_.inputs, input);
-    add_list(plan_.outputs, output);
+    plan_.outputs.open().add(output);
   }
 
   void operator()(const AllGather& call) {
@@ -190,11 +190,6 @@ class Planner {
     return checked_extent(block.data, block.count, type);
   }
 
-  static void add_list(ExtentLists& lists, const Extent& extent) {
-    lists.open();
-    lists.add(extent);
-  }
-
   bool is_root() const { return plan_.root == members_.me; }
 
   void begin(CallKind kind, DataType type, std::size_t count) {
@@ -233,14 +228,14 @@ class Planner {
   }
 
   void add_for_root(ExtentLists& lists, const Extent& extent) const {
-    for (int member = 0; member < members_.size(); ++member) add_list(lists, member == plan_.root ? extent : Extent());
+    for (int member = 0; member < members_.size(); ++member) lists.open().add(member == plan_.root ? extent : Extent());
   }
 
   template <class AnyBlock>
   void add_blocks(ExtentLists& lists, const std::vector<AnyBlock>& blocks, bool used) const {
     require(!used || std::ssize(blocks) == members_.size(), "a list must have one block for each rank");
     for (int member = 0; member < members_.size(); ++member) {
-      add_list(lists, used ? extent_of(blocks[member], signature_.type) : Extent());
+      lists.open().add(used ? extent_of(blocks[member], signature_.type) : Extent());
     }
   }
 
@@ -249,9 +244,9 @@ class Planner {
     const Extent whole =
         checked_extent(whole_data, checked_product(signature_.count, members_.size()), signature_.type);
     require_apart_or(block, whole, members_.me * block.bytes);
-    add_list(one, block);
+    one.open().add(block);
     for (int member = 0; member < members_.size(); ++member)
-      add_list(each, {whole.data + member * block.bytes, block.bytes});
+      each.open().add({whole.data + member * block.bytes, block.bytes});
   }
 
   /// A list of one even part gets the same signature as the plain call.

@@ -36,8 +36,7 @@ void sum_between_hosts(Cluster& cluster, Watch& watch, const Extent& totals, con
 /// Fills `lists` with one for each rank of the host, of which only the first is not empty.
 const ExtentLists& only_first(ExtentLists& lists, int ranks, ExtentList first) {
   lists.clear();
-  lists.open();
-  lists.add(first);
+  lists.open().add(first);
   while (lists.size() < ranks) lists.open();
   return lists;
 }

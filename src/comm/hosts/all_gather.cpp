@@ -41,10 +41,7 @@ bool gather_rides_on_agreement(const Cluster& cluster, const ExtentLists& output
 void gather_inside_host(Cluster& cluster, Watch& watch, ExtentList input, const ExtentLists& outputs) {
   ExtentLists& local = cluster.local;
   local.clear();
-  for (const int member : cluster.topology.members_on(cluster.my_host)) {
-    local.open();
-    local.add(outputs[member]);
-  }
+  for (const int member : cluster.topology.members_on(cluster.my_host)) local.open().add(outputs[member]);
   all_gather(cluster.host, watch, input, local);
 }
 
@@ -53,9 +50,7 @@ void all_gather(Cluster& cluster, Watch& watch, ExtentList input, const ExtentLi
     const Extent whole = gather_on_agreement(cluster, watch, input, outputs);
     copy_lists(cluster, whole, outputs, [&](int member) { return member != cluster.me; });
     // What is in place already is not written, since the root of a broadcast may pass constant memory.
-    Cursor own(input);
-    Cursor target(outputs[cluster.me]);
-    cluster.host.kernels.copy(target, own, outputs.bytes(cluster.me));
+    cluster.host.kernels.copy(outputs[cluster.me], input);
     return;
   }
   agree(cluster, watch);

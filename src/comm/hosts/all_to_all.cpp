@@ -5,9 +5,7 @@
 namespace shoal::comm {
 
 void exchange_with_all(Cluster& cluster, Watch& watch, const ExtentLists& inputs, const ExtentLists& outputs) {
-  Cursor source(inputs[cluster.me]);
-  Cursor target(outputs[cluster.me]);
-  cluster.host.kernels.copy(target, source, inputs.bytes(cluster.me));
+  cluster.host.kernels.copy(outputs[cluster.me], inputs[cluster.me]);
   cluster.exchanger.pipeline(watch, 1, 2, Pacing::None, [&](std::size_t /*window*/, int stage, Batch& batch) {
     // Each rank starts with the next one, so that they do not all send to rank 0 first.
     for (int distance = 1; distance < inputs.size() && stage == 0; ++distance) {

@@ -32,10 +32,7 @@ std::size_t Cluster::windows_for(std::size_t bytes, bool even) const {
 
 void Cluster::combine(const Formula& formula, std::initializer_list<ExtentList> operands, ExtentList output) {
   operands_.clear();
-  for (const ExtentList operand : operands) {
-    operands_.open();
-    operands_.add(operand);
-  }
+  for (const ExtentList operand : operands) operands_.open().add(operand);
   Cursor target(output);
   host.kernels.reduce(formula, operands_, nullptr, target);
 }

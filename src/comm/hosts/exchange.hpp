@@ -34,8 +34,7 @@ class Batch {
 
   ExtentLists& open(bool is_send, int member) {
     addresses_.push_back({is_send, member, lists_.size()});
-    lists_.open();
-    return lists_;
+    return lists_.open();
   }
 
   std::vector<Address> addresses_;

@@ -55,8 +55,7 @@ void LaneReducer::sum_inside_host(Window& window, Buffers& buffers) {
     cluster_.topology.for_each_in_lane(cluster_.position(), host, host + 1, [&](int member) {
       window.counts[host] += window.inputs.bytes(member) / input_size;
     });
-    window.owned.open();
-    window.owned.add(source, window.counts[host] * size);
+    window.owned.open().add(source, window.counts[host] * size);
   }
   window.shares.plan(window.counts, may_delegate_ && routes_.size() == 1);
   window.held.clear();
@@ -130,10 +129,7 @@ void LaneReducer::keep_sums(Window& window, const Level& level, Buffers& buffers
   for (const int block : level.kept) sizes_[block] = widen(window.held.bytes(block));
   Cursor source({&sums, 1});
   window.held.clear();
-  for (const std::size_t bytes : sizes_) {
-    window.held.open();
-    window.held.add(source, bytes);
-  }
+  for (const std::size_t bytes : sizes_) window.held.open().add(source, bytes);
 }
 
 void LaneReducer::finish_block(Window& window, Buffers& buffers, Batch& batch) {

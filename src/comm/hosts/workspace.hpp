@@ -64,8 +64,7 @@ class WindowCutter {
     window.clear();
     for (int index = 0; index < lists_.size(); ++index) {
       const std::size_t count = (lists_.bytes(index) / size_ + windows_ - 1) / windows_;
-      window.open();
-      window.add(cursors_[index], round_up(count, 16) * size_);
+      window.open().add(cursors_[index], round_up(count, 16) * size_);
     }
   }
 

@@ -79,7 +79,10 @@ class ExtentLists {
   }
 
   /// Starts a further list, to which `add` appends.
-  [[gnu::flatten]] void open() { lists_.emplace_back(extents_.size()); }
+  [[gnu::flatten]] ExtentLists& open() {
+    lists_.emplace_back(extents_.size());
+    return *this;
+  }
 
   [[gnu::flatten]] void add(const Extent& extent) {
     if (extent.bytes == 0) return;
@@ -140,6 +143,12 @@ class ExtentKernels {
   void unpack(Cursor& to, const std::byte* from, std::size_t bytes, bool non_temporal = false) const;
   /// Skips what is already in place.
   void copy(Cursor& to, Cursor& from, std::size_t bytes, bool non_temporal = false) const;
+
+  void copy(ExtentList to, ExtentList from, bool non_temporal = false) const {
+    Cursor target(to);
+    Cursor source(from);
+    copy(target, source, bytes_in(from), non_temporal);
+  }
 
   /// Reduces lists of equal length, and advances `output`. `factors` is as in Operands.
   void reduce(const Formula& formula, const ExtentLists& inputs, const double* factors, Cursor& output,

@@ -1,7 +1,6 @@
 #include "comm/kernels/kernels.hpp"
 
 namespace shoal::comm {
-namespace {
 
 DataType component_of(DataType type) {
   switch (type) {
@@ -15,8 +14,6 @@ DataType component_of(DataType type) {
       return type;
   }
 }
-
-}  // namespace
 
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> found = {&kBaselineKernels};

@@ -48,6 +48,8 @@ std::vector<const Kernels*> supported_kernels();
 
 /// The type in which partial results are kept, and in which they travel between hosts.
 DataType accumulator_of(DataType type, ReduceOp op);
+/// That of a complex type's two parts. Any other type is its own.
+DataType component_of(DataType type);
 
 void reduce(const Kernels& kernels, const Formula& formula, const Operands& operands);
 

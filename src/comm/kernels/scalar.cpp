@@ -73,12 +73,8 @@ void reduce_real_element(const Formula& formula, const Operands& operands, std::
 
 template <class Real>
 void multiply_complex_element(const Formula& formula, const Operands& operands, std::size_t offset, std::byte* output) {
-  const auto part_of = [](DataType type) {
-    if (type == DataType::Complex32) return DataType::Float16;
-    return type == DataType::Complex64 ? DataType::Float32 : DataType::Float64;
-  };
-  const DataType in = part_of(formula.input);
-  const DataType out = part_of(formula.output);
+  const DataType in = component_of(formula.input);
+  const DataType out = component_of(formula.output);
   Real real = 0;
   Real imaginary = 0;
   for (int k = 0; k < operands.input_count; ++k) {

@@ -270,24 +270,17 @@ class VectorKernels {
   // Above this size glibc's memcpy turns to `rep movsb`, which is many times slower on some AMD processors.
   static constexpr std::size_t kShortCopy = 1024;
 
+  template <bool NonTemporal = false>
   [[gnu::noinline]] static void copy(std::byte* to, const std::byte* from, std::size_t bytes) {
     if (bytes > kShortCopy) {
-      copy_vectors<false>(to, from, bytes);
-    } else {
-      __builtin_memcpy(to, from, bytes);
-    }
-  }
-
-  static void copy_non_temporal(std::byte* to, const std::byte* from, std::size_t bytes) {
-    if (bytes > kShortCopy) {
-      copy_vectors<true>(to, from, bytes);
+      copy_vectors<NonTemporal>(to, from, bytes);
     } else {
       __builtin_memcpy(to, from, bytes);
     }
   }
 
  public:
-  static constexpr Kernels named(const char* name) { return {name, copy, copy_non_temporal, try_reduce}; }
+  static constexpr Kernels named(const char* name) { return {name, copy<false>, copy<true>, try_reduce}; }
 };
 
 }  // namespace shoal::comm

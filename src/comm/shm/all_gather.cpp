@@ -29,12 +29,6 @@ void gather_staged(Host& host, Watch& watch, ExtentList input, const ExtentLists
   } while (offset < longest);
 }
 
-void copy_whole(const Host& host, ExtentList to, ExtentList from, bool non_temporal) {
-  Cursor source(from);
-  Cursor target(to);
-  host.kernels.copy(target, source, bytes_in(from), non_temporal);
-}
-
 bool gather_in_place(Host& host, Watch& watch, Reach reach, ExtentList input, const ExtentLists& outputs,
                      bool non_temporal) {
   const HostChannel& channel = host.channel;
@@ -44,12 +38,12 @@ bool gather_in_place(Host& host, Watch& watch, Reach reach, ExtentList input, co
     host.seen.clear();
     host.peers.add_list(host.seen, peer, 0);
     if (reach == Reach::Mapped) {
-      copy_whole(host, outputs[peer], host.seen[0], non_temporal);
+      host.kernels.copy(outputs[peer], host.seen[0], non_temporal);
     } else {
       succeeded = succeeded && host.peers.read(peer, host.seen[0], outputs[peer]);
     }
   }
-  copy_whole(host, outputs[channel.rank()], input, non_temporal);
+  host.kernels.copy(outputs[channel.rank()], input, non_temporal);
   return host.peers.release(watch, succeeded);
 }
 
@@ -60,13 +54,12 @@ void all_gather(Host& host, Watch& watch, ExtentList input, const ExtentLists& o
   const std::size_t longest = outputs.longest();
   const std::size_t total = bytes_in(outputs.all());
   const bool non_temporal = bypasses_cache(total, size, host.chunk_bytes);
-  if (size == 1) return copy_whole(host, outputs[0], input, non_temporal);
+  if (size == 1) return host.kernels.copy(outputs[0], input, non_temporal);
   const auto staged = [&] { gather_staged(host, watch, input, outputs, non_temporal); };
   if (!worth_reading_in_place(longest, host.chunk_bytes)) return staged();
 
   host.exposed.clear();
-  host.exposed.open();
-  host.exposed.add(input);
+  host.exposed.open().add(input);
   CopyTrials& trials = host.gather_trials.at(longest, host.chunk_bytes, longest == total);
   take_best_way(
       host, watch, host.exposed, longest, 1.0, kernel_may_copy(longest, host.chunk_bytes) ? &trials : nullptr,
