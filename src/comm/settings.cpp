@@ -71,13 +71,8 @@ Key read_key_once(const std::string& path) {
   return keys.try_emplace(path, key).first->second;
 }
 
-std::string from_environment(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): Shoal never changes the environment.
-  return value ? value : "";
-}
-
 Transport transport_from_environment() {
-  const std::string value = from_environment("SHOAL_TRANSPORT");
+  const std::string value = environment_value("SHOAL_TRANSPORT");
   if (value == "tcp") return Transport::Tcp;
   if (value == "libfabric") return Transport::Libfabric;
   if (value.empty() || value == "auto") return Transport::Auto;
@@ -100,7 +95,7 @@ std::vector<std::string> interfaces_in(const std::string& list) {
 }
 
 std::optional<int> checked_flows(std::optional<int> option) {
-  const std::string value = option ? std::to_string(*option) : from_environment("SHOAL_SOCKET_STREAMS");
+  const std::string value = option ? std::to_string(*option) : environment_value("SHOAL_SOCKET_STREAMS");
   if (value.empty()) return std::nullopt;
   char* end = nullptr;
   const long flows = std::strtol(value.c_str(), &end, 10);
@@ -112,13 +107,13 @@ std::optional<int> checked_flows(std::optional<int> option) {
 bool encrypts_by(const Options& options, const Settings* parent) {
   if (options.encrypt) return *options.encrypt;
   if (parent) return parent->encrypts || !options.key_file.value_or("").empty();
-  const std::string value = from_environment("SHOAL_ENCRYPT");
+  const std::string value = environment_value("SHOAL_ENCRYPT");
   if (value.empty() || value == "0" || value == "1") return value != "0";
   throw std::invalid_argument("SHOAL_ENCRYPT is '" + value + "'; it must be 0 or 1");
 }
 
 Milliseconds peer_timeout_from_environment(Milliseconds fallback) {
-  const std::string value = from_environment("SHOAL_PEER_TIMEOUT");
+  const std::string value = environment_value("SHOAL_PEER_TIMEOUT");
   if (value.empty()) return fallback;
   char* end = nullptr;
   const double seconds = std::strtod(value.c_str(), &end);
@@ -145,14 +140,14 @@ Settings::Settings(int rank, int size, const Options& options, const Settings* p
     : rank(rank),
       size(size),
       transport(options.transport ? *options.transport : transport_from_environment()),
-      interfaces(interfaces_in(options.interface.value_or(from_environment("SHOAL_SOCKET_IFNAME")))),
+      interfaces(interfaces_in(options.interface.value_or(environment_value("SHOAL_SOCKET_IFNAME")))),
       flows(checked_flows(options.streams)),
       key(parent && !options.key_file ? parent->key : key_from(options.key_file)),
       encrypts(encrypts_by(options, parent)),
       group_name(options.group.name),
       store_host(options.store_host),
-      host(options.host.value_or(from_environment("SHOAL_HOST"))),
-      kernels(kernels_named(options.instruction_set.value_or(from_environment("SHOAL_ISA")))),
+      host(options.host.value_or(environment_value("SHOAL_HOST"))),
+      kernels(kernels_named(options.instruction_set.value_or(environment_value("SHOAL_ISA")))),
       chunk_bytes(options.chunk_bytes),
       names(options.names),
       interrupted(options.interrupted),

@@ -18,8 +18,7 @@ namespace {
 using StagingClock = std::chrono::steady_clock;
 
 bool avoid_record_streams_from_environment() {
-  const char* text = std::getenv("SHOAL_AVOID_RECORD_STREAMS");
-  const std::string_view value = text ? text : "";
+  const std::string value = comm::environment_value("SHOAL_AVOID_RECORD_STREAMS");
   SHOAL_CHECK_ARGUMENT(value.empty() || value == "0" || value == "1", "SHOAL_AVOID_RECORD_STREAMS is \"", value,
                        "\", but must be 0 or 1.");
   return value == "1";

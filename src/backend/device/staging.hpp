@@ -28,8 +28,6 @@ class Staging {
   Staging(const Staging&) = delete;
   Staging& operator=(const Staging&) = delete;
 
-  bool avoids_record_streams() const { return avoid_record_streams_; }
-
   /// The one place where a call's protection is chosen: by this thread's AvoidRecordStreams if there is one; else it
   /// holds if `prefers_hold`, which blocking all-gathers and reduce-scatters set; else by the group's default.
   std::shared_ptr<DeviceCopies> begin(c10::Device device, bool prefers_hold);

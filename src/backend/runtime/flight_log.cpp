@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "backend/runtime/torch_versions.hpp"
+#include "comm/os/process.hpp"
 
 #if SHOAL_TORCH_HAS_OPEN_RECORDER
 #include <c10/util/ApproximateClock.h>
@@ -37,10 +38,7 @@ void FlightEntry::note_blocked() {
   if (awaited_entry != nullptr && gettid() == getpid()) std::exchange(awaited_entry, nullptr)->add_stack();
 }
 
-bool FlightLog::is_asked_for() {
-  const char* size = std::getenv("TORCH_FR_BUFFER_SIZE");
-  return size != nullptr && *size != '\0';
-}
+bool FlightLog::is_asked_for() { return !comm::environment_value("TORCH_FR_BUFFER_SIZE").empty(); }
 
 #if SHOAL_TORCH_HAS_OPEN_RECORDER
 

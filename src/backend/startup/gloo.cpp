@@ -14,31 +14,24 @@
 #include "backend/runtime/interpreter.hpp"
 #include "backend/runtime/refusal.hpp"
 #include "backend/startup/store.hpp"
+#include "comm/os/socket.hpp"
 
 namespace shoal::backend {
 namespace {
 
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value ? value : "";
-}
-
 /// This machine's name, which Gloo listens on by default, or nothing if the name has no address.
-std::string resolvable_hostname() {
-  std::array<char, 256> name{};
-  addrinfo* found = nullptr;
-  if (gethostname(name.data(), name.size() - 1) != 0 || getaddrinfo(name.data(), nullptr, nullptr, &found) != 0) {
-    return "";
-  }
-  freeaddrinfo(found);
-  return name.data();
+std::string resolvable_hostname() try {
+  comm::resolve(comm::machine_name());
+  return comm::machine_name();
+} catch (const std::runtime_error&) {
+  return "";
 }
 
 void check_transport(comm::Options& options) {
-  const std::string wanted = variable("GLOO_DEVICE_TRANSPORT");
+  const std::string wanted = comm::environment_value("GLOO_DEVICE_TRANSPORT");
   if (wanted.empty() || wanted == "TCP" || wanted == "UV") return;
   if (wanted == "TCP_TLS") {
-    options.key_file = options.key_file.value_or(variable("SHOAL_KEY_FILE"));
+    options.key_file = options.key_file.value_or(comm::environment_value("SHOAL_KEY_FILE"));
     SHOAL_CHECK_ARGUMENT(
         !options.key_file->empty(),
         "GLOO_DEVICE_TRANSPORT=TCP_TLS asks ranks to prove themselves, and Shoal, which stands in for "
@@ -49,19 +42,19 @@ void check_transport(comm::Options& options) {
   SHOAL_CHECK_ARGUMENT(wanted == "IBVERBS", "GLOO_DEVICE_TRANSPORT is \"", wanted,
                        "\", but must be TCP, TCP_TLS, UV or IBVERBS.");
   SHOAL_CHECK_ARGUMENT(
-      options.transport || !variable("SHOAL_TRANSPORT").empty(),
+      options.transport || !comm::environment_value("SHOAL_TRANSPORT").empty(),
       "GLOO_DEVICE_TRANSPORT=IBVERBS asks for RDMA, which Shoal, standing in for Gloo, uses only if told. "
       "Choose its transport with SHOAL_TRANSPORT, or take gloo out of SHOAL_REPLACE.");
 }
 
 void choose_address(comm::Options& options, const GlooDevice& device, const Backend::StorePtr& store) {
-  const std::string list = variable("GLOO_SOCKET_IFNAME");
+  const std::string list = comm::environment_value("GLOO_SOCKET_IFNAME");
   if (!device.interface.empty()) {
     options.interface = device.interface;
   } else if (!device.hostname.empty()) {
     options.interface = "";  // Not the environment's.
     options.store_host = device.hostname;
-  } else if (!options.interface && variable("SHOAL_SOCKET_IFNAME").empty()) {
+  } else if (!options.interface && comm::environment_value("SHOAL_SOCKET_IFNAME").empty()) {
     if (!list.empty()) {
       options.interface = list;
     } else if (host_of(store).empty()) {
@@ -134,7 +127,7 @@ c10::intrusive_ptr<Backend> stand_in_for_gloo(const Backend::StorePtr& store, in
   if (parent) {
     const Options parents = parent->options();
     // The variables may have changed since the parent was made.
-    const bool wants_key = variable("GLOO_DEVICE_TRANSPORT") == "TCP_TLS";
+    const bool wants_key = comm::environment_value("GLOO_DEVICE_TRANSPORT") == "TCP_TLS";
     if (!parents.await_reconfigure && parents.comm.interface == options.comm.interface &&
         !(wants_key && parents.comm.key_file != options.comm.key_file)) {
       return parent->subgroup(members, options, store);

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "backend/startup/surroundings.hpp"
+#include "comm/os/process.hpp"
 
 namespace shoal {
 namespace {
@@ -28,9 +29,7 @@ class Variables {
 
   std::string text(const char* name) const {
     if (name == nullptr) return "";
-    if (environment_) return environment_(name).value_or("");
-    const char* value = std::getenv(name);
-    return value ? value : "";
+    return environment_ ? environment_(name).value_or("") : comm::environment_value(name);
   }
 
   int number(const char* name, int lowest, int highest = std::numeric_limits<int>::max()) const {

@@ -18,12 +18,7 @@
 namespace shoal::backend {
 namespace {
 
-std::string value_of(const char* variable) {
-  const char* value = std::getenv(variable);
-  return value ? value : "";
-}
-
-bool is_set(const char* variable) { return !value_of(variable).empty(); }
+bool is_set(const char* variable) { return !comm::environment_value(variable).empty(); }
 
 /// Nothing if other ranks may know this machine by another address than it finds for the store's host.
 std::optional<comm::Address> narrowest_address(const Launch& launch, const comm::Settings& settings) {
@@ -79,8 +74,10 @@ bool give_key(StoreOptions& options, const comm::Key& key) {
 }  // namespace
 
 std::string host_to_listen_towards(const std::string& host, std::uint16_t port) {
-  const bool is_launchers = host == value_of("MASTER_ADDR") && std::to_string(port) == value_of("MASTER_PORT");
-  const bool is_one_machine = is_set("WORLD_SIZE") && value_of("LOCAL_WORLD_SIZE") == value_of("WORLD_SIZE");
+  const bool is_launchers =
+      host == comm::environment_value("MASTER_ADDR") && std::to_string(port) == comm::environment_value("MASTER_PORT");
+  const bool is_one_machine =
+      is_set("WORLD_SIZE") && comm::environment_value("LOCAL_WORLD_SIZE") == comm::environment_value("WORLD_SIZE");
   return is_launchers && is_one_machine ? "127.0.0.1" : host;
 }
 
