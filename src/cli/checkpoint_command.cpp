@@ -31,13 +31,9 @@ void hand_urls_to_python(const std::string& action, const CheckpointArguments& a
     return checkpoint::is_url(path) && path.compare(path.find('/'), 2, "//") == 0;
   };
   if (!needs_client(arguments.path) && !needs_client(arguments.folder)) return;
-  std::vector<std::string> words{std::filesystem::path(comm::own_program()).replace_filename("shoal-checkpoint"),
-                                 action};
-  if (arguments.all) words.emplace_back("--all");
-  if (arguments.export_options.overwrite) words.emplace_back("--overwrite");
-  if (const auto rank = arguments.export_options.rank) words.push_back("--rank=" + std::to_string(*rank));
-  words.insert(words.end(), {"--", arguments.path});
-  if (action == "export") words.push_back(arguments.folder);
+  std::vector<std::string> words = comm::arguments_of(getpid());
+  words.erase(words.begin(), std::ranges::find(words, "checkpoint"));
+  words.at(0) = std::filesystem::path(comm::own_program()).replace_filename("shoal-checkpoint");
   std::vector<char*> pointers(words.size() + 1);
   for (std::size_t i = 0; i < words.size(); ++i) pointers[i] = words[i].data();
   ::execv(pointers[0], pointers.data());

@@ -1,8 +1,6 @@
 #include "cli/spawn.hpp"
 
-#include <netinet/in.h>
 #include <sys/prctl.h>
-#include <sys/socket.h>
 
 #include <csignal>
 #include <cstdlib>
@@ -10,6 +8,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "cli/text.hpp"
 #include "comm/os/limits.hpp"
 #include "comm/os/procfs.hpp"
 
@@ -36,9 +35,7 @@ void set_replacements(const std::vector<std::string>& parts) {
     throw std::runtime_error(
         "--replace needs torch to load Shoal, which TORCH_DEVICE_BACKEND_AUTOLOAD forbids. Unset it.");
   }
-  std::string list;
-  for (const std::string& part : parts) list += (list.empty() ? "" : ",") + part;
-  setenv("SHOAL_REPLACE", list.c_str(), 1);
+  setenv("SHOAL_REPLACE", join(parts, ",").c_str(), 1);
 }
 
 /// In a forked child. Returns only if the program cannot be run, with errno set.
@@ -62,22 +59,9 @@ void execute(std::vector<std::string> command) {
 
 }  // namespace
 
-ReservedPort::ReservedPort()
-    : socket_(checked(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "cannot make a socket")) {
-  sockaddr_in address{.sin_family = AF_INET, .sin_port = 0, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-  socklen_t length = sizeof address;
-  auto* generic = reinterpret_cast<sockaddr*>(&address);
-  checked(bind(socket_.get(), generic, length), "cannot find a free port on the loopback interface");
-  checked(getsockname(socket_.get(), generic, &length), "cannot read the port");
-  // Set after bind(), which could otherwise pick a port that another launcher holds in the same way.
-  const int on = 1;
-  checked(setsockopt(socket_.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on), "cannot share the port");
-  number_ = ntohs(address.sin_port);
-}
-
 Spawner::Spawner(const RunOptions& options, Relay& relay)
     : options_(options), relay_(relay), cores_(usable_cores()), quota_(comm::core_quota()) {
-  set_job_environment(options.ranks, port_.number());
+  set_job_environment(options.ranks, store_.port);
   set_replacements(options.replace);
 }
 

@@ -10,19 +10,9 @@
 #include "cli/posix.hpp"
 #include "cli/relay.hpp"
 #include "cli/run.hpp"
+#include "comm/os/socket.hpp"
 
 namespace shoal::cli {
-
-/// A free loopback port. While this lives the kernel gives it to no one else, yet rank 0's store can listen on it.
-class ReservedPort {
- public:
-  ReservedPort();
-  int number() const { return number_; }
-
- private:
-  Descriptor socket_;
-  int number_ = 0;
-};
 
 /// Starts the processes of a job, each in a session of its own, with torchrun's environment and its share of the cores.
 /// Make it while the launcher has one thread. The processes are killed when the thread that started them ends.
@@ -38,7 +28,8 @@ class Spawner {
  private:
   const RunOptions& options_;
   Relay& relay_;
-  ReservedPort port_;
+  comm::Address store_ = comm::local_address("", "");
+  Descriptor reserved_port_ = comm::reserve_port(store_);
   std::vector<Core> cores_;
   std::optional<int> quota_;
 };

@@ -60,8 +60,8 @@ struct HelpedPair {
     char byte = 0;
     for (std::size_t sent = 0, turn = 0; turn < 100 && read_some(*reader, &byte, 1) != 1; ++turn)
       sent += write_some(*writer, sent == 0 ? "x" : "").value_or(0);
-    writer = helpers.write_behind(writer);
-    reader = helpers.read_ahead(reader);
+    writer = helpers.take_over(writer, Helpers::Direction::Writing);
+    reader = helpers.take_over(reader, Helpers::Direction::Reading);
   }
 
   std::shared_ptr<Connection> writer;

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "comm/codec.hpp"
 #include "comm/net/messages.hpp"
 #include "comm/net/messaging/frame_reader.hpp"
 #include "comm/transport/libfabric/multiplexer.hpp"
@@ -147,7 +148,7 @@ inline void parse_as_everything(std::string_view bytes) {
   parse_as_control(bytes, piece);
   parse_as_data(bytes, piece);
   decode_invitation(bytes);
-  decode_fault(bytes);
+  codec::decode<Fault>(bytes);
   PacketAddress::from_bytes(bytes);
   // These cost more, so each input goes through only one.
   const auto third = [&](std::size_t index) { return Pipe{std::string(bytes.substr(index * (bytes.size() / 3)))}; };

@@ -37,11 +37,7 @@ SideChannel::SideChannel(Roster roster) {
   roster_ = std::make_shared<Roster>(std::move(roster));
 }
 
-std::string SideChannel::address() const {
-  const std::string with_port = roster_->cards.at(roster_->rank).address.to_string();
-  const std::string host = with_port.substr(0, with_port.rfind(':'));
-  return host.starts_with('[') ? host.substr(1, host.size() - 2) : host;
-}
+std::string SideChannel::address() const { return roster_->cards.at(roster_->rank).address.ip_text(); }
 
 SideChannel::Listener::Listener(const SideChannel& channel) {
   const Roster& roster = *channel.roster_;

@@ -26,12 +26,6 @@ bool ranks_are_in_range(const Message& message, int size) {
 
 std::string encode(const Message& message) { return codec::frame(message); }
 
-std::string encode(const Invitation& invitation) { return codec::encode(invitation); }
-
-std::string encode(const Fault& fault) { return codec::encode(fault); }
-
-std::optional<Fault> decode_fault(std::string_view bytes) { return codec::decode<Fault>(bytes); }
-
 std::optional<Invitation> decode_invitation(std::string_view bytes) {
   std::optional<Invitation> invitation = codec::decode<Invitation>(bytes);
   return invitation && invitation->magic == Hello::kMagic ? invitation : std::nullopt;

@@ -202,10 +202,7 @@ inline constexpr std::size_t kMaxMessageBytes = std::size_t{16} << 20;
 
 /// Gives a message with its length in front.
 std::string encode(const Message& message);
-std::string encode(const Invitation& invitation);
-std::string encode(const Fault& fault);
 std::optional<Invitation> decode_invitation(std::string_view bytes);
-std::optional<Fault> decode_fault(std::string_view bytes);
 
 /// Moves the messages that are complete from `bytes` to `messages`. It checks every length, enumerator and rank, and
 /// returns false at anything malformed.

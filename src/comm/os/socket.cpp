@@ -199,10 +199,10 @@ bool Address::is_loopback() const {
   return v6 ? ip == std::array<std::uint8_t, 16>{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1} : ip[0] == 127;
 }
 
-std::string Address::to_string() const {
+std::string Address::ip_text() const {
   std::array<char, INET6_ADDRSTRLEN> text{};
   inet_ntop(v6 ? AF_INET6 : AF_INET, ip.data(), text.data(), text.size());
-  return (v6 ? "[" + std::string(text.data()) + "]" : text.data()) + ":" + std::to_string(port);
+  return text.data();
 }
 
 Address local_address(const std::string& interface, const std::string& remote_host) {
@@ -247,6 +247,18 @@ Descriptor listen_at(const Address& address) {
   Descriptor socket = listen_on(name_of(address), 1);
   const int seconds = 8 * 3600;
   if (socket) setsockopt(socket.get(), IPPROTO_TCP, TCP_DEFER_ACCEPT, &seconds, sizeof seconds);
+  return socket;
+}
+
+Descriptor reserve_port(Address& address) {
+  SocketName name = name_of(address);
+  Descriptor socket = open_socket(name.storage.ss_family, name.type);
+  // Set after bind(), which could otherwise pick a port that another process holds in the same way.
+  const int on = 1;
+  if (!socket || bind(socket.get(), name.get(), name.length) != 0 ||
+      setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0)
+    throw_errno("finding a free port at " + address.ip_text());
+  address = bound_address(socket);
   return socket;
 }
 

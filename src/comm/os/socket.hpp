@@ -25,7 +25,8 @@ struct Address {
 
   bool same_ip(const Address& other) const { return v6 == other.v6 && ip == other.ip; }
   bool is_loopback() const;
-  std::string to_string() const;
+  std::string ip_text() const;
+  std::string to_string() const { return (v6 ? "[" + ip_text() + "]" : ip_text()) + ":" + std::to_string(port); }
 };
 
 /// The address of `interface` if one is named, else the one from which this machine reaches `remote_host`, else
@@ -44,6 +45,8 @@ Descriptor listen_tcp(Address& address);
 /// For a server of another library, whose clients speak first: it does not see a connection before that. Empty, with
 /// errno set, on failure.
 Descriptor listen_at(const Address& address);
+/// Writes a free port to `address`. While the result lives the kernel gives it to no one else, yet a store can listen.
+Descriptor reserve_port(Address& address);
 /// Empty, with errno set, on failure. EADDRINUSE means that another process has the name.
 Descriptor listen_local(const std::string& name, int type = SOCK_STREAM);
 

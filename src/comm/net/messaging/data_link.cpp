@@ -25,7 +25,8 @@ void DataLink::adopt(const Hello& hello, std::unique_ptr<Connection> connection)
     if (write_some(*connection, {&Flows::kAccepted, 1}) != 1) return;
     const std::shared_ptr<Connection> flow = std::move(connection);
     const std::shared_ptr<Helpers>& helpers = roster_.endpoints.helpers;
-    reader_.add_flow(static_cast<std::uint32_t>(hello.key), helpers ? helpers->read_ahead(flow) : flow);
+    reader_.add_flow(static_cast<std::uint32_t>(hello.key),
+                     helpers ? helpers->take_over(flow, Helpers::Direction::Reading) : flow);
     return;
   }
   // Nothing may come to finish the opening of this rank's own, and the peer's acceptor would not wait for ever.

@@ -133,7 +133,8 @@ void Flows::continue_opening(std::uint32_t index) {
   flow.open = reply == kAccepted;
   if (flow.open) {
     flow.since = Clock::now();
-    if (helpers_ > 0) flow.connection = roster_.endpoints.helpers->write_behind(flow.connection);
+    if (helpers_ > 0)
+      flow.connection = roster_.endpoints.helpers->take_over(flow.connection, Helpers::Direction::Writing);
   } else if (received != 0 || (Clock::now() - flow.since > kDialLimit && !is_connected(*flow.connection->socket()))) {
     note_failure(index);
   }

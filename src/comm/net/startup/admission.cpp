@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "comm/codec.hpp"
 #include "comm/hash.hpp"
 #include "comm/net/wording.hpp"
 #include "comm/transport/tls/encryption.hpp"
@@ -73,11 +74,11 @@ std::optional<Fault> Admission::objection_to(const Connection& connection) const
   return fault_with_root(ErrorKind::Mismatch, "has another key than", kKeyAdvice);
 }
 
-void Admission::complain(const Fault& fault) { store_.set(prefix_ + "complaint", encode(fault)); }
+void Admission::complain(const Fault& fault) { store_.set(prefix_ + "complaint", codec::encode(fault)); }
 
 std::optional<Fault> Admission::complaint() const {
   const std::optional<std::string> value = store_.try_get(prefix_ + "complaint");
-  return value ? decode_fault(*value) : std::nullopt;
+  return value ? codec::decode<Fault>(*value) : std::nullopt;
 }
 
 }  // namespace shoal::comm

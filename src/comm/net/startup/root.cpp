@@ -7,6 +7,7 @@
 #include <set>
 #include <utility>
 
+#include "comm/codec.hpp"
 #include "comm/net/control/control_link.hpp"
 #include "comm/net/startup/admission.hpp"
 #include "comm/net/startup/participant.hpp"
@@ -104,7 +105,7 @@ class Root : Participant {
   /// For the ranks that come later, which would otherwise blame this one.
   void store_failure() const {
     try {
-      store_.set(key_, encode(invitation_));
+      store_.set(key_, codec::encode(invitation_));
     } catch (const std::exception& error) {
       if (settings_.interrupted()) return;  // A recovery has closed the store.
       settings_.warn(std::string("the reason why the group did not form cannot be stored: ") + error.what());
@@ -148,7 +149,7 @@ class Root : Participant {
     const std::string local_name = admission_.local_name();
     Acceptor acceptor(invitation_.secret, 0, settings_.size);
     acceptor.watch({.local = local_name.empty() ? nullptr : open_local_endpoint(local_name), .tcp = {join_endpoint_}});
-    store_.set(key_, encode(invitation_));
+    store_.set(key_, codec::encode(invitation_));
     while (!missing().empty()) {
       const auto first = static_cast<int>(std::ranges::find_if(cards_, std::logical_not()) - cards_.begin());
       if (check_deadline(first, [this] { return missing(); }) || a_joiner_is_out_of_time_) blame_the_absent();
@@ -174,7 +175,7 @@ class Root : Participant {
   void look_for_refusals() {
     if (invitation_.obstacle.empty() && !join_endpoint_->obstacle.empty()) {
       invitation_.obstacle = join_endpoint_->obstacle;
-      store_.set(key_, encode(invitation_));
+      store_.set(key_, codec::encode(invitation_));
     }
     const std::optional<Fault> complaint = refusal_.empty() ? admission_.complaint() : std::nullopt;
     if (!complaint) return;

@@ -70,20 +70,13 @@ class Helpers::Thread {
   std::thread thread_;
 };
 
-std::shared_ptr<Connection> Helpers::write_behind(const std::shared_ptr<Connection>& connection) {
-  return help(connection, true);
-}
-
-std::shared_ptr<Connection> Helpers::read_ahead(const std::shared_ptr<Connection>& connection) {
-  return help(connection, false);
-}
-
-std::shared_ptr<Connection> Helpers::help(const std::shared_ptr<Connection>& connection, bool writes) {
+std::shared_ptr<Connection> Helpers::take_over(const std::shared_ptr<Connection>& connection, Direction direction) {
   const std::lock_guard lock(mutex_);
   try {
     if (started_.size() < threads_) started_.push_back(std::make_shared<Thread>());
     const std::shared_ptr<Thread> thread = std::ranges::min(started_, {}, &Thread::load);
-    return {thread->add(connection, writes, ring_bytes_), [thread](Handoff* handoff) { thread->remove(handoff); }};
+    return {thread->add(connection, direction == Direction::Writing, ring_bytes_),
+            [thread](Handoff* handoff) { thread->remove(handoff); }};
   } catch (const std::system_error&) {
     return connection;
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -19,16 +20,15 @@ class Helpers {
 
   explicit Helpers(int threads, std::size_t ring_bytes = kRingBytes) : threads_(threads), ring_bytes_(ring_bytes) {}
 
-  /// Each takes a connection that is open and from now on only writes, or only reads, and gives the one to use in its
-  /// place. That is the same one if the system has no thread or descriptor left. Any thread may call them.
-  std::shared_ptr<Connection> write_behind(const std::shared_ptr<Connection>& connection);
-  std::shared_ptr<Connection> read_ahead(const std::shared_ptr<Connection>& connection);
+  enum class Direction : std::uint8_t { Reading, Writing };
+
+  /// Takes a connection that is open and from now on has one direction, and gives the one to use in its place. That is
+  /// the same one if the system has no thread or descriptor left. Any thread may call it.
+  std::shared_ptr<Connection> take_over(const std::shared_ptr<Connection>& connection, Direction direction);
 
   class Thread;
 
  private:
-  std::shared_ptr<Connection> help(const std::shared_ptr<Connection>& connection, bool writes);
-
   std::size_t threads_;
   std::size_t ring_bytes_;
   std::mutex mutex_;
