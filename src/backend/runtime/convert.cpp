@@ -3,7 +3,6 @@
 #include <c10/util/Exception.h>
 
 #include <stdexcept>
-#include <string>
 
 #include "backend/runtime/refusal.hpp"
 

@@ -6,7 +6,6 @@
 #include <exception>
 
 #include "backend/runtime/interpreter.hpp"
-#include "shoal/comm/error.hpp"
 #include "shoal/comm/types.hpp"
 
 /// Translations between torch's vocabulary and comm's.

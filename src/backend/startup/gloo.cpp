@@ -1,15 +1,10 @@
 #include "backend/startup/gloo.hpp"
 
-#include <netdb.h>
-#include <unistd.h>
 #include <torch/csrc/distributed/c10d/Utils.hpp>
 
-#include <array>
 #include <atomic>
 #include <chrono>
-#include <cstdlib>
 #include <memory>
-#include <utility>
 
 #include "backend/runtime/interpreter.hpp"
 #include "backend/runtime/refusal.hpp"

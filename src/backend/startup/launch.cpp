@@ -1,7 +1,6 @@
 #include "shoal/backend/launch.hpp"
 
 #include <charconv>
-#include <cstdlib>
 #include <initializer_list>
 #include <limits>
 #include <stdexcept>

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "comm/net/messages.hpp"
 #include "comm/os/clock.hpp"

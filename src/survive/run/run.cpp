@@ -3,7 +3,6 @@
 #include <numeric>
 #include <optional>
 #include <typeinfo>
-#include <utility>
 
 #include "backend/recovery.hpp"
 #include "checkpoint/nn/job.hpp"

@@ -1,7 +1,6 @@
 #include "survive/store/store_client.hpp"
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 #include <memory>
 #include <mutex>

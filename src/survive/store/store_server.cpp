@@ -1,6 +1,5 @@
 #include "survive/store/store_server.hpp"
 
-#include <array>
 #include <chrono>
 #include <list>
 #include <stdexcept>

@@ -1,7 +1,6 @@
 #include "comm/transport/helpers/handoff.hpp"
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
 namespace shoal::comm {

@@ -9,8 +9,6 @@
 #include <rdma/fi_errno.h>
 #include <rdma/fi_tagged.h>
 
-#include <bit>
-#include <cstdlib>
 #include <cstring>
 #include <new>
 #include <stdexcept>

@@ -1,6 +1,5 @@
 #include "comm/transport/sockets/endpoints.hpp"
 
-#include <cstring>
 #include <utility>
 
 namespace shoal::comm {
