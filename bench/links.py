@@ -21,6 +21,9 @@ from namespaces import network
 PAYLOAD = 1448 / 1514
 OPS = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce", "all_to_all")
 _ROUNDS = 3
+# The flat forms, which are Gloo's fastest.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 def least_traffic(op: str, layout: list[int]) -> float:
@@ -33,21 +36,22 @@ def least_traffic(op: str, layout: list[int]) -> float:
     return 1 if op in ("broadcast", "reduce") else 1 - min(layout) / ranks
 
 
-def _checked_call(op: str, size: int) -> Callable[[], object]:
+def checked_call(op: str, size: int, group: dist.ProcessGroup | None = None) -> Callable[[], object]:
     """Returns the call to time, having seen it give the right result."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     source = torch.full((ranks, size // 4 // ranks), rank + 1.0)
     target = source.clone()
     each, total = torch.arange(1.0, ranks + 1)[:, None], ranks * (ranks + 1) / 2
-    cases: dict[str, tuple[Callable[[], object], torch.Tensor, torch.Tensor | float]] = {
+    cases: dict[str, tuple[Callable[..., object], torch.Tensor, torch.Tensor | float]] = {
         "all_reduce": (partial(dist.all_reduce, target), target, total),
-        "all_gather": (partial(dist.all_gather, list(target), source[0]), target, each),
-        "reduce_scatter": (partial(dist.reduce_scatter, target[0], list(source)), target[0], total),
+        "all_gather": (partial(_all_gather, target.view(-1), source[0]), target, each),
+        "reduce_scatter": (partial(_reduce_scatter, target[0], source.view(-1)), target[0], total),
         "broadcast": (partial(dist.broadcast, target, 0), target, 1.0),
         "reduce": (partial(dist.reduce, target, 0), target if rank == 0 else target[:0], total),
         "all_to_all": (partial(dist.all_to_all_single, target, source), target, each),
     }
-    call, got, want = cases[op]
+    function, got, want = cases[op]
+    call = partial(function, group=group)
     call()
     if not (got == want).all():
         raise AssertionError(f"{op} is wrong on rank {rank}")
@@ -57,7 +61,7 @@ def _checked_call(op: str, size: int) -> Callable[[], object]:
 def time_calls(ops: list[str], size: int) -> dict[str, float]:
     medians = {}
     for op in ops:
-        call, samples = _checked_call(op, size), []
+        call, samples = checked_call(op, size), []
         for _ in range(_ROUNDS):
             dist.barrier()
             begin = time.perf_counter()
