@@ -66,17 +66,17 @@ void Outgoing::add(const std::string& name, const Document& document) {
   for (const LocalTensor& shard : document.shards) add(shard_prefix(name), shard);
 }
 
-Incoming::Incoming(Checkpoint checkpoint, int rank, int size)
-    : checkpoint_(std::move(checkpoint)), rank_(rank), resized_(size != std::ssize(checkpoint_.manifest.files)) {
+Incoming::Incoming(Checkpoint checkpoint, int rank, int size, bool takes_first_copy)
+    : checkpoint_(std::move(checkpoint)),
+      rank_(rank),
+      resized_(size != std::ssize(checkpoint_.manifest.files)),
+      takes_first_copy_(takes_first_copy) {
   for (const StoredTensor& tensor : checkpoint_.manifest.tensors) {
     for (const std::string& name : tensor.names) {
       by_name_[name] = &tensor;
-      if (const auto common = common_name(name)) varied_.emplace(*common);
-    }
-    std::set<std::string_view> common_names;
-    for (std::size_t i = 0; tensor.copy != Copies::None && i < tensor.names.size(); ++i) {
-      const std::string_view common = common_name(tensor.names[i]).value_or("");
-      if (common_names.insert(common).second) copies_.emplace(common, &tensor);
+      const auto common = common_name(name);
+      if (common) varied_.emplace(*common);
+      if (common && tensor.copy != Copies::None) copies_.emplace(*common, tensor.copy);
     }
   }
 }
@@ -104,7 +104,7 @@ const StoredTensor* Incoming::find(const std::string& name, const LocalTensor& l
 bool Incoming::may_take_copy(const std::string& name, const LocalTensor& local) const {
   if (!local.synchronized || local.may_have_copies) return true;
   const auto copy = copies_.find(name);
-  return local.has_replicas && copy != copies_.end() && copy->second->copy == Copies::InItsMesh;
+  return local.has_replicas && copy != copies_.end() && copy->second == Copies::InItsMesh;
 }
 
 bool Incoming::wrote(const StoredTensor& stored, const Part& part) const {
@@ -113,23 +113,23 @@ bool Incoming::wrote(const StoredTensor& stored, const Part& part) const {
   });
 }
 
-std::vector<const StoredTensor*> Incoming::copies_of(const std::string& name) const {
-  std::vector<const StoredTensor*> copies;
-  for (auto [next, end] = copies_.equal_range(name); next != end; ++next) copies.push_back(next->second);
-  return copies;
-}
-
-at::Tensor Incoming::read_part(const StoredTensor& stored, const Part& part) const {
-  const auto dtype = torch_dtype(stored.type.dtype);
-  at::Tensor tensor = at::empty({part.range.count}, dtype);
-  std::vector<FileRead> reads;
-  add_reads(reads, stored, part.range, Filler().sink(tensor, 0, dtype), part.grid);
-  run_reads(checkpoint_, std::move(reads));
-  return tensor;
+bool Incoming::check_copies(const std::string& name, const LocalTensor& local, const Part& part) const {
+  if (!copies_.contains(name)) return false;
+  if (takes_first_copy_ || part.range.count == 0) return true;
+  if (const StoredTensor* own = find(name); may_take_copy(name, local) && own != nullptr && wrote(*own, part)) {
+    return true;
+  }
+  fail(Kind::Unfit, name, " had different values on ranks that saved the same part, so it loads only into their ",
+       "layout. If they are copies that have drifted, load it with take_first_copy");
 }
 
 at::Tensor Incoming::read_whole(const StoredTensor& stored) const {
-  return read_part(stored, {.shape = stored.type.shape, .range = {0, stored.type.elements()}}).view(stored.type.shape);
+  const auto dtype = torch_dtype(stored.type.dtype);
+  at::Tensor tensor = at::empty(stored.type.shape, dtype);
+  std::vector<FileRead> reads;
+  add_reads(reads, stored, {0, tensor.numel()}, Filler().sink(tensor, 0, dtype));
+  run_reads(checkpoint_, std::move(reads));
+  return tensor;
 }
 
 std::optional<Document> Incoming::read_document(const std::string& name, std::optional<int> rank) const {

@@ -52,7 +52,7 @@ class Outgoing {
 /// Finds stored tensors for a rank, and reads them in batches.
 class Incoming {
  public:
-  Incoming(Checkpoint checkpoint, int rank, int size);
+  Incoming(Checkpoint checkpoint, int rank, int size, bool takes_first_copy = false);
 
   const Checkpoint& checkpoint() const { return checkpoint_; }
   int rank() const { return rank_; }
@@ -69,14 +69,12 @@ class Incoming {
   /// The same for a part. Ranks that must stay synchronized all get the common value, unless they hold the very copy
   /// that they saved.
   const StoredTensor* find(const std::string& name, const LocalTensor& local, const Part& part) const;
-  /// Whether the part may take one of several copies. Replicas do not take those of different meshes.
-  bool may_take_copy(const std::string& name, const LocalTensor& local) const;
   /// Whether this rank saved exactly this part of it, in a job of the same size.
   bool wrote(const StoredTensor& stored, const Part& part) const;
-  /// The copies that were saved beside the common tensor, because they differed from it.
-  std::vector<const StoredTensor*> copies_of(const std::string& name) const;
+  /// Returns whether ranks saved copies of the tensor's shards that differ. Unless the load takes the first copy, it
+  /// throws if this rank cannot have its own back.
+  bool check_copies(const std::string& name, const LocalTensor& local, const Part& part) const;
 
-  at::Tensor read_part(const StoredTensor& stored, const Part& part) const;
   at::Tensor read_whole(const StoredTensor& stored) const;
   /// With a `rank`, the one that it saved.
   std::optional<Document> read_document(const std::string& name, std::optional<int> rank = {}) const;
@@ -89,11 +87,16 @@ class Incoming {
   void verify_ahead(std::vector<FileRead> reads);
 
  private:
+  /// Whether the part may take one of several copies. Replicas do not take those of different meshes.
+  bool may_take_copy(const std::string& name, const LocalTensor& local) const;
+
   Checkpoint checkpoint_;
   int rank_;
   bool resized_;
+  bool takes_first_copy_;
   std::unordered_map<std::string, const StoredTensor*> by_name_;
-  std::multimap<std::string, const StoredTensor*> copies_;
+  /// By common name, for the tensors whose copies differed.
+  std::map<std::string, Copies> copies_;
   std::set<std::string> varied_;
   std::vector<FileRead> extents_;
   Filler filler_;

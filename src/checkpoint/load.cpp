@@ -20,13 +20,15 @@ constexpr const char* kFrozenAdvice = "Load the weights that the training starte
 /// One rank's side of a load. Nothing of the job's is changed before install().
 class Load {
  public:
-  Load(const Ranks& ranks, Checkpoint checkpoint, JobState state)
-      : incoming_(std::move(checkpoint), ranks.rank(), ranks.size()), state_(std::move(state)), leads_(ranks.leads()) {}
+  Load(const Ranks& ranks, Checkpoint checkpoint, JobState state, bool takes_first_copy)
+      : incoming_(std::move(checkpoint), ranks.rank(), ranks.size(), takes_first_copy),
+        state_(std::move(state)),
+        leads_(ranks.leads()) {}
 
   const Checkpoint& checkpoint() const { return incoming_.checkpoint(); }
 
   /// Finds every part in the checkpoint. Returns a mark for each stored tensor: '1' if this rank has a place for it.
-  /// With `compares`, it also reads the frozen parameters, and the copies that this layout cannot keep apart.
+  /// With `compares`, it also reads the frozen parameters.
   std::string match(bool compares) {
     compares_ = compares;
     const auto& tensors = checkpoint().manifest.tensors;
@@ -172,21 +174,6 @@ class Load {
     }
   }
 
-  /// Whether the common tensor may stand for all copies: each element must be the same, up to a drift.
-  bool are_copies_close(const StoredTensor& common, const Part& part) const {
-    const std::vector<const StoredTensor*> copies = incoming_.copies_of(common.names[0]);
-    if (copies.empty() || part.range.count == 0) return true;
-    const at::Tensor ours = incoming_.read_part(common, part);
-    return std::ranges::all_of(copies, [&](const StoredTensor* copy) {
-      if (copy->type != common.type) return false;
-      const at::Tensor theirs = incoming_.read_part(*copy, part);
-      if (!ours.is_floating_point()) return bytes_of(ours) == bytes_of(theirs);
-      const at::Tensor wide = ours.to(at::kFloat);
-      const double drift = kLargestDrift * wide.nan_to_num(0, 0, 0).abs().max().item<double>();
-      return wide.allclose(theirs.to(at::kFloat), 0, drift, /*equal_nan=*/true);
-    });
-  }
-
   static bool is_frozen(const StoredTensor& stored) {
     return common_name(stored.names[0]).value_or(stored.names[0]).starts_with(kFrozenPrefix);
   }
@@ -212,15 +199,8 @@ class Load {
         if (!misfit.empty()) problems.push_back(std::move(misfit));
       }
       if (!local.is_parameter || !incoming_.varies(stored_name) || !problems.empty()) continue;
-      const bool keeps_own = incoming_.copies_of(stored_name).empty()
-                                 ? !incoming_.resized() && !local.synchronized
-                                 : incoming_.may_take_copy(stored_name, local) &&
-                                       (part.range.count == 0 || incoming_.wrote(*stored, part));
-      if (keeps_own) continue;
-      unequal_parameter_ = name;
-      if (compares_ && !are_copies_close(require(incoming_.find_common(stored_name), name), part)) {
-        problems.push_back(
-            name + " had different values on ranks that saved the same part, so it loads only into their layout");
+      if (!incoming_.check_copies(stored_name, local, part) && (incoming_.resized() || local.synchronized)) {
+        unequal_parameter_ = name;
       }
     }
     return found;
@@ -309,7 +289,7 @@ void load_from(const Ranks& ranks, JobState state, const std::function<Checkpoin
   std::optional<Load> load;
   std::string used;
   ranks.together([&] {
-    load.emplace(ranks, open(), std::move(state));
+    load.emplace(ranks, open(), std::move(state), steps.takes_first_copy);
     used = load->match(/*compares=*/true);
   });
   const std::vector<std::string> used_by_rank = ranks.gather(used);

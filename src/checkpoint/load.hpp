@@ -24,6 +24,8 @@ struct LoadSteps {
   std::function<void(Loaded)> accept;
   /// Called once the model's tensors are loaded.
   std::function<void()> install;
+  /// See LoadOptions.
+  bool takes_first_copy = false;
 };
 
 void load_state(const Ranks& ranks, const std::filesystem::path& path, const LoadSteps& steps);

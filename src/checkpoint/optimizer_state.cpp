@@ -230,6 +230,7 @@ class OptimizerReader {
       if (stored == nullptr || stored->type.shape != parameter.parts[part].shape) {
         fail(Kind::Damaged, name, " is missing or has the wrong shape");
       }
+      incoming_.check_copies(name, parameter, parameter.parts[part]);
       if (!tensor.defined()) {
         // State that had its parameter's dtype follows the parameter to a new one.
         const bool follows = stored->type.dtype == matches_[index][part]->type.dtype;

@@ -109,7 +109,8 @@ void bind_job_state(py::module_& module) {
            [](const Loaded& loaded, const std::string& owner, const LocalTensor& shard) { loaded.fill(owner, shard); });
   using Step = std::function<void()>;
   py::class_<LoadSteps>(module, "LoadSteps")
-      .def(py::init<Describe, decltype(LoadSteps::untie), Step, decltype(LoadSteps::accept), Step>());
+      .def(py::init<Describe, decltype(LoadSteps::untie), Step, decltype(LoadSteps::accept), Step>())
+      .def_readwrite("takes_first_copy", &LoadSteps::takes_first_copy);
 }
 
 }  // namespace

@@ -178,6 +178,8 @@ TEST(Layouts, ReplicasThatHaveComeApartAreAllKept) {
     auto without_replicas = build(whole_world);
     EXPECT_TRUE(refuses([&] { load(scratch / "run", without_replicas); }, CheckpointError::Kind::Unfit,
                         "weight had different values"));
+    load(scratch / "run", without_replicas, {}, {.take_first_copy = true});
+    EXPECT_TRUE(without_replicas.parameters()[0].equal(build(whole_world).parameters()[0]));
   });
 }
 

@@ -68,9 +68,16 @@ class PendingSave {
 PendingSave async_save(const std::filesystem::path& path, const ShardedModel& model, const Optimizers& optimizers = {},
                        const Extra& extra = {}, const SaveOptions& options = {});
 
+struct LoadOptions {
+  /// If ranks saved the same shard with different values, and this job is laid out in another way, take the lowest
+  /// ranks' values. Otherwise that is an error.
+  bool take_first_copy = false;
+};
+
 /// Loads the newest checkpoint in `path`, however it was sharded, and returns its extra values. Everything is verified
 /// before anything is changed. Gradients are dropped. The random-number generators are restored only with an optimizer.
-Extra load(const std::filesystem::path& path, const ShardedModel& model, const Optimizers& optimizers = {});
+Extra load(const std::filesystem::path& path, const ShardedModel& model, const Optimizers& optimizers = {},
+           const LoadOptions& options = {});
 
 /// Loads Hugging Face weights: a safetensors file, an index, or a folder with either. Each rank reads only its shards.
 /// A name matches with or without `prefix`, such as "transformer.". Returns the names that the model has no place for.

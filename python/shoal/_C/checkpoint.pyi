@@ -77,6 +77,7 @@ class Loaded:
     def fill(self, owner: str, shard: LocalTensor, /) -> None: ...
 
 class LoadSteps:
+    takes_first_copy: bool
     def __init__(
         self,
         describe: _Describe,

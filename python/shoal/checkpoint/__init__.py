@@ -88,13 +88,21 @@ def async_save(
 
 
 def load(
-    path: _Path, model: nn.Module, optimizer: _Optimizers = None, *, group: dist.ProcessGroup | None = None
+    path: _Path,
+    model: nn.Module,
+    optimizer: _Optimizers = None,
+    *,
+    take_first_copy: bool = False,
+    group: dist.ProcessGroup | None = None,
 ) -> dict[str, Any]:
     """Loads the newest checkpoint in `path`, however it was sharded, and returns its `extra`.
 
     Everything is verified before anything is changed. Gradients are dropped, and the random-number states are restored
     only with an optimizer. Raises FileNotFoundError only if there is no checkpoint at all. `path` may also be a folder
     of torch.distributed.checkpoint.
+
+    If ranks saved the same shard with different values, a load into another layout is an error. With `take_first_copy`
+    it takes the lowest ranks' values.
     """
     ranks, folder = _ranks(group), _stores.encoded(path)
     if _native.holds_torch_checkpoint(ranks, folder):
@@ -102,7 +110,9 @@ def load(
 
         return _torch_format.load(ranks, os.fsdecode(folder), model, optimizer)
     loading = _loading.CheckpointLoading(model, optimizer)
-    _native.load(ranks, folder, loading.steps())
+    steps = loading.steps()
+    steps.takes_first_copy = take_first_copy
+    _native.load(ranks, folder, steps)
     return loading.extra
 
 

@@ -106,9 +106,10 @@ class Planner {
     }
   }
 
-  /// Kernels that are not deterministic let copies drift a little, which must not cost a run its checkpoint. So they
-  /// are refused only if they plainly are different parameters, or cannot be put together as whole tensors.
+  /// Kernels that are not deterministic let copies drift a little, which must not cost a run its checkpoint. So all
+  /// are kept, and refused only if they plainly are different parameters, or cannot be put together as whole tensors.
   bool copies_differ(const Offered& tensor) const {
+    constexpr double kLargestDrift = 1e-2;
     const auto copies = tensor.holders.empty() ? 0 : tensor.holders.begin()->second.size();
     const auto has_all = [&](const auto& entry) { return entry.second.size() == copies; };
     bool differ = false;

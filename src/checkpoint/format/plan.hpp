@@ -12,9 +12,6 @@
 /// Which rank writes what, and where in its file. These are pure functions.
 namespace shoal::checkpoint {
 
-/// How far copies of a parameter may drift apart, as a share of their size, and still pass for copies.
-inline constexpr double kLargestDrift = 1e-2;
-
 /// Elements of a tensor that a rank could write. See Holding.
 struct Offer {
   std::vector<std::string> names;

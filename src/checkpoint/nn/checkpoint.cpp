@@ -40,10 +40,13 @@ PendingSave async_save(const std::filesystem::path& path, const ShardedModel& mo
                                         options.keep_last));
 }
 
-Extra load(const std::filesystem::path& path, const ShardedModel& model, const Optimizers& optimizers) {
+Extra load(const std::filesystem::path& path, const ShardedModel& model, const Optimizers& optimizers,
+           const LoadOptions& options) {
   using namespace checkpoint;
   Documents documents{{kExtraName, {}}};
-  load_state(ranks_of(model), path, steps_to_load(model, optimizers, documents));
+  LoadSteps steps = steps_to_load(model, optimizers, documents);
+  steps.takes_first_copy = options.take_first_copy;
+  load_state(ranks_of(model), path, steps);
   return documents.contains(kExtraName) ? decode_extra(documents.at(kExtraName)) : Extra();
 }
 

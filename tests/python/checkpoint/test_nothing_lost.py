@@ -117,12 +117,14 @@ def test_copies_in_other_meshes_that_differ_in_one_row_are_all_kept(tmp_path):
                 whole(each.state[model[0].weight]["exp_avg"]) for each, model in [(optimizer, saved), (other, loaded)]
             ]
             assert torch.equal(*moments)
-        with pytest.raises(shoal.CheckpointError, match="0.weight had different values on ranks that saved the same"):
-            shoal.load(tmp_path / "apart", shoal.fully_shard(table()))
+            with pytest.raises(shoal.CheckpointError, match="0.weight had different values on ranks that saved the"):
+                shoal.load(tmp_path / name, shoal.fully_shard(table()))
         return weights(saved)
 
     first = run(body, 4)[0]
-    shoal.load(tmp_path / "drifted", model := table(0))
+    with pytest.raises(shoal.CheckpointError, match="0.weight had different values .* take_first_copy"):
+        shoal.load(tmp_path / "drifted", table(0))
+    shoal.load(tmp_path / "drifted", model := table(0), take_first_copy=True)
     assert torch.equal(weights(model), first)
     with pytest.raises(shoal.CheckpointError, match="0.weight was not the same on all the ranks"):
         shoal.export(tmp_path / "apart", tmp_path / "out")
@@ -153,6 +155,25 @@ def test_replicas_that_have_come_apart_are_all_kept(tmp_path, options):
         shoal.load(tmp_path / "run", table())
     with pytest.raises(shoal.CheckpointError, match="0.weight was not the same on all the ranks"):
         shoal.export(tmp_path / "run", tmp_path / "out")
+
+
+def test_optimizer_state_that_differs_between_equal_replicas_is_not_merged_unasked(tmp_path):
+    def body(rank):
+        model = shoal.replicate(table())
+        optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+        momentum = optimizer.state[model[0].weight]["momentum_buffer"] = torch.ones_like(model[0].weight)
+        momentum.to_local()[200, 3] += rank * 2**-23
+        shoal.save(tmp_path, model, optimizer)
+        shoal.load(tmp_path, model, optimizer)
+        assert torch.equal(optimizer.state[model[0].weight]["momentum_buffer"].to_local(), momentum.to_local())
+
+    run(body, 2)
+    optimizer = torch.optim.SGD((model := table()).parameters(), momentum=0.9)
+    shoal.load(tmp_path, model)
+    with pytest.raises(shoal.CheckpointError, match="0.weight/momentum_buffer had different values"):
+        shoal.load(tmp_path, model, optimizer)
+    shoal.load(tmp_path, model, optimizer, take_first_copy=True)
+    assert optimizer.state[model[0].weight]["momentum_buffer"].eq(1).all()
 
 
 def test_an_export_takes_one_ranks_values_only_when_told_whose(tmp_path):
