@@ -28,17 +28,35 @@ namespace {
 namespace py = pybind11;
 using namespace checkpoint;
 
-/// The Python types are defined in Python, where type checkers can see them.
+/// It is defined in Python, where type checkers can see it.
+py::object error_class() { return py::module_::import("shoal.checkpoint").attr("CheckpointError"); }
+
 void translate_checkpoint_error(std::exception_ptr thrown) {
   try {
     if (thrown) std::rethrow_exception(std::move(thrown));
   } catch (const CheckpointError& error) {
-    const py::object type = error.kind() == CheckpointError::Kind::NotFound
-                                ? py::module_::import("builtins").attr("FileNotFoundError")
-                                : py::module_::import("shoal.checkpoint").attr("CheckpointError");
     // A path need not be valid UTF-8.
-    PyErr_SetObject(type.ptr(), py::bytes(error.what()).attr("decode")("utf-8", "backslashreplace").ptr());
+    const py::object message = py::bytes(error.what()).attr("decode")("utf-8", "backslashreplace");
+    if (error.kind() == CheckpointError::Kind::NotFound) return PyErr_SetObject(PyExc_FileNotFoundError, message.ptr());
+    const py::object type = error_class();
+    PyErr_SetObject(type.ptr(), type(message, type.attr("Kind")(static_cast<int>(error.kind()))).ptr());
   }
+}
+
+/// Turns the CheckpointError of a step in Python into C++'s, whose kind reaches the other ranks.
+template <typename Result, typename... Arguments>
+std::function<Result(Arguments...)> keeping_kind(std::function<Result(Arguments...)> step) {
+  if (!step) return step;
+  return [step = std::move(step)](Arguments... arguments) {
+    try {
+      return step(std::forward<Arguments>(arguments)...);
+    } catch (const py::error_already_set& error) {
+      const py::gil_scoped_acquire locked;
+      if (!error.matches(error_class())) throw;
+      const auto kind = static_cast<CheckpointError::Kind>(error.value().attr("kind").attr("value").cast<int>());
+      throw CheckpointError(kind, py::bytes(py::str(error.value()).attr("encode")("utf-8", "backslashreplace")));
+    }
+  };
 }
 
 /// Runs `make` without the GIL.
@@ -109,7 +127,10 @@ void bind_job_state(py::module_& module) {
            [](const Loaded& loaded, const std::string& owner, const LocalTensor& shard) { loaded.fill(owner, shard); });
   using Step = std::function<void()>;
   py::class_<LoadSteps>(module, "LoadSteps")
-      .def(py::init<Describe, decltype(LoadSteps::untie), Step, decltype(LoadSteps::accept), Step>())
+      .def(py::init([](const Describe& describe, const decltype(LoadSteps::untie)& untie, const Step& allocate,
+                       const decltype(LoadSteps::accept)& accept, const Step& install) {
+        return LoadSteps{describe, untie, allocate, keeping_kind(accept), keeping_kind(install)};
+      }))
       .def_readwrite("takes_first_copy", &LoadSteps::takes_first_copy);
 }
 
@@ -127,7 +148,8 @@ void bind_checkpoint(py::module_& parent) {
       .def(py::init<c10::intrusive_ptr<c10d::Backend>, at::Device>())
       .def_property_readonly("leads", &Ranks::leads)
       .def(
-          "together", [](const Ranks& ranks, const std::function<void()>& step) { ranks.together(step); }, without_gil)
+          "together", [](const Ranks& ranks, const std::function<void()>& step) { ranks.together(keeping_kind(step)); },
+          without_gil)
       .def("unite", &Ranks::unite, without_gil)
       .def("broadcast", [](const Ranks& ranks, const std::string& bytes) {
         return bytes_from([&] { return ranks.broadcast(bytes); });
@@ -155,7 +177,7 @@ void bind_checkpoint(py::module_& parent) {
       "load_weights",
       [](const Ranks& ranks, const std::vector<std::string>& paths, const std::string& prefix,
          const decltype(WeightSource::translate)& translate, const std::string& advice, const LoadSteps& steps) {
-        return load_weights(ranks, {{paths.begin(), paths.end()}, prefix, translate, advice}, steps);
+        return load_weights(ranks, {{paths.begin(), paths.end()}, prefix, keeping_kind(translate), advice}, steps);
       },
       without_gil);
   module.def("dtype_name", [](at::ScalarType dtype) { return stored_dtype(dtype, "a tensor"); });

@@ -10,6 +10,7 @@ namespace shoal {
 /// usable.
 class CheckpointError : public std::runtime_error {
  public:
+  /// Python's CheckpointError.Kind has the same numbers.
   enum class Kind : std::uint8_t {
     NotFound,  ///< There is no checkpoint at all. One that lacks a file is Damaged instead.
     Damaged,   ///< A file is missing, malformed, or not what was written.

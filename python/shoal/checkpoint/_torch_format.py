@@ -95,7 +95,7 @@ class _TorchLoading(Loading):
         try:
             self._reader.read()
         except CheckpointError as error:
-            raise CheckpointError(f"{error}. The model is now partly loaded") from None
+            raise CheckpointError(f"{error}. The model is now partly loaded", error.kind) from None
         super().install()
         modules = _model.stateful_modules(self._model)
         for key, name in self._extra_states.items():

@@ -77,7 +77,7 @@ class Reader(DefaultLoadPlanner):
                     node = node.setdefault(step, {})
                 node[last] = key
         except Exception as error:
-            raise CheckpointError(f"cannot read {path}: {error}") from error
+            raise CheckpointError(f"cannot read {path}: {error}", CheckpointError.Kind.DAMAGED) from error
         self._items: list[ReadItem] = []
         self._targets: dict[metadata.MetadataIndex, torch.Tensor] = {}
         self._values: dict[str, Any] = {}
@@ -139,7 +139,9 @@ class Reader(DefaultLoadPlanner):
                 warnings.filterwarnings("ignore", "The given buffer is not writable")
                 reader.read_data(LoadPlan(self._items), self).wait()
         except Exception as error:
-            raise CheckpointError(f"cannot read {self.folder}: {_stores.describe_error(error)}") from None
+            is_refused = isinstance(error, OSError) and not isinstance(error, FileNotFoundError)
+            kind = CheckpointError.Kind.SYSTEM if is_refused else CheckpointError.Kind.DAMAGED
+            raise CheckpointError(f"cannot read {self.folder}: {_stores.describe_error(error)}", kind) from None
         for finish in self._finishers:
             finish()
         self._items, self._targets, self._finishers = [], {}, []
@@ -156,7 +158,9 @@ class Reader(DefaultLoadPlanner):
 
     def _request_box(self, key: str, corner: Sequence[int], target: torch.Tensor) -> None:
         if not self.is_complete(key):
-            raise CheckpointError(f"the chunks of {key} in {self.folder} do not make up the tensor")
+            raise CheckpointError(
+                f"the chunks of {key} in {self.folder} do not make up the tensor", CheckpointError.Kind.DAMAGED
+            )
         chunk = metadata.ChunkStorageMetadata(torch.Size(corner), target.shape)
         # One box may go to two tensors, so each request has a name of its own.
         index = metadata.MetadataIndex(str(len(self._targets)))

@@ -1,4 +1,5 @@
 import os
+import pickle
 import resource
 import shutil
 import signal
@@ -99,6 +100,34 @@ def test_what_does_not_fit_is_refused_before_anything_changes(sound):
             (torch.optim.AdamW(rest, 0.5), "first.weight was saved with state"),
         ]:
             assert_refused(sound, model, optimizer, words)
+
+    run(body, 2)
+
+
+def test_an_error_has_one_kind_on_all_ranks(sound, tmp_path):
+    class Stateful(Net):
+        def get_extra_state(self):
+            return 1
+
+    flip(next(shutil.copytree(sound, tmp_path / "flipped").rglob(SHARD)), -1)
+    (tmp_path / "file").touch()
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/.metadata").write_bytes(b"no pickle")
+    kinds = shoal.CheckpointError.Kind
+
+    def body(rank):
+        for kind, action in [
+            (kinds.DAMAGED, lambda: shoal.load(tmp_path / "flipped", Net())),
+            (kinds.UNFIT, lambda: shoal.load(sound, Net(width=7 + rank))),
+            (kinds.SYSTEM, lambda: shoal.save(tmp_path / "file/run", Net())),
+            # These two begin in Python, the first on one rank only.
+            (kinds.UNFIT, lambda: shoal.load(sound, Stateful() if rank == 1 else Net())),
+            (kinds.DAMAGED, lambda: shoal.load(tmp_path / "torch", Net())),
+        ]:
+            with pytest.raises(shoal.CheckpointError) as caught:
+                action()
+            assert caught.value.kind is kind, caught.value
+            assert pickle.loads(pickle.dumps(caught.value)).kind is kind
 
     run(body, 2)
 

@@ -103,7 +103,9 @@ def check_fit(model: nn.Module, folder: Location) -> None:
     try:
         theirs = json.loads((folder / ADAPTER_CONFIG).read_bytes())
     except (OSError, ValueError) as error:
-        raise CheckpointError(f"cannot read {folder / ADAPTER_CONFIG}: {error}") from error
+        raise CheckpointError(
+            f"cannot read {folder / ADAPTER_CONFIG}: {error}", CheckpointError.Kind.DAMAGED
+        ) from error
     ours = json.loads(config_text(model, _active(model)))
     for key in _SCALING:
         if key in theirs and (theirs[key] or None) != (ours.get(key) or None):

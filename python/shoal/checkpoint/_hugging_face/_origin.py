@@ -41,7 +41,9 @@ def read_generation_config(path: _hub.Location, model: Any) -> str | None:
                     Path(copy, name).write_bytes((folder / name).read_bytes())
                     return str(kind.from_pretrained(copy, config_file_name=name, **options).to_json_string())
             except (OSError, TypeError, ValueError) as error:
-                raise CheckpointError(f"cannot read the settings for generation in {folder / name}: {error}") from error
+                raise CheckpointError(
+                    f"cannot read the settings for generation in {folder / name}: {error}", CheckpointError.Kind.DAMAGED
+                ) from error
     return None
 
 
