@@ -29,33 +29,33 @@ double norm_of(const Outgoing::Source& source) {
 std::string shard_prefix(const std::string& owner) { return std::string(kShardedPrefix) + owner + '/'; }
 
 void Outgoing::add(std::string_view prefix, const LocalTensor& local) {
-  check_parts(local);
-  for (const Part& part : local.parts) {
-    if (local.tensor.is_meta()) fail(Kind::Unfit, part.names[0], " is on the meta device, so it has no values to save");
-    Offer& offer = offers_.emplace_back();
-    for (const std::string& name : part.names) offer.names.push_back(std::string(prefix) + name);
-    offer.type = {stored_dtype(local.tensor.scalar_type(), part.names[0]), part.shape};
-    offer.range = part.range;
-    offer.grid = part.grid;
-    if (local.has_replicas) offer.copies = Copies::InItsMesh;
-    if (local.may_have_copies) offer.copies = Copies::InOtherMeshes;
+  check_slices(local);
+  for (const ShardSlice& slice : local.slices) {
+    if (local.tensor.is_meta())
+      fail(Kind::Unfit, slice.names[0], " is on the meta device, so it has no values to save");
+    WriteItem& item = items_.emplace_back();
+    for (const std::string& name : slice.names) item.names.push_back(std::string(prefix) + name);
+    item.type = {stored_dtype(local.tensor.scalar_type(), slice.names[0]), slice.shape};
+    item.subset = subset_of(slice);
+    if (local.has_replicas) item.copies = Copies::InItsMesh;
+    if (local.may_have_copies) item.copies = Copies::InOtherMeshes;
     if (local.left_out)
-      offer.digests = digests_of(local.tensor, part, with_lossy_conversions(local.tensor.scalar_type()));
-    const Source& source = sources_.emplace_back(Source{local.tensor, {part.offset, part.range.count}});
-    if (compare_ == Compare::Never || (local.synchronized && offer.copies == Copies::None)) continue;
-    offer.checksum = 0;
+      item.digests = digests_of(local.tensor, slice, with_lossy_conversions(local.tensor.scalar_type()));
+    const Source& source = sources_.emplace_back(Source{local.tensor, {slice.offset, slice.count}});
+    if (compare_ == Compare::Never || (local.synchronized && item.copies == Copies::None)) continue;
+    item.checksum = 0;
     if (compare_ == Compare::Later) continue;
     if (local.left_out) {
-      offer.checksum = offer.digests.at(offer.type.dtype).folded();
+      item.checksum = item.digests.at(item.type.dtype).folded();
     } else {
-      with_host_bytes(source.tensor, source.range, [&](auto bytes) { offer.checksum = digest(bytes).folded(); });
+      with_host_bytes(source.tensor, source.range, [&](auto bytes) { item.checksum = digest(bytes).folded(); });
     }
-    if (local.may_have_copies && local.is_parameter && local.tensor.is_floating_point()) offer.norm = norm_of(source);
+    if (local.may_have_copies && local.is_parameter && local.tensor.is_floating_point()) item.norm = norm_of(source);
   }
 }
 
 void Outgoing::add(const std::string& name, const at::Tensor& whole) {
-  add("", LocalTensor{whole, {Part{{name}, whole.sizes().vec(), {0, whole.numel()}}}});
+  add("", LocalTensor{whole, {ShardSlice{{name}, whole.sizes().vec(), 0, whole.numel()}}});
 }
 
 void Outgoing::add(const std::string& name, const Document& document) {
@@ -94,11 +94,11 @@ const StoredTensor* Incoming::find(const std::string& name) const {
   return own != nullptr ? own : find_common(name);
 }
 
-const StoredTensor* Incoming::find(const std::string& name, const LocalTensor& local, const Part& part) const {
+const StoredTensor* Incoming::find(const std::string& name, const LocalTensor& local, const ShardSlice& slice) const {
   if (!local.synchronized) return find(name);
   const StoredTensor* own = may_take_copy(name, local) ? find(name) : nullptr;
   // Digests show by themselves whether the ranks that name a copy hold it.
-  return own != nullptr && (!own->digests.empty() || wrote(*own, part)) ? own : find_common(name);
+  return own != nullptr && (!own->digests.empty() || wrote(*own, slice)) ? own : find_common(name);
 }
 
 bool Incoming::may_take_copy(const std::string& name, const LocalTensor& local) const {
@@ -107,16 +107,16 @@ bool Incoming::may_take_copy(const std::string& name, const LocalTensor& local) 
   return local.has_replicas && copy != copies_.end() && copy->second == Copies::InItsMesh;
 }
 
-bool Incoming::wrote(const StoredTensor& stored, const Part& part) const {
-  return !resized_ && std::ranges::any_of(stored.pieces, [&](const Piece& piece) {
-    return piece.file == rank_ && piece.range == part.range && piece.grid == part.grid;
+bool Incoming::wrote(const StoredTensor& stored, const ShardSlice& slice) const {
+  return !resized_ && std::ranges::any_of(stored.slices, [&, subset = subset_of(slice)](const StoredSlice& each) {
+    return each.file == rank_ && each.subset == subset;
   });
 }
 
-bool Incoming::check_copies(const std::string& name, const LocalTensor& local, const Part& part) const {
+bool Incoming::check_copies(const std::string& name, const LocalTensor& local, const ShardSlice& slice) const {
   if (!copies_.contains(name)) return false;
-  if (takes_first_copy_ || part.range.count == 0) return true;
-  if (const StoredTensor* own = find(name); may_take_copy(name, local) && own != nullptr && wrote(*own, part)) {
+  if (takes_first_copy_ || slice.count == 0) return true;
+  if (const StoredTensor* own = find(name); may_take_copy(name, local) && own != nullptr && wrote(*own, slice)) {
     return true;
   }
   fail(Kind::Unfit, name, " had different values on ranks that saved the same part, so it loads only into their ",
@@ -127,7 +127,7 @@ at::Tensor Incoming::read_whole(const StoredTensor& stored) const {
   const auto dtype = torch_dtype(stored.type.dtype);
   at::Tensor tensor = at::empty(stored.type.shape, dtype);
   std::vector<FileRead> reads;
-  add_reads(reads, stored, {0, tensor.numel()}, Filler().sink(tensor, 0, dtype));
+  add_reads(reads, stored, {{0, tensor.numel()}}, Filler().sink(tensor, 0, dtype));
   run_reads(checkpoint_, std::move(reads));
   return tensor;
 }
@@ -141,19 +141,19 @@ std::optional<Document> Incoming::read_document(const std::string& name, std::op
   if (stored == nullptr) return std::nullopt;
   Document document{std::string(stored->type.bytes(), '\0')};
   std::vector<FileRead> reads;
-  add_reads(reads, *stored, {0, stored->type.elements()},
+  add_reads(reads, *stored, {{0, stored->type.elements()}},
             [&](std::int64_t done, std::string_view bytes) { bytes.copy(document.text.data() + done, bytes.size()); });
   while ((stored = find_value(attachment_name(name, document.tensors.size()))) != nullptr) {
     const auto dtype = torch_dtype(stored->type.dtype);
     const at::Tensor& tensor = document.tensors.emplace_back(at::empty(stored->type.shape, dtype));
-    add_reads(reads, *stored, {0, tensor.numel()}, Filler().sink(tensor, 0, dtype));
+    add_reads(reads, *stored, {{0, tensor.numel()}}, Filler().sink(tensor, 0, dtype));
   }
   run_reads(checkpoint_, std::move(reads));
   return document;
 }
 
-void Incoming::queue(const StoredTensor& stored, const at::Tensor& tensor, const Part& part) {
-  add_reads(extents_, stored, part.range, filler_.sink(tensor, part.offset, torch_dtype(stored.type.dtype)), part.grid);
+void Incoming::queue(const StoredTensor& stored, const at::Tensor& tensor, const ShardSlice& slice) {
+  add_reads(extents_, stored, subset_of(slice), filler_.sink(tensor, slice.offset, torch_dtype(stored.type.dtype)));
 }
 
 void Incoming::read_queued(const std::string& what) {

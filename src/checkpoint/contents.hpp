@@ -29,23 +29,23 @@ class Outgoing {
   enum class Compare : std::uint8_t {
     Never,
     Now,
-    Later,  ///< Their offers have one, which is not yet theirs.
+    Later,  ///< Their items have one, which is not yet theirs.
   };
 
   explicit Outgoing(Compare compare) : compare_(compare) {}
 
-  /// Adds every part, with the prefix before each of its names. Of one that is left out it offers only digests.
+  /// Adds every slice, with the prefix before each of its names. Of one that is left out it adds only digests.
   void add(std::string_view prefix, const LocalTensor& local);
   void add(const std::string& name, const at::Tensor& whole);
   void add(const std::string& name, const Document& document);
 
-  const std::vector<Offer>& offers() const { return offers_; }
-  /// One for each offer.
+  const std::vector<WriteItem>& items() const { return items_; }
+  /// One for each item.
   const std::vector<Source>& sources() const { return sources_; }
 
  private:
   Compare compare_;
-  std::vector<Offer> offers_;
+  std::vector<WriteItem> items_;
   std::vector<Source> sources_;
 };
 
@@ -66,28 +66,28 @@ class Incoming {
   /// The value for this rank: its own in a job of the same size, and otherwise the common one. Random states stay with
   /// their ranks in a job of any size, and a new rank gets one only if all the old ranks had the same.
   const StoredTensor* find(const std::string& name) const;
-  /// The same for a part. Ranks that must stay synchronized all get the common value, unless they hold the very copy
+  /// The same for a slice. Ranks that must stay synchronized all get the common value, unless they hold the very copy
   /// that they saved.
-  const StoredTensor* find(const std::string& name, const LocalTensor& local, const Part& part) const;
-  /// Whether this rank saved exactly this part of it, in a job of the same size.
-  bool wrote(const StoredTensor& stored, const Part& part) const;
+  const StoredTensor* find(const std::string& name, const LocalTensor& local, const ShardSlice& slice) const;
+  /// Whether this rank saved exactly this slice of it, in a job of the same size.
+  bool wrote(const StoredTensor& stored, const ShardSlice& slice) const;
   /// Returns whether ranks saved copies of the tensor's shards that differ. Unless the load takes the first copy, it
   /// throws if this rank cannot have its own back.
-  bool check_copies(const std::string& name, const LocalTensor& local, const Part& part) const;
+  bool check_copies(const std::string& name, const LocalTensor& local, const ShardSlice& slice) const;
 
   at::Tensor read_whole(const StoredTensor& stored) const;
   /// With a `rank`, the one that it saved.
   std::optional<Document> read_document(const std::string& name, std::optional<int> rank = {}) const;
 
-  /// Has the next read_queued() copy the part's range of `stored` into `tensor`.
-  void queue(const StoredTensor& stored, const at::Tensor& tensor, const Part& part);
+  /// Has the next read_queued() copy the slice of `stored` into `tensor`.
+  void queue(const StoredTensor& stored, const at::Tensor& tensor, const ShardSlice& slice);
   /// `what` is for the leader's line of progress.
   void read_queued(const std::string& what);
   /// Verifies what these reads need, and keeps some of it for read_queued().
   void verify_ahead(std::vector<FileRead> reads);
 
  private:
-  /// Whether the part may take one of several copies. Replicas do not take those of different meshes.
+  /// Whether the slice may take one of several copies. Replicas do not take those of different meshes.
   bool may_take_copy(const std::string& name, const LocalTensor& local) const;
 
   Checkpoint checkpoint_;

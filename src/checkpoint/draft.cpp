@@ -35,7 +35,7 @@ void add_documents(Outgoing& outgoing, const JobState& state) {
 Draft::Draft(const Ranks& ranks, const fs::path& root, const Describe& describe, int keep_last, bool copy)
     : rank_(ranks.rank()), keep_last_(keep_last) {
   Outgoing outgoing(ranks.size() > 1 ? Outgoing::Compare::Now : Outgoing::Compare::Never);
-  std::string offers;
+  std::string items;
   ranks.together([&] {
     if (keep_last < 1) throw std::invalid_argument(concat("keep_last must be at least 1, not ", keep_last));
     if (root.empty()) throw std::invalid_argument("the path to save to is empty");
@@ -46,18 +46,18 @@ Draft::Draft(const Ranks& ranks, const fs::path& root, const Describe& describe,
     const JobState state = describe();
     add_tensors(outgoing, state);
     add_documents(outgoing, state);
-    offers = print_offers(outgoing.offers());
+    items = print_items(outgoing.items());
   });
 
   // The leader's orders have a line of duties for each rank.
-  const std::vector<std::string> all_offers = ranks.gather(offers);
+  const std::vector<std::string> all_items = ranks.gather(items);
   const std::set<std::string> job = identities_of_job(ranks);
   std::string orders;
   ranks.together([&] {
     if (!leads()) return;
-    std::vector<std::vector<Offer>> parsed;
-    parsed.reserve(all_offers.size());
-    for (const std::string& text : all_offers) parsed.push_back(parse_offers(text));
+    std::vector<std::vector<WriteItem>> parsed;
+    parsed.reserve(all_items.size());
+    for (const std::string& text : all_items) parsed.push_back(parse_items(text));
     SavePlan plan = plan_save(parsed);
     manifest_ = std::move(plan.manifest);
     for (const std::string& duties : plan.duties) orders += duties + '\n';
@@ -82,11 +82,11 @@ Draft::Draft(const Ranks& ranks, const fs::path& root, const Describe& describe,
 }
 
 void Draft::take_sources(const Outgoing& outgoing, std::string_view duties, bool copy) {
-  FileLayout layout = lay_out_file(rank_, outgoing.offers(), duties);
+  FileLayout layout = lay_out_file(rank_, outgoing.items(), duties);
   header_ = std::move(layout.header);
   file_bytes_ = layout.bytes;
   for (const FileLayout::Slot& slot : layout.slots) {
-    Outgoing::Source& source = sources_.emplace_back(outgoing.sources()[slot.offer]);
+    Outgoing::Source& source = sources_.emplace_back(outgoing.sources()[slot.item]);
     if (copy) source = {host_elements(source.tensor, source.range, /*copy=*/true), {0, source.range.count}};
   }
 }

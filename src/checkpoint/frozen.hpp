@@ -12,21 +12,22 @@
 /// has the weights that the trained ones belong to. Formats 1 and 2 kept only a *sample*, the first few elements.
 namespace shoal::checkpoint {
 
-/// The stored tensor that stands for the part, if it was left out, or null.
-const StoredTensor* find_frozen(const Incoming& incoming, const LocalTensor& local, const Part& part);
+/// The stored tensor that stands for the slice, if it was left out, or null.
+const StoredTensor* find_frozen(const Incoming& incoming, const LocalTensor& local, const ShardSlice& slice);
 
 /// Compares the model with what a checkpoint knows of its frozen parameters. No rank need hold a whole one.
 class FrozenCheck {
  public:
-  /// Returns why the part cannot be the one that was left out, if this rank can tell alone, or else an empty string.
-  std::string add(const Incoming& incoming, const StoredTensor& frozen, const LocalTensor& local, const Part& part);
-  /// The digests of this rank's parts.
-  std::string report() const { return print_offers(parts_); }
+  /// Returns why the slice cannot be the one that was left out, if this rank can tell alone, or else an empty string.
+  std::string add(const Incoming& incoming, const StoredTensor& frozen, const LocalTensor& local,
+                  const ShardSlice& slice);
+  /// The digests of this rank's slices.
+  std::string report() const { return print_items(slices_); }
   /// The problems that all ranks' reports show.
   static std::vector<std::string> judge(const Incoming& incoming, const std::vector<std::string>& reports);
 
  private:
-  std::vector<Offer> parts_;
+  std::vector<WriteItem> slices_;
 };
 
 }  // namespace shoal::checkpoint

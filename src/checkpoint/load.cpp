@@ -27,7 +27,7 @@ class Load {
 
   const Checkpoint& checkpoint() const { return incoming_.checkpoint(); }
 
-  /// Finds every part in the checkpoint. Returns a mark for each stored tensor: '1' if this rank has a place for it.
+  /// Finds every slice in the checkpoint. Returns a mark for each stored tensor: '1' if this rank has a place for it.
   /// With `compares`, it also reads the frozen parameters.
   std::string match(bool compares) {
     compares_ = compares;
@@ -37,17 +37,17 @@ class Load {
     matches_.clear();
     untied_.clear();
     for (const LocalTensor& local : state_.model) {
-      check_parts(local);
+      check_slices(local);
       auto& found = matches_.emplace_back();
-      for (const Part& part : local.parts) {
-        const StoredTensor* stored = match_part(local, part, problems);
-        const StoredTensor* frozen = match_frozen(local, part, problems);
-        if (stored == nullptr && frozen == nullptr) problems.push_back(part.names[0] + " is not there");
+      for (const ShardSlice& slice : local.slices) {
+        const StoredTensor* stored = match_slice(local, slice, problems);
+        const StoredTensor* frozen = match_frozen(local, slice, problems);
+        if (stored == nullptr && frozen == nullptr) problems.push_back(slice.names[0] + " is not there");
         if (stored != nullptr && frozen != nullptr) {
           problems.push_back(describe_tie(name_in_model(*frozen), name_in_model(*stored)));
         }
         found.push_back(stored != nullptr ? stored : frozen);
-        for (const std::string& name : part.names) {
+        for (const std::string& name : slice.names) {
           for (const auto prefix : {kModelPrefix, kFrozenPrefix}) {
             if (const auto* common = incoming_.find_common(std::string(prefix) + name))
               used[common - tensors.data()] = '1';
@@ -95,7 +95,7 @@ class Load {
     for (std::size_t index = 0; index < state_.model.size(); ++index) {
       const LocalTensor& local = state_.model[index];
       if (!is_resized(local, matches_[index])) continue;
-      for (const std::string& name : local.parts[0].names)
+      for (const std::string& name : local.slices[0].names)
         loaded.resized[name] = incoming_.read_whole(*matches_[index][0]);
     }
     loaded.has_same_ranks = !incoming_.resized();
@@ -120,16 +120,15 @@ class Load {
     incoming_.read_queued("sharded values");
     if (!is_url(checkpoint().folder)) return;
     std::vector<FileRead> reads;
-    for_each_stored_part([&](const StoredTensor& stored, const LocalTensor& /*local*/, const Part& part) {
-      add_reads(
-          reads, stored, part.range, [](std::int64_t, std::string_view) {}, part.grid);
+    for_each_stored_slice([&](const StoredTensor& stored, const LocalTensor& /*local*/, const ShardSlice& slice) {
+      add_reads(reads, stored, subset_of(slice), [](std::int64_t, std::string_view) {});
     });
     incoming_.verify_ahead(std::move(reads));
   }
 
   void install() {
-    for_each_stored_part([&](const StoredTensor& stored, const LocalTensor& local, const Part& part) {
-      incoming_.queue(stored, local.tensor, part);
+    for_each_stored_slice([&](const StoredTensor& stored, const LocalTensor& local, const ShardSlice& slice) {
+      incoming_.queue(stored, local.tensor, slice);
     });
     try {
       incoming_.read_queued("the model");
@@ -147,12 +146,13 @@ class Load {
   }
 
  private:
-  void for_each_stored_part(const std::function<void(const StoredTensor&, const LocalTensor&, const Part&)>& visit) {
+  void for_each_stored_slice(
+      const std::function<void(const StoredTensor&, const LocalTensor&, const ShardSlice&)>& visit) {
     for (std::size_t index = 0; index < state_.model.size(); ++index) {
       const LocalTensor& local = state_.model[index];
       if (is_resized(local, matches_[index])) continue;
-      for (std::size_t part = 0; part < local.parts.size(); ++part) {
-        if (!is_frozen(*matches_[index][part])) visit(*matches_[index][part], local, local.parts[part]);
+      for (std::size_t slice = 0; slice < local.slices.size(); ++slice) {
+        if (!is_frozen(*matches_[index][slice])) visit(*matches_[index][slice], local, local.slices[slice]);
       }
     }
   }
@@ -163,14 +163,14 @@ class Load {
   }
 
   void queue_shard(const std::string& owner, const LocalTensor& shard) {
-    check_parts(shard);
-    for (const Part& part : shard.parts) {
+    check_slices(shard);
+    for (const ShardSlice& slice : shard.slices) {
       const StoredTensor& stored =
-          require(incoming_.find(shard_prefix(owner) + part.names[0], shard, part), part.names[0]);
-      if (std::string misfit = find_misfit(stored.type, shard, part); !misfit.empty()) {
+          require(incoming_.find(shard_prefix(owner) + slice.names[0], shard, slice), slice.names[0]);
+      if (std::string misfit = find_misfit(stored.type, shard, slice); !misfit.empty()) {
         refuse_misfits(checkpoint().folder, {misfit});
       }
-      incoming_.queue(stored, shard.tensor, part);
+      incoming_.queue(stored, shard.tensor, slice);
     }
   }
 
@@ -179,15 +179,16 @@ class Load {
   }
 
   static bool is_resized(const LocalTensor& local, const std::vector<const StoredTensor*>& found) {
-    return local.resizable && !is_frozen(*found.at(0)) && found[0]->type.shape != local.parts[0].shape;
+    return local.resizable && !is_frozen(*found.at(0)) && found[0]->type.shape != local.slices[0].shape;
   }
 
-  const StoredTensor* match_part(const LocalTensor& local, const Part& part, std::vector<std::string>& problems) {
+  const StoredTensor* match_slice(const LocalTensor& local, const ShardSlice& slice,
+                                  std::vector<std::string>& problems) {
     const StoredTensor* found = nullptr;
     std::string keeper;
-    for (const std::string& name : inseparable_first(state_, part)) {
+    for (const std::string& name : inseparable_first(state_, slice)) {
       const std::string stored_name = std::string(kModelPrefix) + name;
-      const StoredTensor* stored = incoming_.find(stored_name, local, part);
+      const StoredTensor* stored = incoming_.find(stored_name, local, slice);
       if (stored == nullptr) continue;
       if (found == nullptr) {
         found = stored;
@@ -195,22 +196,23 @@ class Load {
       }
       if (stored != found) note_untied(keeper, name, problems);
       if (stored != found || name == keeper) {
-        std::string misfit = is_resized(local, {stored}) ? "" : find_misfit(stored->type, local, {{name}, part.shape});
+        std::string misfit = is_resized(local, {stored}) ? "" : find_misfit(stored->type, local, {{name}, slice.shape});
         if (!misfit.empty()) problems.push_back(std::move(misfit));
       }
       if (!local.is_parameter || !incoming_.varies(stored_name) || !problems.empty()) continue;
-      if (!incoming_.check_copies(stored_name, local, part) && (incoming_.resized() || local.synchronized)) {
+      if (!incoming_.check_copies(stored_name, local, slice) && (incoming_.resized() || local.synchronized)) {
         unequal_parameter_ = name;
       }
     }
     return found;
   }
 
-  /// What the checkpoint has in the place of a part that it left out, if anything.
-  const StoredTensor* match_frozen(const LocalTensor& local, const Part& part, std::vector<std::string>& problems) {
-    const StoredTensor* frozen = find_frozen(incoming_, local, part);
+  /// What the checkpoint has in the place of a slice that it left out, if anything.
+  const StoredTensor* match_frozen(const LocalTensor& local, const ShardSlice& slice,
+                                   std::vector<std::string>& problems) {
+    const StoredTensor* frozen = find_frozen(incoming_, local, slice);
     if (frozen == nullptr || !compares_) return frozen;
-    if (std::string problem = frozen_.add(incoming_, *frozen, local, part); !problem.empty()) {
+    if (std::string problem = frozen_.add(incoming_, *frozen, local, slice); !problem.empty()) {
       problems.push_back(std::move(problem));
       lacks_frozen_ = true;
     }
@@ -259,7 +261,7 @@ JobState allocated(JobState state, const LoadSteps& steps) {
     state = steps.describe();
   }
   if (const auto meta = find_meta(); meta != state.model.end()) {
-    fail(Kind::Unfit, meta->parts.at(0).names.at(0), " is on the meta device; give the model memory before loading");
+    fail(Kind::Unfit, meta->slices.at(0).names.at(0), " is on the meta device; give the model memory before loading");
   }
   return state;
 }

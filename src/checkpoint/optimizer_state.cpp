@@ -27,21 +27,21 @@ void add_optimizer(Outgoing& outgoing, const std::string& name, const OptimizerS
   for (const ParameterGroup& group : optimizer.groups) {
     Json names = Json::array();
     for (const auto index : group.parameters) {
-      for (const Part& part : model.at(index).parts) names.push_back(part.names[0]);
+      for (const ShardSlice& slice : model.at(index).slices) names.push_back(slice.names[0]);
     }
     groups.push_back({{"parameters", names}, {"settings", parse_json(group.settings)}});
   }
   Json states = Json::object();
   for (const auto& [index, state] : optimizer.states) {
     const LocalTensor& parameter = model.at(index);
-    for (Part part : parameter.parts) {
-      const std::string parameter_name = part.names[0];
+    for (ShardSlice slice : parameter.slices) {
+      const std::string parameter_name = slice.names[0];
       Json keys = Json::array();
       for (const auto& [key, tensor] : state.elementwise) {
         keys.push_back(key);
-        part.names = {state_name(name, parameter_name, key)};
+        slice.names = {state_name(name, parameter_name, key)};
         outgoing.add("", LocalTensor{.tensor = tensor,
-                                     .parts = {part},
+                                     .slices = {slice},
                                      .synchronized = parameter.synchronized,
                                      .may_have_copies = parameter.may_have_copies,
                                      .has_replicas = parameter.has_replicas});
@@ -99,8 +99,8 @@ class OptimizerReader {
   }
 
  private:
-  /// The name under which a part's parameter was saved, which for tied weights may be another of its names.
-  std::string saved_name(std::size_t index, std::size_t part) const { return name_in_model(*matches_[index][part]); }
+  /// The name under which a slice's parameter was saved, which for tied weights may be another of its names.
+  std::string saved_name(std::size_t index, std::size_t slice) const { return name_in_model(*matches_[index][slice]); }
 
   /// Each rank saved the state of some whole parameters. This job may divide them in another way, or not at all.
   void unite_shares(const OptimizerState& live) {
@@ -136,7 +136,7 @@ class OptimizerReader {
 
   bool is_in_model(const std::string& name) const {
     const auto is_it = [&](const StoredTensor* stored) { return name_in_model(*stored) == name; };
-    return std::ranges::any_of(matches_, [&](const auto& parts) { return std::ranges::any_of(parts, is_it); });
+    return std::ranges::any_of(matches_, [&](const auto& slices) { return std::ranges::any_of(slices, is_it); });
   }
 
   bool keeps_state_of(const OptimizerState& live, const std::string& name) const {
@@ -145,13 +145,13 @@ class OptimizerReader {
 
   /// Whether the checkpoint shows that this rank held other elements of the parameter when it saved.
   bool has_moved(std::size_t index, std::size_t number) const {
-    const Part& part = model_[index].parts[number];
+    const ShardSlice& slice = model_[index].slices[number];
     const StoredTensor& stored = *matches_[index][number];
-    if (stored.pieces.empty() || stored.type.shape != part.shape || incoming_.wrote(stored, part)) return false;
-    const auto is_part = [&](const Piece& piece) { return piece.range == part.range && piece.grid == part.grid; };
+    if (stored.slices.empty() || stored.type.shape != slice.shape || incoming_.wrote(stored, slice)) return false;
+    const auto is_slice = [&](const StoredSlice& each) { return each.subset == subset_of(slice); };
     // A replica may have written it.
-    return std::ranges::count(stored.pieces, incoming_.rank(), &Piece::file) > 0 ||
-           (part.range.count > 0 && std::ranges::none_of(stored.pieces, is_part));
+    return std::ranges::count(stored.slices, incoming_.rank(), &StoredSlice::file) > 0 ||
+           (slice.count > 0 && std::ranges::none_of(stored.slices, is_slice));
   }
 
   /// What differed between the ranks may belong to the elements that each held.
@@ -164,11 +164,11 @@ class OptimizerReader {
     }
     for (std::size_t group = 0; varies && group < live.groups.size(); ++group) {
       for (const auto index : live.groups[group].parameters) {
-        for (std::size_t part = 0; part < model_.at(index).parts.size(); ++part) {
-          if (!has_moved(index, part)) continue;
+        for (std::size_t slice = 0; slice < model_.at(index).slices.size(); ++slice) {
+          if (!has_moved(index, slice)) continue;
           fail(Kind::Unfit,
                "its ranks had settings or state of their own, so it loads only into the layout that saved ", "it, and ",
-               saved_name(index, part), " is sharded in another way now; load without an optimizer to get ",
+               saved_name(index, slice), " is sharded in another way now; load without an optimizer to get ",
                "only the weights");
         }
       }
@@ -183,8 +183,8 @@ class OptimizerReader {
     }
     std::set<std::string> live;
     for (const auto index : group.parameters) {
-      for (std::size_t part = 0; part < model_.at(index).parts.size(); ++part) {
-        const std::string& name = *live.insert(saved_name(index, part)).first;
+      for (std::size_t slice = 0; slice < model_.at(index).slices.size(); ++slice) {
+        const std::string& name = *live.insert(saved_name(index, slice)).first;
         if (!saved.contains(name) && model_[index].tensor.requires_grad()) {
           fail(Kind::Unfit, name, " is in parameter group ", number, " now, but was not when it was saved");
         }
@@ -198,17 +198,17 @@ class OptimizerReader {
   }
 
   std::optional<ParameterState> read_state(std::size_t index) {
-    const auto& parts = model_[index].parts;
-    if (parts.empty()) return std::nullopt;
+    const auto& slices = model_[index].slices;
+    if (slices.empty()) return std::nullopt;
     const auto& states = as_object(member(saved_, "state"), "state");
-    const auto entry_of = [&](std::size_t part) {
-      const auto found = states.find(saved_name(index, part));
+    const auto entry_of = [&](std::size_t slice) {
+      const auto found = states.find(saved_name(index, slice));
       return found == states.end() ? Json() : found->second;
     };
     const Json entry = entry_of(0);
-    for (std::size_t part = 1; part < parts.size(); ++part) {
-      if (entry_of(part) == entry) continue;
-      fail(Kind::Unfit, parts[0].names[0], " and ", parts[part].names[0], " were not stepped alike, so they cannot ",
+    for (std::size_t slice = 1; slice < slices.size(); ++slice) {
+      if (entry_of(slice) == entry) continue;
+      fail(Kind::Unfit, slices[0].names[0], " and ", slices[slice].names[0], " were not stepped alike, so they cannot ",
            "share the state of one flat parameter; load with use_orig_params on");
     }
     if (entry.is_null()) return std::nullopt;
@@ -224,29 +224,29 @@ class OptimizerReader {
     const LocalTensor& parameter = model_[index];
     at::Tensor tensor;
     std::int64_t filled = 0;
-    for (std::size_t part = 0; part < parameter.parts.size(); ++part) {
-      const std::string name = state_name(name_, saved_name(index, part), key);
-      const StoredTensor* stored = incoming_.find(name, parameter, parameter.parts[part]);
-      if (stored == nullptr || stored->type.shape != parameter.parts[part].shape) {
+    for (std::size_t slice = 0; slice < parameter.slices.size(); ++slice) {
+      const std::string name = state_name(name_, saved_name(index, slice), key);
+      const StoredTensor* stored = incoming_.find(name, parameter, parameter.slices[slice]);
+      if (stored == nullptr || stored->type.shape != parameter.slices[slice].shape) {
         fail(Kind::Damaged, name, " is missing or has the wrong shape");
       }
-      incoming_.check_copies(name, parameter, parameter.parts[part]);
+      incoming_.check_copies(name, parameter, parameter.slices[slice]);
       if (!tensor.defined()) {
         // State that had its parameter's dtype follows the parameter to a new one.
-        const bool follows = stored->type.dtype == matches_[index][part]->type.dtype;
+        const bool follows = stored->type.dtype == matches_[index][slice]->type.dtype;
         const at::Tensor like = parameter.tensor.detach();
         const at::ScalarType dtype = follows ? like.scalar_type() : torch_dtype(stored->type.dtype);
         const bool is_plain = like.is_cpu() && like.is_contiguous();
-        if (Part only = parameter.parts[0];
-            job_.inherit_state && is_plain && parameter.parts.size() == 1 && only.range.count == like.numel()) {
+        if (ShardSlice only = parameter.slices[0];
+            job_.inherit_state && is_plain && parameter.slices.size() == 1 && only.count == like.numel()) {
           only.names = {name};
           if (const at::Tensor kept = job_.inherit_state(only, dtype); kept.defined()) return kept.view(like.sizes());
         }
         tensor =
             job_.allocate_state && is_plain ? job_.allocate_state(like.sizes(), dtype) : at::empty_like(like, dtype);
       }
-      incoming_.queue(*stored, tensor, parameter.parts[part]);
-      filled += parameter.parts[part].range.count;
+      incoming_.queue(*stored, tensor, parameter.slices[slice]);
+      filled += parameter.slices[slice].count;
     }
     if (filled < tensor.numel()) tensor.zero_();
     return tensor;

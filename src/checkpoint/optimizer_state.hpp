@@ -9,7 +9,7 @@
 /// Optimizer state is stored by the names of the original parameters, however they were sharded or flattened.
 namespace shoal::checkpoint {
 
-/// For each local tensor, and for each of its parts, the stored tensor of the model that it is loaded from.
+/// For each local tensor, and for each of its slices, the stored tensor of the model that it is loaded from.
 using Matches = std::vector<std::vector<const StoredTensor*>>;
 
 void add_optimizers(Outgoing& outgoing, const JobState& state);

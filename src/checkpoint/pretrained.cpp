@@ -40,12 +40,12 @@ class PretrainedLoad {
   void check(const JobState& state) const {
     std::vector<std::string> problems;
     for (const LocalTensor& local : state.model) {
-      check_parts(local);
-      for (const Part& part : local.parts) {
-        const std::vector<std::string> given = given_names(state, part);
-        if (given.empty() && !excused_.contains(part.names[0])) problems.push_back(part.names[0] + " is not there");
+      check_slices(local);
+      for (const ShardSlice& slice : local.slices) {
+        const std::vector<std::string> given = given_names(state, slice);
+        if (given.empty() && !excused_.contains(slice.names[0])) problems.push_back(slice.names[0] + " is not there");
         for (const std::string& name : given) {
-          std::string problem = find_problem(recipes_.at(name), local, {{name}, part.shape});
+          std::string problem = find_problem(recipes_.at(name), local, {{name}, slice.shape});
           if (!problem.empty()) problems.push_back(std::move(problem));
         }
       }
@@ -57,10 +57,10 @@ class PretrainedLoad {
   std::set<std::string> find_untied(const JobState& state) {
     std::set<std::string> untied;
     for (const LocalTensor& local : state.model) {
-      for (const Part& part : local.parts) {
-        const std::vector<std::string> given = given_names(state, part);
+      for (const ShardSlice& slice : local.slices) {
+        const std::vector<std::string> given = given_names(state, slice);
         for (std::size_t i = 1; i < given.size(); ++i) {
-          if (are_equal(recipes_.at(given[0]), recipes_.at(given[i]), part.selection().span(),
+          if (are_equal(recipes_.at(given[0]), recipes_.at(given[i]), selection_of(slice).span(),
                         local.tensor.scalar_type()))
             continue;
           if (!state.separable.contains(given[i])) refuse_misfits(source_.paths[0], {describe_tie(given[0], given[i])});
@@ -75,27 +75,28 @@ class PretrainedLoad {
     struct Copy {
       const Recipe* recipe;
       const LocalTensor* local;
-      const Part* part;
+      const ShardSlice* slice;
       std::pair<fs::path, std::int64_t> place;
     };
     std::vector<Copy> copies;
     std::int64_t bytes = 0;
     for (const LocalTensor& local : state.model) {
-      for (const Part& part : local.parts) {
-        const std::vector<std::string> given = given_names(state, part);
+      for (const ShardSlice& slice : local.slices) {
+        const std::vector<std::string> given = given_names(state, slice);
         if (given.empty()) continue;
-        Copy& copy = copies.emplace_back(Copy{&recipes_.at(given[0]), &local, &part});
+        Copy& copy = copies.emplace_back(Copy{&recipes_.at(given[0]), &local, &slice});
         if (const auto sources = copy.recipe->sources(); !sources.empty()) {
           copy.place = files_.place_of(sources[0]->source);
         }
-        bytes += part.range.count * local.tensor.element_size();
+        bytes += slice.count * local.tensor.element_size();
       }
     }
     std::ranges::sort(copies, {}, &Copy::place);
     if (is_url(source_.paths.at(0))) {
       files_.rehearse([&] {
         for (const Copy& copy : copies) {
-          make_part(*copy.recipe, *copy.part, copy.local->tensor.scalar_type(), [](std::int64_t, std::string_view) {});
+          make_slice(*copy.recipe, *copy.slice, copy.local->tensor.scalar_type(),
+                     [](std::int64_t, std::string_view) {});
         }
       });
     }
@@ -103,8 +104,8 @@ class PretrainedLoad {
     Filler filler;
     for (const Copy& copy : copies) {
       const auto dtype = copy.local->tensor.scalar_type();
-      const Sink sink = filler.sink(copy.local->tensor, copy.part->offset, dtype);
-      make_part(*copy.recipe, *copy.part, dtype, [&](std::int64_t done, std::string_view portion) {
+      const Sink sink = filler.sink(copy.local->tensor, copy.slice->offset, dtype);
+      make_slice(*copy.recipe, *copy.slice, dtype, [&](std::int64_t done, std::string_view portion) {
         sink(done, portion);
         progress.advance(std::ssize(portion));
       });
@@ -134,8 +135,8 @@ class PretrainedLoad {
 
   void match_names(const JobState& state) {
     for (const LocalTensor& local : state.model) {
-      for (const Part& part : local.parts) {
-        for (const std::string& name : part.names) {
+      for (const ShardSlice& slice : local.slices) {
+        for (const std::string& name : slice.names) {
           for (const std::string& spelling : spellings(name, source_.prefix)) {
             const auto found = files_.types().find(spelling);
             if (found == files_.types().end()) continue;
@@ -146,14 +147,14 @@ class PretrainedLoad {
     }
   }
 
-  /// The part's names that have a recipe. The first is the one that keeps the tensor if the others are untied.
-  std::vector<std::string> given_names(const JobState& state, const Part& part) const {
-    std::vector<std::string> names = inseparable_first(state, part);
+  /// The slice's names that have a recipe. The first is the one that keeps the tensor if the others are untied.
+  std::vector<std::string> given_names(const JobState& state, const ShardSlice& slice) const {
+    std::vector<std::string> names = inseparable_first(state, slice);
     std::erase_if(names, [&](const std::string& name) { return !recipes_.contains(name); });
     return names;
   }
 
-  std::string find_problem(const Recipe& recipe, const LocalTensor& local, const Part& part) const {
+  std::string find_problem(const Recipe& recipe, const LocalTensor& local, const ShardSlice& slice) const {
     const auto wanted = local.tensor.scalar_type();
     for (const Recipe* source : recipe.sources()) {
       const TensorType& type = files_.types().at(source->source);
@@ -163,10 +164,10 @@ class PretrainedLoad {
       // Tables of indices and masks were published in whatever integers their time used.
       const auto stored = torch_dtype(type.dtype);
       const bool widens = at::isIntegralType(stored, /*includeBool=*/true) && wanted == at::kLong;
-      std::string misfit = find_misfit({widens ? "I64" : type.dtype, recipe.shape}, local, part);
+      std::string misfit = find_misfit({widens ? "I64" : type.dtype, recipe.shape}, local, slice);
       if (!misfit.empty()) return misfit;
     }
-    return find_misfit({stored_dtype(wanted, part.names[0]), recipe.shape}, local, part);
+    return find_misfit({stored_dtype(wanted, slice.names[0]), recipe.shape}, local, slice);
   }
 
   void make(const Recipe& recipe, Range range, at::ScalarType dtype, const Sink& sink) {
@@ -182,15 +183,16 @@ class PretrainedLoad {
     assemble(recipe, range, static_cast<std::int64_t>(c10::elementSize(dtype)), read, sink);
   }
 
-  void make_part(const Recipe& recipe, const Part& part, at::ScalarType dtype, const Sink& sink) {
+  void make_slice(const Recipe& recipe, const ShardSlice& slice, at::ScalarType dtype, const Sink& sink) {
     constexpr std::int64_t kShortestRead = 1024;
     const auto width = static_cast<std::int64_t>(c10::elementSize(dtype));
-    const Selection held = part.selection();
+    const Region region = subset_of(slice).region;
+    const Selection held = selection_of(slice);
     // A recipe that rearranges its source would read much of it again for each run.
-    if (part.grid.empty() || recipe.step != Recipe::Step::Source || part.grid.back()[0].count * width < kShortestRead) {
+    if (region.empty() || recipe.step != Recipe::Step::Source || region.back()[0].count * width < kShortestRead) {
       return make(recipe, held.span(), dtype, held.sieve(held.span().first, width, sink));
     }
-    held.for_each_run({0, part.range.count}, [&](Range run, std::int64_t position) {
+    held.for_each_run({0, slice.count}, [&](Range run, std::int64_t position) {
       make(recipe, run, dtype,
            [&](std::int64_t done, std::string_view bytes) { sink(position * width + done, bytes); });
     });

@@ -19,46 +19,46 @@ namespace {
 Listing list_with(void (*add)(Outgoing&, const JobState&), const JobState& state) {
   Outgoing outgoing(Outgoing::Compare::Later);
   add(outgoing, state);
-  Listing listing{.index = print_offers(outgoing.offers())};
+  Listing listing{.index = print_items(outgoing.items())};
   for (const Outgoing::Source& source : outgoing.sources()) {
-    listing.entries.push_back({outgoing.offers()[listing.entries.size()].names[0], source.tensor, source.range});
+    listing.entries.push_back({outgoing.items()[listing.entries.size()].names[0], source.tensor, source.range});
   }
   return listing;
 }
 
-/// The files that a checkpoint of these offers would have, as a way to the entries.
+/// The files that a checkpoint of these items would have, as a way to the entries.
 struct VirtualFiles {
-  explicit VirtualFiles(const std::vector<std::vector<Offer>>& offers) {
-    SavePlan plan = plan_save(offers);
+  explicit VirtualFiles(const std::vector<std::vector<WriteItem>>& items) {
+    SavePlan plan = plan_save(items);
     manifest = std::move(plan.manifest);
-    for (int rank = 0; rank < std::ssize(offers); ++rank) {
-      slots.push_back(lay_out_file(rank, offers[rank], plan.duties[rank]).slots);
-      std::erase_if(slots.back(), [&](const auto& slot) { return offers[rank][slot.offer].range.count == 0; });
-      if (offers[rank].empty()) manifest.files[rank].bytes = 0;
+    for (int rank = 0; rank < std::ssize(items); ++rank) {
+      slots.push_back(lay_out_file(rank, items[rank], plan.duties[rank]).slots);
+      std::erase_if(slots.back(), [&](const auto& slot) { return items[rank][slot.item].subset.range.count == 0; });
+      if (items[rank].empty()) manifest.files[rank].bytes = 0;
     }
   }
 
   EntryRange find(const FileRead& read) const {
     const auto after = std::ranges::upper_bound(slots[read.file], read.bytes.first, {}, &FileLayout::Slot::offset);
     const FileLayout::Slot& slot = *std::prev(after);
-    return {read.file, static_cast<std::int64_t>(slot.offer), {read.bytes.first - slot.offset, read.bytes.count}};
+    return {read.file, static_cast<std::int64_t>(slot.item), {read.bytes.first - slot.offset, read.bytes.count}};
   }
 
   Manifest manifest;
   std::vector<std::vector<FileLayout::Slot>> slots;
 };
 
-Describe adopting(Describe describe, const MemoryCheckpoint& source, const std::vector<Offer>& own) {
+Describe adopting(Describe describe, const MemoryCheckpoint& source, const std::vector<WriteItem>& own) {
   std::map<std::string, std::size_t> by_name;
   for (std::size_t entry = 0; entry < own.size(); ++entry) by_name[own[entry].names[0]] = entry;
-  const auto inherit = [&source, &own, by_name](const Part& part, at::ScalarType dtype) {
-    const auto found = by_name.find(part.names[0]);
+  const auto inherit = [&source, &own, by_name](const ShardSlice& slice, at::ScalarType dtype) {
+    const auto found = by_name.find(slice.names[0]);
     if (found == by_name.end()) return at::Tensor();
-    const Offer& offer = own[found->second];
-    const bool fits = offer.range == part.range && offer.grid == part.grid && torch_dtype(offer.type.dtype) == dtype;
+    const WriteItem& item = own[found->second];
+    const bool fits = item.subset == subset_of(slice) && torch_dtype(item.type.dtype) == dtype;
     const std::shared_ptr<std::byte> memory = fits ? source.adopt(found->second) : nullptr;
     const auto keep = [memory](void* /*data*/) {};
-    return memory ? at::from_blob(memory.get(), {part.range.count}, keep, at::TensorOptions(dtype)) : at::Tensor();
+    return memory ? at::from_blob(memory.get(), {slice.count}, keep, at::TensorOptions(dtype)) : at::Tensor();
   };
   return [describe = std::move(describe), inherit] {
     JobState state = describe();
@@ -75,22 +75,22 @@ Listing list_documents(const JobState& state) { return list_with(add_documents, 
 
 std::string complete_index(std::span<const std::string_view> indexes,
                            const std::function<std::string_view(std::size_t entry, const std::string& name)>& bytes) {
-  std::vector<Offer> offers;
-  for (const std::string_view index : indexes) std::ranges::move(parse_offers(index), std::back_inserter(offers));
-  for (std::size_t entry = 0; entry < offers.size(); ++entry) {
-    const std::string_view own = bytes(entry, offers[entry].names[0]);
-    if (offers[entry].checksum) offers[entry].checksum = digest(own).folded();
+  std::vector<WriteItem> items;
+  for (const std::string_view index : indexes) std::ranges::move(parse_items(index), std::back_inserter(items));
+  for (std::size_t entry = 0; entry < items.size(); ++entry) {
+    const std::string_view own = bytes(entry, items[entry].names[0]);
+    if (items[entry].checksum) items[entry].checksum = digest(own).folded();
   }
-  return print_offers(offers);
+  return print_items(items);
 }
 
 void load_from_memory(const Ranks& ranks, const MemoryCheckpoint& source, LoadSteps steps) {
-  std::vector<std::vector<Offer>> offers;
+  std::vector<std::vector<WriteItem>> items;
   for (const std::string& index : source.indexes) {
-    offers.push_back(index.empty() ? std::vector<Offer>() : parse_offers(index));
+    items.push_back(index.empty() ? std::vector<WriteItem>() : parse_items(index));
   }
-  const VirtualFiles files(offers);
-  if (source.adopt) steps.describe = adopting(std::move(steps.describe), source, offers.at(ranks.rank()));
+  const VirtualFiles files(items);
+  if (source.adopt) steps.describe = adopting(std::move(steps.describe), source, items.at(ranks.rank()));
   JobState state;
   ranks.together([&] { state = steps.describe(); });
   const auto read = [&](const FileRead& wanted) { source.read(files.find(wanted), wanted.sink); };

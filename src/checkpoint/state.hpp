@@ -12,31 +12,24 @@
 
 #include "checkpoint/format/selection.hpp"
 #include "checkpoint/format/tensor.hpp"
+#include "shoal/fsdp/shard.hpp"
 
 /// One rank's training state in plain terms. The C++ and Python fronts translate their models and optimizers to and
 /// from it, and all the rest is common to them.
 namespace shoal::checkpoint {
 
-/// The elements of one of the model's tensors that a rank holds. See Holding.
-struct Part {
-  /// Tied weights have several.
-  std::vector<std::string> names;
-  /// Of the whole tensor.
-  Shape shape;
-  Range range;
-  /// Where the range starts among the elements of the local tensor.
-  std::int64_t offset = 0;
-  Region grid;
+inline Subset subset_of(const ShardSlice& slice) {
+  return slice.region.empty() ? Subset{{slice.first, slice.count}} : subset_of(slice.region, slice.shape);
+}
 
-  Selection selection() const { return {shape, {range, grid}}; }
-};
+inline Selection selection_of(const ShardSlice& slice) { return {slice.shape, subset_of(slice)}; }
 
 /// A shard of a parameter, a flat shard of several, or a buffer.
 struct LocalTensor {
   at::Tensor tensor;
-  std::vector<Part> parts;
+  std::vector<ShardSlice> slices;
   bool is_parameter = false;
-  /// Whether ranks that hold the same range are known to hold the same values. If not, the parts are whole tensors.
+  /// Whether ranks that hold the same range are known to hold the same values. If not, the slices are whole tensors.
   bool synchronized = false;
   /// In a save: the tensor is frozen, and only digests of it are kept.
   bool left_out = false;
@@ -100,8 +93,8 @@ struct JobState {
   std::set<std::string> separable;
   /// In a load: makes the contiguous tensors on the CPU that optimizers' state is read into.
   std::function<at::Tensor(at::IntArrayRef shape, at::ScalarType dtype)> allocate_state;
-  /// In a load: gives the part's elements of the named state where they already lie, or an undefined tensor.
-  std::function<at::Tensor(const Part& part, at::ScalarType dtype)> inherit_state;
+  /// In a load: gives the slice's elements of the named state where they already lie, or an undefined tensor.
+  std::function<at::Tensor(const ShardSlice& slice, at::ScalarType dtype)> inherit_state;
 };
 
 /// What a load hands to the front to install. The optimizers have the groups of the ones that were described.

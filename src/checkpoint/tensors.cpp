@@ -58,30 +58,32 @@ at::ScalarType torch_dtype(std::string_view dtype) {
   fail(Kind::Unfit, "the dtype ", dtype, " is not supported");
 }
 
-void check_parts(const LocalTensor& local) {
-  for (const Part& part : local.parts) {
-    const std::string& name = part.names.at(0);
+void check_slices(const LocalTensor& local) {
+  for (const ShardSlice& slice : local.slices) {
+    const std::string& name = slice.names.at(0);
     if (local.tensor.layout() != at::kStrided || local.tensor.is_nested()) {
       fail(Kind::Unfit, name, " is sparse or nested; a checkpoint holds only dense tensors");
     }
-    const TensorType type{stored_dtype(local.tensor.scalar_type(), name), part.shape};
-    if (part.range.count == 0) continue;
-    if (std::min({part.range.first, part.range.count, part.offset}) < 0 || part.range.end() > type.elements() ||
-        (!part.grid.empty() && !fits(part.grid, part.shape)) || part.offset + part.range.count > local.tensor.numel()) {
-      fail(Kind::Unfit, "this rank's shard of ", name, " does not fit its shape ", to_string(part.shape));
+    const TensorType type{stored_dtype(local.tensor.scalar_type(), name), slice.shape};
+    if (slice.count == 0) continue;
+    const auto [range, region] = subset_of(slice);
+    if (std::min({range.first, slice.count, slice.offset}) < 0 || range.count != slice.count ||
+        range.end() > type.elements() || (!region.empty() && !fits(region, slice.shape)) ||
+        slice.offset + slice.count > local.tensor.numel()) {
+      fail(Kind::Unfit, "this rank's shard of ", name, " does not fit its shape ", to_string(slice.shape));
     }
   }
 }
 
-std::string find_misfit(const TensorType& stored, const LocalTensor& local, const Part& part) {
-  if (stored.shape != part.shape) {
-    return concat(part.names[0], " has the shape ", to_string(stored.shape), " there but ", to_string(part.shape),
+std::string find_misfit(const TensorType& stored, const LocalTensor& local, const ShardSlice& slice) {
+  if (stored.shape != slice.shape) {
+    return concat(slice.names[0], " has the shape ", to_string(stored.shape), " there but ", to_string(slice.shape),
                   " in the model");
   }
   const auto from = torch_dtype(stored.dtype);
   const auto to = local.tensor.scalar_type();
   if (from == to || (is_wide_float(from) && is_wide_float(to))) return "";
-  return concat(part.names[0], " has the dtype ", from, " there but ", to, " in the model");
+  return concat(slice.names[0], " has the dtype ", from, " there but ", to, " in the model");
 }
 
 void refuse_misfits(const fs::path& source, const std::vector<std::string>& problems, std::string_view advice) {
@@ -98,8 +100,8 @@ std::string describe_tie(const std::string& name, const std::string& other) {
                 " a parameter of its own before the model is sharded or wrapped");
 }
 
-std::vector<std::string> inseparable_first(const JobState& state, const Part& part) {
-  std::vector<std::string> names = part.names;
+std::vector<std::string> inseparable_first(const JobState& state, const ShardSlice& slice) {
+  std::vector<std::string> names = slice.names;
   std::ranges::stable_partition(names, [&](const std::string& name) { return !state.separable.contains(name); });
   return names;
 }
@@ -124,21 +126,21 @@ void with_host_bytes(const at::Tensor& tensor, Range range, const std::function<
   use(bytes_of(tensor).substr(range.first * tensor.element_size(), range.count * tensor.element_size()));
 }
 
-Digests digests_of(const at::Tensor& tensor, const Part& part, const std::set<at::ScalarType>& dtypes) {
+Digests digests_of(const at::Tensor& tensor, const ShardSlice& slice, const std::set<at::ScalarType>& dtypes) {
   constexpr std::int64_t kPortionElements = std::int64_t{1} << 18;
-  const Selection held = part.selection();
+  const Selection held = selection_of(slice);
   const at::Tensor flat = tensor.detach().reshape(-1);
   Digests digests;
-  for (const auto dtype : dtypes) digests[stored_dtype(dtype, part.names[0])] = {};
-  for (std::int64_t first = 0; first < part.range.count; first += kPortionElements) {
-    const Range positions = intersect({first, kPortionElements}, {0, part.range.count});
+  for (const auto dtype : dtypes) digests[stored_dtype(dtype, slice.names[0])] = {};
+  for (std::int64_t first = 0; first < slice.count; first += kPortionElements) {
+    const Range positions = intersect({first, kPortionElements}, {0, slice.count});
     const at::Tensor elements =
-        host_elements(flat.narrow(0, part.offset + first, positions.count), {0, positions.count});
+        host_elements(flat.narrow(0, slice.offset + first, positions.count), {0, positions.count});
     for (const auto dtype : dtypes) {
       const at::Tensor converted = elements.to(dtype);
       const std::string_view bytes = bytes_of(converted);
       const std::int64_t width = converted.element_size();
-      Digest& sum = digests[stored_dtype(dtype, part.names[0])];
+      Digest& sum = digests[stored_dtype(dtype, slice.names[0])];
       held.for_each_run(positions, [&](Range run, std::int64_t position) {
         sum += digest(bytes.substr((position - first) * width, run.count * width), run.first * width);
       });

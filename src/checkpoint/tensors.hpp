@@ -20,16 +20,16 @@ namespace shoal::checkpoint {
 std::string stored_dtype(at::ScalarType dtype, const std::string& name);
 at::ScalarType torch_dtype(std::string_view dtype);
 
-/// Throws unless the tensor is dense and its parts lie inside it and inside their shapes.
-void check_parts(const LocalTensor& local);
-/// Why a stored tensor cannot be loaded into a part, or an empty string if it can.
-std::string find_misfit(const TensorType& stored, const LocalTensor& local, const Part& part);
+/// Throws unless the tensor is dense and its slices lie inside it and inside their shapes.
+void check_slices(const LocalTensor& local);
+/// Why a stored tensor cannot be loaded into a slice, or an empty string if it can.
+std::string find_misfit(const TensorType& stored, const LocalTensor& local, const ShardSlice& slice);
 /// Throws with the first few of the problems, if there are any.
 void refuse_misfits(const fs::path& source, const std::vector<std::string>& problems, std::string_view advice = "");
 /// The problem of a tie that the files do not have, and that the front cannot undo.
 std::string describe_tie(const std::string& name, const std::string& other);
-/// The part's names, with those that can be untied last.
-std::vector<std::string> inseparable_first(const JobState& state, const Part& part);
+/// The slice's names, with those that can be untied last.
+std::vector<std::string> inseparable_first(const JobState& state, const ShardSlice& slice);
 
 /// A range of a tensor's elements, contiguous and on the CPU. Unless `copy`, it is a view where that is possible.
 at::Tensor host_elements(const at::Tensor& tensor, Range range, bool copy = false);
@@ -37,8 +37,8 @@ std::string_view bytes_of(const at::Tensor& host_elements);
 /// The two in one, for bytes that are needed only during the call.
 void with_host_bytes(const at::Tensor& tensor, Range range, const std::function<void(std::string_view)>& use);
 
-/// What the part adds to the digests of its whole tensor, after a conversion to each of `dtypes`.
-Digests digests_of(const at::Tensor& tensor, const Part& part, const std::set<at::ScalarType>& dtypes);
+/// What the slice adds to the digests of its whole tensor, after a conversion to each of `dtypes`.
+Digests digests_of(const at::Tensor& tensor, const ShardSlice& slice, const std::set<at::ScalarType>& dtypes);
 /// The dtype itself, and those that a load may convert it to with a loss.
 std::set<at::ScalarType> with_lossy_conversions(at::ScalarType dtype);
 

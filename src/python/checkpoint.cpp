@@ -69,20 +69,37 @@ py::bytes bytes_from(const std::function<std::string()>& make) {
   return {made};
 }
 
+/// In Python a run of a region is a pair.
+using RegionAsPairs = std::vector<std::vector<std::pair<std::int64_t, std::int64_t>>>;
+
+ShardSlice make_slice(std::vector<std::string> names, Shape shape, std::int64_t first, std::int64_t count,
+                      std::int64_t offset, const RegionAsPairs& pairs) {
+  Region region(pairs.size());
+  for (std::size_t dim = 0; dim < pairs.size(); ++dim) {
+    for (const auto& [start, length] : pairs[dim]) region[dim].push_back({start, length});
+  }
+  return {std::move(names), std::move(shape), first, count, offset, std::move(region)};
+}
+
+RegionAsPairs region_as_pairs(const ShardSlice& slice) {
+  RegionAsPairs pairs(slice.region.size());
+  for (std::size_t dim = 0; dim < pairs.size(); ++dim) {
+    for (const Range& run : slice.region[dim]) pairs[dim].emplace_back(run.first, run.count);
+  }
+  return pairs;
+}
+
 void bind_job_state(py::module_& module) {
-  py::class_<Part>(module, "Part")
-      .def(py::init([](std::vector<std::string> names, const Shape& shape, std::int64_t first, std::int64_t count,
-                       std::int64_t offset,
-                       const std::vector<std::vector<std::pair<std::int64_t, std::int64_t>>>& runs) {
-        Region grid(runs.size());
-        for (std::size_t dim = 0; dim < runs.size(); ++dim) {
-          for (const auto& [start, length] : runs[dim]) grid[dim].push_back({start, length});
-        }
-        Holding held = grid.empty() ? Holding{{first, count}} : holding_of(grid, shape);
-        return Part{std::move(names), shape, held.range, offset, std::move(held.grid)};
-      }));
+  py::class_<ShardSlice>(module, "ShardSlice")
+      .def(py::init(&make_slice))
+      .def_readonly("names", &ShardSlice::names)
+      .def_property_readonly("shape", [](const ShardSlice& slice) { return py::tuple(py::cast(slice.shape)); })
+      .def_readonly("first", &ShardSlice::first)
+      .def_readonly("count", &ShardSlice::count)
+      .def_readonly("offset", &ShardSlice::offset)
+      .def_property_readonly("region", region_as_pairs);
   py::class_<LocalTensor>(module, "LocalTensor")
-      .def(py::init<at::Tensor, std::vector<Part>, bool, bool>())
+      .def(py::init<at::Tensor, std::vector<ShardSlice>, bool, bool>())
       .def_readwrite("resizable", &LocalTensor::resizable)
       .def_readwrite("may_have_copies", &LocalTensor::may_have_copies)
       .def_readwrite("has_replicas", &LocalTensor::has_replicas);

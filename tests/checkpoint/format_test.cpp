@@ -25,27 +25,27 @@ using test::Scratch;
 using enum CheckpointError::Kind;
 
 /// Bytes that tell which tensor they belong to, and where.
-std::string pattern(const Offer& offer, Range range) {
+std::string pattern(const WriteItem& item, Range range) {
   std::string bytes;
-  const auto width = offer.type.element_bytes();
+  const auto width = item.type.element_bytes();
   for (auto i = range.first * width; i < range.end() * width; ++i)
-    bytes += static_cast<char>(i * 7 + offer.names[0].back());
+    bytes += static_cast<char>(i * 7 + item.names[0].back());
   return bytes;
 }
 
 /// Does every rank's part of a save in turn.
-Checkpoint write_checkpoint(const fs::path& root, const std::vector<std::vector<Offer>>& offers, int block_bytes,
+Checkpoint write_checkpoint(const fs::path& root, const std::vector<std::vector<WriteItem>>& items, int block_bytes,
                             int blocks_in_part = 0) {
-  SavePlan plan = plan_save(offers);
+  SavePlan plan = plan_save(items);
   plan.manifest.block_bytes = block_bytes;
   plan.manifest.part_bytes = std::int64_t{block_bytes} * blocks_in_part;
   const std::string draft = begin_draft(root);
-  for (int rank = 0; rank < std::ssize(offers); ++rank) {
-    const FileLayout layout = lay_out_file(rank, parse_offers(print_offers(offers[rank])), plan.duties[rank]);
+  for (int rank = 0; rank < std::ssize(items); ++rank) {
+    const FileLayout layout = lay_out_file(rank, parse_items(print_items(items[rank])), plan.duties[rank]);
     BlockWriter writer(root / draft / rank_file_name(rank), layout.bytes, plan.manifest);
     writer.append(layout.header);
     for (const auto& slot : layout.slots)
-      writer.append(pattern(offers[rank][slot.offer], offers[rank][slot.offer].range));
+      writer.append(pattern(items[rank][slot.item], items[rank][slot.item].subset.range));
     plan.manifest.files[rank].checksums = writer.finish();
   }
   commit_draft(root, draft, plan.manifest, 1);
@@ -53,8 +53,8 @@ Checkpoint write_checkpoint(const fs::path& root, const std::vector<std::vector<
   return open_checkpoint(folder, read_manifest_text(folder));
 }
 
-std::vector<std::vector<Offer>> two_halves() {
-  return {{{{"model/a"}, {"F32", {5, 2}}, {0, 6}}}, {{{"model/a"}, {"F32", {5, 2}}, {6, 4}}}};
+std::vector<std::vector<WriteItem>> two_halves() {
+  return {{{{"model/a"}, {"F32", {5, 2}}, {{0, 6}}}}, {{{"model/a"}, {"F32", {5, 2}}, {{6, 4}}}}};
 }
 
 void overwrite(const fs::path& path, const std::string& contents) { std::ofstream(path, std::ios::binary) << contents; }
@@ -65,51 +65,51 @@ TEST(Format, AnyRangeOfAnyShardingReadsBack) {
     std::mt19937 random(seed);
     const auto below = [&](std::int64_t bound) { return static_cast<std::int64_t>(random() % bound); };
     const auto shards = 1 + below(3);
-    std::vector<std::vector<Offer>> offers(shards * (1 + below(2)));
+    std::vector<std::vector<WriteItem>> items(shards * (1 + below(2)));
     for (char name = 'a'; name < 'g'; ++name) {
       TensorType type{std::vector{"U8", "BF16", "F32", "I64", "C128"}[below(5)]};
       for (auto dimensions = below(4); dimensions > 0; --dimensions) type.shape.push_back(below(7));
       std::vector<std::int64_t> cuts{0, type.elements()};
       for (int i = 1; i < shards; ++i) cuts.push_back(below(type.elements() + 1));
       std::sort(cuts.begin(), cuts.end());
-      for (std::size_t rank = 0; rank < offers.size(); ++rank) {
+      for (std::size_t rank = 0; rank < items.size(); ++rank) {
         const auto shard = rank % shards;
-        offers[rank].push_back({{std::string("model/") + name}, type, {cuts[shard], cuts[shard + 1] - cuts[shard]}});
+        items[rank].push_back({{std::string("model/") + name}, type, {{cuts[shard], cuts[shard + 1] - cuts[shard]}}});
       }
     }
     const Scratch scratch;
     test::MemoryStore::fresh();
     const fs::path root = seed % 2 == 0 ? scratch / "run" : fs::path(test::MemoryStore::url("run"));
-    const Checkpoint saved = write_checkpoint(root, offers, 16 << below(4), static_cast<int>(below(3)) * 5);
+    const Checkpoint saved = write_checkpoint(root, items, 16 << below(4), static_cast<int>(below(3)) * 5);
     export_checkpoint(root, scratch / "out");
     const auto exported = list_pretrained(scratch / "out");
     const std::string exported_bytes = read_file(scratch / "out/model.safetensors", kMaxBytes);
 
-    ASSERT_EQ(saved.manifest.tensors.size(), offers[0].size());
-    for (std::size_t i = 0; i < offers[0].size(); ++i) {
-      const Offer& offer = offers[0][i];
-      const auto first = below(offer.type.elements() + 1);
-      const Range range{first, below(offer.type.elements() - first + 1)};
-      std::string read(range.count * offer.type.element_bytes(), '?');
+    ASSERT_EQ(saved.manifest.tensors.size(), items[0].size());
+    for (std::size_t i = 0; i < items[0].size(); ++i) {
+      const WriteItem& item = items[0][i];
+      const auto first = below(item.type.elements() + 1);
+      const Range range{first, below(item.type.elements() - first + 1)};
+      std::string read(range.count * item.type.element_bytes(), '?');
       std::vector<FileRead> reads;
-      add_reads(reads, saved.manifest.tensors[i], range,
+      add_reads(reads, saved.manifest.tensors[i], {range},
                 [&](std::int64_t done, std::string_view bytes) { read.replace(done, bytes.size(), bytes); });
-      std::string all(offer.type.bytes(), '?');
-      add_reads(reads, saved.manifest.tensors[i], {0, offer.type.elements()},
+      std::string all(item.type.bytes(), '?');
+      add_reads(reads, saved.manifest.tensors[i], {{0, item.type.elements()}},
                 [&](std::int64_t done, std::string_view bytes) { all.replace(done, bytes.size(), bytes); });
       run_reads(saved, reads);
-      EXPECT_EQ(read, pattern(offer, range));
-      EXPECT_EQ(all, pattern(offer, {0, offer.type.elements()}));
-      const HeaderEntry& entry = exported.at(offer.names[0].substr(6)).entry;
-      EXPECT_EQ(entry.type, offer.type);
-      EXPECT_EQ(exported_bytes.substr(entry.offset, entry.type.bytes()), pattern(offer, {0, offer.type.elements()}));
+      EXPECT_EQ(read, pattern(item, range));
+      EXPECT_EQ(all, pattern(item, {0, item.type.elements()}));
+      const HeaderEntry& entry = exported.at(item.names[0].substr(6)).entry;
+      EXPECT_EQ(entry.type, item.type);
+      EXPECT_EQ(exported_bytes.substr(entry.offset, entry.type.bytes()), pattern(item, {0, item.type.elements()}));
     }
   }
 }
 
 TEST(Format, ReplicasShareTheWritingAndDifferingValuesAreKept) {
   const auto whole = [](const char* name, std::uint64_t checksum) {
-    return Offer{{name}, {"F32", {8}}, {0, 8}, checksum};
+    return WriteItem{{name}, {"F32", {8}}, {{0, 8}}, checksum};
   };
   const SavePlan plan =
       plan_save({{whole("a", 1), whole("b", 1), whole("c", 1)}, {whole("a", 1), whole("b", 1), whole("c", 2)}});
@@ -118,12 +118,12 @@ TEST(Format, ReplicasShareTheWritingAndDifferingValuesAreKept) {
 }
 
 TEST(Format, ShardsThatDoNotMakeUpTheTensorAreRefused) {
-  auto offers = two_halves();
-  EXPECT_TRUE(refuses([&] { plan_save({offers[0]}); }, Unfit, "shards of model/a"));
-  offers[1][0].range = {4, 6};
-  EXPECT_TRUE(refuses([&] { plan_save(offers); }, Unfit, "shards of model/a"));
-  offers[1][0].type.shape = {10};
-  EXPECT_TRUE(refuses([&] { plan_save(offers); }, Unfit, "F32[10] on rank 1"));
+  auto items = two_halves();
+  EXPECT_TRUE(refuses([&] { plan_save({items[0]}); }, Unfit, "shards of model/a"));
+  items[1][0].subset.range = {4, 6};
+  EXPECT_TRUE(refuses([&] { plan_save(items); }, Unfit, "shards of model/a"));
+  items[1][0].type.shape = {10};
+  EXPECT_TRUE(refuses([&] { plan_save(items); }, Unfit, "F32[10] on rank 1"));
 }
 
 TEST(Format, EveryFlippedByteOfEveryFileIsFoundByExactlyOneShare) {
@@ -168,11 +168,11 @@ TEST(Format, ManifestsThatAreSealedButUnsoundAreRefused) {
   EXPECT_NO_THROW(with("\"version\": 1", "\"version\": 1, \"added_later\": {}")());
 }
 
-TEST(Format, APieceInAHeaderIsRefused) {
+TEST(Format, ASliceInAHeaderIsRefused) {
   const Scratch scratch;
   const Checkpoint saved = write_checkpoint(scratch / "run", two_halves(), 32);
   Manifest manifest = saved.manifest;
-  manifest.tensors[0].pieces[1].offset -= 4;
+  manifest.tensors[0].slices[1].offset -= 4;
   overwrite(saved.folder / kManifestName, print_manifest(manifest));
   EXPECT_TRUE(refuses([&] { verify_checkpoint(scratch / "run"); }, Damaged, "header of rank-00001"));
   EXPECT_TRUE(refuses([&] { export_checkpoint(scratch / "run", scratch / "out"); }, Damaged, "header of rank-00001"));

@@ -18,8 +18,8 @@ inline JobState versioned_state(const Ranks& ranks, int version, std::int64_t el
   const std::int64_t count = elements / ranks.size();
   JobState state{.documents = {{"extra", {std::to_string(version)}}}};
   for (const char* name : {"a", "b"}) {
-    const Part part{{name}, {elements}, {ranks.rank() * count, count}};
-    state.model.push_back({torch::full({count}, version, torch::kFloat), {part}, true, true});
+    const ShardSlice slice{{name}, {elements}, ranks.rank() * count, count};
+    state.model.push_back({torch::full({count}, version, torch::kFloat), {slice}, true, true});
   }
   return state;
 }

@@ -4,7 +4,13 @@ from typing import overload
 import torch
 from torch._C._distributed_c10d import Backend
 
-class Part:
+class ShardSlice:
+    names: list[str]
+    shape: tuple[int, ...]
+    first: int
+    count: int
+    offset: int
+    region: list[list[tuple[int, int]]]
     def __init__(
         self,
         names: Sequence[str],
@@ -21,7 +27,7 @@ class LocalTensor:
     may_have_copies: bool
     has_replicas: bool
     def __init__(
-        self, tensor: torch.Tensor, parts: Sequence[Part], is_parameter: bool, synchronized: bool, /
+        self, tensor: torch.Tensor, slices: Sequence[ShardSlice], is_parameter: bool, synchronized: bool, /
     ) -> None: ...
 
 class Document:

@@ -18,7 +18,7 @@ class Loading:
 
     def __init__(self, model: nn.Module) -> None:
         self._given = self._model = model
-        self._held: list[_model.Held] = []
+        self._items: list[_model.ModelTensor] = []
         self._ties: dict[str, _ties.Tie] = {}
 
     def steps(self) -> native.LoadSteps:
@@ -27,11 +27,11 @@ class Loading:
     @_model.collector_paused()
     def describe(self) -> native.JobState:
         self._model = _model.unwrap(self._given)
-        self._held = _model.held_tensors(self._model)
+        self._items = _model.model_tensors(self._model)
         # DDP would not reduce the gradient of a parameter that came after it.
         in_ddp = any(isinstance(module, nn.parallel.DistributedDataParallel) for module in self._given.modules())
-        self._ties = {} if in_ddp else _ties.separable_ties(self._model, self._held)
-        state = self._describe_held()
+        self._ties = {} if in_ddp else _ties.separable_ties(self._model, self._items)
+        state = self._describe_job()
         state.separable = set(self._ties)
         return state
 
@@ -39,20 +39,20 @@ class Loading:
         _ties.untie(self._model, {name: self._ties[name] for name in names & set(self._ties)})
 
     def allocate(self) -> None:
-        _initial_values.fill_buffers(self._model, self._held)
+        _initial_values.fill_buffers(self._model, self._items)
         _model.allocate(self._model)
 
     def accept(self, loaded: native.Loaded) -> None:
         """Decodes and checks what a checkpoint holds beside the model's tensors."""
 
     def install(self) -> None:
-        for item in self._held:
+        for item in self._items:
             if item.chunks and item.inner is not None:
                 item.chunks.unpack(item.inner, item.tensor)
         _model.forget_passes(self._model)
 
-    def _describe_held(self) -> native.JobState:
-        return native.JobState([item.describe() for item in self._held], [], {}, None)
+    def _describe_job(self) -> native.JobState:
+        return native.JobState([item.describe() for item in self._items], [], {}, None)
 
 
 class CheckpointLoading(Loading):
@@ -79,7 +79,7 @@ class CheckpointLoading(Loading):
 
     @_model.collector_paused()
     def accept(self, loaded: native.Loaded) -> None:
-        placer = _sharded.Placer(loaded, self._held)
+        placer = _sharded.Placer(loaded, self._items)
         self._finish_values = placer.finish
         self._values = {
             name: _values.decoder(saved.tensors, sharded=functools.partial(placer.value, name))(saved.text)
@@ -94,7 +94,7 @@ class CheckpointLoading(Loading):
         self._installers = []
         for number, (optimizer, state) in enumerate(pairs):
             own = {key.partition("/")[2]: value for key, value in codes.items() if key.startswith(f"{number}/")}
-            install = _optimizer.prepare(optimizer, state, self._held, own.get, placer, f"optimizer/{number}")
+            install = _optimizer.prepare(optimizer, state, self._items, own.get, placer, f"optimizer/{number}")
             self._installers.append(install)
 
     @_model.collector_paused()
@@ -103,7 +103,7 @@ class CheckpointLoading(Loading):
         self._finish_values()
         for name, module in _model.stateful_modules(self._model).items():
             module.set_extra_state(self._values["modules"][name])
-        _overrides.replay(self._model, self._held, self._entries)
+        _overrides.replay(self._model, self._items, self._entries)
         _origin.restore(self._model, self._values.get("origin", {}))
         for install in self._installers:
             install()
@@ -115,9 +115,9 @@ class CheckpointLoading(Loading):
 
             numpy.random.set_state(generators["numpy"])
 
-    def _describe_held(self) -> native.JobState:
-        held, resizable = self._held, _overrides.resizable_buffers(self._model)
-        tensors = [item.describe(resizable=item.name in resizable) for item in held]
-        optimizers = [_optimizer.describe(one, held, with_values=False) for one in _optimizer.listed(self._optimizer)]
+    def _describe_job(self) -> native.JobState:
+        items, resizable = self._items, _overrides.resizable_buffers(self._model)
+        tensors = [item.describe(resizable=item.name in resizable) for item in items]
+        optimizers = [_optimizer.describe(one, items, with_values=False) for one in _optimizer.listed(self._optimizer)]
         wanted = dict.fromkeys(self.documents, native.Document("", []))
-        return native.JobState(tensors, optimizers, wanted, _model.accelerator_of(held))
+        return native.JobState(tensors, optimizers, wanted, _model.accelerator_of(items))

@@ -1,11 +1,11 @@
-"""A module's tensors, and the ranges of them that this rank holds."""
+"""A module's tensors, and the slices of them that this rank holds."""
 
 import contextlib
 import gc
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from shoal._C import checkpoint as native
+from shoal._C.checkpoint import ShardSlice
 from shoal._torch import fsdp2, private
 from shoal.checkpoint._chunks import Chunks, chunks_of, has_chunks
 from shoal.fsdp import _checkpointing
@@ -26,27 +27,13 @@ _WRAPPERS = (private.COMPILED, private.CHECKPOINTED)
 _Regions = dict[object, Region]
 
 
-class Part(NamedTuple):
-    """This rank's `length` elements of a whole tensor, from element `first`, which lie at `offset` in the local one.
-
-    A `region` that is not empty tells the elements in the place of `first`.
-    """
-
-    names: list[str]
-    shape: tuple[int, ...]
-    first: int
-    length: int
-    offset: int
-    region: Region
-
-
 @dataclass
-class Held:
+class ModelTensor:
     """A parameter or buffer as the model and the optimizer know it."""
 
     tensor: torch.Tensor
     name: str
-    parts: list[Part]
+    slices: list[ShardSlice]
     is_parameter: bool
     is_flat: bool = False
     is_shoals: bool = False
@@ -67,8 +54,9 @@ class Held:
         values, is_dtensor = self.values(), isinstance(self.tensor, DTensor)
         # Integers need no gradient, and must not pass for frozen if they are trained.
         is_parameter = self.is_parameter and (not self.is_trained or values.requires_grad)
-        parts = [native.Part(*part) for part in self.parts]
-        described = native.LocalTensor(values, parts, is_parameter, self.is_flat or is_dtensor or bool(self.chunks))
+        described = native.LocalTensor(
+            values, self.slices, is_parameter, self.is_flat or is_dtensor or bool(self.chunks)
+        )
         if resizable:
             described.resizable = True
         if self.chunks or (isinstance(self.tensor, DTensor) and self.tensor.device_mesh.size() < dist.get_world_size()):
@@ -80,10 +68,10 @@ class Held:
 
     def place(self) -> list[Any]:
         """Which elements this rank holds, as JSON gives it back. A whole tensor has one place, DTensor or not."""
-        regions = (part.region or [[(0, size)] * (size > 0) for size in part.shape] for part in self.parts)
+        regions = (part.region or [[(0, size)] * (size > 0) for size in part.shape] for part in self.slices)
         return [
-            [part.first, part.length, [list(map(list, runs)) for runs in region]]
-            for part, region in zip(self.parts, regions, strict=True)
+            [part.first, part.count, [list(map(list, runs)) for runs in region]]
+            for part, region in zip(self.slices, regions, strict=True)
         ]
 
 
@@ -120,32 +108,32 @@ def local(tensor: torch.Tensor, name: str) -> torch.Tensor:
     return plain(tensor, name).detach().requires_grad_(tensor.requires_grad)
 
 
-def held_tensors(model: nn.Module) -> list[Held]:
+def model_tensors(model: nn.Module) -> list[ModelTensor]:
     fsdp2.put_shards_back(model)
-    held: list[Held] = []
+    items: list[ModelTensor] = []
     regions: _Regions = {}
     for shard in _checkpointing.shards(model):
         pieces = shard.pieces
         if len(pieces) > 1 or pieces[0].shape != shard.parameter.shape:
-            parts = [Part([*map(clean, p.names)], tuple(p.shape), p.start, p.count, p.offset, []) for p in pieces]
-            held.append(Held(shard.parameter, parts[0].names[0], parts, True, is_flat=True, is_shoals=True))
+            parts = [ShardSlice([*map(clean, p.names)], tuple(p.shape), p.start, p.count, p.offset, []) for p in pieces]
+            items.append(ModelTensor(shard.parameter, parts[0].names[0], parts, True, is_flat=True, is_shoals=True))
         else:
-            held += _hold(shard.parameter, [*map(clean, pieces[0].names)], True, regions, is_shoals=True)
+            items += _items_of(shard.parameter, [*map(clean, pieces[0].names)], True, regions, is_shoals=True)
 
-    managed = {id(item.tensor) for item in held}
+    managed = {id(item.tensor) for item in items}
     others: dict[int, tuple[torch.Tensor, list[str]]] = {}
     for prefix, module in named_modules(model):
         for key, tensor in (*private.parameters(module).items(), *private.buffers(module).items()):
             if tensor is not None and id(tensor) not in managed and key not in private.transient_buffers(module):
                 others.setdefault(id(tensor), (tensor, []))[1].append(prefix + key)
     for tensor, names in others.values():
-        held += _hold(tensor, names, isinstance(tensor, nn.Parameter), regions)
-    return held
+        items += _items_of(tensor, names, isinstance(tensor, nn.Parameter), regions)
+    return items
 
 
-def accelerator_of(held: list[Held]) -> torch.device | None:
+def accelerator_of(items: list[ModelTensor]) -> torch.device | None:
     """Where the model computes, if not on the CPU. Offloaded shards lie on the CPU, but their mesh tells."""
-    for item in held:
+    for item in items:
         if item.tensor.is_cpu and (
             not isinstance(item.tensor, DTensor) or private.spec(item.tensor).mesh.device_type == "cpu"
         ):
@@ -194,12 +182,12 @@ def without_wrappers(module: nn.Module) -> nn.Module:
 
 def allocate(model: nn.Module) -> None:
     """Gives memory to whatever is on the meta device, and values to the buffers that no file will fill."""
-    held = held_tensors(model)
-    device = accelerator_of(held) or torch.device("cpu")
+    items = model_tensors(model)
+    device = accelerator_of(items) or torch.device("cpu")
     for prefix, module in named_modules(model):
         _compute_buffers(model, prefix, module, device)
     _checkpointing.allocate_shards(model)
-    for item in held_tensors(model):
+    for item in model_tensors(model):
         if item.tensor.is_meta:
             empty = torch.empty_like(item.tensor, device=device)
             if item.is_parameter:
@@ -250,12 +238,14 @@ def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         yield (f"{cleaned}." if (cleaned := clean(name)) else ""), module
 
 
-def part_of(tensor: torch.Tensor, names: list[str], regions: _Regions | None = None) -> Part:
+def slice_of(tensor: torch.Tensor, names: list[str], regions: _Regions | None = None) -> ShardSlice:
     if has_chunks(tensor):
         region = (chunks := chunks_of(tensor, names[0])).region()
-        return Part(names, chunks.global_shape, 0, math.prod(sum(n for _, n in runs) for runs in region), 0, region)
+        return ShardSlice(
+            names, chunks.global_shape, 0, math.prod(sum(n for _, n in runs) for runs in region), 0, region
+        )
     if not isinstance(tensor, DTensor):
-        return Part(names, tuple(tensor.shape), 0, tensor.numel(), 0, [])
+        return ShardSlice(names, tuple(tensor.shape), 0, tensor.numel(), 0, [])
     spec, own, regions = private.spec(tensor), private.local_tensor(tensor), {} if regions is None else regions
     key = id(spec.mesh), spec.placements, spec.shape, own.shape
     if (known := regions.get(key)) is None:
@@ -266,30 +256,32 @@ def part_of(tensor: torch.Tensor, names: list[str], regions: _Regions | None = N
             raise ValueError(
                 f"this rank's part of {names[0]}, {tuple(own.shape)}, is not what {spec.placements} gives it"
             )
-    return Part(names, tuple(spec.shape), 0, own.numel(), 0, known)
+    return ShardSlice(names, tuple(spec.shape), 0, own.numel(), 0, known)
 
 
-def _hold(
+def _items_of(
     tensor: torch.Tensor, names: list[str], is_parameter: bool, regions: _Regions, *, is_shoals: bool = False
-) -> list[Held]:
+) -> list[ModelTensor]:
     """A tensor subclass is stored as its inner tensors. The first of the results stands for it."""
     own = private.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
     if has_chunks(tensor):
-        item = Held(tensor, names[0], [part_of(tensor, names)], is_parameter, is_trained=tensor.requires_grad)
+        item = ModelTensor(tensor, names[0], [slice_of(tensor, names)], is_parameter, is_trained=tensor.requires_grad)
         item.chunks = chunks_of(tensor, names[0])
         item.inner = item.chunks.packed(tensor)
         return [item]
     if not is_wrapper(own) or skeleton_of(own) is None:
         plain(tensor, names[0])
-        return [Held(tensor, names[0], [part_of(tensor, names, regions)], is_parameter, is_shoals=is_shoals)]
+        return [ModelTensor(tensor, names[0], [slice_of(tensor, names, regions)], is_parameter, is_shoals=is_shoals)]
     inner = {path: each for path, each in inner_tensors(own).items() if not path.endswith("._precomputed_scale")}
-    held: list[Held] = []
+    items: list[ModelTensor] = []
     for path, values in sorted(inner.items(), key=lambda pair: pair[1].shape != own.shape):
         is_all = len(inner) == 1 and values.shape == own.shape and values.dtype == own.dtype
         inner_names = names if is_all else [name + path for name in names]
         spread = tensor if is_all else _checkpointing.spread_inner(tensor, names[0], path, values)
-        part = part_of(spread, inner_names)
-        item = Held(spread if held else tensor, inner_names[0], [part], is_parameter, is_shoals=is_shoals, inner=values)
-        item.is_trained, item.subclass_names = tensor.requires_grad, [] if held else names
-        held.append(item)
-    return held
+        part = slice_of(spread, inner_names)
+        item = ModelTensor(
+            spread if items else tensor, inner_names[0], [part], is_parameter, is_shoals=is_shoals, inner=values
+        )
+        item.is_trained, item.subclass_names = tensor.requires_grad, [] if items else names
+        items.append(item)
+    return items

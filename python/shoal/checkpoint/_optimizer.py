@@ -17,7 +17,7 @@ from shoal._torch import private
 from shoal.checkpoint import _quantized_state, _sharded
 from shoal.checkpoint._chunks import has_chunks
 from shoal.checkpoint._errors import CheckpointError
-from shoal.checkpoint._model import Held, local
+from shoal.checkpoint._model import ModelTensor, local
 from shoal.checkpoint._values import Attachments, decoder, encode
 from shoal.fsdp._dtensors import local_of, make_dtensor
 from shoal.fsdp._wrappers import inner_tensors
@@ -64,9 +64,11 @@ def placed_like(settings: dict[str, Any], group: Mapping[str, Any]) -> dict[str,
     return settings | {key: settings[key].to(group[key].device) for key in tensors}
 
 
-def describe(optimizer: Optimizer, held: list[Held], *, with_values: bool, live: bool = False) -> native.OptimizerState:
+def describe(
+    optimizer: Optimizer, items: list[ModelTensor], *, with_values: bool, live: bool = False
+) -> native.OptimizerState:
     """With `live`, even a parameter's step count is referred to and not copied, so the description follows it."""
-    positions = {id(item.tensor): index for index, item in enumerate(held)}
+    positions = {id(item.tensor): index for index, item in enumerate(items)}
     members = [[position_of(parameter, positions) for parameter in group["params"]] for group in optimizer.param_groups]
     settings: list[Any] = [{} for _ in members]
     by_parameter: dict[torch.Tensor, Any] = {}
@@ -82,9 +84,9 @@ def describe(optimizer: Optimizer, held: list[Held], *, with_values: bool, live:
         text = json.dumps(encode(settings_in(group), attached, f"param_groups[{number}]"))
         groups.append(native.ParameterGroup(indices, text))
         for index in indices:
-            if held[index].tensor in by_parameter:
-                state = by_parameter[held[index].tensor]
-                states[index] = _describe_state(state, held[index], attached, quantizes, has_factors, live)
+            if items[index].tensor in by_parameter:
+                state = by_parameter[items[index].tensor]
+                states[index] = _describe_state(state, items[index], attached, quantizes, has_factors, live)
     name = type(optimizer).__name__
     rest_text = json.dumps(encode(rest, attached, f"the state_dict() of {name}"))
 
@@ -98,7 +100,7 @@ def describe(optimizer: Optimizer, held: list[Held], *, with_values: bool, live:
 def prepare(
     optimizer: Optimizer,
     loaded: native.OptimizerState,
-    held: list[Held],
+    items: list[ModelTensor],
     codes: Callable[[str], Any],
     placer: _sharded.Placer,
     owner: str,
@@ -120,7 +122,7 @@ def prepare(
     quantizer = _quantized_state.quantizer_in(optimizer)
     decode_state = _StateDecoder(optimizer, tensors, placer, owner)
     for index, saved in loaded.states.items():
-        item = held[index]
+        item = items[index]
         state = states[item.tensor] = {}
         for key, value in decode_state(saved.values, item).items():
             stays = not isinstance(value, torch.Tensor) or (key == "step" and id(item.tensor) not in step_on_device)
@@ -255,12 +257,12 @@ def position_of(parameter: torch.Tensor, positions: dict[int, int]) -> int:
     return positions[id(parameter)]
 
 
-def _state_name(item: Held) -> str:
+def _state_name(item: ModelTensor) -> str:
     return f"optimizer.state[{item.name}]"
 
 
 def _describe_state(
-    state: dict[Any, Any], item: Held, attached: Attachments, quantizes: bool, has_factors: bool, live: bool
+    state: dict[Any, Any], item: ModelTensor, attached: Attachments, quantizes: bool, has_factors: bool, live: bool
 ) -> native.ParameterState:
     shape, placements = item.tensor.shape, getattr(item.tensor, "placements", None)
     elementwise, values = {}, {}
@@ -290,7 +292,7 @@ def _describe_state(
     return native.ParameterState(elementwise, json.dumps(encoded))
 
 
-def _describe_the_whole(shapes: list[torch.Size], item: Held) -> bool:
+def _describe_the_whole(shapes: list[torch.Size], item: ModelTensor) -> bool:
     """Whether state of these shapes plainly is not a shard's: all its sizes are the whole's, and none the shard's."""
     if item.is_flat or item.chunks:
         return False
@@ -306,7 +308,7 @@ def _describe_the_whole(shapes: list[torch.Size], item: Held) -> bool:
 class _StateDecoder:
     """Decodes the state of one parameter after another, and places what is not cut like that parameter."""
 
-    _item: Held
+    _item: ModelTensor
 
     def __init__(self, optimizer: Optimizer, tensors: list[torch.Tensor], placer: _sharded.Placer, owner: str) -> None:
         self._present = getattr(_keeper(optimizer), "state", {})
@@ -320,7 +322,7 @@ class _StateDecoder:
             whole=lambda values: own._spread(values),
         )
 
-    def __call__(self, text: str, item: Held) -> Any:
+    def __call__(self, text: str, item: ModelTensor) -> Any:
         self._item = item
         return self._decode(text)
 
@@ -342,7 +344,7 @@ class _StateDecoder:
         return _sharded.spread_like(values, parameter) if isinstance(parameter, DTensor) else values
 
 
-def _plain(value: torch.Tensor, item: Held, key: str) -> torch.Tensor:
+def _plain(value: torch.Tensor, item: ModelTensor, key: str) -> torch.Tensor:
     if item.inner is None and type(own := local_of(value)) is torch.Tensor:
         return own.detach()
     name = f"the optimizer's {key} for {item.name}"
@@ -355,7 +357,7 @@ def _plain(value: torch.Tensor, item: Held, key: str) -> torch.Tensor:
     return local(only if len(inner) == 1 and only.shape == local_of(value).shape else value, name)
 
 
-def like_parameter(shard: torch.Tensor, item: Held) -> torch.Tensor:
+def like_parameter(shard: torch.Tensor, item: ModelTensor) -> torch.Tensor:
     if item.chunks:
         item.chunks.unpack(shard, state := torch.zeros_like(item.tensor.detach(), dtype=shard.dtype))
         return item.chunks.mark(state)
@@ -364,7 +366,7 @@ def like_parameter(shard: torch.Tensor, item: Held) -> torch.Tensor:
     return make_dtensor(shard, private.spec(parameter))
 
 
-def _place_whole(value: torch.Tensor, key: str, item: Held) -> torch.Tensor:
+def _place_whole(value: torch.Tensor, key: str, item: ModelTensor) -> torch.Tensor:
     if value.dim() > 0 and item.is_flat:
         raise ValueError(f"the optimizer's {key} for {item.name} does not fit a flat parameter; use use_orig_params")
     return value.to(item.tensor.device)

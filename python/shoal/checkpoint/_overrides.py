@@ -17,25 +17,25 @@ from torch.distributed.tensor import DTensor
 from shoal._torch import private
 from shoal._torch.private import tree_leaves
 from shoal.checkpoint._errors import CheckpointError
-from shoal.checkpoint._model import Held, clean, named_modules, stateful_modules
+from shoal.checkpoint._model import ModelTensor, clean, named_modules, stateful_modules
 
 # Their overrides and hooks deal with sharding, wrappers' names and old files, none of which a checkpoint needs.
 _UNDERSTOOD = ("shoal.", "torch.nn.modules.", *private.WRAPPER_HOMES)
 
 
-def foreign_entries(model: nn.Module, held: list[Held]) -> dict[str, Any]:
+def foreign_entries(model: nn.Module, items: list[ModelTensor]) -> dict[str, Any]:
     entries = {}
-    for prefix, module, known in _customised(model, held, private.SAVING):
+    for prefix, module, known in _customised(model, items, private.SAVING):
         for key, value in _state_dict(module).items():
             if not known.holds(name := clean(prefix + key), value):
                 entries[name] = value
     return entries
 
 
-def renamed_entries(model: nn.Module, held: list[Held]) -> list[str]:
+def renamed_entries(model: nn.Module, items: list[ModelTensor]) -> list[str]:
     """The keys under which the state dict has the model's tensors, but which are none of their names."""
     keys = [clean(prefix + key) for prefix, module in _outermost(model, private.SAVING) for key in _state_dict(module)]
-    names = {name for item in held if keys for part in item.parts for name in (*part.names, *item.subclass_names)}
+    names = {name for item in items if keys for part in item.slices for name in (*part.names, *item.subclass_names)}
     return [key for key in keys if key not in names and not key.endswith(private.EXTRA_STATE)]
 
 
@@ -62,9 +62,9 @@ def check_places(model: nn.Module, entries: Mapping[str, Any]) -> None:
         raise CheckpointError(f"the checkpoint does not fit the model: {homeless[0]} is there but not in the model")
 
 
-def replay(model: nn.Module, held: list[Held], entries: Mapping[str, Any]) -> None:
+def replay(model: nn.Module, items: list[ModelTensor], entries: Mapping[str, Any]) -> None:
     """Loads each such module's state dict into it, with the saved `entries`, once its tensors are in place."""
-    for prefix, module, known in _customised(model, held, private.SAVING + private.LOADING):
+    for prefix, module, known in _customised(model, items, private.SAVING + private.LOADING):
         state, start = _state_dict(module), clean(prefix)
         before = dict(state)
         saved = {name.removeprefix(start): value for name, value in entries.items() if name.startswith(start)}
@@ -91,11 +91,11 @@ def replay(model: nn.Module, held: list[Held], entries: Mapping[str, Any]) -> No
 class _Known:
     """What a checkpoint holds of a model in any case."""
 
-    def __init__(self, model: nn.Module, held: list[Held]) -> None:
-        self._named = {name: item for item in held for part in item.parts for name in part.names}
-        self._addresses = {_address(item.tensor) for item in held}
+    def __init__(self, model: nn.Module, items: list[ModelTensor]) -> None:
+        self._named = {name: item for item in items for part in item.slices for name in part.names}
+        self._addresses = {_address(item.tensor) for item in items}
         self._flat = tuple(f".{name}" for name, item in self._named.items() if item.is_flat)
-        self._subclasses = {name for item in held for name in item.subclass_names}
+        self._subclasses = {name for item in items for name in item.subclass_names}
         self._extra = {f"{name}._extra_state".removeprefix(".") for name in stateful_modules(model)}
 
     def holds(self, name: str, value: Any) -> bool:
@@ -126,12 +126,14 @@ def _state_dict(module: nn.Module) -> dict[str, Any]:
     return state
 
 
-def _customised(model: nn.Module, held: list[Held], places: tuple[str, ...]) -> list[tuple[str, nn.Module, _Known]]:
+def _customised(
+    model: nn.Module, items: list[ModelTensor], places: tuple[str, ...]
+) -> list[tuple[str, nn.Module, _Known]]:
     """Most models have none, and are spared the work of _Known."""
     found = list(_outermost(model, places))
     if not found:
         return []
-    known = _Known(model, held)
+    known = _Known(model, items)
     return [(prefix, module, known) for prefix, module in found]
 
 

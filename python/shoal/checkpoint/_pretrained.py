@@ -79,7 +79,7 @@ class _Translating(Loading):
             self.paths = _hub.weight_paths(self._path, base.config)
             self._generation = _origin.read_generation_config(self._path, base)
         if not self.is_adapter and (
-            foreign := _overrides.foreign_entries(self._model, _model.held_tensors(self._model))
+            foreign := _overrides.foreign_entries(self._model, _model.model_tensors(self._model))
         ):
             raise CheckpointError(
                 f"{next(iter(foreign))} is in the model's state_dict() but is no parameter or buffer, so "
@@ -88,21 +88,21 @@ class _Translating(Loading):
 
     def translate(self, shapes: dict[str, list[int]], unconverted: bool) -> str:
         if self.is_adapter:
-            recipes, others = _adapters.recipes_for_load(self._model, self._held, shapes)
+            recipes, others = _adapters.recipes_for_load(self._model, self._items, shapes)
             return json.dumps({"recipes": recipes, "excused": sorted(others)})
 
-        skeleton = Skeleton(self._model, self._held, bare=True)
+        skeleton = Skeleton(self._model, self._items, bare=True)
         translation = self._translation = _rules.translate(skeleton, shapes, unconverted, self._initialize_missing)
         with _initial_values.drawing_from(self._random_state):
             self._initial = _initial_values.compute(skeleton, translation.to_initialise)
-            adapter_values, adapter_names = _adapters.initial_values(self._model, self._held, skeleton)
+            adapter_values, adapter_names = _adapters.initial_values(self._model, self._items, skeleton)
         self._initial |= adapter_values
         recipes = {name: recipe for key, recipe in translation.recipes.items() for name in skeleton.names[key]}
         return json.dumps({"recipes": recipes, "excused": sorted({*self._initial, *adapter_names})})
 
     def install(self) -> None:
         super().install()
-        _initial_values.put(self._model, self._held, self._initial)
+        _initial_values.put(self._model, self._items, self._initial)
         if self._translation is not None:
             _origin.remember(self._model, self._translation.used_rules, self._generation)
 

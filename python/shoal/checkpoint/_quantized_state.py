@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from shoal.checkpoint._model import Held
+from shoal.checkpoint._model import ModelTensor
 from shoal.fsdp._dtensors import local_of
 from shoal.fsdp._wrappers import inner_tensors, is_wrapper
 
@@ -32,22 +32,22 @@ def dequantized(value: torch.Tensor) -> torch.Tensor:
     return values.to("cpu", torch.float32)
 
 
-def _place(item: Held) -> Any:
-    return [[part.first, part.length, [[list(run) for run in runs] for runs in part.region]] for part in item.parts]
+def _place(item: ModelTensor) -> Any:
+    return [[part.first, part.count, [[list(run) for run in runs] for runs in part.region]] for part in item.slices]
 
 
-def codes(optimizers: list[Optimizer], held: list[Held]) -> dict[str, Any]:
+def codes(optimizers: list[Optimizer], items: list[ModelTensor]) -> dict[str, Any]:
     return {
         f"{number}/{item.name}/{key}": {"place": _place(item), "inner": inner_tensors(local_of(value))}
         for number, optimizer in enumerate(optimizers)
         if (quantizer := quantizer_in(optimizer))
-        for item in held
+        for item in items
         for key, value in quantizer.state.get(item.tensor, {}).items()
         if key in _IS_SIGNED and is_wrapper(local_of(value))
     }
 
 
-def quantized(quantizer: Any, item: Held, key: str, values: torch.Tensor, saved: Any) -> torch.Tensor:
+def quantized(quantizer: Any, item: ModelTensor, key: str, values: torch.Tensor, saved: Any) -> torch.Tensor:
     """`saved` is this state's entry among the codes, or None."""
     state: torch.Tensor = quantizer._new_buffer(item.tensor, _IS_SIGNED[key]).detach()
     inner = inner_tensors(own := local_of(state))

@@ -23,25 +23,25 @@ def extra_document(extra: Mapping[str, Any]) -> native.Document:
 
 
 def model_documents(
-    model: nn.Module, optimizer: _optimizer.Optimizers, held: list[_model.Held]
+    model: nn.Module, optimizer: _optimizer.Optimizers, items: list[_model.ModelTensor]
 ) -> tuple[dict[str, native.Document], list[str]]:
     """What the state dicts hold beside tensors, and the names that the model's overrides add to its own."""
     documents = {}
     if modules := {name: module.get_extra_state() for name, module in _model.stateful_modules(model).items()}:
         # An export can write only what is attached.
         documents["modules"] = document(modules, "get_extra_state", live=True)
-    if foreign := _overrides.foreign_entries(model, held):
+    if foreign := _overrides.foreign_entries(model, items):
         documents["state_dict"] = document(foreign, "the model's state_dict()")
     if origin := _origin.describe(model):
         documents["origin"] = document(origin, "the generation config")
-    if codes := _quantized_state.codes(_optimizer.listed(optimizer), held):
+    if codes := _quantized_state.codes(_optimizer.listed(optimizer), items):
         documents[_quantized_state.DOCUMENT] = document(codes, "the optimizer's quantized state")
     return documents, list(foreign)
 
 
-def _trained(held: list[_model.Held], optimizers: list[Optimizer]) -> list[_model.Held]:
+def _trained(items: list[_model.ModelTensor], optimizers: list[Optimizer]) -> list[_model.ModelTensor]:
     stepped = {id(each) for one in optimizers for group in one.param_groups for each in group["params"]}
-    return [item for item in held if item.tensor.requires_grad and (not optimizers or id(item.tensor) in stepped)]
+    return [item for item in items if item.tensor.requires_grad and (not optimizers or id(item.tensor) in stepped)]
 
 
 @_model.collector_paused()
@@ -54,23 +54,23 @@ def describe(
 ) -> native.JobState:
     model = _model.unwrap(model)
     _versions.warn_if_unsupported(model, base_model(model), *_optimizer.listed(optimizer))
-    held = _model.held_tensors(model)
+    items = _model.model_tensors(model)
     generators = {"random": random.getstate()}
     if numpy := sys.modules.get("numpy"):
         generators["numpy"] = numpy.random.get_state(legacy=False)
-    documents, foreign = model_documents(model, optimizer, held)
+    documents, foreign = model_documents(model, optimizer, items)
     documents |= {"random/python": document(generators, "the random state"), **(more or {})}
     if extra is not None:
         documents["extra"] = extra_document(extra)
 
-    export = _export.plan(model, held, foreign, _trained(held, _optimizer.listed(optimizer)))
+    export = _export.plan(model, items, foreign, _trained(items, _optimizer.listed(optimizer)))
     if export.plan is not None:
         documents["export"] = native.Document(json.dumps(export.plan), [])
     if export.config is not None and not trainable_only:
         documents["config"] = native.Document(export.config, [])
 
-    optimizers = [_optimizer.describe(one, held, with_values=True) for one in _optimizer.listed(optimizer)]
-    state = native.JobState([item.describe() for item in held], optimizers, documents, _model.accelerator_of(held))
+    optimizers = [_optimizer.describe(one, items, with_values=True) for one in _optimizer.listed(optimizer)]
+    state = native.JobState([item.describe() for item in items], optimizers, documents, _model.accelerator_of(items))
     if trainable_only:
         # No published file could give these back.
         state.leave_out_frozen(export.adapter_names | _initial_values.initialised_names(model))

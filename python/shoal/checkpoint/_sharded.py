@@ -17,7 +17,7 @@ from shoal._C import checkpoint as native
 from shoal._torch.private import StridedShard, tree_map_only
 from shoal.checkpoint._chunks import Chunks, chunks_from, chunks_of, has_chunks
 from shoal.checkpoint._errors import CheckpointError
-from shoal.checkpoint._model import Held, Part, local, part_of
+from shoal.checkpoint._model import ModelTensor, local, slice_of
 from shoal.fsdp._dtensors import cut_dim, local_of, make_dtensor, make_spec, region_of, take_region
 
 _OWN_CHUNKS = "/chunks"
@@ -27,9 +27,11 @@ def is_sharded(value: object) -> bool:
     return isinstance(value, DTensor) or has_chunks(value)
 
 
-def describe(value: torch.Tensor, name: str, item: Held | None) -> tuple[dict[str, Any], list[native.LocalTensor]]:
+def describe(
+    value: torch.Tensor, name: str, item: ModelTensor | None
+) -> tuple[dict[str, Any], list[native.LocalTensor]]:
     """Its entry in the document, the same on all ranks, and what is stored. It may be the state of `item`."""
-    part = part_of(value, [name])
+    part = slice_of(value, [name])
     entry = {"name": name, "dtype": str(value.dtype).removeprefix("torch."), "shape": part.shape}
     if isinstance(value, DTensor):
         entry |= {"mesh": _mesh_key(value.device_mesh), "placements": _placement_keys(value)}
@@ -39,7 +41,7 @@ def describe(value: torch.Tensor, name: str, item: Held | None) -> tuple[dict[st
     chunks = chunks_of(value, name)
     text = json.dumps([value.shape, chunks, item and item.place()]).encode()
     own = torch.frombuffer(bytearray(text), dtype=torch.uint8)
-    note = native.LocalTensor(own, [native.Part(*part_of(own, [name + _OWN_CHUNKS]))], False, False)
+    note = native.LocalTensor(own, [slice_of(own, [name + _OWN_CHUNKS])], False, False)
     return entry, [_shard(chunks.packed(local(value, name)), part), note]
 
 
@@ -58,9 +60,9 @@ def spread_like(state: Any, parameter: DTensor) -> Any:
 class Placer:
     """Makes the tensors for a load. They have their values once the load has read them, and after `finish`."""
 
-    def __init__(self, loaded: native.Loaded, held: list[Held]) -> None:
-        self._loaded, self._held = loaded, held
-        self._named: dict[str, Held] = {}
+    def __init__(self, loaded: native.Loaded, items: list[ModelTensor]) -> None:
+        self._loaded, self._items = loaded, items
+        self._named: dict[str, ModelTensor] = {}
         self._meshes: list[DeviceMesh] = []
         self._unpacking: list[Callable[[], None]] = []
 
@@ -85,7 +87,9 @@ class Placer:
             return self._dtensor(owner, entry, mesh, unstriped)
         return self._whole(owner, entry)
 
-    def state(self, owner: str, entry: Mapping[str, Any], item: Held, present: Mapping[str, Any]) -> torch.Tensor:
+    def state(
+        self, owner: str, entry: Mapping[str, Any], item: ModelTensor, present: Mapping[str, Any]
+    ) -> torch.Tensor:
         """The state of `item`. `present` has what the optimizer holds for it now, by the names in a checkpoint."""
         parameter, device = item.tensor, local_of(item.tensor).device
         if item.is_flat:
@@ -107,15 +111,15 @@ class Placer:
 
     def _survey(self) -> None:
         if not self._named:
-            self._named = {name: item for item in self._held for part in item.parts for name in part.names}
-            meshes = (item.tensor.device_mesh for item in self._held if isinstance(item.tensor, DTensor))
+            self._named = {name: item for item in self._items for part in item.slices for name in part.names}
+            meshes = (item.tensor.device_mesh for item in self._items if isinstance(item.tensor, DTensor))
             self._meshes = list({id(mesh): mesh for mesh in meshes}.values())
 
-    def _namesake(self, entry: Mapping[str, Any]) -> Held | None:
+    def _namesake(self, entry: Mapping[str, Any]) -> ModelTensor | None:
         """The model's tensor of that shape whose name ends the value's key, as in a copy of the model's state dict."""
         steps = entry["name"].rpartition("['")[2].removesuffix("']").split(".")
-        items = (self._named.get(".".join(steps[start:])) for start in range(len(steps)))
-        return next((item for item in items if item and list(item.tensor.shape) == entry["shape"]), None)
+        found = (self._named.get(".".join(steps[start:])) for start in range(len(steps)))
+        return next((item for item in found if item and list(item.tensor.shape) == entry["shape"]), None)
 
     def _world_mesh(self, names: list[str] | None) -> DeviceMesh:
         kind = self._meshes[0].device_type if self._meshes else "cpu"
@@ -125,7 +129,7 @@ class Placer:
 
     def _whole(self, owner: str, entry: Mapping[str, Any], device: torch.device | str = "cpu") -> torch.Tensor:
         tensor = torch.empty(entry["shape"], dtype=getattr(torch, entry["dtype"]), device=device)
-        self._loaded.fill(owner, _shard(tensor, part_of(tensor, [entry["name"]])))
+        self._loaded.fill(owner, _shard(tensor, slice_of(tensor, [entry["name"]])))
         return tensor
 
     def _dtensor(
@@ -139,14 +143,14 @@ class Placer:
         spec = make_spec(mesh, placements, entry["shape"], dtype := getattr(torch, entry["dtype"]))
         shape = [sum(length for _, length in runs) for runs in region_of(spec)]
         tensor = make_dtensor(own := torch.empty(shape, dtype=dtype, device=device or mesh.device_type), spec)
-        self._loaded.fill(owner, _shard(own, part_of(tensor, [entry["name"]])))
+        self._loaded.fill(owner, _shard(own, slice_of(tensor, [entry["name"]])))
         return tensor
 
     def _chunked(
         self, owner: str, entry: Mapping[str, Any], shape: Sequence[int], chunks: Chunks, device: torch.device | str
     ) -> torch.Tensor:
         tensor = chunks.mark(torch.zeros(shape, dtype=getattr(torch, entry["dtype"]), device=device))
-        self._loaded.fill(owner, _shard(packed := chunks.packed(tensor), part_of(tensor, [entry["name"]])))
+        self._loaded.fill(owner, _shard(packed := chunks.packed(tensor), slice_of(tensor, [entry["name"]])))
         self._unpacking.append(lambda: chunks.unpack(packed, tensor))
         return tensor
 
@@ -157,7 +161,7 @@ class Placer:
     def _as_saved(self, owner: str, entry: Mapping[str, Any]) -> torch.Tensor:
         return self._chunked(owner, entry, *self._own_chunks(owner, entry)[:2], "cpu")
 
-    def _chunked_state(self, owner: str, entry: Mapping[str, Any], item: Held, present: Any) -> torch.Tensor:
+    def _chunked_state(self, owner: str, entry: Mapping[str, Any], item: ModelTensor, present: Any) -> torch.Tensor:
         device, name = local_of(item.tensor).device, entry["name"]
         if has_chunks(present):
             return self._chunked(owner, entry, present.shape, chunks_of(present, name), device)
@@ -165,7 +169,7 @@ class Placer:
         if self._loaded.has_same_ranks and place == item.place():
             return self._chunked(owner, entry, shape, chunks, device)
         # Where it was cut as the parameter was, it is so again.
-        before, now, whole = place[0][2], item.place()[0][2], item.parts[0].shape
+        before, now, whole = place[0][2], item.place()[0][2], item.slices[0].shape
         if len(entry["shape"]) == len(whole) and all(len(runs) <= 1 for runs in now):
             follows = [ours == its for ours, its in zip(entry["shape"], whole, strict=True)]
 
@@ -182,8 +186,8 @@ class Placer:
         )
 
 
-def _shard(values: torch.Tensor, part: Part) -> native.LocalTensor:
-    shard = native.LocalTensor(values, [native.Part(*part)], False, True)
+def _shard(values: torch.Tensor, part: native.ShardSlice) -> native.LocalTensor:
+    shard = native.LocalTensor(values, [part], False, True)
     shard.may_have_copies = True
     return shard
 

@@ -13,7 +13,7 @@ from shoal import fsdp
 from shoal._torch import private
 from shoal._torch.optimizers import step_with
 from shoal.checkpoint._hugging_face._skeleton import base_layer, is_pretrained
-from shoal.checkpoint._model import Held, local, named_modules, without_wrappers
+from shoal.checkpoint._model import ModelTensor, local, named_modules, without_wrappers
 from shoal.fsdp._checkpointing import allocate_shards
 from shoal.fsdp._parameters import managed_of
 
@@ -23,13 +23,13 @@ class Tie(NamedTuple):
 
     owner: nn.Module
     key: str
-    item: Held
+    item: ModelTensor
     # The models' records of their ties that list it, each with its name there.
     records: list[tuple[dict[str, str], str]]
 
 
-def separable_ties(model: nn.Module, held: list[Held]) -> dict[str, Tie]:
-    tied = {name: item for item in held for part in item.parts if len(part.names) > 1 for name in part.names}
+def separable_ties(model: nn.Module, items: list[ModelTensor]) -> dict[str, Tie]:
+    tied = {name: item for item in items for part in item.slices if len(part.names) > 1 for name in part.names}
     if not tied:
         return {}
     prefixes: dict[nn.Module, set[str]] = {}
@@ -89,7 +89,7 @@ def _can_be_replaced(owner: nn.Module, shard: DTensor) -> bool:
     return len(parameters) == 1 and not private.children(owner) and not private.buffers(owner) and not is_bound
 
 
-def _shard_anew(model: nn.Module, owner: nn.Module, key: str, item: Held) -> Any:
+def _shard_anew(model: nn.Module, owner: nn.Module, key: str, item: ModelTensor) -> Any:
     old: Any = item.tensor
     fresh = object.__new__(type(owner))
     vars(fresh).update({name: copy.copy(v) if isinstance(v, dict | set) else v for name, v in vars(owner).items()})

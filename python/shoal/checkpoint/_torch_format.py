@@ -11,10 +11,11 @@ import torch
 from torch import nn
 
 from shoal._C import checkpoint as native
+from shoal._C.checkpoint import ShardSlice
 from shoal.checkpoint import _model, _optimizer, _overrides
 from shoal.checkpoint._errors import CheckpointError
 from shoal.checkpoint._loading import Loading
-from shoal.checkpoint._model import Held, Part
+from shoal.checkpoint._model import ModelTensor
 from shoal.checkpoint._torch_optimizer import SavedOptimizer, request_state_dicts
 from shoal.checkpoint._torch_reader import Node, Path, Reader, Unsafe, nodes, safe
 from shoal.checkpoint._torch_weights import find_weights
@@ -54,12 +55,12 @@ class _TorchLoading(Loading):
     def match(self) -> None:
         self._reader = Reader(self._folder)
         self._model = _model.unwrap(self._given)
-        self._held = _model.held_tensors(self._model)
-        self._model_path, self._weights = find_weights(self._reader, self._held)
+        self._items = _model.model_tensors(self._model)
+        self._model_path, self._weights = find_weights(self._reader, self._items)
         self._extra_states = {f"{name}._extra_state".lstrip("."): name for name in _model.stateful_modules(self._model)}
         problems = [f"{key} is not there" for key in self._extra_states if key not in self._weights]
-        for item in self._held:
-            for part in item.parts:
+        for item in self._items:
+            for part in item.slices:
                 self.used_names.update(part.names)
                 problems += self._find_misfits(item, part)
         self.used_names.update(self._extra_states)
@@ -71,9 +72,9 @@ class _TorchLoading(Loading):
         # A model that was saved beside other things, and not under a key, has no bounds but its names.
         unused = [name for name in self._weights if name not in used and (self._model_path or "." in name)]
         _overrides.check_places(self._model, dict.fromkeys(unused))
-        if any(item.tensor.is_meta for item in self._held):
+        if any(item.tensor.is_meta for item in self._items):
             self.allocate()
-            self._held = _model.held_tensors(self._model)
+            self._items = _model.model_tensors(self._model)
 
         entries = {name: reader.request_whole(self._weights[name]) for name in (*unused, *self._extra_states)}
         taken = {path for path, _ in saved} | {
@@ -84,13 +85,13 @@ class _TorchLoading(Loading):
         reader.read()
         self._entries = safe({name: get() for name, get in entries.items()})
         self.extra = self._without_unsafe(extra())
-        dicts = request_state_dicts(self._folder, sources, optimizers, self._held)
+        dicts = request_state_dicts(self._folder, sources, optimizers, self._items)
         self._compare_ties()
         self._state_dicts = [get() for get in dicts]
 
     def install(self) -> None:
-        for item in self._held:
-            for part in item.parts:
+        for item in self._items:
+            for part in item.slices:
                 self._reader.request_part(self._keys_of(part)[0], part, item.values())
         try:
             self._reader.read()
@@ -100,7 +101,7 @@ class _TorchLoading(Loading):
         modules = _model.stateful_modules(self._model)
         for key, name in self._extra_states.items():
             modules[name].set_extra_state(self._entries.pop(key))
-        _overrides.replay(self._model, self._held, self._entries)
+        _overrides.replay(self._model, self._items, self._entries)
         for optimizer, state_dict in zip(_optimizer.listed(self._optimizer), self._state_dicts, strict=True):
             _optimizer.load_state_dict(optimizer, state_dict)
 
@@ -115,10 +116,10 @@ class _TorchLoading(Loading):
         values = {id(self._weights[name]) for name in names & self._weights.keys()}
         return [step for step, each in node.items() if id(each) in values]
 
-    def _keys_of(self, part: Part) -> list[str]:
+    def _keys_of(self, part: ShardSlice) -> list[str]:
         return [self._weights[name] for name in part.names if self._reader.tensor_at(self._weights.get(name))]
 
-    def _find_misfits(self, item: Held, part: Part) -> Iterator[str]:
+    def _find_misfits(self, item: ModelTensor, part: ShardSlice) -> Iterator[str]:
         if not self._keys_of(part):
             yield f"{part.names[0]} is not there"
         for stored in filter(None, map(self._reader.tensor_at, self._keys_of(part))):
@@ -130,7 +131,7 @@ class _TorchLoading(Loading):
 
     def _compare_ties(self) -> None:
         """Also serves the requests so far. The format has a tied weight once for each name."""
-        ties = [(item, part) for item in self._held for part in item.parts if len(self._keys_of(part)) > 1]
+        ties = [(item, part) for item in self._items for part in item.slices if len(self._keys_of(part)) > 1]
         copies = [[torch.zeros_like(item.values()) for _ in self._keys_of(part)] for item, part in ties]
         for (_, part), tensors in zip(ties, copies, strict=True):
             for key, tensor in zip(self._keys_of(part), tensors, strict=True):

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from shoal._torch.private import tree_leaves
 from shoal.checkpoint import _optimizer, _sharded
 from shoal.checkpoint._errors import CheckpointError
-from shoal.checkpoint._model import Held, clean
+from shoal.checkpoint._model import ModelTensor, clean
 from shoal.checkpoint._torch_reader import Node, Reader, safe
 
 # The format does not name an optimizer's class. Of torch's classes with otherwise equal settings, these tell which.
@@ -23,7 +23,7 @@ StateDictGetter = Callable[[], dict[str, Any]]
 
 
 def request_state_dicts(
-    folder: str, sources: list["SavedOptimizer"], optimizers: list[Optimizer], held: list[Held]
+    folder: str, sources: list["SavedOptimizer"], optimizers: list[Optimizer], items: list[ModelTensor]
 ) -> list[StateDictGetter]:
     """After the reader's next `read`, the results give what the optimizers' load_state_dict takes."""
     by_position = not all(source.names() for source in sources)
@@ -33,20 +33,20 @@ def request_state_dicts(
             f"{folder} holds {len(sources)} optimizers, but the load was given {len(optimizers)}; load without an "
             "optimizer to get only the weights"
         )
-    stepped = [_names_in(optimizer, held) for optimizer in optimizers]
+    stepped = [_names_in(optimizer, items) for optimizer in optimizers]
     if by_position and len(sources) == len(optimizers):
         chosen = sources
     else:
         chosen = [max(sources, key=lambda source: len(names & source.names())) for names in stepped]
-    unstepped = {name for item in held for part in item.parts for name in part.names}.difference(*stepped)
+    unstepped = {name for item in items for part in item.slices for name in part.names}.difference(*stepped)
     if dropped := [name for source in chosen for name in source.names_with_state() if name in unstepped]:
         raise CheckpointError(f"{dropped[0]} was saved with an optimizer's state, but no optimizer steps it now")
-    return [source.request(optimizer, held) for source, optimizer in zip(chosen, optimizers, strict=True)]
+    return [source.request(optimizer, items) for source, optimizer in zip(chosen, optimizers, strict=True)]
 
 
-def _names_in(optimizer: Optimizer, held: list[Held]) -> set[str]:
+def _names_in(optimizer: Optimizer, items: list[ModelTensor]) -> set[str]:
     stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    return {name for item in held if id(item.tensor) in stepped for part in item.parts for name in part.names}
+    return {name for item in items if id(item.tensor) in stepped for part in item.slices for name in part.names}
 
 
 class SavedOptimizer:
@@ -81,24 +81,24 @@ class SavedOptimizer:
                     keys[clean(name)] = str(key)
         return keys
 
-    def request(self, optimizer: Optimizer, held: list[Held]) -> StateDictGetter:
+    def request(self, optimizer: Optimizer, items: list[ModelTensor]) -> StateDictGetter:
         saved_groups, keys = safe(self._get_groups()), self._keys_by_name()
         settings_of = {str(name): _optimizer.settings_in(group) for group in saved_groups for name in group["params"]}
         # The names that an optimizer was given need not be the model's.
-        numbered = keys.keys().isdisjoint(_names_in(optimizer, held)) and not keys.keys() & settings_of.keys()
+        numbered = keys.keys().isdisjoint(_names_in(optimizer, items)) and not keys.keys() & settings_of.keys()
         sizes = [[len(group["params"]) for group in groups] for groups in (saved_groups, optimizer.param_groups)]
-        if numbered and (sizes[0] != sizes[1] or any(item.is_flat for item in held)):
+        if numbered and (sizes[0] != sizes[1] or any(item.is_flat for item in items)):
             raise CheckpointError(f"the optimizer was saved with groups of {sizes[0]} parameters, and has {sizes[1]}")
-        positions = {id(item.tensor): index for index, item in enumerate(held)}
+        positions = {id(item.tensor): index for index, item in enumerate(items)}
         self._spreads = not _optimizer.keeps_factors_whole(optimizer)
         groups: list[dict[str, Any]] = []
         states, counter = {}, itertools.count()
         for group in optimizer.param_groups:
             numbers, settings = [], []
             for parameter in group["params"]:
-                item, number = held[_optimizer.position_of(parameter, positions)], next(counter)
+                item, number = items[_optimizer.position_of(parameter, positions)], next(counter)
                 numbers.append(number)
-                known = [[str(number)] if numbered else [keys[n] for n in p.names if n in keys] for p in item.parts]
+                known = [[str(number)] if numbered else [keys[n] for n in p.names if n in keys] for p in item.slices]
                 if not all(known):
                     if parameter.requires_grad:
                         raise CheckpointError(f"the optimizer steps {item.name} now, but did not when it was saved")
@@ -116,7 +116,7 @@ class SavedOptimizer:
             "param_groups": groups,
         }
 
-    def _check_state(self, optimizer: Optimizer, item: Held, saved: Node) -> None:
+    def _check_state(self, optimizer: Optimizer, item: ModelTensor, saved: Node) -> None:
         for kind, key in _OWN_STATE.items():
             if saved and _is_stock(optimizer) and isinstance(optimizer, kind) and key not in saved:
                 raise _other_class(f"has no {key}", optimizer)
@@ -124,13 +124,13 @@ class SavedOptimizer:
             return
         for key, node in saved.items():
             stored = self._reader.tensor_at(node)
-            if stored is not None and len(stored.size) > 0 and stored.size != item.parts[0].shape:
+            if stored is not None and len(stored.size) > 0 and stored.size != item.slices[0].shape:
                 raise CheckpointError(
                     f"the saved {key} for {item.name} has the shape {list(stored.size)}, and not that parameter's. "
                     "Give the optimizer its parameters in the order that it had when it was saved"
                 )
 
-    def _request_state(self, item: Held, saved: list[Node]) -> dict[str, Callable[[], Any]]:
+    def _request_state(self, item: ModelTensor, saved: list[Node]) -> dict[str, Callable[[], Any]]:
         """`saved` has the state of each of its parts."""
         if any(each.keys() != saved[0].keys() for each in saved):
             raise CheckpointError(f"the parts of the flat shard of {item.name} were not stepped alike")
@@ -139,18 +139,18 @@ class SavedOptimizer:
             stored = self._reader.tensor_at(node)
             if (
                 stored is None
-                or stored.size != item.parts[0].shape
+                or stored.size != item.slices[0].shape
                 or _optimizer.is_scalar_state(key, len(stored.size))
             ):
                 state[key] = self._request_other(item, key, [each[key] for each in saved])
                 continue
             values = torch.zeros_like(item.values(), dtype=stored.properties.dtype)
-            for part, each in zip(item.parts, saved, strict=True):
+            for part, each in zip(item.slices, saved, strict=True):
                 self._reader.request_part(each[key], part, values)
             state[key] = functools.partial(_optimizer.like_parameter, values, item)
         return state
 
-    def _request_other(self, item: Held, key: str, nodes: list[Any]) -> Callable[[], Any]:
+    def _request_other(self, item: ModelTensor, key: str, nodes: list[Any]) -> Callable[[], Any]:
         getters = [self._reader.request_whole(node) for node in nodes]
 
         def get() -> Any:

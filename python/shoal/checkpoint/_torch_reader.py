@@ -21,7 +21,6 @@ from shoal._torch import private
 from shoal._torch.private import tree_leaves
 from shoal.checkpoint import _stores
 from shoal.checkpoint._errors import CheckpointError
-from shoal.checkpoint._model import Part
 
 Node = dict[Any, Any]
 Path = tuple[Any, ...]
@@ -91,26 +90,26 @@ class Reader(DefaultLoadPlanner):
         stored = self._metadata.state_dict_metadata[key]
         return sum(math.prod(chunk.sizes) for chunk in stored.chunks) == math.prod(stored.size)
 
-    def request_part(self, key: str, part: Part, values: torch.Tensor) -> None:
+    def request_part(self, key: str, part: native.ShardSlice, values: torch.Tensor) -> None:
         """`values` is the local tensor in which the part lies."""
         values = values.detach()
-        if part.length == 0:
+        if part.count == 0:
             return
         if part.region:
             starts = [itertools.accumulate((n for _, n in runs), initial=0) for runs in part.region]
             for runs in itertools.product(*map(zip, part.region, starts)):
                 box = values[tuple(slice(start, start + length) for (_, length), start in runs)]
                 self._request_box(key, [first for (first, _), _ in runs], box)
-        elif values.shape == part.shape and part.length == values.numel():
+        elif values.shape == part.shape and part.count == values.numel():
             self._request_box(key, [0] * values.dim(), values)
         else:
             # A flat shard begins and ends within rows.
             row = math.prod(part.shape[1:])
-            first, end = part.first // row, -(-(part.first + part.length) // row)
+            first, end = part.first // row, -(-(part.first + part.count) // row)
             rows = torch.empty((end - first, *part.shape[1:]) if part.shape else (), dtype=values.dtype)
             self._request_box(key, [first, *[0] * (rows.dim() - 1)][: rows.dim()], rows)
-            wanted = rows.view(-1).narrow(0, part.first - first * row, part.length)
-            self._finishers.append(lambda: values.view(-1).narrow(0, part.offset, part.length).copy_(wanted))
+            wanted = rows.view(-1).narrow(0, part.first - first * row, part.count)
+            self._finishers.append(lambda: values.view(-1).narrow(0, part.offset, part.count).copy_(wanted))
 
     def request_whole(self, node: Any, name: object = "") -> Callable[[], Any]:
         """Any part of the tree. After `read`, the result gives it with its values."""

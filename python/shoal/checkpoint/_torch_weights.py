@@ -4,7 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from shoal.checkpoint._errors import CheckpointError
-from shoal.checkpoint._model import Held, clean
+from shoal.checkpoint._model import ModelTensor, clean
 from shoal.checkpoint._torch_reader import Node, Path, Reader, nodes
 
 # The second is that of DDP's own state dict.
@@ -22,9 +22,9 @@ class _Place(NamedTuple):
         return f"{where} (with the prefix {self.prefix})" if self.prefix else where
 
 
-def find_weights(reader: Reader, held: list[Held]) -> tuple[Path, Node]:
+def find_weights(reader: Reader, items: list[ModelTensor]) -> tuple[Path, Node]:
     """Returns the dict's path, and its entries under the model's names."""
-    place = _choose(reader.folder, _places_of(reader, held))
+    place = _choose(reader.folder, _places_of(reader, items))
     if place.prefix not in _KNOWN_PREFIXES:
         raise CheckpointError(
             f"{reader.folder} does not fit the model: its tensors are under {place}. Load into a module that holds "
@@ -34,9 +34,9 @@ def find_weights(reader: Reader, held: list[Held]) -> tuple[Path, Node]:
     return place.path, {clean(str(step)).removeprefix(place.prefix): each for step, each in node.items()}
 
 
-def _places_of(reader: Reader, held: list[Held]) -> list[_Place]:
+def _places_of(reader: Reader, items: list[ModelTensor]) -> list[_Place]:
     """All that may be the model or a copy of it: those with over half as many of its tensors as the best."""
-    shapes = {name: part.shape for item in held for part in item.parts for name in part.names}
+    shapes = {name: part.shape for item in items for part in item.slices for name in part.names}
     named: Counter[_Place] = Counter()
     fitting: Counter[_Place] = Counter()
     for path, node in nodes(reader.tree):

@@ -13,7 +13,7 @@ import torch
 from shoal._C import checkpoint as native
 from shoal._torch import private
 from shoal.checkpoint import _sharded
-from shoal.checkpoint._model import Held
+from shoal.checkpoint._model import ModelTensor
 
 _MAX_DEPTH = 20
 _INLINE_DTYPES = {torch.float32: "float32", torch.float64: "float64", torch.int64: "int64"}
@@ -30,7 +30,9 @@ class Attachments:
     shards: list[native.LocalTensor] = field(default_factory=list)
 
 
-def encode(value: Any, attached: Attachments, where: str, *, live: bool = False, item: Held | None = None) -> Any:
+def encode(
+    value: Any, attached: Attachments, where: str, *, live: bool = False, item: ModelTensor | None = None
+) -> Any:
     """Returns what json.dumps takes. `where` names the value, and it may be the optimizer's state for `item`.
 
     With `live`, tensors without dimensions are attached too, instead of being written into the text.
@@ -116,7 +118,7 @@ def _is_text(value: str) -> bool:
 class _Encoder:
     attached: Attachments
     live: bool
-    item: Held | None
+    item: ModelTensor | None
 
     def encode(self, value: Any, where: str, depth: int) -> Any:
         if depth > _MAX_DEPTH:

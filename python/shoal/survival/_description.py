@@ -33,7 +33,7 @@ def _random_states() -> dict[str, Any]:
 class Describer:
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         self._model, self._optimizers = _model.unwrap(model), optimizers
-        self._held: list[_model.Held] = []
+        self._items: list[_model.ModelTensor] = []
         self._documents: dict[str, native.Document] = {}
         # Everything that the last full description refers to, or None if it does not keep.
         self._members: list[Any] | None = None
@@ -45,8 +45,8 @@ class Describer:
         tensors, optimizers = [], []
         snapshot.is_new = not self._is_unchanged()
         if snapshot.is_new:
-            held = self._held = _model.held_tensors(self._model)
-            self._documents = _saving.model_documents(self._model, self._optimizers, held)[0]
+            items = self._items = _model.model_tensors(self._model)
+            self._documents = _saving.model_documents(self._model, self._optimizers, items)[0]
             self._members = None
             if keeps := self._keeps():
                 self._tables = [
@@ -55,21 +55,21 @@ class Describer:
                     for t in (private.parameters(m), private.buffers(m), private.children(m))
                 ]
                 self._members, self._layout = self._survey()
-            tensors = [item.describe() for item in held]
-            optimizers = [_optimizer.describe(one, held, with_values=True, live=keeps) for one in self._optimizers]
+            tensors = [item.describe() for item in items]
+            optimizers = [_optimizer.describe(one, items, with_values=True, live=keeps) for one in self._optimizers]
         if self._members is not None:
             values = values | {"settings": [_settings_of(one) for one in self._optimizers]}
         documents = self._documents | {"extra": extra, native_survive.DOCUMENT: document(values, "the run's state")}
         documents["random/python"] = document(_random_states(), "the random state")
-        snapshot.state = native.JobState(tensors, optimizers, documents, _model.accelerator_of(self._held[:1]))
+        snapshot.state = native.JobState(tensors, optimizers, documents, _model.accelerator_of(self._items[:1]))
 
     def parameters(self) -> list[torch.Tensor]:
         """As of the last description."""
-        return [item.tensor for item in self._held if item.is_parameter and item.inner is None]
+        return [item.tensor for item in self._items if item.is_parameter and item.inner is None]
 
     def _keeps(self) -> bool:
         """Whether all state lies in tensors that a description can refer to."""
-        if any(item.inner is not None for item in self._held) or self._documents.keys() - {"origin"}:
+        if any(item.inner is not None for item in self._items) or self._documents.keys() - {"origin"}:
             return False
         values = (value for one in self._optimizers for state in one.state.values() for value in state.values())
         return (

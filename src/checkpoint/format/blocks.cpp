@@ -79,25 +79,29 @@ std::vector<std::uint64_t> BlockWriter::finish() {
   return std::move(checksums_);
 }
 
-void add_reads(std::vector<FileRead>& reads, const StoredTensor& tensor, Range range, const Sink& sink,
-               const Region& grid) {
+void add_reads(std::vector<FileRead>& reads, const StoredTensor& tensor, const Subset& subset, const Sink& sink) {
+  const Range range = subset.range;
+  const Region& region = subset.region;
   const auto width = tensor.type.element_bytes();
-  const Range span = grid.empty() ? range : Selection(tensor.type.shape, {range, grid}).span();
-  for (const Piece& piece : tensor.pieces) {
-    if (piece.grid.empty() ? intersect(piece.range, span).count == 0 : are_apart(piece.grid, grid)) continue;
-    if (piece.grid.empty() && grid.empty()) {
-      const Range common = intersect(piece.range, range);
+  const Range span = region.empty() ? range : Selection(tensor.type.shape, subset).span();
+  for (const StoredSlice& slice : tensor.slices) {
+    if (slice.subset.region.empty() ? intersect(slice.subset.range, span).count == 0
+                                    : are_apart(slice.subset.region, region))
+      continue;
+    if (slice.subset.region.empty() && region.empty()) {
+      const Range common = intersect(slice.subset.range, range);
       const auto shift = [sink, before = (common.first - range.first) * width](
                              std::int64_t done, std::string_view bytes) { sink(before + done, bytes); };
-      reads.push_back(
-          {piece.file, {piece.offset + (common.first - piece.range.first) * width, common.count * width}, shift});
+      reads.push_back({slice.file,
+                       {slice.offset + (common.first - slice.subset.range.first) * width, common.count * width},
+                       shift});
       continue;
     }
-    const Selection stored(tensor.type.shape, {piece.range, piece.grid});
-    const Selection wanted(tensor.type.shape, {range, grid});
+    const Selection stored(tensor.type.shape, slice.subset);
+    const Selection wanted(tensor.type.shape, subset);
     const Range positions = stored.positions_in(span);
     if (positions.count == 0) continue;
-    // Takes the piece's bytes run by run, each at its place in the whole tensor.
+    // Takes the slice's bytes run by run, each at its place in the whole tensor.
     const auto scatter = [stored, positions, width, whole = wanted.sieve(0, width, sink)](std::int64_t done,
                                                                                           std::string_view bytes) {
       const Range given{positions.first + done / width, std::ssize(bytes) / width};
@@ -105,9 +109,9 @@ void add_reads(std::vector<FileRead>& reads, const StoredTensor& tensor, Range r
         whole(run.first * width, bytes.substr((position - given.first) * width, run.count * width));
       });
     };
-    const bool same = !grid.empty() && piece.grid == grid;
+    const bool same = !region.empty() && slice.subset.region == region;
     reads.push_back(
-        {piece.file, {piece.offset + positions.first * width, positions.count * width}, same ? sink : Sink(scatter)});
+        {slice.file, {slice.offset + positions.first * width, positions.count * width}, same ? sink : Sink(scatter)});
   }
 }
 
@@ -189,7 +193,7 @@ void CheckpointReader::verify(const Span& span, std::string_view bytes) const {
   if (span.bytes.first > 0) return;
   std::uint64_t header_bytes = 0;
   std::memcpy(&header_bytes, bytes.data(), std::min(sizeof header_bytes, bytes.size()));
-  if (std::cmp_less(stored.first_piece - std::int64_t{sizeof header_bytes}, header_bytes)) {
+  if (std::cmp_less(stored.first_slice - std::int64_t{sizeof header_bytes}, header_bytes)) {
     fail(Kind::Damaged, (checkpoint_.folder / kManifestName).string(), " is damaged: a piece lies in the header of ",
          rank_file_name(span.file));
   }
@@ -230,7 +234,7 @@ void CheckpointReader::read(const FileRead& wanted) {
 
 void CheckpointReader::read(const StoredTensor& tensor, Range range, char* destination) {
   std::vector<FileRead> reads;
-  add_reads(reads, tensor, range,
+  add_reads(reads, tensor, {range},
             [&](std::int64_t done, std::string_view bytes) { bytes.copy(destination + done, bytes.size()); });
   for (const FileRead& wanted : reads) read(wanted);
 }

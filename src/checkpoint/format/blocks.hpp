@@ -50,9 +50,8 @@ struct Checkpoint {
   std::function<void(const FileRead&)> read_from_memory;
 };
 
-/// The reads that hold `range` of a tensor, or `grid`. The sink's `done` counts among those elements.
-void add_reads(std::vector<FileRead>& reads, const StoredTensor& tensor, Range range, const Sink& sink,
-               const Region& grid = {});
+/// The reads that hold a subset of a tensor. The sink's `done` counts among those elements.
+void add_reads(std::vector<FileRead>& reads, const StoredTensor& tensor, const Subset& subset, const Sink& sink);
 
 /// Verified bytes that are kept for a second reading, for as long as there is room.
 struct KeptBlocks {
@@ -111,7 +110,7 @@ std::string read_bytes(const Checkpoint& checkpoint, const StoredTensor& tensor)
 
 /// Verifies one of `shares` shares of the checkpoint. With one share for each file, share N is file N.
 void verify_share(const Checkpoint& checkpoint, int share, int shares, const std::string& title = "");
-/// For a reader that verifies only what it reads: checks that no piece lies in the header of one of a share's files.
+/// For a reader that verifies only what it reads: checks that no slice lies in the header of one of a share's files.
 void verify_headers(const Checkpoint& checkpoint, int share, int shares);
 
 }  // namespace shoal::checkpoint

@@ -99,7 +99,7 @@ class BundleWriter {
   void verify_sources() const {
     std::vector<FileRead> reads;
     for (const auto& [name, stored] : plan_.sources) {
-      add_reads(reads, *stored, {0, stored->type.elements()}, [](std::int64_t, std::string_view) {});
+      add_reads(reads, *stored, {{0, stored->type.elements()}}, [](std::int64_t, std::string_view) {});
     }
     run_reads(checkpoint_, std::move(reads));
   }
@@ -178,7 +178,7 @@ class BundleWriter {
         };
         window.resize(window.size() + range.count * width);
         if (recipe.step == Recipe::Step::Source) {
-          add_reads(plain, *plan_.sources.at(recipe.source), range, sink);
+          add_reads(plain, *plan_.sources.at(recipe.source), {range}, sink);
         } else {
           assemble(recipe, range, width, read, sink);
         }

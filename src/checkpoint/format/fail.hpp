@@ -9,17 +9,17 @@ namespace shoal::checkpoint {
 
 using Kind = CheckpointError::Kind;
 
-template <typename... Pieces>
-std::string concat(const Pieces&... pieces) {
+template <typename... Values>
+std::string concat(const Values&... values) {
   std::ostringstream text;
   text.imbue(std::locale::classic());
-  (text << ... << pieces);
+  (text << ... << values);
   return text.str();
 }
 
-template <typename... Pieces>
-[[noreturn]] void fail(Kind kind, const Pieces&... pieces) {
-  throw CheckpointError(kind, concat(pieces...));
+template <typename... Values>
+[[noreturn]] void fail(Kind kind, const Values&... values) {
+  throw CheckpointError(kind, concat(values...));
 }
 
 /// Runs `read`, and puts the name of what it reads before the message of its CheckpointError.

@@ -38,7 +38,8 @@ void check_version(std::int64_t version) {
 int version_for(const StoredTensor& tensor) {
   const std::string_view name = common_name(tensor.names[0]).value_or(tensor.names[0]);
   if (!tensor.digests.empty() || tensor.copy != Copies::None || name.starts_with(kShardedPrefix)) return 3;
-  return std::ranges::all_of(tensor.pieces, [](const Piece& piece) { return piece.grid.empty(); }) ? 1 : 2;
+  return std::ranges::all_of(tensor.slices, [](const StoredSlice& slice) { return slice.subset.region.empty(); }) ? 1
+                                                                                                                  : 2;
 }
 
 StoredFile parse_stored_file(const Json& entry, const Manifest& manifest) {
@@ -54,29 +55,30 @@ StoredFile parse_stored_file(const Json& entry, const Manifest& manifest) {
   return file;
 }
 
-Region parse_grid(const Json& entry, const StoredTensor& tensor) {
-  Region grid;
+Region parse_region(const Json& entry, const StoredTensor& tensor) {
+  Region region;
   for (const Json& along_one : entry) {
-    grid.emplace_back();
-    for (const Json& run : as_array(along_one, "a grid's dimension")) {
+    region.emplace_back();
+    for (const Json& run : as_array(along_one, "a region's dimension")) {
       if (as_array(run, "a run").size() != 2) fail(Kind::Damaged, "a run of ", tensor.names[0], " is not two numbers");
-      grid.back().push_back({as_size(run[0], "a run's start"), as_size(run[1], "a run's length")});
+      region.back().push_back({as_size(run[0], "a run's start"), as_size(run[1], "a run's length")});
     }
   }
-  if (!fits(grid, tensor.type.shape)) fail(Kind::Damaged, "a grid of ", tensor.names[0], " does not fit its shape");
-  return grid;
+  if (!fits(region, tensor.type.shape)) fail(Kind::Damaged, "a region of ", tensor.names[0], " does not fit its shape");
+  return region;
 }
 
-std::string print_piece(const Piece& piece) {
-  if (piece.grid.empty()) return json_numbers({piece.file, piece.offset, piece.range.first, piece.range.count});
-  return Json{piece.file, piece.offset, piece.grid}.dump();
+std::string print_slice(const StoredSlice& slice) {
+  if (slice.subset.region.empty())
+    return json_numbers({slice.file, slice.offset, slice.subset.range.first, slice.subset.range.count});
+  return Json{slice.file, slice.offset, slice.subset.region}.dump();
 }
 
 std::string print_stored_tensor(const StoredTensor& tensor) {
   std::string text = R"({"dtype":)" + json_string(tensor.type.dtype) + R"(,"names":)" + json_strings(tensor.names);
   if (tensor.digests.empty()) {
     text += R"(,"pieces":[)";
-    for (const Piece& piece : tensor.pieces) (text += text.back() == '[' ? "" : ",") += print_piece(piece);
+    for (const StoredSlice& slice : tensor.slices) (text += text.back() == '[' ? "" : ",") += print_slice(slice);
     text += ']';
   } else {
     Json digests;
@@ -88,23 +90,23 @@ std::string print_stored_tensor(const StoredTensor& tensor) {
   return text + R"(,"shape":)" + json_numbers(tensor.type.shape) + '}';
 }
 
-Piece parse_piece(const Json& entry, const StoredTensor& tensor, const Manifest& manifest) {
+StoredSlice parse_slice(const Json& entry, const StoredTensor& tensor, const Manifest& manifest) {
   const auto& numbers = as_array(entry, "a piece");
-  const bool has_grid = numbers.size() == 3 && numbers[2].is_array();
-  if (numbers.size() != 4 && !has_grid) {
-    fail(Kind::Damaged, "a piece of ", tensor.names[0], " is neither four numbers, nor two and a grid");
+  const bool has_region = numbers.size() == 3 && numbers[2].is_array();
+  if (numbers.size() != 4 && !has_region) {
+    fail(Kind::Damaged, "a piece of ", tensor.names[0], " is neither four numbers, nor two and a region");
   }
   const auto file = as_size(numbers[0], "a piece's file");
   const auto offset = as_size(numbers[1], "a piece's offset");
-  auto [range, grid] = has_grid
-                           ? holding_of(parse_grid(numbers[2], tensor), tensor.type.shape)
-                           : Holding{{as_size(numbers[2], "a piece's start"), as_size(numbers[3], "a piece's length")}};
+  Subset subset = has_region
+                      ? subset_of(parse_region(numbers[2], tensor), tensor.type.shape)
+                      : Subset{{as_size(numbers[2], "a piece's start"), as_size(numbers[3], "a piece's length")}};
   const auto width = tensor.type.element_bytes();
-  if (file >= std::ssize(manifest.files) || range.count == 0 || offset % width != 0 ||
-      offset + range.count * width > manifest.files[file].bytes) {
+  if (file >= std::ssize(manifest.files) || subset.range.count == 0 || offset % width != 0 ||
+      offset + subset.range.count * width > manifest.files[file].bytes) {
     fail(Kind::Damaged, "a piece of ", tensor.names[0], " is empty, misaligned or outside its file");
   }
-  return {static_cast<int>(file), offset, range, std::move(grid)};
+  return {static_cast<int>(file), offset, std::move(subset)};
 }
 
 StoredTensor parse_stored_tensor(const Json& entry, const Manifest& manifest) {
@@ -126,12 +128,12 @@ StoredTensor parse_stored_tensor(const Json& entry, const Manifest& manifest) {
     }
     return tensor;
   }
-  std::vector<Holding> holdings;
-  for (const Json& piece : as_array(member(entry, "pieces"), "pieces")) {
-    const Piece& parsed = tensor.pieces.emplace_back(parse_piece(piece, tensor, manifest));
-    holdings.push_back({parsed.range, parsed.grid});
+  std::vector<Subset> subsets;
+  for (const Json& slice : as_array(member(entry, "pieces"), "pieces")) {
+    const StoredSlice& parsed = tensor.slices.emplace_back(parse_slice(slice, tensor, manifest));
+    subsets.push_back(parsed.subset);
   }
-  if (!tiles(holdings, tensor.type.shape)) {
+  if (!tiles(subsets, tensor.type.shape)) {
     fail(Kind::Damaged, "the pieces of ", tensor.names[0], " do not cover it exactly once");
   }
   return tensor;
@@ -142,7 +144,8 @@ void check_disjoint(const Manifest& manifest) {
   std::vector<std::pair<int, Range>> reads;
   for (const StoredTensor& tensor : manifest.tensors) {
     const auto width = tensor.type.element_bytes();
-    for (const Piece& piece : tensor.pieces) reads.push_back({piece.file, {piece.offset, piece.range.count * width}});
+    for (const StoredSlice& slice : tensor.slices)
+      reads.push_back({slice.file, {slice.offset, slice.subset.range.count * width}});
   }
   std::sort(reads.begin(), reads.end());
   const auto overlap = std::adjacent_find(reads.begin(), reads.end(), [](const auto& a, const auto& b) {
@@ -260,9 +263,9 @@ Manifest parse_manifest(std::string_view text) {
     for (const std::string& name : tensor.names) {
       if (!names.insert(name).second) fail(Kind::Damaged, "the name ", name, " is used twice");
     }
-    for (const Piece& piece : tensor.pieces) {
-      std::int64_t& first = manifest.files[piece.file].first_piece;
-      first = std::min(first, piece.offset);
+    for (const StoredSlice& slice : tensor.slices) {
+      std::int64_t& first = manifest.files[slice.file].first_slice;
+      first = std::min(first, slice.offset);
     }
   }
   check_disjoint(manifest);

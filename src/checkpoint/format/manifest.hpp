@@ -31,13 +31,12 @@ inline constexpr const char* kExportName = "export";
 inline constexpr const char* kExtraName = "extra";
 inline constexpr const char* kConfigName = "config";
 
-/// Some of a tensor's elements, stored in a row. See Holding.
-struct Piece {
+/// Some of a tensor's elements, stored in a row. It is an entry of the manifest's "pieces".
+struct StoredSlice {
   int file = 0;
   /// In bytes from the start of the file.
   std::int64_t offset = 0;
-  Range range;
-  Region grid;
+  Subset subset;
 };
 
 /// By dtype, the digest of a tensor after its conversion to that dtype.
@@ -51,7 +50,7 @@ struct StoredTensor {
   std::vector<std::string> names;
   TensorType type;
   /// They tile the tensor, unless it was left out.
-  std::vector<Piece> pieces;
+  std::vector<StoredSlice> slices;
   /// Only a tensor that was left out has any.
   Digests digests;
   /// Unless None, some ranks held it, in shards, in the place of the common tensor of its name.
@@ -62,8 +61,8 @@ struct StoredFile {
   std::int64_t bytes = 0;
   /// One for each block of the file.
   std::vector<std::uint64_t> checksums;
-  /// In a parsed manifest, where its first piece begins.
-  std::int64_t first_piece = kMaxBytes;
+  /// In a parsed manifest, where its first slice begins.
+  std::int64_t first_slice = kMaxBytes;
 };
 
 struct Manifest {
@@ -96,7 +95,7 @@ std::string name_in_model(const StoredTensor& stored);
 std::string print_manifest(const Manifest& manifest);
 /// Throws unless the text matches its own checksum. It parses nothing.
 void check_seal(std::string_view text);
-/// Checks the seal, the version, and that all pieces lie inside their files and tile their tensors.
+/// Checks the seal, the version, and that all slices lie inside their files and tile their tensors.
 Manifest parse_manifest(std::string_view text);
 /// Puts the checksum into a manifest's text.
 void seal_manifest(std::string& text);

@@ -12,14 +12,13 @@
 /// Which rank writes what, and where in its file. These are pure functions.
 namespace shoal::checkpoint {
 
-/// Elements of a tensor that a rank could write. See Holding.
-struct Offer {
+/// Elements of a tensor that a rank could write.
+struct WriteItem {
   std::vector<std::string> names;
   TensorType type;
-  Range range;
+  Subset subset;
   /// A digest of the contents, if nothing keeps them equal on the ranks that hold them.
   std::optional<std::uint64_t> checksum;
-  Region grid;
   /// For a shard with a checksum: who else may hold it. Otherwise a checksum is of a whole tensor.
   Copies copies = Copies::None;
   /// Of a parameter's shard with copies in other meshes. They should be equal up to rounding, and those that plainly
@@ -30,10 +29,10 @@ struct Offer {
 };
 
 /// The text has no line ends. It is only for the ranks of one job.
-std::string print_offers(const std::vector<Offer>& offers);
-std::vector<Offer> parse_offers(std::string_view text);
+std::string print_items(const std::vector<WriteItem>& items);
+std::vector<WriteItem> parse_items(std::string_view text);
 
-/// A rank's duties are one of these characters for each of its offers.
+/// A rank's duties are one of these characters for each of its items.
 inline constexpr char kSkip = '-';
 inline constexpr char kWrite = 'w';
 /// Write it under own_name(), because it differs from the lowest rank's.
@@ -41,7 +40,7 @@ inline constexpr char kWriteOwn = 'o';
 
 struct FileLayout {
   struct Slot {
-    std::size_t offer = 0;
+    std::size_t item = 0;
     std::int64_t offset = 0;
   };
 
@@ -51,7 +50,7 @@ struct FileLayout {
   std::int64_t bytes = 0;
 };
 
-FileLayout lay_out_file(int rank, const std::vector<Offer>& offers, std::string_view duties);
+FileLayout lay_out_file(int rank, const std::vector<WriteItem>& items, std::string_view duties);
 
 struct SavePlan {
   /// For each rank.
@@ -60,8 +59,8 @@ struct SavePlan {
   Manifest manifest;
 };
 
-/// Has each range written once, by the least burdened of the ranks that offer it, and all of them if their values
+/// Has each range written once, by the least burdened of the ranks that hold it, and all of them if their values
 /// differ. Throws if the ranks' ranges do not make up whole tensors.
-SavePlan plan_save(const std::vector<std::vector<Offer>>& offers_by_rank);
+SavePlan plan_save(const std::vector<std::vector<WriteItem>>& items_by_rank);
 
 }  // namespace shoal::checkpoint

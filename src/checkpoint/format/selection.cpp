@@ -18,17 +18,17 @@ std::int64_t elements_in(std::span<const std::int64_t> sizes) {
 bool is_whole(const std::vector<Range>& runs, std::int64_t size) { return runs == std::vector<Range>{{0, size}}; }
 
 /// Empty unless the range is whole rows.
-Region rows_as_grid(Range range, const Shape& shape) {
+Region rows_as_region(Range range, const Shape& shape) {
   const std::int64_t row = elements_in(std::span(shape).subspan(1));
   if (range.first % row != 0 || range.count % row != 0) return {};
-  Region grid{{{range.first / row, range.count / row}}};
-  for (const std::int64_t size : std::span(shape).subspan(1)) grid.push_back({{0, size}});
-  return grid;
+  Region region{{{range.first / row, range.count / row}}};
+  for (const std::int64_t size : std::span(shape).subspan(1)) region.push_back({{0, size}});
+  return region;
 }
 
 }  // namespace
 
-bool fits(const Region& grid, const Shape& shape) {
+bool fits(const Region& region, const Shape& shape) {
   const auto runs_fit = [](const std::vector<Range>& runs, std::int64_t size) {
     std::int64_t end = -1;
     for (const Range& run : runs) {
@@ -37,41 +37,40 @@ bool fits(const Region& grid, const Shape& shape) {
     }
     return !runs.empty();
   };
-  return !grid.empty() && std::equal(grid.begin(), grid.end(), shape.begin(), shape.end(), runs_fit);
+  return !region.empty() && std::equal(region.begin(), region.end(), shape.begin(), shape.end(), runs_fit);
 }
 
-Holding holding_of(const Region& grid, const Shape& shape) {
-  const std::int64_t count = elements_in(shape_of(grid));
-  if (count == 0 || grid.empty()) return {{0, count}, {}};
-  if (grid[0].size() > 1 || !std::equal(grid.begin() + 1, grid.end(), shape.begin() + 1, shape.end(), is_whole)) {
-    return {{0, count}, grid};
+Subset subset_of(const Region& region, const Shape& shape) {
+  const std::int64_t count = elements_in(shape_of(region));
+  if (count == 0 || region.empty()) return {{0, count}, {}};
+  if (region[0].size() > 1 || !std::equal(region.begin() + 1, region.end(), shape.begin() + 1, shape.end(), is_whole)) {
+    return {{0, count}, region};
   }
-  return {{grid[0][0].first * (count / grid[0][0].count), count}, {}};
+  return {{region[0][0].first * (count / region[0][0].count), count}, {}};
 }
 
-bool tiles(const std::vector<Holding>& holdings, const Shape& shape) {
-  if (std::all_of(holdings.begin(), holdings.end(), [](const Holding& holding) { return holding.grid.empty(); })) {
-    std::vector<Range> ranges(holdings.size());
-    std::transform(holdings.begin(), holdings.end(), ranges.begin(),
-                   [](const Holding& holding) { return holding.range; });
+bool tiles(const std::vector<Subset>& subsets, const Shape& shape) {
+  if (std::all_of(subsets.begin(), subsets.end(), [](const Subset& subset) { return subset.region.empty(); })) {
+    std::vector<Range> ranges(subsets.size());
+    std::transform(subsets.begin(), subsets.end(), ranges.begin(), [](const Subset& subset) { return subset.range; });
     return tiles(std::move(ranges), elements_in(shape));
   }
-  std::set<Region> grids;
-  for (const auto& [range, grid] : holdings) {
-    const auto [added, is_new] = grids.insert(grid.empty() ? rows_as_grid(range, shape) : grid);
+  std::set<Region> regions;
+  for (const auto& [range, region] : subsets) {
+    const auto [added, is_new] = regions.insert(region.empty() ? rows_as_region(range, shape) : region);
     if (!is_new || !fits(*added, shape)) return false;
   }
   // The different runs along each dimension must tile it, and every combination of them must be there.
   std::size_t combinations = 1;
-  for (std::size_t dim = 0; dim < shape.size() && combinations <= grids.size(); ++dim) {
+  for (std::size_t dim = 0; dim < shape.size() && combinations <= regions.size(); ++dim) {
     std::set<std::vector<Range>> different;
-    for (const Region& grid : grids) different.insert(grid[dim]);
+    for (const Region& region : regions) different.insert(region[dim]);
     std::vector<Range> all;
     for (const std::vector<Range>& runs : different) all.insert(all.end(), runs.begin(), runs.end());
     if (!tiles(std::move(all), shape[dim])) return false;
     combinations *= different.size();
   }
-  return combinations == grids.size();
+  return combinations == regions.size();
 }
 
 bool are_apart(const Region& a, const Region& b) {
@@ -81,21 +80,21 @@ bool are_apart(const Region& a, const Region& b) {
   return false;
 }
 
-Selection::Selection(const Shape& shape, Holding holding)
-    : shape_(shape), grid_(std::move(holding.grid)), count_(holding.range.count) {
-  if (grid_.empty()) {
+Selection::Selection(const Shape& shape, Subset subset)
+    : shape_(shape), region_(std::move(subset.region)), count_(subset.range.count) {
+  if (region_.empty()) {
     shape_ = {std::numeric_limits<std::int64_t>::max()};
-    grid_ = {{holding.range}};
+    region_ = {{subset.range}};
   }
   // Dimensions at the end that are not cut only make the runs of the one before them longer.
-  while (grid_.size() > 1 && is_whole(grid_.back(), shape_.back())) {
+  while (region_.size() > 1 && is_whole(region_.back(), shape_.back())) {
     const std::int64_t size = shape_.back();
-    grid_.pop_back();
+    region_.pop_back();
     shape_.pop_back();
     shape_.back() *= size;
-    for (Range& run : grid_.back()) run = {run.first * size, run.count * size};
+    for (Range& run : region_.back()) run = {run.first * size, run.count * size};
   }
-  lengths_ = shape_of(grid_);
+  lengths_ = shape_of(region_);
 }
 
 Range Selection::span() const {
@@ -108,12 +107,12 @@ std::int64_t Selection::count_before(std::int64_t index) const {
   // From the last dimension to the first: `before` counts within the `inside` elements that one index of it has.
   std::int64_t before = 0;
   std::int64_t inside = 1;
-  for (std::size_t dim = grid_.size(); dim-- > 0;) {
+  for (std::size_t dim = region_.size(); dim-- > 0;) {
     const std::int64_t at = dim == 0 ? index : index % shape_[dim];
     index /= shape_[dim];
     std::int64_t passed = 0;
     bool held = false;
-    for (const Range& run : grid_[dim]) {
+    for (const Range& run : region_[dim]) {
       passed += std::clamp<std::int64_t>(at - run.first, 0, run.count);
       held = held || (run.first <= at && at < run.end());
     }
@@ -131,13 +130,13 @@ Range Selection::positions_in(Range indices) const {
 Range Selection::run_from(std::int64_t position) const {
   Range found;
   std::int64_t stride = 1;
-  for (std::size_t dim = grid_.size(); dim-- > 0;) {
+  for (std::size_t dim = region_.size(); dim-- > 0;) {
     std::int64_t skipped = position % lengths_[dim];
     position /= lengths_[dim];
-    auto run = grid_[dim].begin();
+    auto run = region_[dim].begin();
     for (; skipped >= run->count; ++run) skipped -= run->count;
     found.first += (run->first + skipped) * stride;
-    if (dim + 1 == grid_.size()) found.count = run->count - skipped;
+    if (dim + 1 == region_.size()) found.count = run->count - skipped;
     if (dim > 0) stride *= shape_[dim];
   }
   return found;

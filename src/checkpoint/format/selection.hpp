@@ -9,27 +9,27 @@
 /// The elements of a tensor that a rank holds, when they need not be consecutive.
 namespace shoal::checkpoint {
 
-/// The format calls a Region a *grid*. Wherever a range comes with a grid that is not empty, the grid tells the
-/// elements and the range is {0, their number}.
-struct Holding {
+/// Some elements of a tensor. They are a plain range, unless there is a region. Then that tells them, and the range is
+/// {0, their number}.
+struct Subset {
   Range range;
-  Region grid;
+  Region region;
 
-  auto operator<=>(const Holding&) const = default;
+  auto operator<=>(const Subset&) const = default;
 };
 
-/// Whether the grid has runs for each dimension, which are not empty, lie inside it, and rise with gaps between them.
-bool fits(const Region& grid, const Shape& shape);
-/// A plain range where the grid is empty or whole rows that follow each other. Otherwise the grid must fit.
-Holding holding_of(const Region& grid, const Shape& shape);
-/// Whether every element lies in exactly one of the holdings. Those with grids must cut each dimension in the same
+/// Whether the region has runs for each dimension, which are not empty, lie inside it, and rise with gaps between them.
+bool fits(const Region& region, const Shape& shape);
+/// A plain range where the region is empty or whole rows that follow each other. Otherwise the region must fit.
+Subset subset_of(const Region& region, const Shape& shape);
+/// Whether every element lies in exactly one of the subsets. Those with regions must cut each dimension in the same
 /// places.
-bool tiles(const std::vector<Holding>& holdings, const Shape& shape);
+bool tiles(const std::vector<Subset>& subsets, const Shape& shape);
 
-/// Converts between an element's *index* in the whole tensor and its *position* in a holding. Both are row-major.
+/// Converts between an element's *index* in the whole tensor and its *position* in a subset. Both are row-major.
 class Selection {
  public:
-  Selection(const Shape& shape, Holding holding);
+  Selection(const Shape& shape, Subset subset);
 
   /// From the first element to the last.
   Range span() const;
@@ -37,7 +37,7 @@ class Selection {
   Range positions_in(Range indices) const;
   /// Calls `visit` for each run of consecutive elements among `positions`, with their indices and the first position.
   void for_each_run(Range positions, const std::function<void(Range, std::int64_t)>& visit) const;
-  /// Turns a sink for the holding into one for the bytes of the whole tensor from element `first` on.
+  /// Turns a sink for the subset into one for the bytes of the whole tensor from element `first` on.
   Sink sieve(std::int64_t first, std::int64_t width, Sink sink) const;
 
  private:
@@ -46,13 +46,13 @@ class Selection {
   Range run_from(std::int64_t position) const;
 
   Shape shape_;
-  Region grid_;
-  /// For each dimension, the number of indices that the grid has.
+  Region region_;
+  /// For each dimension, the number of indices that the region has.
   Shape lengths_;
   std::int64_t count_;
 };
 
-/// Whether two holdings of one tensor are known to have no element in common, although their spans may overlap.
+/// Whether two subsets of one tensor are known to have no element in common, although their spans may overlap.
 bool are_apart(const Region& a, const Region& b);
 
 }  // namespace shoal::checkpoint

@@ -15,7 +15,8 @@ namespace {
 std::vector<LocalTensor> describe_model(const ShardedModel& model) {
   std::vector<LocalTensor> tensors;
   for (const Shard& shard : model.shards()) {
-    LocalTensor& local = tensors.emplace_back(LocalTensor{.tensor = shard.local, .is_parameter = true});
+    LocalTensor& local =
+        tensors.emplace_back(LocalTensor{.tensor = shard.local, .slices = shard.slices, .is_parameter = true});
     const TensorSpec& spec = model.spec(shard.parameter);
     // A whole parameter may be one that the engine was told to ignore.
     local.synchronized = !spec.cutting_groups().empty();
@@ -24,18 +25,14 @@ std::vector<LocalTensor> describe_model(const ShardedModel& model) {
     }
     local.has_replicas &= local.synchronized;
     local.may_have_copies = local.synchronized && spec.mesh().size() < model.world().size();
-    for (const ShardSlice& slice : shard.slices) {
-      Holding held = slice.region.empty() ? Holding{{slice.first, slice.count}} : holding_of(slice.region, slice.shape);
-      local.parts.push_back({slice.names, slice.shape, held.range, slice.offset, std::move(held.grid)});
-    }
   }
   std::unordered_map<const void*, std::size_t> buffers;
   for (const auto& buffer : model.module().named_buffers()) {
     const at::Tensor& tensor = buffer.value();
     if (!tensor.defined()) continue;
     const auto [place, added] = buffers.try_emplace(tensor.unsafeGetTensorImpl(), tensors.size());
-    if (added) tensors.push_back({tensor, {Part{{}, tensor.sizes().vec(), {0, tensor.numel()}}}});
-    tensors[place->second].parts[0].names.push_back(buffer.key());
+    if (added) tensors.push_back({tensor, {ShardSlice{{}, tensor.sizes().vec(), 0, tensor.numel()}}});
+    tensors[place->second].slices[0].names.push_back(buffer.key());
   }
   return tensors;
 }

@@ -27,15 +27,15 @@ void fuzz_manifest(std::string_view input) {
   const Manifest manifest = parse_manifest(text);
   for (const StoredTensor& tensor : manifest.tensors) {
     std::int64_t elements = 0;
-    for (const Piece& piece : tensor.pieces) {
-      const StoredFile& file = manifest.files.at(piece.file);
-      const auto end = piece.offset + piece.range.count * tensor.type.element_bytes();
-      require(piece.offset >= 0 && end <= file.bytes && (end - 1) / manifest.block_bytes < std::ssize(file.checksums));
-      require(piece.range.first >= 0 && piece.range.end() <= tensor.type.elements());
-      elements += piece.range.count;
-      const Selection stored(tensor.type.shape, {piece.range, piece.grid});
-      require(stored.positions_in({0, tensor.type.elements()}) == Range{0, piece.range.count});
-      stored.for_each_run(intersect({piece.range.count / 3, 50}, {0, piece.range.count}),
+    for (const StoredSlice& slice : tensor.slices) {
+      const StoredFile& file = manifest.files.at(slice.file);
+      const auto end = slice.offset + slice.subset.range.count * tensor.type.element_bytes();
+      require(slice.offset >= 0 && end <= file.bytes && (end - 1) / manifest.block_bytes < std::ssize(file.checksums));
+      require(slice.subset.range.first >= 0 && slice.subset.range.end() <= tensor.type.elements());
+      elements += slice.subset.range.count;
+      const Selection stored(tensor.type.shape, slice.subset);
+      require(stored.positions_in({0, tensor.type.elements()}) == Range{0, slice.subset.range.count});
+      stored.for_each_run(intersect({slice.subset.range.count / 3, 50}, {0, slice.subset.range.count}),
                           [&](Range run, auto position) {
                             require(run.first >= 0 && run.end() <= tensor.type.elements());
                             require(stored.positions_in(run) == Range{position, run.count});

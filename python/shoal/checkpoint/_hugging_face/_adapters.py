@@ -15,7 +15,7 @@ from shoal.checkpoint._hugging_face import _initial_values
 from shoal.checkpoint._hugging_face._hub import ADAPTER_CONFIG, Location
 from shoal.checkpoint._hugging_face._skeleton import Skeleton, base_model, is_instance, is_peft
 from shoal.checkpoint._hugging_face._tracer import Recipe, Tracer, source
-from shoal.checkpoint._model import Held, original_class
+from shoal.checkpoint._model import ModelTensor, original_class
 
 # What an adapter's weights mean depends on these, and their shapes do not show it.
 _SCALING = ("peft_type", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora")
@@ -27,12 +27,12 @@ def configs_of(model: Any) -> dict[str, Any]:
 
 
 def published_tensors(
-    model: nn.Module, held: list[Held], adapter: str, *, with_embeddings: bool = False
+    model: nn.Module, items: list[ModelTensor], adapter: str, *, with_embeddings: bool = False
 ) -> dict[str, tuple[torch.dtype, Recipe]]:
     """The tensors that save_pretrained would write, by their names in its file."""
     from peft import get_peft_model_state_dict
 
-    skeleton, tracer = Skeleton(model, held), Tracer()
+    skeleton, tracer = Skeleton(model, items), Tracer()
     for name, tensor in skeleton.tensors.items():
         tracer.watch(tensor, source(name, tensor.shape))
     configs = {name: copy.copy(config) for name, config in configs_of(model).items()}
@@ -71,7 +71,9 @@ def config_text(model: Any, adapter: str) -> str:
     return json.dumps(fields, indent=2) + "\n"
 
 
-def initial_values(model: nn.Module, held: list[Held], base: Skeleton) -> tuple[dict[str, torch.Tensor], set[str]]:
+def initial_values(
+    model: nn.Module, items: list[ModelTensor], base: Skeleton
+) -> tuple[dict[str, torch.Tensor], set[str]]:
     """For a load of the base model: values for the adapters' tensors on the meta device, and the names of all."""
     configs = configs_of(model)
     if not configs:
@@ -84,8 +86,8 @@ def initial_values(model: nn.Module, held: list[Held], base: Skeleton) -> tuple[
                 "to be replaced. Load the weights first, then add the adapter, then shard"
             )
     of_base = {name for names in base.names.values() for name in names}
-    own = {name: item for item in held for part in item.parts for name in part.names if name not in of_base}
-    skeleton = Skeleton(model, held)
+    own = {name: item for item in items for part in item.slices for name in part.names if name not in of_base}
+    skeleton = Skeleton(model, items)
 
     def initialise() -> None:
         for module in skeleton.root.modules():
@@ -115,15 +117,15 @@ def check_fit(model: nn.Module, folder: Location) -> None:
 
 
 def recipes_for_load(
-    model: nn.Module, held: list[Held], shapes: dict[str, list[int]]
+    model: nn.Module, items: list[ModelTensor], shapes: dict[str, list[int]]
 ) -> tuple[dict[str, Recipe], set[str]]:
     """How an adapter's file fills the active adapter, and the names of the tensors that it need not hold."""
-    required = {recipe.get("source") for _, recipe in published_tensors(model, held, _active(model)).values()}
+    required = {recipe.get("source") for _, recipe in published_tensors(model, items, _active(model)).values()}
     if None in required:
         raise CheckpointError("PEFT converts this kind of adapter as it loads it, so use PeftModel.from_pretrained")
-    possible = published_tensors(model, held, _active(model), with_embeddings=True)
+    possible = published_tensors(model, items, _active(model), with_embeddings=True)
     recipes = {recipe["source"]: source(key, shapes[key]) for key, (_, recipe) in possible.items() if key in shapes}
-    others = {part.names[0]: item for item in held for part in item.parts if required.isdisjoint(part.names)}
+    others = {part.names[0]: item for item in items for part in item.slices if required.isdisjoint(part.names)}
     if blank := [name for name, item in others.items() if item.tensor.is_meta]:
         raise CheckpointError(f"{blank[0]} has no values yet; load the base model before its adapter")
     return recipes, set(others)

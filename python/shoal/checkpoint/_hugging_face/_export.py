@@ -17,7 +17,7 @@ from shoal.checkpoint._hugging_face import _adapters, _origin, _rules
 from shoal.checkpoint._hugging_face._hub import ADAPTER_CONFIG
 from shoal.checkpoint._hugging_face._skeleton import Skeleton, is_peft, is_pretrained
 from shoal.checkpoint._hugging_face._tracer import Recipe, source_names
-from shoal.checkpoint._model import Held, original_class
+from shoal.checkpoint._model import ModelTensor, original_class
 
 _Tensors = dict[str, tuple[torch.dtype, Recipe]]
 
@@ -35,21 +35,21 @@ class Export:
     adapter_names: set[str] = field(default_factory=set)
 
 
-def plan(model: nn.Module, held: list[Held], foreign: list[str], trained: list[Held]) -> Export:
+def plan(model: nn.Module, items: list[ModelTensor], foreign: list[str], trained: list[ModelTensor]) -> Export:
     """A model that cannot be exported can still be saved, so the reason is kept for the export to give."""
     export = Export()
     try:
         if _adapters.configs_of(model):
-            export.plan = {"bundles": _adapter_bundles(model, held, export.adapter_names)}
+            export.plan = {"bundles": _adapter_bundles(model, items, export.adapter_names)}
             _check_nothing_trained_beside(export.adapter_names, trained)
         elif foreign:
             raise ValueError(f"its state_dict() has entries that are no parameters or buffers, such as {foreign[0]}")
-        elif renamed := _overrides.renamed_entries(model, held):
+        elif renamed := _overrides.renamed_entries(model, items):
             raise ValueError(f"its state_dict() gives tensors other names than their own, such as {renamed[0]}")
         elif hasattr(model, "save_pretrained") and hasattr(getattr(model, "config", None), "to_json_string"):
-            export.config = _config_text(model, model.config, held)
+            export.config = _config_text(model, model.config, items)
             if is_pretrained(model) and _rules.are_installed():
-                export.plan = {"bundles": [_model_bundle(model, held)]}
+                export.plan = {"bundles": [_model_bundle(model, items)]}
     except Exception as error:
         export.plan = {
             "refusal": f"Shoal could not tell what files this {original_class(model).__name__} is published in: "
@@ -58,20 +58,20 @@ def plan(model: nn.Module, held: list[Held], foreign: list[str], trained: list[H
     return export
 
 
-def _adapter_bundles(model: Any, held: list[Held], names: set[str]) -> list[dict[str, Any]]:
+def _adapter_bundles(model: Any, items: list[ModelTensor], names: set[str]) -> list[dict[str, Any]]:
     bundles = []
     adapters = list(_adapters.configs_of(model)) if is_peft(model) else model.active_adapters()
     for adapter in adapters:
-        tensors = _adapters.published_tensors(model, held, adapter)
+        tensors = _adapters.published_tensors(model, items, adapter)
         names.update(name for _, recipe in tensors.values() for name in source_names(recipe))
         folder = "" if adapter == "default" or not (is_peft(model) or len(adapters) > 1) else adapter
         bundles.append(_bundle(tensors, {ADAPTER_CONFIG: _adapters.config_text(model, adapter)}, folder, None))
     return bundles
 
 
-def _check_nothing_trained_beside(adapter_names: set[str], trained: list[Held]) -> None:
+def _check_nothing_trained_beside(adapter_names: set[str], trained: list[ModelTensor]) -> None:
     for item in trained:
-        for part in item.parts:
+        for part in item.slices:
             if adapter_names.isdisjoint(part.names):
                 raise ValueError(
                     f"{part.names[0]} is trained, and an adapter's file has no place for it, as it would with "
@@ -79,19 +79,19 @@ def _check_nothing_trained_beside(adapter_names: set[str], trained: list[Held]) 
                 )
 
 
-def _model_bundle(model: Any, held: list[Held]) -> dict[str, Any]:
+def _model_bundle(model: Any, items: list[ModelTensor]) -> dict[str, Any]:
     config, files = copy.deepcopy(model.config), {}
     if model._auto_class is not None:
         files = _remote_code(original_class(model), config)
-    files["config.json"] = _config_text(model, config, held)
+    files["config.json"] = _config_text(model, config, items)
     if (generation := _origin.generation_text(model)) is not None:
         files["generation_config.json"] = generation
 
-    layout = [(part.names, part.shape, item.tensor.dtype) for item in held for part in item.parts]
+    layout = [(part.names, part.shape, item.tensor.dtype) for item in items for part in item.slices]
     key = layout, getattr(model, "_weight_conversions", None), files["config.json"]
     if model not in _traced or _traced[model][0] != key:
-        _traced[model] = key, _rules.published_tensors(Skeleton(model, held, bare=True))
-    parameters = sum(torch.Size(part.shape).numel() for item in held if item.is_parameter for part in item.parts)
+        _traced[model] = key, _rules.published_tensors(Skeleton(model, items, bare=True))
+    parameters = sum(torch.Size(part.shape).numel() for item in items if item.is_parameter for part in item.slices)
     return _bundle(_traced[model][1], files, "", parameters)
 
 
@@ -106,11 +106,11 @@ def _bundle(tensors: _Tensors, files: dict[str, str], folder: str, parameters: i
     }
 
 
-def _config_text(model: nn.Module, config: Any, held: list[Held]) -> str:
+def _config_text(model: nn.Module, config: Any, items: list[ModelTensor]) -> str:
     fields = json.loads(config.to_json_string())
     fields.pop("transformers_weights", None)
     fields["architectures"] = [original_class(model).__name__]
-    dtypes = [item.tensor.dtype for item in held if item.tensor.is_floating_point()]
+    dtypes = [item.tensor.dtype for item in items if item.tensor.is_floating_point()]
     if dtypes:
         _set_dtype(fields, config, str(dtypes[0]).removeprefix("torch."))
     return json.dumps(fields, indent=2, sort_keys=True) + "\n"

@@ -9,7 +9,7 @@ from torch import nn
 
 from shoal._torch import private
 from shoal.checkpoint._hugging_face._skeleton import Skeleton, is_pretrained
-from shoal.checkpoint._model import Held, accelerator_of, named_modules
+from shoal.checkpoint._model import ModelTensor, accelerator_of, named_modules
 from shoal.fsdp._dtensors import take_region
 
 # An attribute of a module: the keys of its tensors that Shoal initialised.
@@ -37,19 +37,21 @@ def compute(
     return {name: value for key, value in values.items() for name in skeleton.names[key]}
 
 
-def put(model: nn.Module, held: list[Held], values: dict[str, torch.Tensor]) -> None:
+def put(model: nn.Module, items: list[ModelTensor], values: dict[str, torch.Tensor]) -> None:
     """Copies this rank's part of each whole value into the model."""
-    for item in held:
-        for names, _, first, length, offset, region in item.parts:
-            if (whole := next((values[name] for name in names if name in values), None)) is None:
+    for item in items:
+        for part in item.slices:
+            if (whole := next((values[name] for name in part.names if name in values), None)) is None:
                 continue
             target = item.values().detach()
-            if region:
-                target.copy_(take_region(whole, region).view(target.shape))
-            elif target.is_contiguous():
-                target.view(-1)[offset : offset + length].copy_(whole.detach().reshape(-1)[first : first + length])
+            if part.region:
+                target.copy_(take_region(whole, part.region).view(target.shape))
+                continue
+            elements = whole.detach().reshape(-1).narrow(0, part.first, part.count)
+            if target.is_contiguous():
+                target.view(-1).narrow(0, part.offset, part.count).copy_(elements)
             else:
-                target.copy_(whole.detach().reshape(-1)[first : first + length].view(target.shape))
+                target.copy_(elements.view(target.shape))
     for prefix, module in named_modules(model):
         if keys := {key for key in private.parameters(module) if prefix + key in values}:
             vars(module)[_MARK] = keys
@@ -59,7 +61,7 @@ def initialised_names(model: nn.Module) -> set[str]:
     return {prefix + key for prefix, module in named_modules(model) for key in vars(module).get(_MARK, ())}
 
 
-def fill_buffers(model: nn.Module, held: list[Held]) -> None:
+def fill_buffers(model: nn.Module, items: list[ModelTensor]) -> None:
     """Gives values to the Hugging Face buffers on the meta device that are not persistent, such as rotary tables."""
     blanks = {
         prefix + key: (module, key)
@@ -69,9 +71,9 @@ def fill_buffers(model: nn.Module, held: list[Held]) -> None:
     }
     if not blanks or not any(map(is_pretrained, model.modules())):
         return
-    device = accelerator_of(held) or torch.device("cpu")
+    device = accelerator_of(items) or torch.device("cpu")
     with torch.random.fork_rng(devices=[]):
-        values = _try_to_compute(Skeleton(model, held), list(blanks), None)
+        values = _try_to_compute(Skeleton(model, items), list(blanks), None)
     for name, value in values.items():
         module, key = blanks[name]
         private.buffers(module)[key] = value.to(device)

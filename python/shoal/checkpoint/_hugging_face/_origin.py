@@ -13,7 +13,7 @@ from torch import nn
 from shoal.checkpoint._errors import CheckpointError
 from shoal.checkpoint._hugging_face import _hub, _rules
 from shoal.checkpoint._hugging_face._skeleton import Skeleton, base_model
-from shoal.checkpoint._model import held_tensors
+from shoal.checkpoint._model import model_tensors
 
 # An attribute of a model: the text of the generation config that Shoal gave it.
 _GIVEN = "_shoal_generation_config"
@@ -72,7 +72,7 @@ def restore(model: nn.Module, origin: dict[str, Any]) -> None:
         return
     rules = None
     if origin["rules"] is not None and getattr(base, "_weight_conversions", None) is None and _rules.are_installed():
-        known = _rules.rules_of(Skeleton(model, held_tensors(model), bare=True))
+        known = _rules.rules_of(Skeleton(model, model_tensors(model), bare=True))
         rules = [rule for rule in known if _signature(rule) in origin["rules"]]
     remember(model, rules, origin["generation"])
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from shoal._torch import private
-from shoal.checkpoint._model import Held, named_modules, original_class, without_wrappers
+from shoal.checkpoint._model import ModelTensor, named_modules, original_class, without_wrappers
 
 
 def is_instance(value: object, module: str, kind: str) -> bool:
@@ -49,15 +49,15 @@ class Skeleton:
         names: The model's names that each stands for. An adapter may add a copy to train.
     """
 
-    def __init__(self, model: nn.Module, held: list[Held], *, bare: bool = False) -> None:
+    def __init__(self, model: nn.Module, items: list[ModelTensor], *, bare: bool = False) -> None:
         self.places: dict[str, tuple[nn.Module, str]] = {}
         self.tensors: dict[str, torch.Tensor] = {}
         self.names: dict[str, list[str]] = {}
         self._bare = bare
         self._made: dict[nn.Module, nn.Module] = {}
         self._blanks: dict[str, torch.Tensor] = {}
-        for item in held:
-            wholes = [(part.names, part.shape) for part in item.parts]
+        for item in items:
+            wholes = [(part.names, part.shape) for part in item.slices]
             for names, shape in [(item.subclass_names, item.tensor.shape)] if item.subclass_names else wholes:
                 blank = torch.empty(shape, dtype=item.tensor.dtype, device="meta")
                 blank = nn.Parameter(blank, item.tensor.requires_grad) if item.is_parameter else blank

@@ -1,5 +1,5 @@
-// Offers as text. Every tensor of every rank passes through here in a save, so it is plainer than JSON: numbers that
-// end with a space, and lists and strings that begin with their length.
+// Write items as text. Every tensor of every rank passes through here in a save, so it is plainer than JSON: numbers
+// that end with a space, and lists and strings that begin with their length.
 
 #include <algorithm>
 #include <bit>
@@ -14,7 +14,7 @@ namespace {
 /// UTF-8 never uses this byte, so it can stand for a line end in a name.
 constexpr char kLineEnd = '\xff';
 
-class OfferPrinter {
+class ItemPrinter {
  public:
   void put(std::uint64_t number) { (text += std::to_string(number)) += ' '; }
   void put(const Range& range) {
@@ -35,9 +35,9 @@ class OfferPrinter {
   std::string text;
 };
 
-class OfferParser {
+class ItemParser {
  public:
-  explicit OfferParser(std::string_view text) : rest_(text) {}
+  explicit ItemParser(std::string_view text) : rest_(text) {}
 
   bool is_done() const { return rest_.find_first_not_of(' ') == rest_.npos; }
 
@@ -73,16 +73,16 @@ class OfferParser {
 
 }  // namespace
 
-std::string print_offers(const std::vector<Offer>& offers) {
-  OfferPrinter out;
-  for (const auto& [names, type, range, checksum, grid, copies, norm, digests] : offers) {
+std::string print_items(const std::vector<WriteItem>& items) {
+  ItemPrinter out;
+  for (const auto& [names, type, subset, checksum, copies, norm, digests] : items) {
     out.put(names);
     out.put(type.dtype);
     out.put(type.shape);
-    out.put(range);
+    out.put(subset.range);
     out.put(checksum ? 1 : 0);
     if (checksum) out.put(*checksum);
-    out.put(grid);
+    out.put(subset.region);
     out.put(static_cast<std::uint64_t>(copies));
     out.put(std::bit_cast<std::uint64_t>(norm));
     out.put(digests.size());
@@ -94,25 +94,25 @@ std::string print_offers(const std::vector<Offer>& offers) {
   return std::move(out.text);
 }
 
-std::vector<Offer> parse_offers(std::string_view text) {
-  std::vector<Offer> offers;
-  for (OfferParser in(text); !in.is_done();) {
-    Offer& offer = offers.emplace_back();
-    in.get(offer.names);
-    in.get(offer.type.dtype);
-    in.get(offer.type.shape);
-    in.get(offer.range);
-    if (in.number() != 0) offer.checksum = in.number();
-    in.get(offer.grid);
-    offer.copies = static_cast<Copies>(in.number());
-    offer.norm = std::bit_cast<double>(in.number());
+std::vector<WriteItem> parse_items(std::string_view text) {
+  std::vector<WriteItem> items;
+  for (ItemParser in(text); !in.is_done();) {
+    WriteItem& item = items.emplace_back();
+    in.get(item.names);
+    in.get(item.type.dtype);
+    in.get(item.type.shape);
+    in.get(item.subset.range);
+    if (in.number() != 0) item.checksum = in.number();
+    in.get(item.subset.region);
+    item.copies = static_cast<Copies>(in.number());
+    item.norm = std::bit_cast<double>(in.number());
     for (auto left = in.number(); left > 0; --left) {
       std::string dtype;
       in.get(dtype);
-      offer.digests[dtype] = Digest({in.number(), in.number()});
+      item.digests[dtype] = Digest({in.number(), in.number()});
     }
   }
-  return offers;
+  return items;
 }
 
 }  // namespace shoal::checkpoint
