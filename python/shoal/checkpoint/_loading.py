@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from shoal._C import checkpoint as native
+from shoal._torch.optimizers import step_with
 from shoal.checkpoint import _model, _optimizer, _overrides, _quantized_state, _sharded, _ties, _values
 from shoal.checkpoint._errors import CheckpointError
 from shoal.checkpoint._hugging_face import _initial_values, _origin
@@ -36,7 +37,13 @@ class Loading:
         return state
 
     def untie(self, names: set[str]) -> None:
-        _ties.untie(self._model, {name: self._ties[name] for name in names & set(self._ties)})
+        made = _ties.untie(self._model, {name: self._ties[name] for name in names & set(self._ties)})
+        if any(old.is_meta for old, _, _ in made):
+            # Allocating swaps tensors, which torch refuses once step_with has made weak references to them.
+            self._items = _model.model_tensors(self._model)
+            self.allocate()
+        for old, new, name in made:
+            step_with(old, new, name)
 
     def allocate(self) -> None:
         _initial_values.fill_buffers(self._model, self._items)

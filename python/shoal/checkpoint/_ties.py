@@ -11,7 +11,6 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from shoal import fsdp
 from shoal._torch import private
-from shoal._torch.optimizers import step_with
 from shoal.checkpoint._hugging_face._skeleton import base_layer, is_pretrained
 from shoal.checkpoint._model import ModelTensor, local, named_modules, without_wrappers
 from shoal.fsdp._checkpointing import allocate_shards
@@ -57,8 +56,9 @@ def separable_ties(model: nn.Module, items: list[ModelTensor]) -> dict[str, Tie]
     return ties
 
 
-def untie(model: nn.Module, ties: dict[str, Tie]) -> None:
-    """Each gets a parameter with the values that it has now, which optimizers that step the old one step too."""
+def untie(model: nn.Module, ties: dict[str, Tie]) -> list[tuple[torch.Tensor, torch.Tensor, str]]:
+    """Each gets a parameter with the values that it has now. Returns the old parameter, the new one and its name."""
+    made = []
     for name, (owner, key, item, records) in sorted(ties.items()):
         old = item.tensor
         if isinstance(old, DTensor):
@@ -68,13 +68,14 @@ def untie(model: nn.Module, ties: dict[str, Tie]) -> None:
             private.parameters(owner)[key] = new
         for record, target in records:
             del record[target]
-        step_with(old, new, name)
+        made.append((old, new, name))
         if isinstance(old, DTensor):
             warnings.warn(
                 f"{name} is tied in the model but not in the files, so it became a unit of its own, which computes in "
                 f"{old.dtype}. To choose its settings, give it a parameter of its own before sharding",
                 stacklevel=2,
             )
+    return made
 
 
 def _can_be_replaced(owner: nn.Module, shard: DTensor) -> bool:
