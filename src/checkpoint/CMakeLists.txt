@@ -14,6 +14,6 @@ file(GLOB without_torch CONFIGURE_DEPENDS format/*.cpp)
 set_source_files_properties(${without_torch} PROPERTIES SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)
 # Only these files touch every byte, row or tensor. Optimising the rest would double its compile time.
 target_compile_options(shoal_checkpoint PRIVATE -Og)
-set_source_files_properties(format/checksum.cpp format/json.cpp format/manifest.cpp format/items.cpp format/plan.cpp
+set_source_files_properties(format/checksum.cpp format/json.cpp format/manifest.cpp format/plan.cpp
                             format/recipe.cpp format/safetensors.cpp format/selection.cpp format/tensor.cpp
                             PROPERTIES COMPILE_OPTIONS -O2)

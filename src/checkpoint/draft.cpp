@@ -35,7 +35,6 @@ void add_documents(Outgoing& outgoing, const JobState& state) {
 Draft::Draft(const Ranks& ranks, const fs::path& root, const Describe& describe, int keep_last, bool copy)
     : rank_(ranks.rank()), keep_last_(keep_last) {
   Outgoing outgoing(ranks.size() > 1 ? Outgoing::Compare::Now : Outgoing::Compare::Never);
-  std::string items;
   ranks.together([&] {
     if (keep_last < 1) throw std::invalid_argument(concat("keep_last must be at least 1, not ", keep_last));
     if (root.empty()) throw std::invalid_argument("the path to save to is empty");
@@ -46,26 +45,17 @@ Draft::Draft(const Ranks& ranks, const fs::path& root, const Describe& describe,
     const JobState state = describe();
     add_tensors(outgoing, state);
     add_documents(outgoing, state);
-    items = print_items(outgoing.items());
   });
 
-  // The leader's orders have a line of duties for each rank.
-  const std::vector<std::string> all_items = ranks.gather(items);
+  const std::vector<std::vector<WriteItem>> items = ranks.gather(outgoing.items());
   const std::set<std::string> job = identities_of_job(ranks);
-  std::string orders;
+  SavePlan plan;
   ranks.together([&] {
-    if (!leads()) return;
-    std::vector<std::vector<WriteItem>> parsed;
-    parsed.reserve(all_items.size());
-    for (const std::string& text : all_items) parsed.push_back(parse_items(text));
-    SavePlan plan = plan_save(parsed);
-    manifest_ = std::move(plan.manifest);
-    for (const std::string& duties : plan.duties) orders += duties + '\n';
+    if (leads()) plan = plan_save(items);
   });
+  manifest_ = std::move(plan.manifest);
   manifest_.part_bytes = is_url(root_) ? kPartBytes : 0;
-  std::istringstream lines(ranks.broadcast(orders));
-  std::string duties;
-  for (int rank = 0; rank <= rank_; ++rank) std::getline(lines, duties);
+  const std::string duties = ranks.broadcast(plan.duties).at(rank_);
 
   const auto begin = [&] {
     // Training waits for the copy anyway, so a distant store is asked meanwhile.

@@ -4,7 +4,6 @@
 #include <list>
 #include <map>
 #include <mutex>
-#include <sstream>
 #include <utility>
 
 #include "comm/os/process.hpp"
@@ -44,19 +43,15 @@ FolderLocks& folder_locks() {
 
 std::set<std::string> identities_of_job(const Ranks& ranks) {
   FolderLocks& locks = folder_locks();
-  std::string known = own_identity() + '\n';
-  {
-    const std::scoped_lock lock(locks.mutex);
-    for (const std::string& leader : locks.leaders) known += leader + '\n';
-  }
-  const std::vector<std::string> all = ranks.all_gather(known);
+  std::unique_lock lock(locks.mutex);
+  std::vector known{own_identity()};
+  known.insert(known.end(), locks.leaders.begin(), locks.leaders.end());
+  lock.unlock();
+  const std::vector<std::vector<std::string>> all = ranks.all_gather(known);
   std::set<std::string> job;
-  for (const std::string& text : all) {
-    std::istringstream lines(text);
-    for (std::string line; std::getline(lines, line);) job.insert(line);
-  }
-  const std::scoped_lock lock(locks.mutex);
-  locks.leaders.insert(all[0].substr(0, all[0].find('\n')));
+  for (const auto& some : all) job.insert(some.begin(), some.end());
+  lock.lock();
+  locks.leaders.insert(all[0][0]);
   return job;
 }
 

@@ -81,11 +81,12 @@ std::string FrozenCheck::add(const Incoming& incoming, const StoredTensor& froze
   return "";
 }
 
-std::vector<std::string> FrozenCheck::judge(const Incoming& incoming, const std::vector<std::string>& reports) {
+std::vector<std::string> FrozenCheck::judge(const Incoming& incoming,
+                                            const std::vector<std::vector<WriteItem>>& reports) {
   std::map<const StoredTensor*, std::map<Subset, Digests>> tensors;
   std::set<const StoredTensor*> unequal;
-  for (const std::string& report : reports) {
-    for (const WriteItem& item : parse_items(report)) {
+  for (const auto& report : reports) {
+    for (const WriteItem& item : report) {
       const StoredTensor* frozen = incoming.find_common(item.names.at(0));
       const auto known = tensors[frozen].try_emplace(item.subset, item.digests).first;
       if (known->second != item.digests) unequal.insert(frozen);

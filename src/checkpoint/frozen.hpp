@@ -22,9 +22,9 @@ class FrozenCheck {
   std::string add(const Incoming& incoming, const StoredTensor& frozen, const LocalTensor& local,
                   const ShardSlice& slice);
   /// The digests of this rank's slices.
-  std::string report() const { return print_items(slices_); }
+  const std::vector<WriteItem>& report() const { return slices_; }
   /// The problems that all ranks' reports show.
-  static std::vector<std::string> judge(const Incoming& incoming, const std::vector<std::string>& reports);
+  static std::vector<std::string> judge(const Incoming& incoming, const std::vector<std::vector<WriteItem>>& reports);
 
  private:
   std::vector<WriteItem> slices_;

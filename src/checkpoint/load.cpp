@@ -59,9 +59,9 @@ class Load {
     return used;
   }
 
-  std::string report_frozen() const { return frozen_.report(); }
+  const std::vector<WriteItem>& report_frozen() const { return frozen_.report(); }
 
-  void refuse_other_frozen(const std::vector<std::string>& reports) const {
+  void refuse_other_frozen(const std::vector<std::vector<WriteItem>>& reports) const {
     refuse_misfits(checkpoint().folder, FrozenCheck::judge(incoming_, reports), kFrozenAdvice);
   }
 
@@ -295,7 +295,7 @@ void load_from(const Ranks& ranks, JobState state, const std::function<Checkpoin
     used = load->match(/*compares=*/true);
   });
   const std::vector<std::string> used_by_rank = ranks.gather(used);
-  const std::vector<std::string> frozen_by_rank = ranks.gather(load->report_frozen());
+  const auto frozen_by_rank = ranks.gather(load->report_frozen());
   ranks.together([&] {
     load->refuse_unused(used_by_rank);
     load->refuse_other_frozen(frozen_by_rank);

@@ -1,34 +1,17 @@
 #include "checkpoint/ranks.hpp"
 
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/from_blob.h>
 #include <ATen/ops/full.h>
-#include <ATen/ops/zeros.h>
 
-#include <cstring>
+#include <algorithm>
 #include <exception>
 
 #include "checkpoint/format/fail.hpp"
+#include "checkpoint/tensors.hpp"
 
 namespace shoal::checkpoint {
 namespace {
-
-/// Texts of unequal length travel with their length in front and zeros behind.
-at::Tensor pack_text(std::string_view text, std::int64_t capacity, at::Device device) {
-  const std::size_t length = text.size();
-  const at::Tensor packed = at::zeros({static_cast<std::int64_t>(sizeof length) + capacity}, at::kByte);
-  auto* const bytes = static_cast<char*>(packed.data_ptr());
-  std::memcpy(bytes, &length, sizeof length);
-  text.copy(bytes + sizeof length, length);
-  return packed.to(device);
-}
-
-std::string unpack_text(const at::Tensor& packed) {
-  const at::Tensor on_host = packed.cpu();
-  const auto* const bytes = static_cast<const char*>(on_host.const_data_ptr());
-  std::size_t length = 0;
-  std::memcpy(&length, bytes, sizeof length);
-  return {bytes + sizeof length, length};
-}
 
 void complete(const c10::intrusive_ptr<c10d::Work>& work) {
   if (work) work->wait();
@@ -45,47 +28,27 @@ std::int64_t Ranks::largest(std::int64_t value) const {
   return tensors[0].item<std::int64_t>();
 }
 
-std::vector<std::string> Ranks::gather(const std::string& text) const {
-  if (size() == 1) return {text};
-  std::vector inputs{pack_text(text, largest(std::ssize(text)), device_)};
-  std::vector<std::vector<at::Tensor>> outputs(leads() ? 1 : 0);
-  for (int i = 0; leads() && i < size(); ++i) outputs[0].push_back(at::empty_like(inputs[0]));
-  complete(backend_->gather(outputs, inputs));
-  std::vector<std::string> texts;
-  for (int i = 0; leads() && i < size(); ++i) texts.push_back(unpack_text(outputs[0][i]));
-  return texts;
-}
-
-std::vector<std::string> Ranks::all_gather(const std::string& text) const {
-  if (size() == 1) return {text};
-  std::vector inputs{pack_text(text, largest(std::ssize(text)), device_)};
-  std::vector<std::vector<at::Tensor>> outputs(1);
-  for (int i = 0; i < size(); ++i) outputs[0].push_back(at::empty_like(inputs[0]));
-  complete(backend_->allgather(outputs, inputs));
-  std::vector<std::string> texts;
-  for (const at::Tensor& packed : outputs[0]) texts.push_back(unpack_text(packed));
-  return texts;
-}
-
-std::string Ranks::broadcast(const std::string& text, int root) const {
-  if (size() == 1) return text;
-  const auto sent = rank() == root ? std::string_view(text) : std::string_view();
-  std::vector tensors{pack_text(sent, largest(std::ssize(sent)), device_)};
-  c10d::BroadcastOptions options;
-  options.rootRank = root;
-  complete(backend_->broadcast(tensors, options));
-  return unpack_text(tensors[0]);
+void Ranks::exchange_bytes(Collective collective, std::string bytes, int root,
+                           const std::function<void(std::string_view)>& receive) const {
+  bytes.resize(largest(std::ssize(bytes)));
+  std::vector own{
+      at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte).to(device_, at::kByte, false, /*copy=*/true)};
+  std::vector<std::vector<at::Tensor>> received;
+  if (collective == Collective::Broadcast) {
+    complete(backend_->broadcast(own, {.rootRank = root}));
+    return receive(bytes_of(own[0].cpu()));
+  }
+  if (collective == Collective::AllGather || leads()) {
+    std::generate_n(std::back_inserter(received.emplace_back()), size(), [&] { return at::empty_like(own[0]); });
+  }
+  complete(collective == Collective::Gather ? backend_->gather(received, own) : backend_->allgather(received, own));
+  for (int i = 0; !received.empty() && i < size(); ++i) receive(bytes_of(received[0][i].cpu()));
 }
 
 std::set<std::string> Ranks::unite(const std::set<std::string>& names) const {
-  std::string own;
-  for (const std::string& name : names) own += name + '\n';
-  std::string all;
-  for (const std::string& text : gather(own)) all += text;
   std::set<std::string> united;
-  std::istringstream lines(broadcast(all));
-  for (std::string name; std::getline(lines, name);) united.insert(name);
-  return united;
+  for (std::set<std::string>& some : gather(names)) united.merge(some);
+  return broadcast(united);
 }
 
 void Ranks::together(const std::function<void()>& step, const std::function<void()>& undo) const {

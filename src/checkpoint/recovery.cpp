@@ -16,10 +16,15 @@
 namespace shoal::checkpoint {
 namespace {
 
+/// A rank that was lost has an empty index.
+std::vector<WriteItem> parse_items(std::string_view index) {
+  return index.empty() ? std::vector<WriteItem>() : comm::codec::decode<std::vector<WriteItem>>(index).value();
+}
+
 Listing list_with(void (*add)(Outgoing&, const JobState&), const JobState& state) {
   Outgoing outgoing(Outgoing::Compare::Later);
   add(outgoing, state);
-  Listing listing{.index = print_items(outgoing.items())};
+  Listing listing{.index = comm::codec::encode(outgoing.items())};
   for (const Outgoing::Source& source : outgoing.sources()) {
     listing.entries.push_back({outgoing.items()[listing.entries.size()].names[0], source.tensor, source.range});
   }
@@ -81,14 +86,12 @@ std::string complete_index(std::span<const std::string_view> indexes,
     const std::string_view own = bytes(entry, items[entry].names[0]);
     if (items[entry].checksum) items[entry].checksum = digest(own).folded();
   }
-  return print_items(items);
+  return comm::codec::encode(items);
 }
 
 void load_from_memory(const Ranks& ranks, const MemoryCheckpoint& source, LoadSteps steps) {
   std::vector<std::vector<WriteItem>> items;
-  for (const std::string& index : source.indexes) {
-    items.push_back(index.empty() ? std::vector<WriteItem>() : parse_items(index));
-  }
+  std::ranges::transform(source.indexes, std::back_inserter(items), parse_items);
   const VirtualFiles files(items);
   if (source.adopt) steps.describe = adopting(std::move(steps.describe), source, items.at(ranks.rank()));
   JobState state;
@@ -114,7 +117,7 @@ std::shared_ptr<void> reserve_folder(const Ranks& ranks, const fs::path& root) {
 
 std::optional<std::string> read_newest_document(const Ranks& ranks, const fs::path& root, const std::string& name,
                                                 const std::string& fallback) {
-  std::string text;
+  std::optional<std::string> text;
   ranks.together([&] {
     if (!ranks.leads() || root.empty()) return;
     try {
@@ -123,8 +126,7 @@ std::optional<std::string> read_newest_document(const Ranks& ranks, const fs::pa
       if (error.kind() != Kind::NotFound) throw;
     }
   });
-  text = ranks.broadcast(text);
-  return text.empty() ? std::nullopt : std::optional(text);
+  return ranks.broadcast(text);
 }
 
 }  // namespace shoal::checkpoint

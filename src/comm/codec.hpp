@@ -17,9 +17,10 @@
 
 /// The one way in which messages become bytes, for processes of one build.
 ///
-/// A struct lists its members in `auto fields() { return std::tie(...); }`, and they travel in that order. An enum has
-/// an `is_valid` beside it. Numbers are as in memory. A string, container, optional or variant begins with four bytes
-/// for its size or its alternative. Decoding takes any bytes, and allocates only for those that it has.
+/// A struct lists its members in `auto fields() { return std::tie(...); }`, and they travel in that order. One of
+/// integers alone need not. An enum has an `is_valid` beside it. Numbers are as in memory. A string, container,
+/// optional or variant begins with four bytes for its size or its alternative. Decoding takes any bytes, and allocates
+/// only for those that it has.
 namespace shoal::comm::codec {
 namespace detail {
 
@@ -35,8 +36,11 @@ struct Encoder {
     } else if constexpr (requires { value.begin(); }) {
       put_size(value.size());
       for (const auto& item : value) put(item);
-    } else if constexpr (!std::is_empty_v<T>) {
+    } else if constexpr (requires(T changeable) { changeable.fields(); }) {
       put(const_cast<T&>(value).fields());
+    } else if constexpr (!std::is_empty_v<T>) {
+      static_assert(std::has_unique_object_representations_v<T>, "it needs fields()");
+      bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
     }
   }
   void put(const std::string& text) {
@@ -67,9 +71,12 @@ struct Decoder {
       if constexpr (std::is_enum_v<T>) ok = ok && is_valid(value);
     } else if constexpr (requires { std::tuple_size<T>::value; }) {
       std::apply([&](auto&... item) { (get(item), ...); }, value);
-    } else if constexpr (!std::is_empty_v<T>) {
+    } else if constexpr (requires { value.fields(); }) {
       auto fields = value.fields();
       get(fields);
+    } else if constexpr (!std::is_empty_v<T>) {
+      static_assert(std::has_unique_object_representations_v<T>, "it needs fields()");
+      if (const std::string_view bytes = take(sizeof value); ok) std::memcpy(&value, bytes.data(), sizeof value);
     }
   }
   void get(bool& value) { value = next<std::uint8_t>() != 0; }

@@ -227,7 +227,7 @@ void bind_checkpoint(py::module_& parent) {
         finish_background_save(ranks);
         bool holds = false;
         ranks.together([&] { holds = ranks.leads() && holds_torch_checkpoint(path); });
-        return !ranks.broadcast(holds ? "yes" : "").empty();
+        return ranks.broadcast(holds);
       },
       without_gil);
   module.def(

@@ -41,7 +41,7 @@ Checkpoint write_checkpoint(const fs::path& root, const std::vector<std::vector<
   plan.manifest.part_bytes = std::int64_t{block_bytes} * blocks_in_part;
   const std::string draft = begin_draft(root);
   for (int rank = 0; rank < std::ssize(items); ++rank) {
-    const FileLayout layout = lay_out_file(rank, parse_items(print_items(items[rank])), plan.duties[rank]);
+    const FileLayout layout = lay_out_file(rank, items[rank], plan.duties[rank]);
     BlockWriter writer(root / draft / rank_file_name(rank), layout.bytes, plan.manifest);
     writer.append(layout.header);
     for (const auto& slot : layout.slots)

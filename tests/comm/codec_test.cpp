@@ -46,6 +46,16 @@ TEST(Codec, HasTheDocumentedBytes) {
   EXPECT_FALSE(codec::decode<std::vector<std::string>>("\xff\xff\xff\xff"));
 }
 
+TEST(Codec, TakesAStructOfIntegersWithoutFields) {
+  struct Plain {
+    std::int16_t first, second;
+    bool operator==(const Plain&) const = default;
+  };
+  EXPECT_EQ(codec::encode(Plain{1, 2}), (std::string{1, 0, 2, 0}));
+  EXPECT_EQ(codec::decode<Plain>(std::string{1, 0, 2, 0}), (Plain{1, 2}));
+  EXPECT_FALSE(codec::decode<Plain>(std::string{1, 0, 2}));
+}
+
 TEST(Codec, TakesAWholeValueAndNothingElse) {
   std::mt19937 random(1);
   for (int trial = 0; trial < 200; ++trial) {

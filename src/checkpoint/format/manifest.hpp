@@ -44,6 +44,7 @@ using Digests = std::map<std::string, Digest>;
 
 /// Where other ranks that hold the same shard are.
 enum class Copies : std::uint8_t { None, InItsMesh, InOtherMeshes };
+inline bool is_valid(Copies copies) { return copies <= Copies::InOtherMeshes; }
 
 struct StoredTensor {
   /// Tied weights have several.

@@ -26,11 +26,9 @@ struct WriteItem {
   double norm = 0;
   /// If there are any, they are stored in the place of the elements.
   Digests digests;
-};
 
-/// The text has no line ends. It is only for the ranks of one job.
-std::string print_items(const std::vector<WriteItem>& items);
-std::vector<WriteItem> parse_items(std::string_view text);
+  auto fields() { return std::tie(names, type, subset, checksum, copies, norm, digests); }
+};
 
 /// A rank's duties are one of these characters for each of its items.
 inline constexpr char kSkip = '-';

@@ -16,6 +16,7 @@ struct Subset {
   Region region;
 
   auto operator<=>(const Subset&) const = default;
+  auto fields() { return std::tie(range, region); }
 };
 
 /// Whether the region has runs for each dimension, which are not empty, lie inside it, and rise with gaps between them.

@@ -5,6 +5,7 @@
 #include <functional>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <vector>
 
 #include "shoal/fsdp/region.hpp"
@@ -29,6 +30,7 @@ struct TensorType {
   std::int64_t bytes() const { return elements() * element_bytes(); }
 
   bool operator==(const TensorType&) const = default;
+  auto fields() { return std::tie(dtype, shape); }
 };
 
 std::string to_string(const Shape& shape);

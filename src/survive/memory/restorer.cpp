@@ -4,7 +4,6 @@
 #include <iterator>
 #include <utility>
 
-#include "comm/codec.hpp"
 #include "shoal/checkpoint/error.hpp"
 #include "survive/memory/remote_reads.hpp"
 #include "survive/memory/update.hpp"
@@ -24,16 +23,6 @@ bool is_overtaken(const Record& record, const std::map<std::uint64_t, Record>& a
            other.contents.rank == own.rank && other.contents.step > own.step;
   };
   return record.has_any_in_place() && std::ranges::any_of(all, overtakes);
-}
-
-/// Gives every rank's value to all.
-template <class T>
-std::vector<T> gather_all(const checkpoint::Ranks& ranks, const T& own) {
-  std::vector<T> all;
-  for (const std::string& text : ranks.all_gather(comm::codec::encode(own))) {
-    all.push_back(comm::codec::decode<T>(text).value());
-  }
-  return all;
 }
 
 }  // namespace
@@ -58,7 +47,7 @@ Restorer::Restorer(const checkpoint::Ranks& ranks, comm::Communicator& group, co
       if (state == RecordState::Invalid) own.back().rank = kInvalidRank;
     }
   });
-  for (const auto& some : gather_all(ranks, own)) std::ranges::copy(some, std::back_inserter(found_));
+  for (const auto& some : ranks.all_gather(own)) std::ranges::copy(some, std::back_inserter(found_));
   found_written_ = std::ranges::count(found_, kInvalidRank, &FoundRecord::rank) > 0;
 }
 
@@ -110,15 +99,15 @@ bool Restorer::load(const Candidate& candidate, const checkpoint::LoadSteps& ste
     return entry.second.seen_by != ranks_.rank() || is_intact(records_.at(entry.second.inode), files_);
   };
   if (!candidate.is_committed) {
-    const auto verdicts = ranks_.all_gather(std::ranges::all_of(candidate.records, is_sound) ? "" : "torn");
-    if (std::ranges::count(verdicts, "torn") > 0) return false;
+    const auto verdicts = ranks_.all_gather(std::ranges::all_of(candidate.records, is_sound));
+    if (std::ranges::count(verdicts, false) > 0) return false;
   }
   std::map<int, std::string> own;
   ranks_.together([&] { own = read_indexes(candidate); });
   always_copied_ = ranks_.unite(always_copied_);
   checkpoint::MemoryCheckpoint source{std::vector<std::string>(candidate.ranks)};
   std::size_t intact = 0;
-  for (auto& some : gather_all(ranks_, own)) {
+  for (auto& some : ranks_.all_gather(own)) {
     for (auto& [rank, index] : some) source.indexes.at(rank) = std::move(index);
     intact += some.size();
   }

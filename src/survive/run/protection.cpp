@@ -6,7 +6,6 @@
 
 #include "backend/recovery.hpp"
 #include "checkpoint/recovery.hpp"
-#include "comm/codec.hpp"
 #include "shoal/backend/group.hpp"
 #include "shoal/backend/label.hpp"
 #include "shoal/checkpoint/error.hpp"
@@ -115,8 +114,7 @@ void Protection::report(const std::string& source) const {
   Loss own = Job::of_this_process().take_loss();
   own.since = monotonic_now() - own.since;
   Loss earliest;
-  for (const std::string& text : ranks_.all_gather(comm::codec::encode(own))) {
-    const Loss told = comm::codec::decode<Loss>(text).value();
+  for (const Loss& told : ranks_.all_gather(own)) {
     constexpr std::int64_t kSameMoment = 50'000'000;
     if (!told.what.empty() && monotonic_now() - told.since < earliest.since - kSameMoment) {
       earliest = {told.what, monotonic_now() - told.since};
