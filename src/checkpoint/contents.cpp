@@ -24,6 +24,13 @@ double norm_of(const Outgoing::Source& source) {
   return std::sqrt(squares);
 }
 
+/// Returns the tensor that the reads will fill.
+at::Tensor add_whole(std::vector<FileRead>& reads, const StoredTensor& stored) {
+  at::Tensor tensor = at::empty(stored.type.shape, torch_dtype(stored.type.dtype));
+  add_reads(reads, stored, {{0, tensor.numel()}}, copy_to(static_cast<char*>(tensor.mutable_data_ptr())));
+  return tensor;
+}
+
 }  // namespace
 
 std::string shard_prefix(const std::string& owner) { return std::string(kShardedPrefix) + owner + '/'; }
@@ -124,10 +131,8 @@ bool Incoming::check_copies(const std::string& name, const LocalTensor& local, c
 }
 
 at::Tensor Incoming::read_whole(const StoredTensor& stored) const {
-  const auto dtype = torch_dtype(stored.type.dtype);
-  at::Tensor tensor = at::empty(stored.type.shape, dtype);
   std::vector<FileRead> reads;
-  add_reads(reads, stored, {{0, tensor.numel()}}, Filler().sink(tensor, 0, dtype));
+  at::Tensor tensor = add_whole(reads, stored);
   run_reads(checkpoint_, std::move(reads));
   return tensor;
 }
@@ -141,12 +146,9 @@ std::optional<Document> Incoming::read_document(const std::string& name, std::op
   if (stored == nullptr) return std::nullopt;
   Document document{std::string(stored->type.bytes(), '\0')};
   std::vector<FileRead> reads;
-  add_reads(reads, *stored, {{0, stored->type.elements()}},
-            [&](std::int64_t done, std::string_view bytes) { bytes.copy(document.text.data() + done, bytes.size()); });
+  add_reads(reads, *stored, {{0, stored->type.elements()}}, copy_to(document.text.data()));
   while ((stored = find_value(attachment_name(name, document.tensors.size()))) != nullptr) {
-    const auto dtype = torch_dtype(stored->type.dtype);
-    const at::Tensor& tensor = document.tensors.emplace_back(at::empty(stored->type.shape, dtype));
-    add_reads(reads, *stored, {{0, tensor.numel()}}, Filler().sink(tensor, 0, dtype));
+    document.tensors.push_back(add_whole(reads, *stored));
   }
   run_reads(checkpoint_, std::move(reads));
   return document;

@@ -121,7 +121,7 @@ class Load {
     if (!is_url(checkpoint().folder)) return;
     std::vector<FileRead> reads;
     for_each_stored_slice([&](const StoredTensor& stored, const LocalTensor& /*local*/, const ShardSlice& slice) {
-      add_reads(reads, stored, subset_of(slice), [](std::int64_t, std::string_view) {});
+      add_reads(reads, stored, subset_of(slice), ignore_bytes);
     });
     incoming_.verify_ahead(std::move(reads));
   }

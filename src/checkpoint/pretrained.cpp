@@ -95,8 +95,7 @@ class PretrainedLoad {
     if (is_url(source_.paths.at(0))) {
       files_.rehearse([&] {
         for (const Copy& copy : copies) {
-          make_slice(*copy.recipe, *copy.slice, copy.local->tensor.scalar_type(),
-                     [](std::int64_t, std::string_view) {});
+          make_slice(*copy.recipe, *copy.slice, copy.local->tensor.scalar_type(), ignore_bytes);
         }
       });
     }

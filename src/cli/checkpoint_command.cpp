@@ -60,7 +60,7 @@ void add_checkpoint_command(CLI::App& app) {
   inspect->add_flag("--all", arguments->all, "List every stored tensor, not only the model's");
   inspect->callback([arguments] {
     hand_urls_to_python("inspect", *arguments);
-    checkpoint::inspect(arguments->path, arguments->all, std::cout);
+    std::cout << checkpoint::inspect(arguments->path, arguments->all);
   });
 
   add_action("verify", "Check every byte against its checksum")->callback([arguments] {

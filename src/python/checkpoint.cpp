@@ -1,10 +1,10 @@
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
 
 #include <exception>
 #include <functional>
 #include <optional>
-#include <sstream>
 #include <string>
 #include <utility>
 #include <vector>
@@ -174,48 +174,34 @@ void bind_checkpoint(py::module_& parent) {
   py::class_<Waiter>(module, "Waiter")
       .def(
           "wait", [](const Waiter& waiter) { waiter.wait(); }, without_gil);
-  module.def(
-      "save",
-      [](const Ranks& ranks, const std::string& path, const Describe& describe, int keep_last) {
-        save_state(ranks, path, describe, keep_last);
-      },
-      without_gil);
+  module.def("save", save_state, without_gil);
   module.def(
       "start_save",
-      [](const Ranks& ranks, const std::string& path, const Describe& describe, int keep_last) {
+      [](const Ranks& ranks, const fs::path& path, const Describe& describe, int keep_last) {
         return Waiter{start_saving_state(ranks, path, describe, keep_last)};
       },
       without_gil);
-  module.def(
-      "load",
-      [](const Ranks& ranks, const std::string& path, const LoadSteps& steps) { load_state(ranks, path, steps); },
-      without_gil);
+  module.def("load", load_state, without_gil);
   module.def(
       "load_weights",
-      [](const Ranks& ranks, const std::vector<std::string>& paths, const std::string& prefix,
+      [](const Ranks& ranks, const std::vector<fs::path>& paths, const std::string& prefix,
          const decltype(WeightSource::translate)& translate, const std::string& advice, const LoadSteps& steps) {
-        return load_weights(ranks, {{paths.begin(), paths.end()}, prefix, keeping_kind(translate), advice}, steps);
+        return load_weights(ranks, {paths, prefix, keeping_kind(translate), advice}, steps);
       },
       without_gil);
   module.def("dtype_name", [](at::ScalarType dtype) { return stored_dtype(dtype, "a tensor"); });
-  module.def(
-      "is_present", [](const std::string& path) { return is_present(path); }, without_gil);
-  module.def(
-      "is_folder", [](const std::string& path) { return is_folder(path); }, without_gil);
-  module.def("read_file", [](const std::string& path, std::int64_t max_bytes) {
+  module.def("is_present", is_present, without_gil);
+  module.def("is_folder", is_folder, without_gil);
+  module.def("read_file", [](const fs::path& path, std::int64_t max_bytes) {
     return bytes_from([&] { return read_file(path, max_bytes); });
   });
-  module.def("inspect", [](const std::string& path, bool all_tensors) {
-    return bytes_from([&] {
-      std::ostringstream text;
-      inspect(path, all_tensors, text);
-      return text.str();
-    });
+  module.def("inspect", [](const fs::path& path, bool all_tensors) {
+    return bytes_from([&] { return inspect(path, all_tensors); });
   });
-  module.def("verify", [](const std::string& path) { return bytes_from([&] { return verify_checkpoint(path); }); });
+  module.def("verify", [](const fs::path& path) { return bytes_from([&] { return verify_checkpoint(path); }); });
   module.def(
       "export",
-      [](const std::string& path, const std::string& folder, bool overwrite, std::optional<std::int64_t> max_shard_size,
+      [](const fs::path& path, const fs::path& folder, bool overwrite, std::optional<std::int64_t> max_shard_size,
          std::optional<int> rank) {
         export_checkpoint(path, folder, {overwrite, max_shard_size.value_or(ExportOptions().max_shard_size), rank});
       },
@@ -223,7 +209,7 @@ void bind_checkpoint(py::module_& parent) {
   module.def("set_store_opener", use_python_stores);
   module.def(
       "holds_torch_checkpoint",
-      [](const Ranks& ranks, const std::string& path) {
+      [](const Ranks& ranks, const fs::path& path) {
         finish_background_save(ranks);
         bool holds = false;
         ranks.together([&] { holds = ranks.leads() && holds_torch_checkpoint(path); });

@@ -113,7 +113,7 @@ class PythonStorage : public Storage {
   }
 
   std::vector<std::string> list(const std::string& folder) override {
-    return call_store([&] { return store_.attr("names_in")(folder).cast<std::vector<std::string>>(); });
+    return call_store([&] { return py::list(store_.attr("sizes_in")(folder)).cast<std::vector<std::string>>(); });
   }
 
   std::map<std::string, std::int64_t> sizes(const std::string& folder) override {

@@ -69,7 +69,7 @@ def save(
     left out, and a load needs a model that already has them.
     """
     describe = functools.partial(_saving.describe, model, optimizer, extra, trainable_only)
-    _native.save(_ranks(group), _stores.encoded(path), describe, keep_last)
+    _native.save(_ranks(group), _stores.location(path), describe, keep_last)
 
 
 def async_save(
@@ -84,7 +84,7 @@ def async_save(
 ) -> PendingSave:
     """As `save`, but returns once this rank's shards are copied."""
     describe = functools.partial(_saving.describe, model, optimizer, extra, trainable_only)
-    return PendingSave(_native.start_save(_ranks(group), _stores.encoded(path), describe, keep_last))
+    return PendingSave(_native.start_save(_ranks(group), _stores.location(path), describe, keep_last))
 
 
 def load(
@@ -104,11 +104,11 @@ def load(
     If ranks saved the same shard with different values, a load into another layout is an error. With `take_first_copy`
     it takes the lowest ranks' values.
     """
-    ranks, folder = _ranks(group), _stores.encoded(path)
+    ranks, folder = _ranks(group), _stores.location(path)
     if _native.holds_torch_checkpoint(ranks, folder):
         from shoal.checkpoint import _torch_format  # torch's reader takes a while to import.
 
-        return _torch_format.load(ranks, os.fsdecode(folder), model, optimizer)
+        return _torch_format.load(ranks, folder, model, optimizer)
     loading = _loading.CheckpointLoading(model, optimizer)
     steps = loading.steps()
     steps.takes_first_copy = take_first_copy
@@ -148,7 +148,7 @@ def export(
     not a collective: call it on one rank, or with no job at all.
     """
     size = _bytes_in(max_shard_size) if isinstance(max_shard_size, str) else max_shard_size
-    _native.export(_stores.encoded(path), _stores.encoded(folder), overwrite, size, rank)
+    _native.export(_stores.location(path), _stores.location(folder), overwrite, size, rank)
 
 
 def _bytes_in(size: str) -> int:

@@ -6,7 +6,7 @@ import sys
 
 from shoal._C import checkpoint as native
 from shoal.checkpoint import CheckpointError, export
-from shoal.checkpoint._stores import encoded
+from shoal.checkpoint._stores import location
 
 
 def main() -> None:
@@ -22,9 +22,9 @@ def main() -> None:
     arguments = parser.parse_args()
     try:
         if arguments.action == "inspect":
-            print(os.fsdecode(native.inspect(encoded(arguments.path), arguments.all)), end="")
+            print(os.fsdecode(native.inspect(location(arguments.path), arguments.all)), end="")
         elif arguments.action == "verify":
-            print(os.fsdecode(native.verify(encoded(arguments.path))), "is whole")
+            print(os.fsdecode(native.verify(location(arguments.path))), "is whole")
         else:
             export(arguments.path, arguments.folder, overwrite=arguments.overwrite, rank=arguments.rank)
             print("exported to", arguments.folder)

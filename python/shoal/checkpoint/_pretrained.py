@@ -43,22 +43,17 @@ def load(
     random_state = bytearray(ranks.broadcast(bytes(torch.get_rng_state().tolist())))
     loading = _Translating(model, path, initialize_missing, torch.frombuffer(random_state, dtype=torch.uint8))
     ranks.together(loading.look)
-    paths = [os.fsencode(each) for each in loading.paths]
     if by_rules:
         advice = "" if initialize_missing or loading.is_adapter else _ADVICE
-        unused = native.load_weights(ranks, paths, "", loading.translate, advice, loading.steps())
-    else:
-        prefix = getattr(_model.unwrap(model), "base_model_prefix", "")
-        unused = native.load_weights(ranks, paths, prefix and f"{prefix}.", None, "", loading.steps())
-    return loading.report(unused)
+        return loading.report(native.load_weights(ranks, loading.paths, "", loading.translate, advice, loading.steps()))
+    prefix = getattr(_model.unwrap(model), "base_model_prefix", "")
+    return loading.report(native.load_weights(ranks, loading.paths, prefix and f"{prefix}.", None, "", loading.steps()))
 
 
 class _Translating(Loading):
     """The steps of a load, with what Hugging Face's own would do beside copying."""
 
-    def __init__(
-        self, model: nn.Module, path: _hub.Location, initialize_missing: bool, random_state: torch.Tensor
-    ) -> None:
+    def __init__(self, model: nn.Module, path: str, initialize_missing: bool, random_state: torch.Tensor) -> None:
         super().__init__(model)
         self.paths, self.is_adapter, self._has_adapter = [path], False, False
         self._path, self._initialize_missing, self._random_state = path, initialize_missing, random_state
@@ -70,11 +65,11 @@ class _Translating(Loading):
         """Finds out what kind of folder it is."""
         self._model = _model.unwrap(self._given)
         base = base_model(self._model)
-        self._has_adapter = _hub.is_present(self._path / _hub.ADAPTER_WEIGHTS)
+        self._has_adapter = _hub.has(self._path, _hub.ADAPTER_WEIGHTS)
         self.is_adapter = self._has_adapter and not _hub.holds_model(self._path)
         if self.is_adapter:
             _adapters.check_fit(self._model, self._path)
-            self.paths = [self._path / _hub.ADAPTER_WEIGHTS]
+            self.paths = [os.path.join(self._path, _hub.ADAPTER_WEIGHTS)]
         elif base is not None:
             self.paths = _hub.weight_paths(self._path, base.config)
             self._generation = _origin.read_generation_config(self._path, base)

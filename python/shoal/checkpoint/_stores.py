@@ -14,9 +14,9 @@ _SECRET_NAME = re.compile("key|secret|token|password|credential|connection_strin
 _SECRET_IN_TEXT = re.compile(r"(?<=://)[^/\s]*:[^/\s]*@|(?<=\?)\w[\w-]*=\S+|(?<=Credential=)\S+|(?<=Signature=)\S+")
 
 
-def encoded(path: str | os.PathLike[str]) -> bytes:
-    """A path or URL as the C++ side takes it."""
-    return re.sub(rb"^(file|local)://(localhost(?=/))?", b"", os.fsencode(path))
+def location(path: str | os.PathLike[str]) -> str:
+    """A path or URL as the C++ side takes it. It stays a string, since pathlib would drop one of a URL's slashes."""
+    return re.sub("^(file|local)://(localhost(?=/))?", "", os.fsdecode(path))
 
 
 class Store:
@@ -42,9 +42,6 @@ class Store:
             return str(client.info(path)["type"])
         return ""
 
-    def names_in(self, url: str) -> list[str]:
-        return list(self.sizes_in(url))
-
     def sizes_in(self, url: str) -> dict[str, int]:
         with _using(url, "list") as (client, path), contextlib.suppress(FileNotFoundError, NotADirectoryError):
             client.invalidate_cache()
@@ -69,7 +66,7 @@ class Store:
             client.rm_file(path)
 
     def remove_empty_folder(self, url: str) -> None:
-        if self._is_file_system and not self.names_in(url):
+        if self._is_file_system and not self.sizes_in(url):
             with _using(url, "delete") as (client, path), contextlib.suppress(FileNotFoundError):
                 client.rmdir(path)
 

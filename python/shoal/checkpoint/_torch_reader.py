@@ -64,7 +64,7 @@ class Reader(DefaultLoadPlanner):
         super().__init__()
         self.folder = folder
         path = os.path.join(folder, ".metadata")
-        data = native.read_file(os.fsencode(path), _LARGEST_METADATA)
+        data = native.read_file(path, _LARGEST_METADATA)
         self.tree: Node = {}
         self.renumbered: list[str] = []
         try:

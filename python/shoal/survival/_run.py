@@ -48,7 +48,7 @@ def protect(
             raise TypeError(f"a scheduler needs step, state_dict and load_state_dict, unlike {type(each).__name__}")
         if isinstance(each, torch.optim.lr_scheduler.ReduceLROnPlateau):
             raise TypeError("ReduceLROnPlateau needs a metric, so step it yourself, and keep its state_dict() in extra")
-    core = native.Protection(_own_group(), _stores.encoded(folder or ""), redundancy)
+    core = native.Protection(_own_group(), os.fsencode(_stores.location(folder or "")), redundancy)
     return Run(model, optimizers, schedulers, core)
 
 

@@ -234,8 +234,7 @@ void CheckpointReader::read(const FileRead& wanted) {
 
 void CheckpointReader::read(const StoredTensor& tensor, Range range, char* destination) {
   std::vector<FileRead> reads;
-  add_reads(reads, tensor, {range},
-            [&](std::int64_t done, std::string_view bytes) { bytes.copy(destination + done, bytes.size()); });
+  add_reads(reads, tensor, {range}, copy_to(destination));
   for (const FileRead& wanted : reads) read(wanted);
 }
 

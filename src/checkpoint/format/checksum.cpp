@@ -3,15 +3,13 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
+#include <cinttypes>
+#include <cstdio>
+
 #include "checkpoint/format/fail.hpp"
+#include "comm/os/process.hpp"
 
 namespace shoal::checkpoint {
-namespace {
-
-constexpr std::string_view kHexDigits = "0123456789abcdef";
-
-}  // namespace
-
 std::uint64_t checksum(std::string_view bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
 
 struct RunningChecksum::State {
@@ -36,7 +34,7 @@ Digest digest(std::string_view bytes, std::int64_t position) {
 
 std::string to_hex(std::uint64_t value) {
   std::string digits(kChecksumDigits, '0');
-  for (auto digit = digits.rbegin(); digit != digits.rend(); ++digit, value >>= 4) *digit = kHexDigits[value & 15];
+  std::snprintf(digits.data(), kChecksumDigits + 1, "%016" PRIx64, value);
   return digits;
 }
 
@@ -44,9 +42,13 @@ std::uint64_t from_hex(std::string_view digits) {
   if (digits.size() != kChecksumDigits || digits.find_first_not_of(kHexDigits) != digits.npos) {
     fail(Kind::Damaged, "a checksum is not 16 hexadecimal digits");
   }
-  std::uint64_t value = 0;
-  for (const char digit : digits) value = value << 4 | kHexDigits.find(digit);
-  return value;
+  return std::stoull(std::string(digits), nullptr, 16);
+}
+
+std::uint64_t random_number() {
+  std::uint64_t number = 0;
+  comm::fill_random(&number, sizeof number);
+  return number;
 }
 
 std::string to_hex(const Digest& value) { return to_hex(value.words()[1]) + to_hex(value.words()[0]); }

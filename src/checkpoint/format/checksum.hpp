@@ -10,6 +10,7 @@
 namespace shoal::checkpoint {
 
 inline constexpr std::size_t kChecksumDigits = 16;
+inline constexpr std::string_view kHexDigits = "0123456789abcdef";
 
 /// XXH3 with 64 bits and no seed.
 std::uint64_t checksum(std::string_view bytes);
@@ -37,7 +38,9 @@ Digest digest(std::string_view bytes, std::int64_t position = 0);
 /// Sixteen lower-case digits.
 std::string to_hex(std::uint64_t value);
 std::uint64_t from_hex(std::string_view digits);
-/// Thirty-two of them.
+/// It does not advance the generators that training uses.
+std::uint64_t random_number();
+/// Thirty-two digits.
 std::string to_hex(const Digest& value);
 Digest digest_from_hex(std::string_view digits);
 

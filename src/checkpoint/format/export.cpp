@@ -99,7 +99,7 @@ class BundleWriter {
   void verify_sources() const {
     std::vector<FileRead> reads;
     for (const auto& [name, stored] : plan_.sources) {
-      add_reads(reads, *stored, {{0, stored->type.elements()}}, [](std::int64_t, std::string_view) {});
+      add_reads(reads, *stored, {{0, stored->type.elements()}}, ignore_bytes);
     }
     run_reads(checkpoint_, std::move(reads));
   }
@@ -173,9 +173,8 @@ class BundleWriter {
       for (Range range; range.end() < type.elements();) {
         if (std::ssize(window) + width > window_bytes) flush();
         range = intersect({range.end(), (window_bytes - std::ssize(window)) / width}, {0, type.elements()});
-        const Sink sink = [&window, start = window.size()](std::int64_t done, std::string_view bytes) {
-          bytes.copy(window.data() + start + done, bytes.size());
-        };
+        // The window has its room from the start, so it does not move.
+        const Sink sink = copy_to(window.data() + window.size());
         window.resize(window.size() + range.count * width);
         if (recipe.step == Recipe::Step::Source) {
           add_reads(plain, *plan_.sources.at(recipe.source), {range}, sink);

@@ -4,7 +4,6 @@
 #include <cstdio>
 #include <iomanip>
 #include <map>
-#include <random>
 #include <ranges>
 #include <set>
 #include <system_error>
@@ -21,7 +20,6 @@ constexpr std::string_view kNumberedPrefix = "shoal-";
 constexpr std::string_view kDraftPrefix = "shoal-draft-";
 constexpr std::string_view kTorchMetadata = ".metadata";
 constexpr std::string_view kDecimal = "0123456789";
-constexpr std::string_view kHexadecimal = "0123456789abcdef";
 
 /// Whether `name` is the prefix, from `least` to 16 characters of the alphabet, and the suffix.
 bool is_spelled(std::string_view name, std::string_view prefix, std::string_view alphabet, std::size_t least,
@@ -33,7 +31,7 @@ bool is_spelled(std::string_view name, std::string_view prefix, std::string_view
   return middle.size() <= 16 && middle.find_first_not_of(alphabet) == middle.npos;
 }
 
-bool is_draft(std::string_view name) { return is_spelled(name, kDraftPrefix, kHexadecimal, kChecksumDigits); }
+bool is_draft(std::string_view name) { return is_spelled(name, kDraftPrefix, kHexDigits, kChecksumDigits); }
 
 bool is_rank_file(std::string_view name) {
   const auto dot = name.rfind('.');
@@ -65,7 +63,7 @@ NumberedFolders numbered_among(const std::vector<std::string>& names) {
   for (const std::string& name : names) {
     const auto dash = name.find('-', kNumberedPrefix.size());
     if (is_spelled(name.substr(0, dash), kNumberedPrefix, kDecimal, 8) &&
-        (dash == name.npos || is_spelled(name.substr(dash), "-", kHexadecimal, kChecksumDigits))) {
+        (dash == name.npos || is_spelled(name.substr(dash), "-", kHexDigits, kChecksumDigits))) {
       numbered.insert({std::stoll(name.substr(kNumberedPrefix.size())), name, dash != name.npos});
     }
   }
@@ -98,12 +96,6 @@ bool is_one_checkpoint(const fs::path& path, const std::vector<std::string>& nam
   std::string start(std::min<std::int64_t>(manifest.size(), 128), '\0');
   manifest.read(0, start.data(), std::ssize(start));
   return start.find("\"shoal-checkpoint\"") != start.npos;
-}
-
-std::string random_digits() {
-  // The generators that training uses must not be advanced.
-  std::random_device entropy;
-  return to_hex(std::uniform_int_distribution<std::uint64_t>()(entropy));
 }
 
 void remove_files(const fs::path& folder, const std::vector<std::string>& names) {
@@ -312,11 +304,11 @@ std::string begin_draft(const fs::path& root) {
     fail(Kind::Unfit, root.string(), " is a single checkpoint; save to the folder that holds it, or to a new one");
   }
   // The random part keeps a late write of a killed save out of the next.
-  if (is_url(root)) return concat(next_name(numbered), '-', random_digits());
+  if (is_url(root)) return concat(next_name(numbered), '-', to_hex(random_number()));
   for (const std::string& name : names) {
     if (is_draft(name)) discard_draft(root, name);
   }
-  std::string draft = concat(kDraftPrefix, random_digits());
+  std::string draft = concat(kDraftPrefix, to_hex(random_number()));
   make_folders(root / draft);
   return draft;
 }
@@ -337,7 +329,7 @@ void discard_draft(const fs::path& root, const std::string& draft) noexcept {
     if (is_url(root)) return remove_own_files(root / draft);
     if (!is_real_folder(root / draft)) return;
     // Should the draft's job still be alive, it can no longer commit what is about to lose files.
-    const fs::path doomed = root / concat(kDraftPrefix, random_digits());
+    const fs::path doomed = root / concat(kDraftPrefix, to_hex(random_number()));
     rename_path(root / draft, doomed);
     remove_own_files(doomed);
   });

@@ -1,11 +1,11 @@
 #pragma once
 
 #include <filesystem>
-#include <ostream>
+#include <string>
 
 namespace shoal::checkpoint {
 
 /// Describes a checkpoint for people to read. Of the shards it reads only the blocks that hold `extra`.
-void inspect(const std::filesystem::path& path, bool all_tensors, std::ostream& out);
+std::string inspect(const std::filesystem::path& path, bool all_tensors);
 
 }  // namespace shoal::checkpoint

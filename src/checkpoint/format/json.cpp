@@ -11,8 +11,10 @@ std::string_view trimmed(std::string_view text) {
   return text.substr(0, text.find_last_not_of(kSpace) + 1);
 }
 
-/// The first `mark` that is neither in a string nor in a nested value.
-std::size_t find_outermost(std::string_view text, char mark) {
+/// Visits the characters outside strings, each with the number of lists and objects that are open before it. Returns
+/// the place of the first for which `is_wanted` says so.
+template <typename Predicate>
+std::size_t find_unquoted(std::string_view text, const Predicate& is_wanted) {
   std::int64_t depth = 0;
   bool quoted = false;
   for (std::size_t i = 0; i < text.size(); ++i) {
@@ -22,11 +24,16 @@ std::size_t find_outermost(std::string_view text, char mark) {
       if (c == '\\') ++i;
       continue;
     }
-    if (c == mark && depth == 0) return i;
+    if (is_wanted(c, depth)) return i;
     if (c == '[' || c == '{') ++depth;
     if (c == ']' || c == '}') --depth;
   }
   return text.npos;
+}
+
+/// The first `mark` that is neither in a string nor in a nested value.
+std::size_t find_outermost(std::string_view text, char mark) {
+  return find_unquoted(text, [mark](char c, std::int64_t depth) { return c == mark && depth == 0; });
 }
 
 /// Returns false unless the text stands between those brackets.
@@ -46,25 +53,15 @@ bool split(std::string_view text, char opening, char closing, const std::functio
 }  // namespace
 
 void check_json_limits(std::string_view text, std::int64_t max_values) {
-  std::int64_t depth = 0;
+  // The parser would take a zero byte for the end of the text.
+  if (text.find('\0') != text.npos) fail(Kind::Damaged, "its JSON holds a zero byte");
   std::int64_t values = 1;
-  bool quoted = false;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    const char c = text[i];
-    // The parser would take a zero byte for the end of the text.
-    if (c == '\0') fail(Kind::Damaged, "its JSON holds a zero byte");
-    if (c == '"') quoted = !quoted;
-    if (quoted) {
-      if (c == '\\') ++i;
-      continue;
-    }
+  find_unquoted(text, [&](char c, std::int64_t depth) {
     const bool opens = c == '[' || c == '{';
-    if (opens && ++depth > kMaxJsonDepth) fail(Kind::Damaged, "its JSON nests over ", kMaxJsonDepth, " levels deep");
-    if (c == ']' || c == '}') --depth;
-    if ((opens || c == ',') && ++values > max_values) {
-      fail(Kind::Damaged, "its JSON holds over ", max_values, " values");
-    }
-  }
+    if (opens && depth >= kMaxJsonDepth) fail(Kind::Damaged, "its JSON nests over ", kMaxJsonDepth, " levels deep");
+    return (opens || c == ',') && ++values > max_values;
+  });
+  if (values > max_values) fail(Kind::Damaged, "its JSON holds over ", max_values, " values");
 }
 
 Json parse_json(std::string_view text, std::int64_t max_values) {
@@ -137,11 +134,14 @@ std::int64_t as_size(const Json& value, std::string_view what) {
   return value.get<std::int64_t>();
 }
 
+Shape as_sizes(const Json& value, std::string_view what) {
+  Shape sizes;
+  for (const Json& size : as_array(value, what)) sizes.push_back(as_size(size, "a size or an index"));
+  return sizes;
+}
+
 TensorType read_type(const Json& object) {
-  TensorType type{.dtype = as_string(member(object, "dtype"), "a dtype")};
-  for (const Json& size : as_array(member(object, "shape"), "a shape")) {
-    type.shape.push_back(as_size(size, "a dimension"));
-  }
+  TensorType type{as_string(member(object, "dtype"), "a dtype"), as_sizes(member(object, "shape"), "a shape")};
   type.elements();
   return type;
 }

@@ -39,16 +39,9 @@ const Json::array_t& as_array(const Json& value, std::string_view what);
 const std::string& as_string(const Json& value, std::string_view what);
 /// A whole number from 0 to kMaxBytes.
 std::int64_t as_size(const Json& value, std::string_view what);
+Shape as_sizes(const Json& value, std::string_view what);
 
 /// Reads the members "dtype" and "shape".
 TensorType read_type(const Json& object);
 
 }  // namespace shoal::checkpoint
-
-namespace shoal {
-
-/// A range is written as [first, count]. Reading one this way is for text that Shoal has just made.
-inline void to_json(checkpoint::Json& json, const Range& range) { json = {range.first, range.count}; }
-inline void from_json(const checkpoint::Json& json, Range& range) { range = {json.at(0), json.at(1)}; }
-
-}  // namespace shoal

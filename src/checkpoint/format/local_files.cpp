@@ -10,9 +10,9 @@
 #include <cstdio>
 #include <system_error>
 #include <thread>
-#include <utility>
 
 #include "checkpoint/format/fail.hpp"
+#include "comm/os/process.hpp"
 
 namespace shoal::checkpoint {
 namespace {
@@ -67,81 +67,67 @@ bool exists_by_now(const fs::path& path) {
   return true;
 }
 
-class OpenFile {
- public:
-  OpenFile(fs::path path, int flags, std::string_view action)
-      : path_(std::move(path)), descriptor_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
-    if (descriptor_ < 0) refused(action, path_);
-  }
-  OpenFile(const OpenFile&) = delete;
-  OpenFile& operator=(const OpenFile&) = delete;
-  ~OpenFile() {
-    if (descriptor_ >= 0) ::close(descriptor_);
-  }
-
-  const fs::path& path() const { return path_; }
-  int descriptor() const { return descriptor_; }
-  void close() {
-    if (::close(std::exchange(descriptor_, -1)) != 0 && errno != EINTR) refused("close", path_);
-  }
-
- private:
-  fs::path path_;
-  int descriptor_;
-};
+comm::Descriptor open_file(const fs::path& path, int flags, std::string_view action) {
+  comm::Descriptor file(::open(path.c_str(), flags | O_CLOEXEC, 0666));
+  if (!file) refused(action, path);
+  return file;
+}
 
 class LocalReader : public Storage::Reader {
  public:
-  explicit LocalReader(const fs::path& path) : file_(path, O_RDONLY, "open") {}
+  explicit LocalReader(const fs::path& path) : path_(path), file_(open_file(path, O_RDONLY, "open")) {}
 
   std::int64_t size() const override {
     struct stat status {};
-    if (::fstat(file_.descriptor(), &status) != 0) refused("examine", file_.path());
+    if (::fstat(file_.get(), &status) != 0) refused("examine", path_);
     return status.st_size;
   }
 
   std::int64_t read(std::int64_t offset, std::span<char> destination) const override {
     std::int64_t done = 0;
     while (done < std::ssize(destination)) {
-      const auto got = ::pread(file_.descriptor(), &destination[done], destination.size() - done, offset + done);
+      const auto got = ::pread(file_.get(), &destination[done], destination.size() - done, offset + done);
       if (got == 0) break;
-      if (got < 0 && errno != EINTR) refused("read", file_.path());
+      if (got < 0 && errno != EINTR) refused("read", path_);
       done += std::max<std::int64_t>(got, 0);
     }
     return done;
   }
 
  private:
-  OpenFile file_;
+  fs::path path_;
+  comm::Descriptor file_;
 };
 
 class LocalWriter : public Storage::Writer {
  public:
-  explicit LocalWriter(const fs::path& path) : file_(path, O_WRONLY | O_CREAT | O_EXCL, "create") {}
+  explicit LocalWriter(const fs::path& path)
+      : path_(path), file_(open_file(path, O_WRONLY | O_CREAT | O_EXCL, "create")) {}
 
   void append(std::string_view bytes) override {
     while (!bytes.empty()) {
-      const auto put = ::pwrite(file_.descriptor(), bytes.data(), bytes.size(), written_);
+      const auto put = ::pwrite(file_.get(), bytes.data(), bytes.size(), written_);
       if (put < 0 && errno == EINTR) continue;
-      if (put <= 0) refused("write", file_.path(), put < 0 ? errno : ENOSPC);
+      if (put <= 0) refused("write", path_, put < 0 ? errno : ENOSPC);
       bytes.remove_prefix(put);
       written_ += put;
     }
     if (written_ - flushed_ < kFlushBytes) return;
     // The disk starts now, so that finish() has little left to wait for. It is only a hint: finish() reports any error.
-    ::sync_file_range(file_.descriptor(), flushed_, written_ - flushed_, SYNC_FILE_RANGE_WRITE);
+    ::sync_file_range(file_.get(), flushed_, written_ - flushed_, SYNC_FILE_RANGE_WRITE);
     flushed_ = written_;
   }
 
   void finish() override {
-    if (::fsync(file_.descriptor()) != 0) refused("flush", file_.path());
-    file_.close();
+    if (::fsync(file_.get()) != 0) refused("flush", path_);
+    file_ = {};
   }
 
  private:
   static constexpr std::int64_t kFlushBytes = std::int64_t{8} << 20;
 
-  OpenFile file_;
+  fs::path path_;
+  comm::Descriptor file_;
   std::int64_t written_ = 0;
   std::int64_t flushed_ = 0;
 };
@@ -209,12 +195,9 @@ void make_folders(const fs::path& folder) {
 }
 
 void sync_folder(const fs::path& folder) {
-  const int descriptor = ::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  if (descriptor < 0) refused("open", folder);
-  const int code = ::fsync(descriptor) == 0 ? 0 : errno;
-  ::close(descriptor);
+  const comm::Descriptor opened = open_file(folder, O_RDONLY | O_DIRECTORY, "open");
   // Some network file systems cannot flush a folder, and have no need to.
-  if (code != 0 && code != EINVAL && code != ENOTSUP) refused("flush", folder, code);
+  if (::fsync(opened.get()) != 0 && errno != EINVAL && errno != ENOTSUP) refused("flush", folder);
 }
 
 void rename_path(const fs::path& from, const fs::path& to) {

@@ -30,12 +30,6 @@ using LockClock = std::chrono::steady_clock;
 constexpr std::string_view kLockName = ".shoal-lock";
 constexpr std::int64_t kMaxLockBytes = 1024;
 
-std::uint64_t random_number() {
-  std::uint64_t number = 0;
-  comm::fill_random(&number, sizeof number);
-  return number;
-}
-
 /// What an identity says. Two processes with the same `boot` have one kernel, and with the same `pids` too, they see
 /// each other.
 struct Process {

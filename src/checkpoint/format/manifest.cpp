@@ -1,6 +1,7 @@
 #include "checkpoint/format/manifest.hpp"
 
 #include <charconv>
+#include <iomanip>
 #include <unordered_set>
 
 #include "checkpoint/format/checksum.hpp"
@@ -19,10 +20,7 @@ constexpr std::size_t kSealedFrom = kOpening.size() + kChecksumDigits;
 /// The version stands within this many bytes of the start.
 constexpr std::size_t kHeadBytes = 128;
 
-std::string five_digits(std::int64_t number) {
-  const std::string digits = std::to_string(number);
-  return std::string(5 - std::min<std::size_t>(digits.size(), 5), '0') + digits;
-}
+std::string five_digits(std::int64_t number) { return concat(std::setfill('0'), std::setw(5), number); }
 
 /// One item to a line, so that grep finds a tensor.
 void add_line(std::string& lines, const std::string& item) { (lines += lines.empty() ? "\n  " : ",\n  ") += item; }
@@ -71,7 +69,12 @@ Region parse_region(const Json& entry, const StoredTensor& tensor) {
 std::string print_slice(const StoredSlice& slice) {
   if (slice.subset.region.empty())
     return json_numbers({slice.file, slice.offset, slice.subset.range.first, slice.subset.range.count});
-  return Json{slice.file, slice.offset, slice.subset.region}.dump();
+  Json region;
+  for (const std::vector<Range>& runs : slice.subset.region) {
+    Json& along_one = region.emplace_back();
+    for (const Range& run : runs) along_one.push_back({run.first, run.count});
+  }
+  return Json{slice.file, slice.offset, region}.dump();
 }
 
 std::string print_stored_tensor(const StoredTensor& tensor) {

@@ -10,7 +10,8 @@
 
 namespace shoal::checkpoint {
 
-void inspect(const fs::path& path, bool all_tensors, std::ostream& out) {
+std::string inspect(const fs::path& path, bool all_tensors) {
+  std::ostringstream out;
   const Checkpoint checkpoint = open_newest(path);
   const Manifest& manifest = checkpoint.manifest;
   const auto field = [&](const char* name) -> std::ostream& { return out << std::left << std::setw(12) << name; };
@@ -49,6 +50,7 @@ void inspect(const fs::path& path, bool all_tensors, std::ostream& out) {
     for (const std::string& name : tensor.names) out << (&name == tensor.names.data() ? " " : " = ") << name;
     out << '\n';
   }
+  return out.str();
 }
 
 }  // namespace shoal::checkpoint

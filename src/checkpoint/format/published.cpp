@@ -34,10 +34,7 @@ Recipe join_blocks(const std::vector<ScatteredBlock>& blocks, std::size_t dimens
 }
 
 Shape corner_of(const HeaderEntry& entry, const Json& corners) {
-  Shape corner;
-  for (const Json& start : as_array(member(member(corners, entry.name.c_str()), "saved_offsets"), "saved_offsets")) {
-    corner.push_back(as_size(start, "an offset"));
-  }
+  Shape corner = as_sizes(member(member(corners, entry.name.c_str()), "saved_offsets"), "saved_offsets");
   if (corner.size() != entry.type.shape.size()) fail(Kind::Damaged, entry.name, " lacks an offset for each dimension");
   return corner;
 }
@@ -95,8 +92,7 @@ void PublishedFiles::read(const std::string& name, Range range, char* destinatio
   if (joined == joined_.end()) return read_entry(name, range, destination);
   assemble(
       joined->second, range, types_.at(name).element_bytes(),
-      [&](const std::string& key, Range wanted, char* into) { read_entry(key, wanted, into); },
-      [&](std::int64_t done, std::string_view bytes) { bytes.copy(destination + done, bytes.size()); });
+      [&](const std::string& key, Range wanted, char* into) { read_entry(key, wanted, into); }, copy_to(destination));
 }
 
 void PublishedFiles::rehearse(const std::function<void()>& action) {

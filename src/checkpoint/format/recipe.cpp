@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <numeric>
 #include <span>
 
 namespace shoal::checkpoint {
@@ -12,11 +11,6 @@ constexpr std::int64_t kPageBytes = 4096;
 constexpr std::int64_t kPlainPortionBytes = std::int64_t{512} << 10;
 /// A transposed tensor is read in strips of columns, and narrow strips would take many small reads.
 constexpr std::int64_t kMixedPortionBytes = std::int64_t{16} << 20;
-
-std::int64_t product_from(const Shape& shape, std::size_t dimension) {
-  const auto sizes = std::span(shape).subspan(dimension);
-  return std::accumulate(sizes.begin(), sizes.end(), std::int64_t{1}, std::multiplies());
-}
 
 /// One dimension of a block of elements, with its strides where they are and where they go.
 struct Axis {

@@ -5,12 +5,6 @@
 namespace shoal::checkpoint {
 namespace {
 
-Shape parse_sizes(const Json& json, std::string_view what) {
-  Shape sizes;
-  for (const Json& size : as_array(json, what)) sizes.push_back(as_size(size, what));
-  return sizes;
-}
-
 void check_view(const Recipe& view) {
   if (view.strides.size() != view.shape.size()) fail(Kind::Damaged, "a view lacks a stride for each dimension");
   if (view.elements() == 0) return;
@@ -38,7 +32,7 @@ void check_join(const Recipe& join) {
 }  // namespace
 
 Recipe parse_recipe(const Json& json) {
-  Recipe recipe{.shape = parse_sizes(member(json, "shape"), "a shape")};
+  Recipe recipe{.shape = as_sizes(member(json, "shape"), "a shape")};
   // Keeps the bytes of the widest dtype within the limit.
   TensorType{"C128", recipe.shape}.elements();
   if (json.contains("source")) {
@@ -49,7 +43,7 @@ Recipe parse_recipe(const Json& json) {
     recipe.step = Recipe::Step::View;
     recipe.inputs.push_back(parse_recipe(json["view"]));
     recipe.offset = as_size(member(json, "offset"), "an offset");
-    recipe.strides = parse_sizes(member(json, "strides"), "strides");
+    recipe.strides = as_sizes(member(json, "strides"), "strides");
     check_view(recipe);
   } else if (json.contains("join")) {
     recipe.step = Recipe::Step::Join;

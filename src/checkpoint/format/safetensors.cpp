@@ -106,11 +106,6 @@ std::string read_header_text(const File& file) {
   return json;
 }
 
-std::vector<HeaderEntry> read_header(const File& file) {
-  const std::string json = read_header_text(file);
-  return reading(file.path(), [&] { return parse_header(json, file.size()); });
-}
-
 std::map<std::string, std::string> parse_index(std::string_view json) {
   const Json index = parse_json(json);
   std::map<std::string, std::string> files;
@@ -127,7 +122,11 @@ std::map<std::string, std::string> parse_index(std::string_view json) {
 std::map<std::string, PretrainedTensor> list_pretrained(const fs::path& path) {
   const auto list_file = [](const fs::path& file) {
     std::map<std::string, PretrainedTensor> tensors;
-    for (const HeaderEntry& entry : read_header(File(file))) tensors[entry.name] = {file, entry};
+    const File opened(file);
+    const std::string json = read_header_text(opened);
+    reading(file, [&] {
+      for (const HeaderEntry& entry : parse_header(json, opened.size())) tensors[entry.name] = {file, entry};
+    });
     return tensors;
   };
   const fs::path weights = find_weights(path);

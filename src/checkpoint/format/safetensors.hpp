@@ -37,7 +37,6 @@ std::string make_header(std::vector<HeaderEntry>& entries);
 /// Parses and checks the JSON header of a file of `file_bytes`. An entry's dtype need not be known.
 std::vector<HeaderEntry> parse_header(std::string_view json, std::int64_t file_bytes);
 std::string read_header_text(const File& file);
-std::vector<HeaderEntry> read_header(const File& file);
 
 /// Parses a Hugging Face index: for each tensor, the name of its file in the index's own folder.
 std::map<std::string, std::string> parse_index(std::string_view json);

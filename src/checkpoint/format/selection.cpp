@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <limits>
-#include <numeric>
 #include <set>
 #include <span>
 #include <string>
@@ -11,15 +10,11 @@
 namespace shoal::checkpoint {
 namespace {
 
-std::int64_t elements_in(std::span<const std::int64_t> sizes) {
-  return std::reduce(sizes.begin(), sizes.end(), std::int64_t{1}, std::multiplies<>());
-}
-
 bool is_whole(const std::vector<Range>& runs, std::int64_t size) { return runs == std::vector<Range>{{0, size}}; }
 
 /// Empty unless the range is whole rows.
 Region rows_as_region(Range range, const Shape& shape) {
-  const std::int64_t row = elements_in(std::span(shape).subspan(1));
+  const std::int64_t row = product_from(shape, 1);
   if (range.first % row != 0 || range.count % row != 0) return {};
   Region region{{{range.first / row, range.count / row}}};
   for (const std::int64_t size : std::span(shape).subspan(1)) region.push_back({{0, size}});
@@ -41,7 +36,7 @@ bool fits(const Region& region, const Shape& shape) {
 }
 
 Subset subset_of(const Region& region, const Shape& shape) {
-  const std::int64_t count = elements_in(shape_of(region));
+  const std::int64_t count = product_from(shape_of(region), 0);
   if (count == 0 || region.empty()) return {{0, count}, {}};
   if (region[0].size() > 1 || !std::equal(region.begin() + 1, region.end(), shape.begin() + 1, shape.end(), is_whole)) {
     return {{0, count}, region};
@@ -52,8 +47,8 @@ Subset subset_of(const Region& region, const Shape& shape) {
 bool tiles(const std::vector<Subset>& subsets, const Shape& shape) {
   if (std::all_of(subsets.begin(), subsets.end(), [](const Subset& subset) { return subset.region.empty(); })) {
     std::vector<Range> ranges(subsets.size());
-    std::transform(subsets.begin(), subsets.end(), ranges.begin(), [](const Subset& subset) { return subset.range; });
-    return tiles(std::move(ranges), elements_in(shape));
+    std::ranges::transform(subsets, ranges.begin(), &Subset::range);
+    return tiles(std::move(ranges), product_from(shape, 0));
   }
   std::set<Region> regions;
   for (const auto& [range, region] : subsets) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <functional>
+#include <numeric>
 #include <string>
 #include <string_view>
 #include <tuple>
@@ -34,6 +35,10 @@ struct TensorType {
 };
 
 std::string to_string(const Shape& shape);
+/// Of the sizes from that dimension on.
+inline std::int64_t product_from(const Shape& shape, std::size_t dimension) {
+  return std::reduce(shape.begin() + std::ptrdiff_t(dimension), shape.end(), std::int64_t{1}, std::multiplies());
+}
 
 /// Here, consecutive elements of a tensor in row-major order, or consecutive bytes of a file.
 using shoal::Range;
@@ -45,6 +50,11 @@ inline Range intersect(Range a, Range b) {
 
 /// Receives the bytes that start `done` bytes into what was asked for. They are whole elements.
 using Sink = std::function<void(std::int64_t done, std::string_view bytes)>;
+
+inline Sink copy_to(char* destination) {
+  return [destination](std::int64_t done, std::string_view bytes) { bytes.copy(destination + done, bytes.size()); };
+}
+inline void ignore_bytes(std::int64_t /*done*/, std::string_view /*bytes*/) {}
 
 /// Whether every index below `total` lies in exactly one of the ranges, and no other index in any.
 bool tiles(std::vector<Range> ranges, std::int64_t total);

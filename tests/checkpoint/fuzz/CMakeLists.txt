@@ -12,7 +12,7 @@ shoal_require(xxHash)
 set(sources checksum.cpp file.cpp json.cpp local_files.cpp manifest.cpp recipe.cpp recipe_json.cpp safetensors.cpp
             selection.cpp tensor.cpp)
 list(TRANSFORM sources PREPEND "${root}/src/checkpoint/format/")
-add_executable(fuzz_readers readers.cpp ${sources})
+add_executable(fuzz_readers readers.cpp ${sources} "${root}/src/comm/os/process.cpp")
 set_target_properties(fuzz_readers PROPERTIES UNITY_BUILD ON)
 target_compile_features(fuzz_readers PRIVATE cxx_std_20)
 target_include_directories(fuzz_readers PRIVATE "${root}/include" "${root}/src")

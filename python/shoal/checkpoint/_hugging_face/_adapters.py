@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from shoal.checkpoint._errors import CheckpointError
-from shoal.checkpoint._hugging_face import _initial_values
-from shoal.checkpoint._hugging_face._hub import ADAPTER_CONFIG, Location
+from shoal.checkpoint._hugging_face import _hub, _initial_values
+from shoal.checkpoint._hugging_face._hub import ADAPTER_CONFIG
 from shoal.checkpoint._hugging_face._skeleton import Skeleton, base_model, is_instance, is_peft
 from shoal.checkpoint._hugging_face._tracer import Recipe, Tracer, source
 from shoal.checkpoint._model import ModelTensor, original_class
@@ -99,14 +99,14 @@ def initial_values(
     return _initial_values.compute(skeleton, blank, initialise), set(own)
 
 
-def check_fit(model: nn.Module, folder: Location) -> None:
+def check_fit(model: nn.Module, folder: str) -> None:
     if not configs_of(model) or base_model(model) is None:
         raise CheckpointError(f"{folder} holds an adapter; add one like it with get_peft_model before sharding")
     try:
-        theirs = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+        theirs = json.loads(_hub.read(folder, ADAPTER_CONFIG))
     except (OSError, ValueError) as error:
         raise CheckpointError(
-            f"cannot read {folder / ADAPTER_CONFIG}: {error}", CheckpointError.Kind.DAMAGED
+            f"cannot read {folder}/{ADAPTER_CONFIG}: {error}", CheckpointError.Kind.DAMAGED
         ) from error
     ours = json.loads(config_text(model, _active(model)))
     for key in _SCALING:

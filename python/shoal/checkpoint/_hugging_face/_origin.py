@@ -28,21 +28,21 @@ def generation_text(model: Any) -> str | None:
     return json.dumps(fields, indent=2, sort_keys=True) + "\n"
 
 
-def read_generation_config(path: _hub.Location, model: Any) -> str | None:
+def read_generation_config(path: str, model: Any) -> str | None:
     """Older models keep these settings in config.json."""
     if "generation_config" not in vars(model):
         return None
-    folder, kind = path.folder(), type(model.generation_config)
+    folder, kind = _hub.folder_of(path), type(model.generation_config)
     for name, options in (("generation_config.json", {}), ("config.json", {"_from_model_config": True})):
-        if _hub.is_present(folder / name):
+        if _hub.has(folder, name):
             try:
                 # transformers reads no URL.
                 with tempfile.TemporaryDirectory() as copy:
-                    Path(copy, name).write_bytes((folder / name).read_bytes())
+                    Path(copy, name).write_bytes(_hub.read(folder, name))
                     return str(kind.from_pretrained(copy, config_file_name=name, **options).to_json_string())
             except (OSError, TypeError, ValueError) as error:
                 raise CheckpointError(
-                    f"cannot read the settings for generation in {folder / name}: {error}", CheckpointError.Kind.DAMAGED
+                    f"cannot read the settings for generation in {folder}/{name}: {error}", CheckpointError.Kind.DAMAGED
                 ) from error
     return None
 
