@@ -81,9 +81,9 @@ Incoming::Incoming(Checkpoint checkpoint, int rank, int size, bool takes_first_c
   for (const StoredTensor& tensor : checkpoint_.manifest.tensors) {
     for (const std::string& name : tensor.names) {
       by_name_[name] = &tensor;
-      const auto common = common_name(name);
-      if (common) varied_.emplace(*common);
-      if (common && tensor.copy != Copies::None) copies_.emplace(*common, tensor.copy);
+      const std::string_view common = common_name(name);
+      if (common != name) varied_.emplace(common);
+      if (tensor.copy != Copies::None) copies_.emplace(common, tensor.copy);
     }
   }
 }

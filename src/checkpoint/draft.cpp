@@ -13,11 +13,6 @@
 #include "checkpoint/optimizer_state.hpp"
 
 namespace shoal::checkpoint {
-namespace {
-
-constexpr std::size_t kReportedBytes = std::size_t{4} << 20;
-
-}  // namespace
 
 void add_tensors(Outgoing& outgoing, const JobState& state) {
   for (const LocalTensor& local : state.model) outgoing.add(local.left_out ? kFrozenPrefix : kModelPrefix, local);
@@ -72,10 +67,8 @@ Draft::Draft(const Ranks& ranks, const fs::path& root, const Describe& describe,
 }
 
 void Draft::take_sources(const Outgoing& outgoing, std::string_view duties, bool copy) {
-  FileLayout layout = lay_out_file(rank_, outgoing.items(), duties);
-  header_ = std::move(layout.header);
-  file_bytes_ = layout.bytes;
-  for (const FileLayout::Slot& slot : layout.slots) {
+  layout_ = lay_out_file(rank_, outgoing.items(), duties);
+  for (const FileLayout::Slot& slot : layout_.slots) {
     Outgoing::Source& source = sources_.emplace_back(outgoing.sources()[slot.item]);
     if (copy) source = {host_elements(source.tensor, source.range, /*copy=*/true), {0, source.range.count}};
   }
@@ -87,20 +80,11 @@ std::string Draft::write(bool shows_progress) {
     fail(Kind::System, "the folder ", (root_ / name_).string(),
          " that rank 0 made is not here. All ranks must save to ", "the same path, on a file system that they share");
   }
-  BlockWriter writer(root_ / name_ / rank_file_name(rank_), file_bytes_, manifest_);
-  writer.append(header_);
-  std::int64_t total = 0;
-  for (const auto& [tensor, range] : sources) total += range.count * tensor.element_size();
-  Progress progress(shows_progress && leads() ? "saving a checkpoint" : "", total);
+  BlockWriter writer(root_ / name_ / rank_file_name(rank_), layout_.bytes, manifest_);
+  writer.append(layout_.header);
+  Progress progress(shows_progress && leads() ? "saving a checkpoint" : "", layout_.bytes - std::ssize(layout_.header));
   for (auto& [tensor, range] : sources) {
-    with_host_bytes(std::exchange(tensor, {}), range, [&](std::string_view rest) {
-      while (!rest.empty()) {
-        const std::string_view portion = rest.substr(0, kReportedBytes);
-        writer.append(portion);
-        progress.advance(std::ssize(portion));
-        rest.remove_prefix(portion.size());
-      }
-    });
+    with_host_bytes(std::exchange(tensor, {}), range, [&](std::string_view bytes) { writer.append(bytes, &progress); });
   }
   std::string receipt;
   for (const auto value : writer.finish()) receipt += to_hex(value);

@@ -48,8 +48,7 @@ class Draft {
   int rank_;
   int keep_last_;
   std::string name_;
-  std::string header_;
-  std::int64_t file_bytes_ = 0;
+  FileLayout layout_;
   /// In the order of the file.
   std::vector<Outgoing::Source> sources_;
   /// Only the leader's lists files and tensors.

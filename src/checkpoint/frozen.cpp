@@ -1,8 +1,5 @@
 #include "checkpoint/frozen.hpp"
 
-#include <ATen/ops/cat.h>
-#include <c10/util/accumulate.h>
-
 #include <algorithm>
 #include <map>
 
@@ -13,32 +10,20 @@ namespace {
 
 constexpr std::int64_t kSampledElements = 16;
 
-ShardSlice sample_of(const ShardSlice& slice) {
-  const auto count = std::min(kSampledElements, c10::multiply_integers(slice.shape));
-  const Selection held = selection_of(slice);
-  Region region(1);
-  held.for_each_run(held.positions_in({0, count}), [&](Range run, std::int64_t /*position*/) {
-    const bool adjoins = !region[0].empty() && region[0].back().end() == run.first;
-    (adjoins ? region[0].back() : region[0].emplace_back(Range{run.first, 0})).count += run.count;
-  });
-  return {slice.names, {count}, 0, shape_of(region)[0], slice.offset, region};
-}
-
 bool matches_sample(const Incoming& incoming, const StoredTensor& sample, const LocalTensor& local,
                     const ShardSlice& slice) {
-  const ShardSlice held = sample_of(slice);
-  if (sample.type.shape != held.shape) return false;
-  if (held.count == 0) return true;
-  const at::Tensor all = incoming.read_whole(sample);
-  std::vector<at::Tensor> runs;
-  selection_of(held).for_each_run({0, held.count}, [&](Range run, std::int64_t /*position*/) {
-    runs.push_back(all.narrow(0, run.first, run.count));
+  const auto count = std::min(kSampledElements, product_from(slice.shape, 0));
+  if (sample.type.shape != Shape{count}) return false;
+  const Selection held = selection_of(slice);
+  bool matches = true;
+  held.for_each_run(held.positions_in({0, count}), [&](Range run, std::int64_t position) {
+    const at::Tensor then = incoming.read_whole(sample).narrow(0, run.first, run.count);
+    const at::Tensor now = host_elements(local.tensor, {slice.offset + position, run.count});
+    // The same weights in another dtype differ by the rounding of bfloat16, or by float16's loss of tiny values.
+    matches &= then.dtype() == now.dtype() ? bytes_of(then) == bytes_of(now)
+                                           : then.to(at::kDouble).allclose(now.to(at::kDouble), 0x1p-7, 0x1p-24, true);
   });
-  const at::Tensor then = at::cat(runs);
-  const at::Tensor now = host_elements(local.tensor, {held.offset, held.count});
-  // The same weights in another dtype differ by the rounding of bfloat16, or by float16's loss of tiny values.
-  return then.dtype() == now.dtype() ? bytes_of(then) == bytes_of(now)
-                                     : then.to(at::kDouble).allclose(now.to(at::kDouble), 0x1p-7, 0x1p-24, true);
+  return matches;
 }
 
 std::string describe_other_values(const std::string& name) {

@@ -152,7 +152,7 @@ class Load {
       const LocalTensor& local = state_.model[index];
       if (is_resized(local, matches_[index])) continue;
       for (std::size_t slice = 0; slice < local.slices.size(); ++slice) {
-        if (!is_frozen(*matches_[index][slice])) visit(*matches_[index][slice], local, local.slices[slice]);
+        if (!is_frozen(matches_[index][slice]->names[0])) visit(*matches_[index][slice], local, local.slices[slice]);
       }
     }
   }
@@ -174,12 +174,8 @@ class Load {
     }
   }
 
-  static bool is_frozen(const StoredTensor& stored) {
-    return common_name(stored.names[0]).value_or(stored.names[0]).starts_with(kFrozenPrefix);
-  }
-
   static bool is_resized(const LocalTensor& local, const std::vector<const StoredTensor*>& found) {
-    return local.resizable && !is_frozen(*found.at(0)) && found[0]->type.shape != local.slices[0].shape;
+    return local.resizable && !is_frozen(found.at(0)->names[0]) && found[0]->type.shape != local.slices[0].shape;
   }
 
   const StoredTensor* match_slice(const LocalTensor& local, const ShardSlice& slice,

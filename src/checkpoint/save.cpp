@@ -1,7 +1,5 @@
 #include "checkpoint/save.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -10,13 +8,13 @@
 #include <cstdlib>
 #include <exception>
 #include <future>
-#include <list>
 #include <mutex>
 #include <thread>
 #include <utility>
 
 #include "checkpoint/draft.hpp"
 #include "checkpoint/format/fail.hpp"
+#include "comm/os/process.hpp"
 #include "shoal/backend/label.hpp"
 
 namespace shoal::checkpoint {
@@ -29,8 +27,24 @@ constexpr auto kStoreReceiptInterval = std::chrono::milliseconds(250);
 /// How long the leader waits for slower ranks when its process ends, on top of the time that its own file took.
 constexpr auto kExitGrace = std::chrono::seconds(20);
 
-/// The process in which a save has failed without any caller's knowing. A forked child inherits the number.
-std::atomic<pid_t> process_with_untold_failure = 0;
+class BackgroundSave;
+
+/// Holds each background save until the next save or load of its group, or the end of the process. All ranks thus
+/// agree on what is left to wait for, whenever their callers drop their handles.
+struct BackgroundSaves {
+  std::mutex mutex;
+  std::vector<std::shared_ptr<BackgroundSave>> all;
+  /// Whether one has failed without any caller's knowing.
+  std::atomic<bool> has_untold_failure = false;
+  comm::OwnerProcess owner_process;
+};
+
+/// A forked child starts with none. It has none of the threads, so it could never join them.
+BackgroundSaves& background_saves() {
+  static auto* saves = new BackgroundSaves;
+  if (!saves->owner_process.is_this_process()) saves = new BackgroundSaves;
+  return *saves;
+}
 
 /// `write` returns this rank's receipt, and `commit` gets all ranks' on the leader.
 void conclude(const Ranks& ranks, const std::function<std::string()>& write,
@@ -58,7 +72,7 @@ class BackgroundSave {
     if (problem_.empty()) problem_ = concat("rank ", receipts_.size(), " never finished its file");
     std::fprintf(stderr, "shoal: the asynchronous save to %s failed: %s\n", draft_.root().c_str(), problem_.c_str());
     error_ = std::make_exception_ptr(CheckpointError(Kind::System, problem_));
-    process_with_untold_failure = ::getpid();
+    background_saves().has_untold_failure = true;
     draft_.discard();
   }
 
@@ -160,64 +174,21 @@ class BackgroundSave {
   std::thread thread_;
 };
 
-/// Holds each background save until the next save or load of its group, or the end of the process. All ranks thus
-/// agree on what is left to wait for, whenever their callers drop their handles.
-class BackgroundSaves {
- public:
-  using Saves = std::list<std::shared_ptr<BackgroundSave>>;
-
-  static BackgroundSaves& instance() {
-    static BackgroundSaves saves;
-    return saves;
+/// Removes the saves of this group and of groups that are gone, or without a group all.
+std::vector<std::shared_ptr<BackgroundSave>> take_saves(const Ranks* ranks) {
+  BackgroundSaves& saves = background_saves();
+  const std::scoped_lock lock(saves.mutex);
+  std::vector<std::shared_ptr<BackgroundSave>> taken;
+  for (auto& save : std::exchange(saves.all, {})) {
+    (ranks == nullptr || save->belongs_to(*ranks) || save->is_orphan() ? taken : saves.all).push_back(std::move(save));
   }
-
-  ~BackgroundSaves() { disown_after_fork(); }
-
-  void add(std::shared_ptr<BackgroundSave> save) {
-    // glibc lets a handler call exit again, which runs the remaining handlers and takes the new status.
-    [[maybe_unused]] static const int registered = ::on_exit(
-        [](int status, void* /*unused*/) {
-          if (!end_background_saves() && status == 0) std::exit(1);  // NOLINT(concurrency-mt-unsafe)
-        },
-        nullptr);
-    const std::scoped_lock lock(mutex_);
-    saves_.push_back(std::move(save));
-  }
-
-  /// Removes the saves of this group, and of groups that are gone.
-  Saves take(const Ranks& ranks) {
-    const std::scoped_lock lock(mutex_);
-    disown_after_fork();
-    Saves taken;
-    for (auto save = saves_.begin(); save != saves_.end();) {
-      const auto current = save++;
-      if ((*current)->belongs_to(ranks) || (*current)->is_orphan()) taken.splice(taken.end(), saves_, current);
-    }
-    return taken;
-  }
-
-  Saves take_all() {
-    const std::scoped_lock lock(mutex_);
-    disown_after_fork();
-    return std::exchange(saves_, {});
-  }
-
- private:
-  /// A forked child has none of the threads, so it could never join them.
-  void disown_after_fork() {
-    if (std::exchange(process_, ::getpid()) != ::getpid())
-      std::ignore = std::make_unique<Saves>(std::exchange(saves_, {})).release();
-  }
-
-  std::mutex mutex_;
-  Saves saves_;
-  pid_t process_ = ::getpid();
-};
+  return taken;
+}
 
 }  // namespace
 
 void finish_background_save(const Ranks& ranks) {
-  for (const auto& save : BackgroundSaves::instance().take(ranks)) {
+  for (const auto& save : take_saves(&ranks)) {
     if (!save->belongs_to(ranks)) save->end();
     if (save->waited()) continue;
     reading("an earlier asynchronous save failed", [&] { save->wait(ranks); });
@@ -225,12 +196,12 @@ void finish_background_save(const Ranks& ranks) {
 }
 
 void abandon_background_saves() {
-  for (const auto& save : BackgroundSaves::instance().take_all()) save->abandon();
+  for (const auto& save : take_saves(nullptr)) save->abandon();
 }
 
 bool end_background_saves() {
-  for (const auto& save : BackgroundSaves::instance().take_all()) save->end();
-  return process_with_untold_failure != ::getpid();
+  for (const auto& save : take_saves(nullptr)) save->end();
+  return !background_saves().has_untold_failure;
 }
 
 void save_state(const Ranks& ranks, const fs::path& root, const Describe& describe, int keep_last) {
@@ -247,7 +218,14 @@ std::function<void()> start_saving_state(const Ranks& ranks, const fs::path& roo
   finish_background_save(ranks);
   const Label label("starting an asynchronous save");
   auto save = std::make_shared<BackgroundSave>(ranks, Draft(ranks, root, describe, keep_last, /*copy=*/true));
-  BackgroundSaves::instance().add(save);
+  // glibc lets a handler call exit again, which runs the remaining handlers and takes the new status.
+  [[maybe_unused]] static const int registered = ::on_exit(
+      [](int status, void* /*unused*/) {
+        if (!end_background_saves() && status == 0) std::exit(1);  // NOLINT(concurrency-mt-unsafe)
+      },
+      nullptr);
+  const std::scoped_lock lock(background_saves().mutex);
+  background_saves().all.push_back(save);
   return [ranks, save] { save->wait(ranks); };
 }
 

@@ -45,6 +45,9 @@ class ModelTensor:
     # If it says by itself which chunks it holds. `inner` then has them packed.
     chunks: Chunks | None = None
 
+    def names(self) -> list[str]:
+        return [name for part in self.slices for name in part.names]
+
     def values(self) -> torch.Tensor:
         if self.inner is None:
             return local(self.tensor, self.name)
@@ -98,7 +101,7 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 def plain(tensor: torch.Tensor, name: str) -> torch.Tensor:
     """This rank's tensor, which must be no subclass."""
-    inner = private.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+    inner = local_of(tensor)
     if type(inner).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or nn.parameter.is_lazy(inner):
         raise TypeError(f"{name} is a {type(inner).__name__}; a checkpoint holds a subclass only by __tensor_flatten__")
     return inner
@@ -131,18 +134,17 @@ def model_tensors(model: nn.Module) -> list[ModelTensor]:
     return items
 
 
+def by_name(items: list[ModelTensor]) -> dict[str, ModelTensor]:
+    return {name: item for item in items for name in item.names()}
+
+
 def accelerator_of(items: list[ModelTensor]) -> torch.device | None:
     """Where the model computes, if not on the CPU. Offloaded shards lie on the CPU, but their mesh tells."""
     for item in items:
-        if item.tensor.is_cpu and (
-            not isinstance(item.tensor, DTensor) or private.spec(item.tensor).mesh.device_type == "cpu"
-        ):
-            continue
-        kind = item.tensor.device_mesh.device_type if isinstance(item.tensor, DTensor) else item.tensor.device.type
-        if kind == item.tensor.device.type and kind not in ("cpu", "meta"):
-            return item.tensor.device
+        device = item.tensor.device
+        kind = private.spec(item.tensor).mesh.device_type if isinstance(item.tensor, DTensor) else device.type
         if kind not in ("cpu", "meta"):
-            return torch.device(kind, torch.accelerator.current_device_index())
+            return device if kind == device.type else torch.device(kind, torch.accelerator.current_device_index())
     return None
 
 
@@ -263,7 +265,7 @@ def _items_of(
     tensor: torch.Tensor, names: list[str], is_parameter: bool, regions: _Regions, *, is_shoals: bool = False
 ) -> list[ModelTensor]:
     """A tensor subclass is stored as its inner tensors. The first of the results stands for it."""
-    own = private.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+    own = local_of(tensor)
     if has_chunks(tensor):
         item = ModelTensor(tensor, names[0], [slice_of(tensor, names)], is_parameter, is_trained=tensor.requires_grad)
         item.chunks = chunks_of(tensor, names[0])

@@ -17,7 +17,8 @@ from torch.distributed.tensor import DTensor
 from shoal._torch import private
 from shoal._torch.private import tree_leaves
 from shoal.checkpoint._errors import CheckpointError
-from shoal.checkpoint._model import ModelTensor, clean, named_modules, stateful_modules
+from shoal.checkpoint._model import ModelTensor, by_name, clean, named_modules, stateful_modules
+from shoal.fsdp._dtensors import local_of
 
 # Their overrides and hooks deal with sharding, wrappers' names and old files, none of which a checkpoint needs.
 _UNDERSTOOD = ("shoal.", "torch.nn.modules.", *private.WRAPPER_HOMES)
@@ -35,7 +36,7 @@ def foreign_entries(model: nn.Module, items: list[ModelTensor]) -> dict[str, Any
 def renamed_entries(model: nn.Module, items: list[ModelTensor]) -> list[str]:
     """The keys under which the state dict has the model's tensors, but which are none of their names."""
     keys = [clean(prefix + key) for prefix, module in _outermost(model, private.SAVING) for key in _state_dict(module)]
-    names = {name for item in items if keys for part in item.slices for name in (*part.names, *item.subclass_names)}
+    names = {name for item in items if keys for name in (*item.names(), *item.subclass_names)}
     return [key for key in keys if key not in names and not key.endswith(private.EXTRA_STATE)]
 
 
@@ -92,7 +93,7 @@ class _Known:
     """What a checkpoint holds of a model in any case."""
 
     def __init__(self, model: nn.Module, items: list[ModelTensor]) -> None:
-        self._named = {name: item for item in items for part in item.slices for name in part.names}
+        self._named = by_name(items)
         self._addresses = {_address(item.tensor) for item in items}
         self._flat = tuple(f".{name}" for name, item in self._named.items() if item.is_flat)
         self._subclasses = {name for item in items for name in item.subclass_names}
@@ -111,7 +112,7 @@ class _Known:
         item = self._named.get(name)
         if item is None or item.is_flat or item.inner is not None or not _is_dense(value):
             return None
-        ours, theirs = _local(item.tensor), _local(value)
+        ours, theirs = local_of(item.tensor), local_of(value)
         if _address(ours) == _address(theirs):
             return item.tensor.detach()
         if isinstance(value, DTensor) != isinstance(item.tensor, DTensor) or ours.is_meta or theirs.is_meta:
@@ -160,25 +161,21 @@ def _customises(module: nn.Module, places: tuple[str, ...]) -> bool:
     return False
 
 
-def _local(tensor: torch.Tensor) -> torch.Tensor:
-    return private.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
-
-
 def _is_dense(value: Any) -> bool:
     if not isinstance(value, torch.Tensor):
         return False
-    plain = type(_local(value)).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    plain = type(local_of(value)).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     return plain and value.layout == torch.strided and not value.is_quantized and not value.is_nested
 
 
 def _address(tensor: torch.Tensor) -> object:
     if not _is_dense(tensor):
         return id(tensor)
-    inner = _local(tensor)
+    inner = local_of(tensor)
     return private.storage_id(inner.untyped_storage()), inner.storage_offset(), inner.shape, inner.stride(), inner.dtype
 
 
 def _has_same_tensors(first: Any, second: Any) -> bool:
     ours, theirs = ([leaf for leaf in tree_leaves(each) if torch.is_tensor(leaf)] for each in (first, second))
-    pairs = zip(map(_local, ours), map(_local, theirs), strict=False)
+    pairs = zip(map(local_of, ours), map(local_of, theirs), strict=False)
     return len(ours) == len(theirs) and all(torch.equal(a.cpu(), b.cpu()) for a, b in pairs)

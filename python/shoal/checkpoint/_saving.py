@@ -22,6 +22,11 @@ def extra_document(extra: Mapping[str, Any]) -> native.Document:
     return document(dict(extra), "extra")
 
 
+def random_states() -> dict[str, Any]:
+    numpy = sys.modules.get("numpy")
+    return {"random": random.getstate()} | ({"numpy": numpy.random.get_state(legacy=False)} if numpy else {})
+
+
 def model_documents(
     model: nn.Module, optimizer: _optimizer.Optimizers, items: list[_model.ModelTensor]
 ) -> tuple[dict[str, native.Document], list[str]]:
@@ -55,11 +60,8 @@ def describe(
     model = _model.unwrap(model)
     _versions.warn_if_unsupported(model, base_model(model), *_optimizer.listed(optimizer))
     items = _model.model_tensors(model)
-    generators = {"random": random.getstate()}
-    if numpy := sys.modules.get("numpy"):
-        generators["numpy"] = numpy.random.get_state(legacy=False)
     documents, foreign = model_documents(model, optimizer, items)
-    documents |= {"random/python": document(generators, "the random state"), **(more or {})}
+    documents |= {"random/python": document(random_states(), "the random state"), **(more or {})}
     if extra is not None:
         documents["extra"] = extra_document(extra)
 

@@ -17,7 +17,7 @@ from shoal._C import checkpoint as native
 from shoal._torch.private import StridedShard, tree_map_only
 from shoal.checkpoint._chunks import Chunks, chunks_from, chunks_of, has_chunks
 from shoal.checkpoint._errors import CheckpointError
-from shoal.checkpoint._model import ModelTensor, local, slice_of
+from shoal.checkpoint._model import ModelTensor, by_name, local, slice_of
 from shoal.fsdp._dtensors import cut_dim, local_of, make_dtensor, make_spec, region_of, take_region
 
 _OWN_CHUNKS = "/chunks"
@@ -111,7 +111,7 @@ class Placer:
 
     def _survey(self) -> None:
         if not self._named:
-            self._named = {name: item for item in self._items for part in item.slices for name in part.names}
+            self._named = by_name(self._items)
             meshes = (item.tensor.device_mesh for item in self._items if isinstance(item.tensor, DTensor))
             self._meshes = list({id(mesh): mesh for mesh in meshes}.values())
 

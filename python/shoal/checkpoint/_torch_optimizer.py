@@ -38,7 +38,7 @@ def request_state_dicts(
         chosen = sources
     else:
         chosen = [max(sources, key=lambda source: len(names & source.names())) for names in stepped]
-    unstepped = {name for item in items for part in item.slices for name in part.names}.difference(*stepped)
+    unstepped = {name for item in items for name in item.names()}.difference(*stepped)
     if dropped := [name for source in chosen for name in source.names_with_state() if name in unstepped]:
         raise CheckpointError(f"{dropped[0]} was saved with an optimizer's state, but no optimizer steps it now")
     return [source.request(optimizer, items) for source, optimizer in zip(chosen, optimizers, strict=True)]
@@ -46,7 +46,7 @@ def request_state_dicts(
 
 def _names_in(optimizer: Optimizer, items: list[ModelTensor]) -> set[str]:
     stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    return {name for item in items if id(item.tensor) in stepped for part in item.slices for name in part.names}
+    return {name for item in items if id(item.tensor) in stepped for name in item.names()}
 
 
 class SavedOptimizer:

@@ -86,10 +86,6 @@ class Reader(DefaultLoadPlanner):
         stored = self._metadata.state_dict_metadata.get(key) if isinstance(key, str) else None
         return stored if isinstance(stored, metadata.TensorStorageMetadata) else None
 
-    def is_complete(self, key: str) -> bool:
-        stored = self._metadata.state_dict_metadata[key]
-        return sum(math.prod(chunk.sizes) for chunk in stored.chunks) == math.prod(stored.size)
-
     def request_part(self, key: str, part: native.ShardSlice, values: torch.Tensor) -> None:
         """`values` is the local tensor in which the part lies."""
         values = values.detach()
@@ -156,7 +152,8 @@ class Reader(DefaultLoadPlanner):
         return self._targets[read_item.dest_index][tuple(slice(first, first + length) for first, length in box)]
 
     def _request_box(self, key: str, corner: Sequence[int], target: torch.Tensor) -> None:
-        if not self.is_complete(key):
+        stored = self._metadata.state_dict_metadata[key]
+        if sum(math.prod(chunk.sizes) for chunk in stored.chunks) != math.prod(stored.size):
             raise CheckpointError(
                 f"the chunks of {key} in {self.folder} do not make up the tensor", CheckpointError.Kind.DAMAGED
             )
@@ -164,7 +161,7 @@ class Reader(DefaultLoadPlanner):
         # One box may go to two tensors, so each request has a name of its own.
         index = metadata.MetadataIndex(str(len(self._targets)))
         self._targets[index] = target
-        for item in create_read_items_for_chunk_list(key, self._metadata.state_dict_metadata[key], [chunk]):
+        for item in create_read_items_for_chunk_list(key, stored, [chunk]):
             self._items.append(
                 ReadItem(item.type, index, item.dest_offsets, item.storage_index, item.storage_offsets, item.lengths)
             )

@@ -1,7 +1,5 @@
 """Describes a job after each step, and loads it back. Most steps change no tensor's identity, and cost little."""
 
-import random
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,12 +20,9 @@ def _settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
 
 
 def _random_states() -> dict[str, Any]:
-    version, words, spare = random.getstate()
+    version, words, spare = (states := _saving.random_states())["random"]
     # As a tensor, because numbers are encoded one by one.
-    states: dict[str, Any] = {"random": (version, torch.tensor(words, device="cpu"), spare)}
-    if numpy := sys.modules.get("numpy"):
-        states["numpy"] = numpy.random.get_state(legacy=False)
-    return states
+    return states | {"random": (version, torch.tensor(words, device="cpu"), spare)}
 
 
 class Describer:

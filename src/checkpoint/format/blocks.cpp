@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "checkpoint/format/fail.hpp"
-#include "checkpoint/format/progress.hpp"
 
 namespace shoal::checkpoint {
 namespace {
@@ -62,12 +61,13 @@ BlockWriter::BlockWriter(const fs::path& path, std::int64_t bytes, const Manifes
                                     : storage_of(path).create(path, bytes)),
       block_bytes_(manifest.block_bytes) {}
 
-void BlockWriter::append(std::string_view bytes) {
+void BlockWriter::append(std::string_view bytes, Progress* progress) {
   while (!bytes.empty()) {
     const auto portion = bytes.substr(0, block_bytes_ - written_ % block_bytes_);
     running_.add(portion);
     file_->append(portion);
     written_ += std::ssize(portion);
+    if (progress != nullptr) progress->advance(std::ssize(portion));
     bytes.remove_prefix(portion.size());
     if (written_ % block_bytes_ == 0) checksums_.push_back(running_.take());
   }

@@ -14,6 +14,7 @@
 #include "checkpoint/format/file.hpp"
 #include "checkpoint/format/manifest.hpp"
 #include "checkpoint/format/parallel.hpp"
+#include "checkpoint/format/progress.hpp"
 
 /// Writing and reading files whose every block has a checksum.
 namespace shoal::checkpoint {
@@ -23,7 +24,7 @@ class BlockWriter {
   /// For a file of `bytes`, in the blocks and parts that `manifest` gives.
   BlockWriter(const fs::path& path, std::int64_t bytes, const Manifest& manifest);
 
-  void append(std::string_view bytes);
+  void append(std::string_view bytes, Progress* progress = nullptr);
   /// Makes the file durable, and returns its checksums.
   std::vector<std::uint64_t> finish();
 

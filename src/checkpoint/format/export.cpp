@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <iomanip>
-#include <numeric>
 #include <stdexcept>
 #include <system_error>
 #include <utility>
@@ -135,18 +134,12 @@ class BundleWriter {
     std::vector<HeaderEntry> entries;
     entries.reserve(members.size());
     for (const auto member : members) entries.push_back({bundle_.tensors[member].name, bundle_.tensors[member].type});
-    const std::string header = make_header(entries);
-    std::int64_t bytes = std::ssize(header);
-    for (const HeaderEntry& entry : entries) bytes += entry.type.bytes();
-    const auto file = create(name, bytes);
-    file->append(header);
-
-    std::vector<std::size_t> order(members.size());
-    std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, {}, [&](std::size_t i) { return entries[i].offset; });
+    const FileLayout layout = lay_out_entries(entries);
+    const auto file = create(name, layout.bytes);
+    file->append(layout.header);
     std::vector<const ExportedTensor*> tensors;
-    tensors.reserve(order.size());
-    for (const std::size_t i : order) tensors.push_back(&bundle_.tensors[members[i]]);
+    tensors.reserve(members.size());
+    for (const FileLayout::Slot& slot : layout.slots) tensors.push_back(&bundle_.tensors[members[slot.item]]);
     append_tensors(*file, tensors);
     file->finish();
   }

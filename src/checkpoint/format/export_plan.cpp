@@ -72,7 +72,7 @@ class StateDict {
       for (const std::string& name : tensor.names) stored_[name] = &tensor;
     }
     for (const auto& [name, tensor] : stored_) {
-      const std::string common(common_name(name).value_or(name));
+      const std::string common(common_name(name));
       if (!common.starts_with(kModelPrefix) || (rank && value_of(*rank, common) != tensor)) continue;
       add(common.substr(kModelPrefix.size()), tensor);
     }
@@ -149,7 +149,7 @@ ExportPlan plan_export(const Checkpoint& checkpoint, std::optional<int> rank) {
   std::vector<std::string> plans;
   for (const StoredTensor& tensor : checkpoint.manifest.tensors) {
     const std::string& name = tensor.names[0];
-    if (common_name(name).value_or(name) == kExportName) plans.push_back(read_bytes(checkpoint, tensor));
+    if (common_name(name) == kExportName) plans.push_back(read_bytes(checkpoint, tensor));
   }
   return reading("cannot export " + checkpoint.folder.string(), [&] {
     ExportPlan plan;

@@ -6,11 +6,10 @@
 #include <unistd.h>
 
 #include <chrono>
-#include <condition_variable>
 #include <csignal>
 #include <cstdio>
+#include <future>
 #include <map>
-#include <mutex>
 #include <optional>
 #include <thread>
 #include <utility>
@@ -143,11 +142,7 @@ class Lease : public FolderLock {
   void release() noexcept override {
     if (!owner_process_.is_this_process()) std::ignore = renewer_.release();
     if (!renewer_) return;
-    {
-      const std::scoped_lock lock(renewer_->mutex);
-      renewer_->stopping = true;
-    }
-    renewer_->wake.notify_one();
+    renewer_->stop.set_value();
     renewer_->thread.join();
     renewer_.reset();
     attempt([&] { remove_file(root_ / name_); });
@@ -156,9 +151,8 @@ class Lease : public FolderLock {
  private:
   /// A forked child can neither join nor destroy these.
   struct Renewer {
-    std::mutex mutex;
-    std::condition_variable wake;
-    bool stopping = false;
+    std::promise<void> stop;
+    std::future<void> stopped = stop.get_future();
     std::thread thread;
   };
 
@@ -174,8 +168,7 @@ class Lease : public FolderLock {
   void write() { write_file(root_ / name_, concat(own_identity(), '\n', ++renewals_, '\n')); }
 
   void renew() {
-    std::unique_lock lock(renewer_->mutex);
-    while (!renewer_->wake.wait_for(lock, times_.renewal, [&] { return renewer_->stopping; })) {
+    while (renewer_->stopped.wait_for(times_.renewal) == std::future_status::timeout) {
       attempt([&] {
         if (is_held()) write();
       });

@@ -34,7 +34,7 @@ void check_version(std::int64_t version) {
 }
 
 int version_for(const StoredTensor& tensor) {
-  const std::string_view name = common_name(tensor.names[0]).value_or(tensor.names[0]);
+  const std::string_view name = common_name(tensor.names[0]);
   if (!tensor.digests.empty() || tensor.copy != Copies::None || name.starts_with(kShardedPrefix)) return 3;
   return std::ranges::all_of(tensor.slices, [](const StoredSlice& slice) { return slice.subset.region.empty(); }) ? 1
                                                                                                                   : 2;
@@ -123,9 +123,6 @@ StoredTensor parse_stored_tensor(const Json& entry, const Manifest& manifest) {
     for (const auto& [dtype, digits] : as_object(entry["digests"], "digests")) {
       tensor.digests[dtype] = digest_from_hex(as_string(digits, "a digest"));
     }
-    const auto is_frozen = [](const std::string& name) {
-      return common_name(name).value_or(name).starts_with(kFrozenPrefix);
-    };
     if (!tensor.digests.contains(tensor.type.dtype) || !std::ranges::all_of(tensor.names, is_frozen)) {
       fail(Kind::Damaged, tensor.names[0], " has digests, but is not frozen or lacks that of its own dtype");
     }
@@ -178,14 +175,13 @@ std::string own_name(int rank, const std::string& name) {
   return std::string(kOwnPrefix) + std::to_string(rank) + "/" + name;
 }
 
-std::optional<std::string_view> common_name(std::string_view name) {
+std::string_view common_name(std::string_view name) {
   const auto slash = name.find('/', kOwnPrefix.size());
-  if (!name.starts_with(kOwnPrefix) || slash == name.npos) return std::nullopt;
-  return name.substr(slash + 1);
+  return name.starts_with(kOwnPrefix) && slash != name.npos ? name.substr(slash + 1) : name;
 }
 
 std::string name_in_model(const StoredTensor& stored) {
-  const std::string_view name = common_name(stored.names[0]).value_or(stored.names[0]);
+  const std::string_view name = common_name(stored.names[0]);
   return std::string(name.substr(name.find('/') + 1));
 }
 

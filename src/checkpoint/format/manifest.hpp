@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <map>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -86,8 +85,9 @@ std::string rank_file_name(int rank, std::string_view extension = ".safetensors"
 std::string part_name(const std::string& file, std::int64_t part);
 /// The name of a rank's own value, where that differs from the value stored under `name`.
 std::string own_name(int rank, const std::string& name);
-/// The reverse of own_name(), or nothing for any other name.
-std::optional<std::string_view> common_name(std::string_view name);
+/// The reverse of own_name(). Any other name stays as it is.
+std::string_view common_name(std::string_view name);
+inline bool is_frozen(std::string_view name) { return common_name(name).starts_with(kFrozenPrefix); }
 /// The name of a tensor that a document refers to.
 std::string attachment_name(const std::string& document, std::size_t number);
 /// What the model calls a stored tensor of its own, also one that was left out.

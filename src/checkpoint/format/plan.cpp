@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "checkpoint/format/fail.hpp"
-#include "checkpoint/format/safetensors.hpp"
 
 namespace shoal::checkpoint {
 namespace {
@@ -197,22 +196,17 @@ class Planner {
 }  // namespace
 
 FileLayout lay_out_file(int rank, const std::vector<WriteItem>& items, std::string_view duties) {
-  FileLayout layout;
+  std::vector<std::size_t> written;
   std::vector<HeaderEntry> entries;
   for (std::size_t i = 0; i < items.size(); ++i) {
     if (duties[i] == kSkip) continue;
     const std::string& name = items[i].names[0];
     entries.push_back(
         {duties[i] == kWriteOwn ? own_name(rank, name) : name, {items[i].type.dtype, slice_shape(items[i])}});
-    layout.slots.push_back({.item = i});
+    written.push_back(i);
   }
-  layout.header = make_header(entries);
-  layout.bytes = std::ssize(layout.header);
-  for (std::size_t i = 0; i < entries.size(); ++i) {
-    layout.slots[i].offset = entries[i].offset;
-    layout.bytes += entries[i].type.bytes();
-  }
-  std::stable_sort(layout.slots.begin(), layout.slots.end(), [](auto a, auto b) { return a.offset < b.offset; });
+  FileLayout layout = lay_out_entries(entries);
+  for (FileLayout::Slot& slot : layout.slots) slot.item = written[slot.item];
   return layout;
 }
 

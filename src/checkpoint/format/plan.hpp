@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "checkpoint/format/manifest.hpp"
-#include "checkpoint/format/tensor.hpp"
+#include "checkpoint/format/safetensors.hpp"
 
 /// Which rank writes what, and where in its file. These are pure functions.
 namespace shoal::checkpoint {
@@ -36,18 +36,7 @@ inline constexpr char kWrite = 'w';
 /// Write it under own_name(), because it differs from the lowest rank's.
 inline constexpr char kWriteOwn = 'o';
 
-struct FileLayout {
-  struct Slot {
-    std::size_t item = 0;
-    std::int64_t offset = 0;
-  };
-
-  std::string header;
-  /// In the order of the file.
-  std::vector<Slot> slots;
-  std::int64_t bytes = 0;
-};
-
+/// The slots are those of the items that the rank writes.
 FileLayout lay_out_file(int rank, const std::vector<WriteItem>& items, std::string_view duties);
 
 struct SavePlan {

@@ -43,17 +43,19 @@ std::string with_zeros_for_digits(std::string name) {
   return name;
 }
 
-std::string make_header(std::vector<HeaderEntry>& entries) {
+FileLayout lay_out_entries(const std::vector<HeaderEntry>& entries) {
+  std::vector<FileLayout::Slot> slots;
   std::string bytes = std::string(kLengthBytes, '\0') + R"({"__metadata__":{"format":"pt"})";
   std::unordered_set<std::string_view> names({"__metadata__"}, entries.size());
   std::int64_t next = 0;
   // Wide elements come first, because the format allows no padding between tensors.
   for (std::int64_t width = 16; width > 0; width /= 2) {
-    for (HeaderEntry& entry : entries) {
+    for (std::size_t i = 0; i < entries.size(); ++i) {
+      const HeaderEntry& entry = entries[i];
       if (entry.type.element_bytes() != width) continue;
       if (!names.insert(entry.name).second) fail(Kind::Unfit, "the name ", entry.name, " is used twice");
-      entry.offset = std::exchange(next, next + entry.type.bytes());
-      bytes += ',' + json_string(entry.name) + R"(:{"data_offsets":)" + json_numbers({entry.offset, next}) +
+      slots.push_back({i, std::exchange(next, next + entry.type.bytes())});
+      bytes += ',' + json_string(entry.name) + R"(:{"data_offsets":)" + json_numbers({slots.back().offset, next}) +
                R"(,"dtype":)" + json_string(entry.type.dtype) + R"(,"shape":)" + json_numbers(entry.type.shape) + '}';
     }
   }
@@ -62,8 +64,8 @@ std::string make_header(std::vector<HeaderEntry>& entries) {
   const std::int64_t length = std::ssize(bytes) - kLengthBytes;
   if (length > kMaxHeaderBytes) fail(Kind::Unfit, entries.size(), " tensors are too many for one safetensors file");
   std::memcpy(bytes.data(), &length, kLengthBytes);
-  for (HeaderEntry& entry : entries) entry.offset += std::ssize(bytes);
-  return bytes;
+  for (FileLayout::Slot& slot : slots) slot.offset += std::ssize(bytes);
+  return {std::move(bytes), std::move(slots), kLengthBytes + length + next};
 }
 
 std::vector<HeaderEntry> parse_header(std::string_view json, std::int64_t file_bytes) {

@@ -31,8 +31,22 @@ struct HeaderEntry {
   std::int64_t offset = 0;
 };
 
-/// Sets each entry's offset, so that its elements are aligned, and returns the bytes that begin the file.
-std::string make_header(std::vector<HeaderEntry>& entries);
+struct FileLayout {
+  struct Slot {
+    /// Its number among those that were given.
+    std::size_t item = 0;
+    std::int64_t offset = 0;
+  };
+
+  /// The bytes that begin the file.
+  std::string header;
+  /// In the order of the file.
+  std::vector<Slot> slots;
+  std::int64_t bytes = 0;
+};
+
+/// Places the entries so that their elements are aligned. Their own offsets are not used.
+FileLayout lay_out_entries(const std::vector<HeaderEntry>& entries);
 
 /// Parses and checks the JSON header of a file of `file_bytes`. An entry's dtype need not be known.
 std::vector<HeaderEntry> parse_header(std::string_view json, std::int64_t file_bytes);

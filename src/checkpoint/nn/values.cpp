@@ -3,7 +3,6 @@
 #include <ATen/core/jit_type.h>
 #include <ATen/ops/scalar_tensor.h>
 
-#include <algorithm>
 #include <cmath>
 #include <stdexcept>
 #include <string>
@@ -15,56 +14,22 @@ namespace {
 
 Json tagged(const char* tag, Json payload) { return Json::object({{tag, std::move(payload)}}); }
 
-class ValueEncoder {
- public:
-  explicit ValueEncoder(std::vector<at::Tensor>& tensors) : tensors_(tensors) {}
+Json encode_all(c10::ArrayRef<c10::IValue> values, std::vector<at::Tensor>& tensors, int depth) {
+  Json list = Json::array();
+  for (const c10::IValue& value : values) list.push_back(encode_value(value, tensors, depth + 1));
+  return list;
+}
 
-  Json encode(const c10::IValue& value, int depth) {
-    if (depth > kMaxJsonDepth) throw std::invalid_argument("a value to save nests too deeply, or contains itself");
-    if (value.isNone()) return nullptr;
-    if (value.isBool()) return value.toBool();
-    if (value.isInt()) return value.toInt();
-    if (value.isString()) return value.toStringRef();
-    if (value.isDouble()) {
-      const double number = value.toDouble();
-      if (std::isfinite(number)) return number;
-      return tagged("$float", std::isnan(number) ? "nan" : std::to_string(number));
-    }
-    if (value.isTensor()) {
-      if (!value.toTensor().defined()) return nullptr;
-      tensors_.push_back(value.toTensor());
-      return tagged("$tensor", tensors_.size() - 1);
-    }
-    if (value.isList()) return encode_all(value.toListRef(), depth);
-    if (value.isTuple()) return tagged("$tuple", encode_all(value.toTupleRef().elements().asArrayRef(), depth));
-    if (value.isGenericDict()) return encode_dict(value.toGenericDict(), depth);
-    throw std::invalid_argument("a checkpoint cannot hold a value of the kind " + value.tagKind());
+Json encode_dict(const c10::impl::GenericDict& dict, std::vector<at::Tensor>& tensors, int depth) {
+  Json pairs = Json::array();
+  for (const auto& item : dict) pairs.push_back(encode_all({item.key(), item.value()}, tensors, depth));
+  Json members = Json::object();
+  for (const Json& pair : pairs) {
+    if (!pair[0].is_string() || as_string(pair[0], "a key").starts_with('$')) return tagged("$dict", pairs);
+    members[as_string(pair[0], "a key")] = pair[1];
   }
-
- private:
-  Json encode_all(c10::ArrayRef<c10::IValue> values, int depth) {
-    Json list = Json::array();
-    for (const c10::IValue& value : values) list.push_back(encode(value, depth + 1));
-    return list;
-  }
-
-  Json encode_dict(const c10::impl::GenericDict& dict, int depth) {
-    const bool plain = std::all_of(dict.begin(), dict.end(), [](const auto& item) {
-      return item.key().isString() && !item.key().toStringRef().starts_with('$');
-    });
-    Json items = plain ? Json::object() : Json::array();
-    for (const auto& item : dict) {
-      if (plain) {
-        items[item.key().toStringRef()] = encode(item.value(), depth + 1);
-      } else {
-        items.push_back(encode_all({item.key(), item.value()}, depth));
-      }
-    }
-    return plain ? items : tagged("$dict", items);
-  }
-
-  std::vector<at::Tensor>& tensors_;
-};
+  return members;
+}
 
 c10::impl::GenericDict any_dict() { return c10::impl::GenericDict(c10::AnyType::get(), c10::AnyType::get()); }
 
@@ -95,8 +60,26 @@ c10::IValue decode_tagged(const std::string& tag, const Json& payload, const std
 
 }  // namespace
 
-Json encode_value(const c10::IValue& value, std::vector<at::Tensor>& tensors) {
-  return ValueEncoder(tensors).encode(value, 0);
+Json encode_value(const c10::IValue& value, std::vector<at::Tensor>& tensors, int depth) {
+  if (depth > kMaxJsonDepth) throw std::invalid_argument("a value to save nests too deeply, or contains itself");
+  if (value.isNone()) return nullptr;
+  if (value.isBool()) return value.toBool();
+  if (value.isInt()) return value.toInt();
+  if (value.isString()) return value.toStringRef();
+  if (value.isDouble()) {
+    const double number = value.toDouble();
+    if (std::isfinite(number)) return number;
+    return tagged("$float", std::isnan(number) ? "nan" : std::to_string(number));
+  }
+  if (value.isTensor()) {
+    if (!value.toTensor().defined()) return nullptr;
+    tensors.push_back(value.toTensor());
+    return tagged("$tensor", tensors.size() - 1);
+  }
+  if (value.isList()) return encode_all(value.toListRef(), tensors, depth);
+  if (value.isTuple()) return tagged("$tuple", encode_all(value.toTupleRef().elements().asArrayRef(), tensors, depth));
+  if (value.isGenericDict()) return encode_dict(value.toGenericDict(), tensors, depth);
+  throw std::invalid_argument("a checkpoint cannot hold a value of the kind " + value.tagKind());
 }
 
 c10::IValue decode_value(const Json& json, const std::vector<at::Tensor>& tensors) {

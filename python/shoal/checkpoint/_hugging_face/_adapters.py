@@ -86,7 +86,7 @@ def initial_values(
                 "to be replaced. Load the weights first, then add the adapter, then shard"
             )
     of_base = {name for names in base.names.values() for name in names}
-    own = {name: item for item in items for part in item.slices for name in part.names if name not in of_base}
+    own = {name: item for item in items for name in item.names() if name not in of_base}
     skeleton = Skeleton(model, items)
 
     def initialise() -> None:
