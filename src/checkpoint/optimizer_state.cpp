@@ -51,7 +51,7 @@ void add_optimizer(Outgoing& outgoing, const std::string& name, const OptimizerS
   }
   Json document{{"kind", optimizer.kind}, {"groups", groups}, {"state", states}};
   if (Json rest = parse_json(optimizer.rest); !rest.empty()) document["rest"] = std::move(rest);
-  // Ranks number their tensors alike, so shares that refer to any cannot be put together.
+  // Earlier releases put only those shares together that refer to no tensors.
   if (optimizer.share) document["share"] = optimizer.tensors.empty() ? "portable" : "fixed";
   const std::string text = document.dump();
   check_json_limits(text);
@@ -67,11 +67,7 @@ class OptimizerReader {
   OptimizerState read(const OptimizerState& live) {
     Document document = *incoming_.read_document(name_);
     saved_ = parse_json(document.text);
-    if (saved_.contains("share")) {
-      unite_shares(live);
-    } else if (!unite_stages(document)) {
-      check_layout(document, live);
-    }
+    if (!unite_ranks(document)) check_layout(document, live);
     if (const auto& kind = as_string(member(saved_, "kind"), "kind"); kind != live.kind && kind != live.wrapper) {
       fail(Kind::Unfit, "it was saved from ", kind, " and cannot be loaded into ", live.kind,
            "; load without an optimizer to get only the weights");
@@ -102,31 +98,17 @@ class OptimizerReader {
   /// The name under which a slice's parameter was saved, which for tied weights may be another of its names.
   std::string saved_name(std::size_t index, std::size_t slice) const { return name_in_model(*matches_[index][slice]); }
 
-  /// Each rank saved the state of some whole parameters. This job may divide them in another way, or not at all.
-  void unite_shares(const OptimizerState& live) {
-    const Checkpoint& checkpoint = incoming_.checkpoint();
-    const Json own = member(saved_, "state");
-    for (int rank = 0; rank < std::ssize(checkpoint.manifest.files); ++rank) {
-      const StoredTensor* stored = incoming_.find_common(rank == 0 ? name_ : own_name(rank, name_));
-      if (stored == nullptr) continue;
-      const Json share = parse_json(read_bytes(checkpoint, *stored));
-      for (const auto& [name, state] : as_object(member(share, "state"), "state")) {
-        if (own.contains(name)) continue;
-        if (member(share, "share") != "portable" && keeps_state_of(live, name)) {
-          fail(Kind::Unfit, "its ranks divided the parameters among them, and the state of ", name, " cannot move to ",
-               "another rank; load it in a job like the one that saved, or without an optimizer");
-        }
-        saved_["state"][name] = state;
-      }
+  /// The stages of a pipeline, and ranks that divide whole parameters among them, save the state of different
+  /// parameters under the same settings. This job may divide them in another way, or not at all. Returns false, and
+  /// changes nothing, if the ranks differed in any other way.
+  bool unite_ranks(Document& document) {
+    const auto& files = incoming_.checkpoint().manifest.files;
+    if (saved_.contains("share") && std::ranges::count(files, 0, &StoredFile::bytes) > 0) {
+      fail(Kind::Unfit, "its ranks divided the parameters among them, and the share of one is lost");
     }
-  }
-
-  /// The stages of a pipeline save different parameters under the same settings, and this job may cut the model in
-  /// other places. Returns false, and changes nothing, if the ranks differed in any other way.
-  bool unite_stages(Document& document) {
     if (!incoming_.varies(name_)) return false;
     StageUnion stages;
-    for (int rank = 0; rank < std::ssize(incoming_.checkpoint().manifest.files); ++rank) {
+    for (int rank = 0; rank < std::ssize(files); ++rank) {
       if (!stages.add(*incoming_.read_document(name_, rank))) return false;
     }
     saved_ = std::move(stages.saved);
@@ -137,10 +119,6 @@ class OptimizerReader {
   bool is_in_model(const std::string& name) const {
     const auto is_it = [&](const StoredTensor* stored) { return name_in_model(*stored) == name; };
     return std::ranges::any_of(matches_, [&](const auto& slices) { return std::ranges::any_of(slices, is_it); });
-  }
-
-  bool keeps_state_of(const OptimizerState& live, const std::string& name) const {
-    return !live.share || std::ranges::any_of(*live.share, [&](auto index) { return saved_name(index, 0) == name; });
   }
 
   /// Whether the checkpoint shows that this rank held other elements of the parameter when it saved.
@@ -161,6 +139,10 @@ class OptimizerReader {
     if (varies && incoming_.resized()) {
       fail(Kind::Unfit, "its ranks had different settings, parameters or unsharded state, so it loads only on ",
            incoming_.checkpoint().manifest.files.size(), " ranks; load without an optimizer to get only the weights");
+    }
+    if (varies && saved_.contains("share") && !live.share) {
+      fail(Kind::Unfit, "its ranks divided the parameters among them and had different settings, so it loads only ",
+           "into such an optimizer; load without an optimizer to get only the weights");
     }
     for (std::size_t group = 0; varies && group < live.groups.size(); ++group) {
       for (const auto index : live.groups[group].parameters) {

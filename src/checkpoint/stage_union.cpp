@@ -46,6 +46,7 @@ bool mean_the_same(Json a, const std::vector<at::Tensor>& of_a, Json b, const st
 Json without_parameters(Json saved) {
   as_object(member(saved, "state"), "state");
   saved.erase("state");
+  saved.erase("share");
   as_array(member(saved, "groups"), "groups");
   for (Json& group : saved["groups"]) {
     as_array(member(group, "parameters"), "parameters");
@@ -71,12 +72,15 @@ bool StageUnion::add(const Document& document) {
     for (const Json& member : stage["groups"][number]["parameters"]) {
       const std::string& name = as_string(member, "a parameter");
       Json state = stage["state"].value(name, Json());
-      if (known.contains(member)) {
-        if (!mean_the_same(state, document.tensors, saved["state"].value(name, Json()), tensors)) return false;
+      const Json earlier = saved["state"].value(name, Json());
+      // A share lists all parameters, and has the state of some.
+      const bool is_known = known.contains(member);
+      if (is_known && !(stage.contains("share") && (state.is_null() || earlier.is_null()))) {
+        if (!mean_the_same(state, document.tensors, earlier, tensors)) return false;
         continue;
       }
-      if (saved["state"].contains(name)) return false;
-      members.push_back(member);
+      if (!is_known && !earlier.is_null()) return false;
+      if (!is_known) members.push_back(member);
       move_references(state, document.tensors, tensors);
       if (!state.is_null()) saved["state"][name] = std::move(state);
     }

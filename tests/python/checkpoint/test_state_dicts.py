@@ -142,6 +142,31 @@ def test_wrapped_and_divided_state_moves_to_any_other_job(tmp_path):
     run(second, 3)
 
 
+def test_divided_state_of_another_shape_moves_to_other_ranks(tmp_path):
+    reference, reference_optimizer = make_job("plain", optimizer=torch.optim.Adafactor)
+    train(reference, reference_optimizer, range(4))
+    divided = partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.Adafactor)
+
+    def first(rank):
+        model, optimizer = make_job("ddp", optimizer=divided)
+        train(model, optimizer, range(2))
+        shoal.save(tmp_path / "run", model, optimizer)
+        optimizer.param_groups[0]["lr"] += rank
+        shoal.save(tmp_path / "unlike", model, optimizer)
+        shoal.load(tmp_path / "unlike", model, optimizer)
+        with pytest.raises(shoal.CheckpointError, match="had different settings"):
+            shoal.load(tmp_path / "unlike", *make_job("ddp", optimizer=torch.optim.Adafactor))
+
+    def second(rank):
+        model, optimizer = make_job("ddp", seed=1, optimizer=divided, lr=0.5)
+        shoal.load(tmp_path / "run", model, optimizer)
+        train(model, optimizer, range(2, 4))
+        assert_close(weights(model), weights(reference))
+
+    run(first, 2)
+    run(second, 3)
+
+
 class Scaled(nn.Linear):
     """Keeps a gain outside its buffers, and a cache that a load must refresh."""
 
