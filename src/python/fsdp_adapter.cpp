@@ -1,5 +1,6 @@
 #include "python/fsdp_adapter.hpp"
 
+#include <pybind11/stl.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <algorithm>
@@ -11,16 +12,29 @@ namespace py = pybind11;
 namespace shoal::python {
 namespace {
 
-enum PlaceField : std::uint8_t { Dictionary, Key, Inside, Outside };
+/// The attributes that every pass reads.
+struct Names {
+  py::handle local_tensor = PyUnicode_InternFromString("_local_tensor");
+  py::handle whole = PyUnicode_InternFromString("whole");
+  py::handle sharded = PyUnicode_InternFromString("sharded");
+  py::handle places = PyUnicode_InternFromString("places");
+};
 
-PyObject* field(py::handle place, PlaceField index) { return PyTuple_GET_ITEM(place.ptr(), index); }
-
-py::object local_of(py::handle dtensor) {
-  static const py::handle name = PyUnicode_InternFromString("_local_tensor");
-  return dtensor.attr(name);
+const Names& names() {
+  static const Names interned;
+  return interned;
 }
 
-PyObject* value_at(py::handle place) { return PyDict_GetItem(field(place, Dictionary), field(place, Key)); }
+py::object local_of(py::handle dtensor) { return dtensor.attr(names().local_tensor); }
+
+PyObject* field(py::handle tuple, int index) { return PyTuple_GET_ITEM(tuple.ptr(), index); }
+
+/// `place` starts with a dictionary and a key.
+PyObject* value_at(py::handle place) { return PyDict_GetItem(field(place, 0), field(place, 1)); }
+
+py::object tensor_of(py::handle parameter, bool whole) {
+  return parameter.attr(whole ? names().whole : names().sharded);
+}
 
 /// torch.utils.swap_tensors, which Module.to() uses, leaves a tensor's hooks listed but disconnected.
 void reconnect_hooks(py::handle dtensor, const at::Tensor& tensor) {
@@ -36,18 +50,15 @@ void reconnect_hooks(py::handle dtensor, const at::Tensor& tensor) {
   }
 }
 
-/// `census` is a shoal.fsdp._census.Census.
 bool still_holds(py::handle census) {
-  const auto has_size = [](py::handle entry) {
-    return PyDict_Size(field(entry, Dictionary)) == PyLong_AsSsize_t(PyTuple_GET_ITEM(entry.ptr(), 1));
-  };
-  const auto has_value = [](py::handle entry) { return value_at(entry) == PyTuple_GET_ITEM(entry.ptr(), 2); };
+  const auto has_size = [](py::handle each) { return PyDict_Size(field(each, 0)) == PyLong_AsSsize_t(field(each, 1)); };
+  const auto has_value = [](py::handle each) { return value_at(each) == field(each, 2); };
   const auto is_frozen = [](py::handle tensor) { return !THPVariable_Unpack(tensor.ptr()).requires_grad(); };
-  const auto all = [&](const char* name, const auto& test) {
-    const py::list entries = census.attr(name);
+  const auto all = [&](int index, const auto& test) {
+    const auto entries = py::reinterpret_borrow<py::list>(field(census, index));
     return std::all_of(entries.begin(), entries.end(), test);
   };
-  return all("sizes", has_size) && all("values", has_value) && all("frozen", is_frozen);
+  return !census.is_none() && all(0, has_size) && all(1, has_value) && all(2, is_frozen);
 }
 
 }  // namespace
@@ -66,102 +77,93 @@ py::object WeakObject::require() const {
   return object;
 }
 
-bool PythonAdapter::holds_all_places(py::handle owner) const {
-  const py::list places = owner.attr("places");
-  const auto is_held = [&](py::handle place) { return value_at(place) == field(place, exposed_ ? Inside : Outside); };
-  return std::all_of(places.begin(), places.end(), is_held);
+py::object PythonAdapter::find(fsdp::GradientOf kind, std::size_t index) const {
+  py::object unit = unit_->get();
+  if (unit.is_none()) return unit;
+  if (kind == fsdp::GradientOf::Shard) return py::list(unit.attr("shards"))[shards_[index]];
+  return py::list(unit.attr("parameters"))[parameters_[index]];
 }
 
-void PythonAdapter::refresh(std::span<Shard> shards) {
+py::list PythonAdapter::members() const {
+  py::list members;
+  const py::object unit = unit_->get();
+  if (unit.is_none()) return members;
+  const py::list shards = unit.attr("shards");
+  const py::list parameters = unit.attr("parameters");
+  for (const std::size_t index : shards_) members.append(shards[index]);
+  if (shards.is(parameters)) return members;
+  for (const std::size_t index : parameters_) members.append(parameters[index]);
+  return members;
+}
+
+bool PythonAdapter::holds_all_places(const py::list& members) const {
+  for (const py::handle member : members) {
+    const py::object expected = tensor_of(member, exposed_);
+    for (const py::handle place : py::list(member.attr(names().places))) {
+      if (value_at(place) != expected.ptr()) return false;
+    }
+  }
+  return true;
+}
+
+void PythonAdapter::refresh(std::span<Shard> shards, std::span<const void*> objects, bool trains) {
   const py::gil_scoped_acquire gil;
-  const py::object owner = owner_.get();
-  if (owner.is_none()) return;
-  if (!holds_all_places(owner)) {
+  const py::object unit = unit_->get();
+  if (unit.is_none()) return;
+  const py::list own = members();
+  const bool is_changed = !holds_all_places(own);
+  if (is_changed) {
     const bool was_exposed = exposed_;
     expose(false);
-    owner.attr("adopt")();
+    unit.attr("adopt")(own);
     expose(was_exposed);
   }
-  const py::list dtensors = owner.attr("dtensors");
-  identities_.resize(shards.size());
-  for (std::size_t i = 0; i < shards.size(); ++i) {
-    const py::object dtensor = dtensors[i];
-    shards[i].parameter = THPVariable_Unpack(dtensor.ptr());
-    shards[i].local = THPVariable_Unpack(local_of(dtensor).ptr());
-    identities_[i] = dtensor.ptr();
-    reconnect_hooks(dtensor, shards[i].parameter);
+  if (trains && (is_changed || !still_holds(unit.attr("census")))) unit.attr("take_census")();
+  for (std::size_t index = 0; index < shards.size(); ++index) {
+    const py::object dtensor = tensor_of(own[index], /*whole=*/false);
+    shards[index].parameter = THPVariable_Unpack(dtensor.ptr());
+    shards[index].local = THPVariable_Unpack(local_of(dtensor).ptr());
+    // It stays when torch swaps the DTensor's contents.
+    objects[index] = dtensor.ptr();
+    reconnect_hooks(dtensor, shards[index].parameter);
   }
-}
-
-void PythonAdapter::rest(std::span<Shard> shards) {
-  // Module.to() swaps the contents of a DTensor, which torch refuses while C++ holds it.
-  for (Shard& shard : shards) shard.parameter = shard.local;
-}
-
-void PythonAdapter::check_for_strays() {
-  const py::gil_scoped_acquire gil;
-  const py::object owner = owner_.get();
-  if (owner.is_none()) return;
-  const py::object census = owner.attr("census");
-  if (census.is_none() || !still_holds(census) || !holds_all_places(owner)) owner.attr("recount")();
 }
 
 void PythonAdapter::expose(bool whole) {
   if (std::exchange(exposed_, whole) == whole || Py_IsInitialized() == 0) return;
   const py::gil_scoped_acquire gil;
-  const py::object owner = owner_.get();
-  if (owner.is_none()) return;
-  for (const py::handle place : py::list(owner.attr("places"))) {
-    // What the user has put in a parameter's place stays there.
-    if (value_at(place) != field(place, whole ? Outside : Inside)) continue;
-    if (PyDict_SetItem(field(place, Dictionary), field(place, Key), field(place, whole ? Inside : Outside)) != 0) {
-      throw py::error_already_set();
+  for (const py::handle member : members()) {
+    const py::object leaving = tensor_of(member, !whole);
+    const py::object coming = tensor_of(member, whole);
+    for (const py::handle place : py::list(member.attr(names().places))) {
+      // What the user has put in a parameter's place stays there.
+      if (value_at(place) != leaving.ptr()) continue;
+      if (PyDict_SetItem(field(place, 0), field(place, 1), coming.ptr()) != 0) throw py::error_already_set();
     }
   }
 }
 
 void PythonAdapter::rewrap() {
   const py::gil_scoped_acquire gil;
-  if (const py::object owner = owner_.get(); !owner.is_none()) owner.attr("rewrap")();
+  for (const py::handle member : members()) member.attr("rewrap")();
 }
 
-at::Tensor PythonAdapter::unwrap_whole_gradient(std::size_t parameter, const at::Tensor& gradient) {
+at::Tensor PythonAdapter::wrap_gradient(fsdp::GradientOf holder, std::size_t index, const at::Tensor& local) {
   const py::gil_scoped_acquire gil;
-  const py::object plain = owner_.require().attr("unwrap_whole_gradient")(parameter, gradient);
-  return plain.is_none() ? at::Tensor() : plain.cast<at::Tensor>();
+  const py::object member = find(holder, index);
+  if (member.is_none()) return local;
+  return member.attr("wrap_gradient")(local, holder == fsdp::GradientOf::Whole).cast<at::Tensor>();
 }
 
-at::Tensor PythonAdapter::make_summand(std::size_t parameter, const at::Tensor& decoy) {
+fsdp::LocalGradient PythonAdapter::unwrap_gradient(fsdp::GradientOf holder, std::size_t index,
+                                                   const at::Tensor& gradient) {
   const py::gil_scoped_acquire gil;
-  return owner_.require().attr("make_summand")(parameter, decoy).cast<at::Tensor>();
-}
-
-void PythonAdapter::rework_gradients(std::vector<at::Tensor>& whole) {
-  const py::gil_scoped_acquire gil;
-  py::dict given;
-  for (std::size_t i = 0; i < whole.size(); ++i) {
-    if (whole[i].defined()) given[py::int_(i)] = whole[i];
-  }
-  for (const auto [index, gradient] : py::dict(owner_.require().attr("rework_gradients")(given))) {
-    whole.at(index.cast<std::size_t>()) = gradient.cast<at::Tensor>();
-  }
-}
-
-void PythonAdapter::backward_ends() {
-  const py::gil_scoped_acquire gil;
-  if (const py::object owner = owner_.get(); !owner.is_none()) owner.attr("tree").attr("end_backward")();
-}
-
-at::Tensor PythonAdapter::wrap_gradient(std::size_t index, const at::Tensor& local) {
-  const py::gil_scoped_acquire gil;
-  const py::object owner = owner_.get();
-  return owner.is_none() ? local : owner.attr("wrap_gradient")(index, local).cast<at::Tensor>();
-}
-
-at::Tensor PythonAdapter::unwrap_gradient(std::size_t index, const at::Tensor& gradient) {
-  const py::gil_scoped_acquire gil;
-  const py::object owner = owner_.get();
-  return owner.is_none() ? gradient : owner.attr("unwrap_gradient")(index, gradient).cast<at::Tensor>();
+  const bool is_whole = holder == fsdp::GradientOf::Whole;
+  if (is_whole) unit_->require();
+  const py::object member = find(holder, index);
+  if (member.is_none()) return {gradient};
+  const py::tuple found = member.attr("unwrap_gradient")(gradient, is_whole);
+  return {found[0].cast<at::Tensor>(), found[1].cast<std::optional<std::vector<Placement>>>()};
 }
 
 bool PythonAdapter::is_reusable(const at::Tensor& wrapped, const at::Tensor& local) {
@@ -174,23 +176,20 @@ bool PythonAdapter::is_reusable(const at::Tensor& wrapped, const at::Tensor& loc
   return outer.ref_count() == 2 && inner.ref_count() == 3 && THPVariable_Unpack(inner.ptr()).is_same(local);
 }
 
-void PayloadAdapter::derive_shards() {
+std::vector<at::Tensor> PythonCodec::encode() {
   const py::gil_scoped_acquire gil;
-  if (const py::object owner = owner_.get(); !owner.is_none()) owner.attr("derive")();
+  return codec_.require().attr("encode")().cast<std::vector<at::Tensor>>();
 }
 
-void PayloadAdapter::refresh(std::span<Shard> shards) {
+at::Tensor PythonCodec::decode(const std::vector<at::Tensor>& joined, bool for_passes) {
   const py::gil_scoped_acquire gil;
-  const py::object owner = owner_.get();
-  if (owner.is_none()) return;
-  const py::list tensors = owner.attr("shards");
-  for (std::size_t i = 0; i < shards.size(); ++i) shards[i].parameter = shards[i].local = tensors[i].cast<at::Tensor>();
+  return codec_.require().attr("decode")(joined, for_passes).cast<at::Tensor>();
 }
 
-void PayloadAdapter::weights_moved(bool present) {
+void PythonCodec::refill(bool present) {
   if (Py_IsInitialized() == 0) return;
   const py::gil_scoped_acquire gil;
-  if (const py::object owner = owner_.get(); !owner.is_none()) owner.attr("moved")(present);
+  if (const py::object codec = codec_.get(); !codec.is_none()) codec.attr("refill")(present);
 }
 
 at::Tensor PythonCollective::allocate(std::int64_t numel, c10::ScalarType dtype, c10::Device device) {

@@ -3,13 +3,17 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include <cstddef>
+#include <memory>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "fsdp/unit/model_adapter.hpp"
+#include "fsdp/unit/parameter.hpp"
 #include "shoal/fsdp/controls.hpp"
 
+// The engine's interfaces, on Python objects. The protocols in _C/fsdp.pyi give the types of those.
 namespace shoal::python {
 
 /// A weak reference that any thread may drop. The engine holds Python objects only through these, because the garbage
@@ -30,53 +34,44 @@ class WeakObject {
   pybind11::handle reference_;
 };
 
-/// Shows a unit's shards as DTensors, and swaps them with the whole parameters in the modules' dictionaries.
-///
-/// `owner` is a shoal.fsdp._unit.Unit. Its `places` are tuples of a dictionary, a key, the value during a pass and the
-/// value outside one. Its `dtensors` has one for each shard. Its `adopt()` renews both when a user has changed
-/// a place, and its `recount()` renews its `census` when that no longer describes the modules.
+/// Shows some of a unit's shards as DTensors, and swaps them with the whole parameters in the modules' dictionaries.
 class PythonAdapter final : public fsdp::ModelAdapter {
  public:
-  explicit PythonAdapter(pybind11::handle owner) : owner_(owner) {}
+  PythonAdapter(std::shared_ptr<WeakObject> unit, std::vector<std::size_t> parameters, std::vector<std::size_t> shards)
+      : unit_(std::move(unit)), parameters_(std::move(parameters)), shards_(std::move(shards)) {}
 
-  void refresh(std::span<Shard> shards) override;
-  void rest(std::span<Shard> shards) override;
-  const void* identity(std::size_t index) const override { return identities_.empty() ? nullptr : identities_[index]; }
-  void check_for_strays() override;
+  void refresh(std::span<Shard> shards, std::span<const void*> objects, bool trains) override;
   void expose(bool whole) override;
   void rewrap() override;
-  void backward_ends() override;
-  at::Tensor unwrap_whole_gradient(std::size_t parameter, const at::Tensor& gradient) override;
-  at::Tensor make_summand(std::size_t parameter, const at::Tensor& decoy) override;
-  void rework_gradients(std::vector<at::Tensor>& whole) override;
-  at::Tensor wrap_gradient(std::size_t index, const at::Tensor& local) override;
-  at::Tensor unwrap_gradient(std::size_t index, const at::Tensor& gradient) override;
+  at::Tensor wrap_gradient(fsdp::GradientOf holder, std::size_t index, const at::Tensor& local) override;
+  fsdp::LocalGradient unwrap_gradient(fsdp::GradientOf holder, std::size_t index, const at::Tensor& gradient) override;
   bool is_reusable(const at::Tensor& wrapped, const at::Tensor& local) override;
 
  private:
-  bool holds_all_places(pybind11::handle owner) const;
+  /// These need the GIL. The first is None, and the second empty, once the unit is gone.
+  pybind11::object find(fsdp::GradientOf kind, std::size_t index) const;
+  pybind11::list members() const;
+  bool holds_all_places(const pybind11::list& members) const;
 
-  WeakObject owner_;
+  std::shared_ptr<WeakObject> unit_;
+  std::vector<std::size_t> parameters_;
+  std::vector<std::size_t> shards_;
   bool exposed_ = false;
-  /// The DTensors' Python objects, which stay when torch swaps their contents.
-  std::vector<const void*> identities_;
 };
 
-/// For a unit of the plain tensors in which tensor subclasses travel. `owner` is a shoal.fsdp._payloads.Payloads.
-class PayloadAdapter final : public fsdp::ModelAdapter {
+class PythonCodec final : public fsdp::Codec {
  public:
-  explicit PayloadAdapter(pybind11::handle owner) : owner_(owner) {}
+  explicit PythonCodec(pybind11::handle codec) : codec_(codec) {}
 
-  void derive_shards() override;
-  bool derives_shards() const override { return true; }
-  void refresh(std::span<Shard> shards) override;
-  void weights_moved(bool present) override;
+  std::vector<at::Tensor> encode() override;
+  at::Tensor decode(const std::vector<at::Tensor>& joined, bool for_passes) override;
+  void refill(bool present) override;
 
  private:
-  WeakObject owner_;
+  WeakObject codec_;
 };
 
-/// Calls a shoal.fsdp._collectives.Collective, which has finished when it returns.
+/// It has finished when it returns.
 class PythonCollective final : public CustomCollective {
  public:
   explicit PythonCollective(pybind11::handle collective)

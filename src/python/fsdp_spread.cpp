@@ -1,23 +1,24 @@
 // Tensors that the ranks of a mesh hold between them: their regions, their norm and digest, and the steps of matrix
 // optimizers.
-#include <ATen/ops/full.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
-#include <tuple>
+#include <string>
 #include <utility>
 #include <vector>
 
-#include "comm/digest.hpp"
 #include "fsdp/geometry/region_copies.hpp"
 #include "fsdp/gradients/gradient_norm.hpp"
+#include "fsdp/gradients/loss_scale.hpp"
 #include "fsdp/optim/adafactor.hpp"
 #include "fsdp/optim/muon.hpp"
-#include "fsdp/runtime/tensors.hpp"
+#include "fsdp/runtime/agreement.hpp"
+#include "fsdp/unit/first_values.hpp"
 #include "python/bindings.hpp"
 
 namespace py = pybind11;
@@ -25,13 +26,11 @@ namespace py = pybind11;
 namespace shoal::python {
 namespace {
 
-// As shoal.fsdp._dtensors has them.
-using CutTuple = std::tuple<std::int64_t, int, int, int>;
-using Runs = std::vector<std::vector<std::pair<std::int64_t, std::int64_t>>>;
+using Groups = std::vector<Group>;
+using Placements = std::vector<Placement>;
 using Sizes = std::vector<std::int64_t>;
-using ProcessGroups = std::vector<c10d::ProcessGroup*>;
-
-Placement placement_of(const CutTuple& cut) { return Placement::strided_shard(std::get<0>(cut), std::get<3>(cut)); }
+// A region, as Python has it.
+using Runs = std::vector<std::vector<std::pair<std::int64_t, std::int64_t>>>;
 
 Region to_region(const Runs& runs) {
   Region region(runs.size());
@@ -41,15 +40,8 @@ Region to_region(const Runs& runs) {
   return region;
 }
 
-Runs runs_of(const Sizes& shape, const std::vector<CutTuple>& described) {
-  std::vector<Placement> placements;
-  std::vector<int> mesh_shape;
-  std::vector<int> coordinate;
-  for (const CutTuple& cut : described) {
-    placements.push_back(placement_of(cut));
-    mesh_shape.push_back(std::get<1>(cut));
-    coordinate.push_back(std::get<2>(cut));
-  }
+Runs runs_of(const Sizes& shape, const Placements& placements, const std::vector<int>& mesh_shape,
+             const std::vector<int>& coordinate) {
   Runs runs;
   for (const auto& along_one : region_of(shape, placements, mesh_shape, coordinate)) {
     runs.emplace_back();
@@ -58,56 +50,25 @@ Runs runs_of(const Sizes& shape, const std::vector<CutTuple>& described) {
   return runs;
 }
 
-std::vector<Group> groups_for(const ProcessGroups& given, c10::Device device) {
-  std::vector<Group> groups;
-  groups.reserve(given.size());
-  for (c10d::ProcessGroup* group : given) groups.emplace_back(group->getBackend(device.type()));
-  return groups;
-}
-
-at::Tensor norm_of(const std::vector<std::pair<ProcessGroups, std::vector<at::Tensor>>>& described, double norm_type,
-                   c10::Device device) {
-  const fsdp::PlainOps plain;
-  std::vector<fsdp::SpreadGradients> sets;
-  sets.reserve(described.size());
-  for (const auto& [groups, locals] : described) sets.push_back({groups_for(groups, device), locals});
-  fsdp::Collectives collectives(device);
-  return fsdp::gradient_norm(sets, norm_type, device, collectives);
-}
-
-/// A collective over `cutting`. A scalar on `device` that tells apart any two sets of tensors whose bits differ.
-at::Tensor spread_digest(const ProcessGroups& cutting, const std::vector<at::Tensor>& locals, c10::Device device) {
-  // Each rank's bytes have a range of positions to themselves, and the digests of 2^15 ranks add up within an int64.
-  constexpr int bits = 48;
-  const fsdp::PlainOps plain;
-  const std::vector<Group> groups = groups_for(cutting, device);
-  std::uint64_t position = 0;
-  for (const Group& group : groups) position = position * group.size() + group.rank();
-  position <<= bits;
-  comm::Digest digest;
-  for (const at::Tensor& local : locals) {
-    const at::Tensor values = local.to_dense().cpu().resolve_conj().resolve_neg().contiguous();
-    digest.add({static_cast<const std::byte*>(values.const_data_ptr()), values.nbytes()}, position);
-    position += values.nbytes();
-  }
-  const auto own = static_cast<std::int64_t>(digest.folded() & ((std::uint64_t{1} << bits) - 1));
-  const at::Tensor sum = at::full({}, own, at::TensorOptions(device).dtype(c10::kLong));
-  for (const Group& group : groups) {
-    fsdp::Collectives(device).all_reduce(fsdp::UnitGroups{.shard = group}, "digest the gradients", sum,
-                                         c10d::ReduceOp::SUM);
-  }
-  return sum;
-}
-
-fsdp::SteppedShard describe_stepped(const ProcessGroups& mesh, c10::Device device, Sizes shape,
-                                    const std::vector<std::optional<CutTuple>>& cuts, at::Tensor parameter,
-                                    at::Tensor gradient) {
+TensorSpec make_spec(const Groups& mesh, Placements placements, Sizes shape) {
   std::vector<MeshAxis> axes;
-  for (const Group& group : groups_for(mesh, device)) axes.push_back({"", group});
-  std::vector<Placement> placements;
-  placements.reserve(cuts.size());
-  for (const auto& cut : cuts) placements.push_back(cut ? placement_of(*cut) : Placement::replicate());
-  return {{Mesh(axes), placements, std::move(shape)}, device, std::move(parameter), std::move(gradient)};
+  for (const Group& group : mesh) axes.push_back({"", group});
+  return {Mesh(axes), std::move(placements), std::move(shape)};
+}
+
+/// See is_lined_up in shoal.fsdp._mesh.
+bool is_lined_up(const Group& cutting, const Groups& across, const Groups& mesh, c10::Device device) {
+  const char* label = "compare places in the mesh";
+  const bool differs =
+      fsdp::first_difference({static_cast<std::uint64_t>(cutting.rank())}, across, device, label).has_value();
+  return !fsdp::on_any_rank({differs}, mesh, device, label).front();
+}
+
+std::optional<std::size_t> first_unequal(const std::vector<at::Tensor>& tensors, const Groups& groups,
+                                         c10::Device device, const std::string& label) {
+  std::vector<std::uint64_t> digests(tensors.size());
+  std::ranges::transform(tensors, digests.begin(), fsdp::digest_of_values);
+  return fsdp::first_difference(digests, groups, device, label);
 }
 
 using Shards = std::vector<fsdp::SteppedShard>;
@@ -149,16 +110,40 @@ void step_adafactor(const Shards& shards, const std::vector<std::pair<std::int64
 
 void bind_spread_tensors(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> unlocked;
+  py::class_<Group>(module, "Group").def(py::init([](c10d::ProcessGroup& group, c10::Device device) {
+    return Group(group.getBackend(device.type()));
+  }));
+  py::class_<fsdp::UnitGroups>(module, "UnitGroups")
+      .def(py::init<std::optional<Group>, std::optional<Group>, std::optional<Group>>())
+      .def("axes", &fsdp::UnitGroups::axes);
+  py::class_<Placement>(module, "Placement")
+      .def_static("replicate", &Placement::replicate)
+      .def_static("partial", &Placement::partial)
+      .def_static("strided_shard", &Placement::strided_shard)
+      .def("split_factor", &Placement::split_factor);
+  py::class_<TensorSpec>(module, "TensorSpec").def(py::init(&make_spec));
+  module.def("needs_reshard_group", &fsdp::needs_reshard_group);
   module.def("region_of", &runs_of);
+  module.def("shard_last",
+             [](const Sizes& shape, const Placements& placements, const std::vector<int>& mesh_shape, std::size_t axis,
+                std::int64_t dim) { return shard_last(shape, placements, mesh_shape, axis, dim); });
   module.def("copy_from_region", [](const at::Tensor& local, const at::Tensor& whole, const Runs& runs) {
     fsdp::copy_from_region(local, whole, to_region(runs));
   });
   module.def("copy_into_region", [](const at::Tensor& whole, const Runs& runs, const at::Tensor& local) {
     fsdp::copy_into_region(whole, to_region(runs), local);
   });
-  module.def("gradient_norm", &norm_of, unlocked);
-  module.def("spread_digest", &spread_digest, unlocked);
-  py::class_<fsdp::SteppedShard>(module, "SteppedShard").def(py::init(&describe_stepped));
+
+  module.def("is_lined_up", &is_lined_up, unlocked);
+  module.def("first_unequal", &first_unequal, unlocked);
+  module.def("agree_on_copies", &fsdp::agree_on_copies, unlocked);
+  module.def("unscale_gradients", &fsdp::unscale_gradients, unlocked);
+  py::class_<fsdp::SpreadGradients>(module, "SpreadGradients").def(py::init<Groups, Tensors>());
+  module.def("gradient_norm", &fsdp::gradient_norm, unlocked);
+  module.def("check_copies", &fsdp::check_copies, unlocked);
+
+  py::class_<fsdp::SteppedShard>(module, "SteppedShard")
+      .def(py::init<TensorSpec, c10::Device, at::Tensor, at::Tensor>());
   module.def("step_muon", &step_muon);
   module.def("step_adafactor", &step_adafactor);
   module.def(

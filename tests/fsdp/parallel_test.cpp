@@ -357,7 +357,7 @@ TEST(Parallel, MistakesAreRefused) {
 
     // The ranks along "tensor" do not see the same batch.
     const auto plain = fully_shard(nn::Linear(kWidth, 2), mesh, {.shard_axes = {"data"}});
-    (plain(batch_of(0, 0)).sum() * (1 + world.rank())).backward();
+    (plain(batch_of(0, 0)).sum() * (1 + 1e-5 * world.rank())).backward();
     expect_error([&] { plain.clip_grad_norm(1); }, {"along 'tensor'", "sum_gradients"});
   });
 }

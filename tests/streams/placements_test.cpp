@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "fsdp/gradients/whole_tensors.hpp"
-#include "fsdp/interface/root.hpp"
+#include "fsdp/model/model.hpp"
 #include "streams/bare_backend.hpp"
 #include "streams/device.hpp"
 #include "support/ranks.hpp"
@@ -68,32 +68,28 @@ void expect_to_match(const Group& world, const UnitOptions& options) {
   const std::vector<at::Tensor> expected = train_alone(batches, dtype);
 
   const std::vector<at::Tensor> weights = make_weights();
-  std::vector units{
-      std::make_shared<fsdp::Unit>("", std::vector<fsdp::Parameter>(), fsdp::UnitGroups{.shard = world}, options)};
-  for (std::size_t first = 0; first < weights.size(); first += 3) {
-    const std::vector<fsdp::Parameter> cut{{.names = {"up"}, .tensor = weights[first], .dim = 1},
-                                           {.names = {"down"}, .tensor = weights[first + 1], .dim = 1}};
-    const auto leader =
-        units.emplace_back(std::make_shared<fsdp::Unit>("layer", cut, fsdp::UnitGroups{.shard = world}, options));
-    const std::vector<fsdp::Parameter> bias{{{"bias"}, weights[first + 2]}};
-    leader->accompany(units.emplace_back(
-        std::make_shared<fsdp::Unit>("layer", bias, fsdp::UnitGroups{.replicas = world}, options, leader.get())));
-    units.front()->contain(leader);
-  }
+  const fsdp::UnitGroups sharded{.shard = world};
+  std::vector units{std::make_shared<fsdp::Unit>(fsdp::UnitDescription{"", {}, sharded, options})};
   std::vector<at::Tensor> shards;
-  for (const auto& unit : units) {
-    unit->use_plain_shards();
-    for (const Shard& shard : unit->shards()) shards.push_back(shard.parameter);
+  for (std::size_t first = 0; first < weights.size(); first += 3) {
+    const std::vector<fsdp::Parameter> parameters{
+        {.names = {"up"}, .tensor = weights[first], .dim = 1},
+        {.names = {"down"}, .tensor = weights[first + 1], .dim = 1},
+        {.names = {"bias"}, .tensor = weights[first + 2], .groups = fsdp::UnitGroups{.replicas = world}}};
+    units.push_back(std::make_shared<fsdp::Unit>(fsdp::UnitDescription{"layer", parameters, sharded, options}));
+    units.front()->contain(units.back());
+    for (std::size_t index = 0; index < 3; ++index) shards.push_back(units.back()->shard(index).parameter);
   }
 
-  fsdp::Root root(units, fsdp::Calls::EachUnit);
+  fsdp::Model root(units.front(), fsdp::Calls::EachUnit);
+  root.start();
   for (const at::Tensor& step : batches.unbind()) {
     at::Tensor x = step[world.rank()].to(dtype);
     root.enter(*units.front());
     for (int layer = 0; layer < kLayers; ++layer) {
-      root.enter(*units[1 + 2 * layer]);
+      root.enter(*units[1 + layer]);
       x = run_layer(weights, layer, x);
-      root.leave(*units[1 + 2 * layer]);
+      root.leave(*units[1 + layer]);
     }
     root.leave(*units.front());
     x.square().mean().backward();

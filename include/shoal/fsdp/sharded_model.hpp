@@ -100,7 +100,8 @@ class ShardedModel {
   void zero_grad(bool set_to_none = true) const;
 
   /// Scales gradients down to a norm, over all ranks' shards, of at most `max_norm`. Returns the norm before that.
-  /// Ignored parameters play no part. It throws if ranks that should see the same data have different gradients.
+  /// Ignored parameters play no part. On the CPU it throws if ranks that should see the same data have different
+  /// gradients.
   at::Tensor clip_grad_norm(double max_norm, double norm_type = 2.0) const;
   /// Does what loss.backward(), optimizer.step() and optimizer.zero_grad() do, but steps each unit as soon as it is
   /// reduced, so that the gradients never all exist. It takes AdamW, Adam, SGD, RMSprop and Adagrad. If it throws, some

@@ -181,7 +181,6 @@ CHECKPOINT_PICKLES = (
 
 # Attributes of this module. Each is looked up at its first use, since most programs import few of their homes.
 _GLOBALS = {
-    "assert_async": need("torch:_assert_async"),
     "current_graph_task_id": need("torch._C:_current_graph_task_id"),
     "custom_device_name": need("torch._C:_get_privateuse1_backend_name"),
     "DisableTorchFunctionSubclass": need("torch._C:DisableTorchFunctionSubclass"),

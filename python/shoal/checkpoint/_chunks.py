@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from shoal.fsdp._dtensors import Region
+from shoal._torch.dtensors import Region
 
 _Box = tuple[slice, ...]
 

@@ -16,10 +16,10 @@ from torch.distributed.tensor import DTensor
 from shoal._C import checkpoint as native
 from shoal._C.checkpoint import ShardSlice
 from shoal._torch import fsdp2, private
+from shoal._torch.dtensors import Region, local_of, region_of
+from shoal._torch.wrappers import inner_tensors, is_wrapper, skeleton_of
 from shoal.checkpoint._chunks import Chunks, chunks_of, has_chunks
 from shoal.fsdp import _checkpointing
-from shoal.fsdp._dtensors import Region, local_of, region_of
-from shoal.fsdp._wrappers import inner_tensors, is_wrapper, skeleton_of
 
 # What torch.compile and activation checkpointing put into names. A checkpoint does not depend on either.
 _WRAPPERS = (private.COMPILED, private.CHECKPOINTED)

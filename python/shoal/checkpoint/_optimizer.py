@@ -14,13 +14,13 @@ from torch.optim import Optimizer
 
 from shoal._C import checkpoint as native
 from shoal._torch import private
+from shoal._torch.dtensors import local_of, make_dtensor
+from shoal._torch.wrappers import inner_tensors
 from shoal.checkpoint import _quantized_state, _sharded
 from shoal.checkpoint._chunks import has_chunks
 from shoal.checkpoint._errors import CheckpointError
 from shoal.checkpoint._model import ModelTensor, local
 from shoal.checkpoint._values import Attachments, decoder, encode
-from shoal.fsdp._dtensors import local_of, make_dtensor
-from shoal.fsdp._wrappers import inner_tensors
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from shoal._torch.dtensors import local_of
+from shoal._torch.wrappers import inner_tensors, is_wrapper
 from shoal.checkpoint._model import ModelTensor
-from shoal.fsdp._dtensors import local_of
-from shoal.fsdp._wrappers import inner_tensors, is_wrapper
 
 DOCUMENT = "quantized_state"
 _IS_SIGNED = {"exp_avg": True, "exp_avg_sq": False, "max_exp_avg_sq": False}

@@ -14,11 +14,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from shoal._C import checkpoint as native
+from shoal._torch.dtensors import cut_dim, local_of, make_dtensor, make_spec, region_of, take_region
 from shoal._torch.private import StridedShard, tree_map_only
 from shoal.checkpoint._chunks import Chunks, chunks_from, chunks_of, has_chunks
 from shoal.checkpoint._errors import CheckpointError
 from shoal.checkpoint._model import ModelTensor, by_name, local, slice_of
-from shoal.fsdp._dtensors import cut_dim, local_of, make_dtensor, make_spec, region_of, take_region
 
 _OWN_CHUNKS = "/chunks"
 

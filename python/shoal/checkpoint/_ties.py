@@ -14,7 +14,7 @@ from shoal._torch import private
 from shoal.checkpoint._hugging_face._skeleton import base_layer, is_pretrained
 from shoal.checkpoint._model import ModelTensor, local, named_modules, without_wrappers
 from shoal.fsdp._checkpointing import allocate_shards
-from shoal.fsdp._parameters import managed_of
+from shoal.fsdp._parameters import fsdp_param_of
 
 
 class Tie(NamedTuple):
@@ -83,9 +83,9 @@ def _can_be_replaced(owner: nn.Module, shard: DTensor) -> bool:
     parameters = [parameter for parameter in private.parameters(owner).values() if parameter is not None]
     is_bound = isinstance(owner, fsdp2.FSDPModule) or "forward" in vars(owner)
     *outer, last = shard.placements
-    managed = managed_of(shard)
+    fsdp_param = fsdp_param_of(shard)
     by_rows = all(each.is_replicate() for each in outer) and (last.is_replicate() or last.is_shard(0))
-    if not by_rows or (managed and managed.placing.outer is not None):
+    if not by_rows or (fsdp_param and fsdp_param.placing.outer is not None):
         return False
     return len(parameters) == 1 and not private.children(owner) and not private.buffers(owner) and not is_bound
 

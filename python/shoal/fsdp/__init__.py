@@ -6,9 +6,9 @@ from shoal._torch import private as _private
 from shoal.fsdp._adamw import AdamW
 from shoal.fsdp._api import fully_shard, replicate
 from shoal.fsdp._early_steps import backward_and_step
+from shoal.fsdp._grad_scaler import GradScaler
 from shoal.fsdp._materialize import materialize
 from shoal.fsdp._module import FSDPModule, register_fsdp_forward_method
-from shoal.fsdp._optimizers import GradScaler
 from shoal.fsdp._statistics import Statistics, TimeSummary, statistics, time_summary
 from shoal.fsdp._summon import summon_full_params
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from shoal._torch import private
+from shoal._torch.dtensors import local_of, placed_like
 from shoal._torch.private import lists_its_tensors
-from shoal.fsdp._dtensors import local_of
 
 _KNOWN = lists_its_tensors(torch.optim.AdamW)
 
@@ -75,9 +75,7 @@ class AdamW(torch.optim.AdamW):
             lists = params_with_grad, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, state_steps
             has_complex = private.init_group(super())(group, *lists)
             if self._receiver is not None:
-                for index, (shard, gradient) in enumerate(zip(params_with_grad, grads, strict=True)):
-                    if getattr(gradient, "placements", None) != (wanted := getattr(shard, "placements", None)):
-                        grads[index] = gradient.redistribute(placements=wanted)
+                grads[:] = map(placed_like, grads, params_with_grad)
                 numbers = map(float, (group["lr"], *group["betas"], group["weight_decay"], group["eps"]))
                 self._receiver(*numbers, group["maximize"], [[local_of(each) for each in tensors] for tensors in lists])
                 for tensors in lists:

@@ -11,19 +11,19 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 
 from shoal._torch.composable import is_claimed
-from shoal._torch.shards import assignments, autograd, clipping, random_fills, views, zero_grad
-from shoal.fsdp import _optimizers, _state_dict
-from shoal.fsdp._buffers import agree_on_buffers, dense_buffers
-from shoal.fsdp._conversions import convert_inner_modules
+from shoal._torch.shards import assignments, autograd, clipping, optimizers, random_fills, views, zero_grad
+from shoal._torch.shards.conversions import convert_inner_modules
+from shoal.fsdp import _state_dict
+from shoal.fsdp._buffers import agree_on_buffers, prepare_modules
 from shoal.fsdp._division import divide
 from shoal.fsdp._dry_runs import is_dry_run, shard_for_dry_run
 from shoal.fsdp._mesh import default_mesh
+from shoal.fsdp._model import Model
 from shoal.fsdp._module import attach
-from shoal.fsdp._parameters import groups_of, outside_units
+from shoal.fsdp._parameters import outside_units
 from shoal.fsdp._settings import Settings
-from shoal.fsdp._tree import Tree
 from shoal.fsdp._unit import Unit
-from shoal.fsdp._wrap import can_be_called, choose_units
+from shoal.fsdp._wrap import can_be_called, make_inner_units
 
 _Modules = TypeVar("_Modules", bound=nn.Module | Sequence[nn.Module])
 _FULL_PRECISION = MixedPrecisionPolicy()
@@ -152,10 +152,13 @@ def _make_units(argument: nn.Module | Sequence[nn.Module], settings: Settings, p
     if _standing_in.get():
         settings = dataclasses.replace(settings, stands_in=True, sync_buffers=bool(settings.sync_buffers))
     modules = _outermost(list(argument) if isinstance(argument, (list, tuple)) else [argument])
-    if policy is not None:
-        for top in modules:
-            for module, overrides in choose_units(top, policy, settings.ignored_params):
-                _make_unit([module], dataclasses.replace(settings, **overrides))
+    for top in modules if policy is not None else ():
+        make_inner_units(
+            top,
+            policy,
+            settings.ignored_params,
+            lambda module, overrides: _make_unit([module], dataclasses.replace(settings, **overrides)),
+        )
     _make_unit(modules, settings)
 
 
@@ -163,14 +166,11 @@ def _make_unit(modules: list[nn.Module], settings: Settings) -> None:
     if is_dry_run(modules, settings):
         shard_for_dry_run(modules, settings)
         return
-    shares = divide(modules, settings)
-    new = {parameter: share.groups for share in shares for parameter in share.entries}
-    buffers = dense_buffers(entry for top in modules for entry in outside_units(top))
-    agree_on_buffers(buffers, shares[-1].groups, lambda each: new.get(each) or groups_of(each), settings)  # type: ignore[call-overload]
-    made: list[Unit] = []
-    for share in shares:
-        made.append(unit := Unit(modules, settings, share, made, leads=share is shares[-1]))
-        Tree(unit)
+    groups, new = divide(modules, settings)
+    inner = [entry for top in modules for entry in outside_units(top)]
+    agree_on_buffers(inner, groups, new, settings)
+    Model(unit := Unit(modules, settings, groups, new))
+    prepare_modules([module for _, module in inner], groups.device, settings)
     attach(unit)
     convert_inner_modules(unit)
     for module in modules:
@@ -179,7 +179,7 @@ def _make_unit(modules: list[nn.Module], settings: Settings) -> None:
         changes.install()
     if unit.groups.device.type != "cpu":
         assignments.watch_whole_parameters()
-    _optimizers.check_at_next_step()
+    optimizers.check_at_next_step()
 
 
 def _outermost(modules: list[Any]) -> list[nn.Module]:

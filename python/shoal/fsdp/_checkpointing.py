@@ -7,9 +7,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Replicate
 
 from shoal._torch import private
-from shoal.fsdp._dtensors import make_dtensor, make_spec
-from shoal.fsdp._parameters import Managed, keys_of, managed_at, managed_in, managed_of
-from shoal.fsdp._tree import before_writes, tree_of
+from shoal._torch.dtensors import make_dtensor, make_spec
+from shoal.fsdp._model import before_writes, model_of
+from shoal.fsdp._parameters import FSDPParam, fsdp_param_at, fsdp_param_in, fsdp_param_of, keys_of
 from shoal.fsdp._unit import Unit, owner_of, units_in
 
 
@@ -36,39 +36,46 @@ class Shard(NamedTuple):
 def shards(model: nn.Module) -> list[Shard]:
     """The shards that Shoal manages. Names are keys of `model.state_dict()`."""
     for unit in _units_behind(model):
-        if unit.summoned:
+        if unit.core.is_summoned():
             raise RuntimeError("shoal: a checkpoint cannot be saved or loaded inside summon_full_params")
         unit.settle()
-    names: dict[Managed, list[str]] = {}
-    found: dict[Managed, torch.Tensor] = {}
+    names: dict[FSDPParam, list[str]] = {}
+    found: dict[FSDPParam, torch.Tensor] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         for key, parameter in private.parameters(module).items():
-            if managed := managed_at(private.parameters(module), key):
-                names.setdefault(managed, []).append(state_dict_name(f"{path}.{key}".removeprefix(".")))
+            if fsdp_param := fsdp_param_at(private.parameters(module), key):
+                names.setdefault(fsdp_param, []).append(state_dict_name(f"{path}.{key}".removeprefix(".")))
                 if parameter is not None:
-                    found[managed] = parameter
+                    found[fsdp_param] = parameter
 
-    def pieces(managed: Managed) -> list[Piece]:
+    def pieces(fsdp_param: FSDPParam) -> list[Piece]:
         return [
-            Piece(tuple(names.get(each, each.names)), tuple(each.shape), *extent) for each, *extent in managed.slices
+            Piece(tuple(names.get(each, each.names)), tuple(each.shape), *extent) for each, *extent in fsdp_param.slices
         ]
 
-    reached = {each for managed in found for each, *_ in managed.slices}
-    if outside := [own[0] for managed, own in names.items() if managed not in found and managed not in reached]:
+    reached = {each for fsdp_param in found for each, *_ in fsdp_param.slices}
+    if outside := [
+        own[0] for fsdp_param, own in names.items() if fsdp_param not in found and fsdp_param not in reached
+    ]:
         raise ValueError(
             f"shoal: {outside[0]} lies in the flat shard of a module around this {type(model).__name__}. Pass that "
             "module, or make this one a unit of its own"
         )
-    return [Shard(each, pieces(managed)) for managed, each in found.items()]
+    return [Shard(each, pieces(fsdp_param)) for fsdp_param, each in found.items()]
 
 
 def spread_inner(tensor: torch.Tensor, name: str, path: str, values: torch.Tensor) -> torch.Tensor:
     """One of the inner tensors of a subclass, as a DTensor if `tensor` is one around that subclass."""
     if not isinstance(tensor, DTensor):
         return values
-    managed = managed_of(tensor)
-    encoding = owner_of(managed).entries[managed].encoding if managed else None
-    if managed is None or encoding is None or path not in encoding.whole_shapes or managed.placing.outer is not None:
+    fsdp_param = fsdp_param_of(tensor)
+    encoding = fsdp_param.codec.encoding if fsdp_param and fsdp_param.codec else None
+    if (
+        fsdp_param is None
+        or encoding is None
+        or path not in encoding.whole_shapes
+        or fsdp_param.placing.outer is not None
+    ):
         raise TypeError(f"shoal: only shoal.fully_shard, on its own, can tell how the parts of {name} lie on the ranks")
     dim = encoding.dims[path]
     cut = Replicate() if dim is None or values.dim() == 0 else torch.distributed.tensor.Shard(dim)
@@ -89,7 +96,7 @@ def allocate_shards(model: nn.Module) -> None:
     """Gives memory to the shards that are on the meta device, for a load that will fill them."""
     for unit in units_in(model):
         unit.allocate_shards(in_place=True)
-        tree_of(unit).uninitialised.note_loaded(unit)
+        model_of(unit).uninitialised.note_loaded(unit)
 
 
 def state_dict_name(name: str) -> str:
@@ -99,5 +106,5 @@ def state_dict_name(name: str) -> str:
 
 def _units_behind(model: nn.Module) -> list[Unit]:
     """Those in it, and for a part of a sharded model those around it that hold its parameters."""
-    places = [managed_in(private.parameters(module), key) for module in model.modules() for key in keys_of(module)]
-    return list(dict.fromkeys([*units_in(model), *(owner_of(managed) for managed in places if managed)]))
+    places = [fsdp_param_in(private.parameters(module), key) for module in model.modules() for key in keys_of(module)]
+    return list(dict.fromkeys([*units_in(model), *(owner_of(fsdp_param) for fsdp_param in places if fsdp_param)]))

@@ -7,20 +7,20 @@ import copy
 import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from shoal._C import fsdp as native
 from shoal._torch import private
-from shoal.fsdp._controls import copy_controls
-from shoal.fsdp._division import Share
-from shoal.fsdp._dtensors import make_dtensor
-from shoal.fsdp._parameters import Managed, managed_of
-from shoal.fsdp._tree import Tree, tree_of
-from shoal.fsdp._unit import Unit, owner_of, units_in
-from shoal.fsdp._wrappers import compact_copy, is_wrapper
+from shoal._torch.dtensors import make_dtensor
+from shoal._torch.wrappers import compact_copy, is_wrapper
+from shoal.fsdp._model import Model, model_of
+from shoal.fsdp._parameters import FSDPParam
+from shoal.fsdp._unit import Unit, owner_of, unit_with, units_in
+from shoal.integrations.codecs.payloads import Codec
 
 
 def copy_sharded(module: nn.Module, memo: dict[int, Any], attach: Callable[[Unit], None]) -> Any:
@@ -28,27 +28,27 @@ def copy_sharded(module: nn.Module, memo: dict[int, Any], attach: Callable[[Unit
     units = _units_around(module)
     for unit in units:
         _check_can_be_copied(unit, units)
-    for managed in (each for unit in units for each in (*unit.shards, *unit.borrowed())):
-        if managed.sharded is not None and id(managed.sharded) not in memo:
-            memo[id(managed.sharded)] = _copy_shard(managed.sharded)
+    for fsdp_param in (each for unit in units for each in (*unit.shards, *unit.borrowed())):
+        if fsdp_param.sharded is not None and id(fsdp_param.sharded) not in memo:
+            memo[id(fsdp_param.sharded)] = _copy_shard(fsdp_param.sharded)
     with _as_plain_modules(units):
         for member in (each for unit in units for each in unit.modules):
             copy.deepcopy(member, memo)
 
     copies: dict[Unit, Unit] = {}
-    parameters: dict[Managed, Managed] = {}
-    siblings: list[Unit] = []
+    parameters: dict[FSDPParam, FSDPParam] = {}
     for unit in units:
-        siblings.append(_make_again(unit, siblings, memo, parameters))
-        copies[unit] = siblings[-1]
-        Tree(copies[unit])
-        if unit.leads:
-            attach(copies[unit])
-            siblings = []
+        copies[unit] = _make_again(unit, memo, parameters)
+        Model(copies[unit])
+        attach(copies[unit])
     for unit, new in copies.items():
-        copy_controls(unit, new, copies)
-        tree_of(unit).copies.add(tree_of(new))
-        tree_of(new).uninitialised.copy_marks(tree_of(unit).uninitialised, parameters, memo)
+        new.core.controls.assign(unit.core.controls)
+        new.comms.copy(unit.comms)
+        for direction in (native.Direction.FORWARD, native.Direction.BACKWARD):
+            following = map(unit_with, unit.core.prefetched(direction))
+            new.core.set_prefetch(direction, [copies[each].core for each in following if each in copies])
+        model_of(unit).copies.add(model_of(new))
+        model_of(new).uninitialised.copy_marks(model_of(unit).uninitialised, parameters, memo)
     return memo[id(module)]
 
 
@@ -61,13 +61,13 @@ def _units_around(module: nn.Module) -> list[Unit]:
 
 
 def _check_can_be_copied(unit: Unit, units: list[Unit]) -> None:
-    if unit.summoned or unit.core.is_running():
+    if not unit.is_resting():
         raise RuntimeError(f"shoal: {unit.name} cannot be copied while it runs, or inside summon_full_params")
-    for each in (unit, *unit.lenders):
+    for each in unit.with_lenders():
         each.settle()
-    for managed in unit.borrowed():
-        if managed.sharded is None and owner_of(managed) not in units:
-            raise RuntimeError(f"shoal: {managed.names[0]} lies in a flat shard outside {unit.name}. Copy both.")
+    for fsdp_param in unit.borrowed():
+        if fsdp_param.sharded is None and owner_of(fsdp_param) not in units:
+            raise RuntimeError(f"shoal: {fsdp_param.names[0]} lies in a flat shard outside {unit.name}. Copy both.")
 
 
 def _copy_shard(shard: DTensor) -> DTensor:
@@ -80,7 +80,7 @@ def _copy_shard(shard: DTensor) -> DTensor:
 
 @contextmanager
 def _as_plain_modules(units: list[Unit]) -> Iterator[None]:
-    members = [(member, type(member), unit) for unit in units if unit.leads for member in unit.modules]
+    members = [(member, type(member), unit) for unit in units for member in unit.modules]
     for member, kind, _ in members:
         del member.__dict__["_shoal_unit"]
         member.__class__ = kind._shoal_original_class  # type: ignore[attr-defined]
@@ -92,47 +92,50 @@ def _as_plain_modules(units: list[Unit]) -> Iterator[None]:
             member.__class__ = kind
 
 
-def _make_again(unit: Unit, siblings: list[Unit], memo: dict[int, Any], parameters: dict[Managed, Managed]) -> Unit:
+def _make_again(unit: Unit, memo: dict[int, Any], parameters: dict[FSDPParam, FSDPParam]) -> Unit:
     """Adds the new unit's parameters and shards to `parameters`, by their originals."""
-    flat = (
-        {}
-        if unit.settings.use_orig_params
-        else {part.parameter: shard for shard in unit.shards for part in shard.slices}
-    )
-    wholes: dict[Managed, nn.Parameter] = {}
+    shard_of = {part.parameter: shard for shard in unit.shards for part in shard.slices}
+    made: dict[torch.Tensor, FSDPParam] = {}
     for _, module in unit.own_modules():
         copied = private.parameters(memo[id(module)])
-        for key, managed in unit.held_by(module):
-            shard = flat.get(managed, managed).sharded
-            if not unit.leads and managed.owner is not unit:
-                continue
-            if managed.whole is None:
+        for key, fsdp_param in unit.held_by(module):
+            if fsdp_param.whole is None:
                 copied.pop(key, None)
-            elif managed in parameters:
-                copied[key] = parameters[managed].whole
-            elif shard is not None:
-                empty = managed.placing.wrap(torch.empty(managed.placing.whole_shape, dtype=shard.dtype, device="meta"))
-                copied[key] = wholes.setdefault(managed, nn.Parameter(empty, shard.requires_grad))
+                continue
+            if fsdp_param not in parameters:
+                parameters[fsdp_param] = _blank_copy(
+                    fsdp_param, shard_of.get(fsdp_param, fsdp_param), unit, memo[id(module)]
+                )
+                made[parameters[fsdp_param].whole] = parameters[fsdp_param]  # type: ignore[index]
+            copied[key] = parameters[fsdp_param].whole
 
-    entries = {
-        whole: owner_of(managed)
-        .entries[managed]
-        ._replace(flat_shard=unit.shards.index(flat[managed]) if flat else None)
-        for managed, whole in wholes.items()
-    }
     ignored = [
         private.parameters(module)[key] for module, key in unit.ignored_places if key in private.parameters(module)
     ]
     settings = dataclasses.replace(
         unit.settings, ignored_params=frozenset(memo[id(each)] for each in ignored if id(each) in memo)
     )
-    members = [memo[id(member)] for member in unit.modules]
-    new = Unit(members, settings, Share(unit.groups, entries), siblings, leads=unit.leads, options=unit.options)
+    new = Unit([memo[id(member)] for member in unit.modules], settings, unit.groups, made, unit.options)
+    if not settings.use_orig_params:
+        parameters.update(zip(unit.shards, new.shards, strict=True))
+    for old in (*unit.shards, *unit.borrowed()):
+        if old in parameters and parameters[old].owner is new and old.sharded is not None:
+            parameters[old].set_sharded(memo[id(old.sharded)])
+    return new
 
-    parameters.update({managed: cast(Managed, managed_of(whole)) for managed, whole in wholes.items()})
-    shards = list(zip(unit.shards, new.shards, strict=True)) if flat else [(each, parameters[each]) for each in wholes]
-    for old, managed in shards:
-        parameters[old] = managed
-        managed.set_sharded(memo[id(old.sharded)])
-    new.list_places()
+
+def _blank_copy(fsdp_param: FSDPParam, shard: FSDPParam, unit: Unit, module: nn.Module) -> FSDPParam:
+    """On the meta device."""
+    placing, settings = fsdp_param.placing, unit.settings
+    empty = placing.wrap(torch.empty(placing.whole_shape, dtype=shard.dtensor.dtype, device="meta"))
+    new = FSDPParam(
+        fsdp_param.names[0],
+        nn.Parameter(empty, shard.dtensor.requires_grad),
+        placing,
+        keeps_dtype=fsdp_param.keeps_dtype,
+    )
+    new.flat_shard = None if shard is fsdp_param else shard.index
+    new.codec = fsdp_param.codec and Codec(
+        new, fsdp_param.codec.encoding, module, settings.mp_policy, settings.offloads
+    )
     return new

@@ -10,8 +10,8 @@ from torch import nn
 
 from shoal._torch import private
 from shoal._torch.composable import stock_function
+from shoal._torch.dtensors import local_of
 from shoal._torch.private import FakeTensor
-from shoal.fsdp._dtensors import local_of
 from shoal.fsdp._parameters import outside_units, tensors_of
 from shoal.fsdp._settings import Settings
 

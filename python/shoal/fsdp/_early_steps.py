@@ -8,10 +8,10 @@ import torch
 from torch import optim
 
 from shoal._torch import private
+from shoal._torch.shards.optimizers import has_foreign_pre_hooks, units_of
 from shoal._torch.untraced import untraced
 from shoal.fsdp._adamw import AdamW
-from shoal.fsdp._optimizers import has_foreign_pre_hooks, units_of
-from shoal.fsdp._tree import tree_of
+from shoal.fsdp._model import model_of
 
 # They treat each parameter on its own, and count its steps in its own state.
 _SEPARABLE = (
@@ -39,9 +39,9 @@ def backward_and_step(loss: torch.Tensor, optimizer: optim.Optimizer) -> None:
         )
     groups = {id(each): index for index, group in enumerate(optimizer.param_groups) for each in group["params"]}
     with contextlib.ExitStack() as stack:
-        for root in filter(None, dict.fromkeys(tree_of(unit).core for unit in units_of(optimizer))):
-            root.set_stepper(functools.partial(_step_part, optimizer, groups))
-            stack.callback(root.set_stepper, None)
+        for core in dict.fromkeys(model_of(unit).core for unit in units_of(optimizer)):
+            core.set_stepper(functools.partial(_step_part, optimizer, groups))
+            stack.callback(core.set_stepper, None)
         torch.autograd.backward(loss)
     optimizer.step()
     optimizer.zero_grad()

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from shoal._C import fsdp as native
 from shoal._torch import private
-from shoal.fsdp._dtensors import local_of
-from shoal.fsdp._parameters import Managed, managed_at
+from shoal._torch.dtensors import local_of
+from shoal.fsdp._parameters import FSDPParam, fsdp_param_at
 from shoal.fsdp._summon import summon
 from shoal.fsdp._uninitialised import Uninitialised, is_marked, never_initialised
 from shoal.fsdp._unit import unit_of, units_in
@@ -30,7 +31,7 @@ def materialize(module: nn.Module, init_fn: _Initialiser | None = None, *, devic
         RuntimeError: `init_fn` gave no values to some tensors, which it names.
     """
     units = units_in(module)
-    empty = _Allocation({managed for unit in units for managed in unit.allocate_shards()})
+    empty = _Allocation({fsdp_param for unit in units for fsdp_param in unit.allocate_shards()})
     empty.allocate(module, torch.device(device or "cpu"))
     empty.unfinished.watch_random_fills()
     try:
@@ -52,7 +53,7 @@ def _tensors(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
 class _Allocation:
     """Replaces meta tensors with marked ones, and marks the shards of `sharded`. Tied tensors stay tied."""
 
-    def __init__(self, sharded: set[Managed]) -> None:
+    def __init__(self, sharded: set[FSDPParam]) -> None:
         self._sharded = sharded
         self.places: set[tuple[nn.Module, str]] = set()
         self.unfinished = Uninitialised()
@@ -64,8 +65,8 @@ class _Allocation:
             device = unit.groups.device
         for tensors in (private.parameters(module), private.buffers(module)):
             for key, tensor in tensors.items():
-                if managed := managed_at(tensors, key):
-                    was_meta = managed in self._sharded
+                if fsdp_param := fsdp_param_at(tensors, key):
+                    was_meta = fsdp_param in self._sharded
                 elif was_meta := tensor is not None and tensor.is_meta:
                     tensors[key] = self._replace(tensor, device)
                 if was_meta:
@@ -103,7 +104,7 @@ def _initialise(
     if by_default:
         init_fn = getattr(module, "_init_weights", init_fn)
     unit = unit_of(module)
-    with summon([unit] if unit else [], writeback=True, initialising=True):
+    with summon([unit] if unit else [], native.Summoning.INITIALISE):
         for child in module.children():
             _initialise(child, init_fn, by_default, empty, done)
         loaded = [tensor for place in places if place not in empty and (tensor := getattr(*place)) is not None]

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from shoal._C import fsdp as native
 from shoal._torch import private
+from shoal._torch.dtensors import device_of, engine_groups
 
 # By a group of a mesh, so that all units use the same ones and they end with it, and then by their purpose.
 _further_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[object, dist.ProcessGroup]]
@@ -67,10 +68,9 @@ def is_lined_up(mesh: DeviceMesh, cutting: dist.ProcessGroup, across: Sequence[d
     ranks = mesh.mesh
     if not across or all((ranks.diff(dim=dim) > 0).all() for dim in range(mesh.ndim)):
         return True
-    bounds, label = torch.tensor([cutting.rank(), -cutting.rank()], device="cpu"), "compare places in the mesh"
-    _maximum(bounds, across, device_of(mesh), label)
-    all_reduce_max(spread := bounds.sum(), mesh, label)
-    return not spread
+    device = device_of(mesh)
+    every = engine_groups(mesh.get_all_groups(), device)
+    return native.is_lined_up(native.Group(cutting, device), engine_groups(across, device), every, device)
 
 
 def out_of_order(mesh: DeviceMesh, consequence: str) -> ValueError:
@@ -151,20 +151,7 @@ class Groups:
         dims = SimpleNamespace(shard_names=(), replicate_names=names) if names else None
         return Groups(self.full_mesh, dims, replicated=True, reshard_size=0)
 
-    def core(self) -> native.Mesh:
-        return native.Mesh(self.device, self.shard, self.replicas, self.reshard)
-
-
-def all_reduce_max(tensor: torch.Tensor, mesh: DeviceMesh, label: str) -> None:
-    _maximum(tensor, mesh.get_all_groups(), device_of(mesh), label)
-
-
-def _maximum(tensor: torch.Tensor, groups: Sequence[dist.ProcessGroup], device: torch.device, label: str) -> None:
-    for group in groups:
-        native.Mesh(device, group, None, None).maximum(device, label, tensor)
-
-
-def device_of(mesh: DeviceMesh) -> torch.device:
-    if mesh.device_type == "cpu":
-        return torch.device("cpu")
-    return torch.device(mesh.device_type, torch.get_device_module(mesh.device_type).current_device())
+    @functools.cached_property
+    def core(self) -> native.UnitGroups:
+        groups = self.shard, self.replicas, self.reshard
+        return native.UnitGroups(*(None if each is None else native.Group(each, self.device) for each in groups))

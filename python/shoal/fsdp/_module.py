@@ -13,16 +13,17 @@ import torch
 import torch.distributed.fsdp as fsdp2
 from torch import nn
 
+from shoal._C import fsdp as native
 from shoal._torch import private
 from shoal._torch.composable import give_class, register, state_of
+from shoal._torch.shards.conversions import apply_to_shards, empty_out
 from shoal._torch.shards.fsdp2_state import State
 from shoal._torch.shards.zero_grad import watch_assignments
-from shoal.fsdp._collectives import call_on, symmetric_memory_collectives
-from shoal.fsdp._conversions import apply_to_shards, empty_out
 from shoal.fsdp._copies import copy_sharded
 from shoal.fsdp._forward import run_forward
-from shoal.fsdp._tree import tree_of
+from shoal.fsdp._model import model_of
 from shoal.fsdp._unit import Unit, units_in
+from shoal.integrations.custom_comms import call_on, symmetric_memory_collectives
 from shoal.integrations.generation import prepare_generation
 from shoal.integrations.pipelining import prepare_schedules
 
@@ -63,9 +64,9 @@ class FSDPModule(fsdp2.FSDPModule, abc.ABC):
     def unshard(self, async_op: bool = False) -> fsdp2.UnshardHandle | None:
         """Puts this unit's whole parameters in its modules, until `reshard()` or the next backward."""
         unit = self._shoal_unit
-        if unit.summoned:
+        if unit.core.is_summoned():
             raise RuntimeError(f"shoal: {unit.name} cannot be unsharded inside summon_full_params")
-        tree_of(unit).start()
+        model_of(unit).start()
         core = unit.core
         core.unshard(async_op)
         return _UnshardHandle(lambda: core.unshard(False) if core.is_unsharded() else None) if async_op else None
@@ -81,9 +82,8 @@ class FSDPModule(fsdp2.FSDPModule, abc.ABC):
 
     def reset_iter_state(self) -> None:
         """Drops gradients that were not reduced yet. Not needed after an exception."""
-        for tree in dict.fromkeys(map(tree_of, self._shoal_units(recurse=True))):
-            if tree.core is not None:
-                tree.core.reset()
+        for model in dict.fromkeys(map(model_of, self._shoal_units(recurse=True))):
+            model.core.reset()
 
     def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
         """False adds gradients up on each rank, without communication, until a backward with True."""
@@ -108,10 +108,10 @@ class FSDPModule(fsdp2.FSDPModule, abc.ABC):
 
     def finalize_backward(self, *, async_op: bool = False) -> Any:
         """Reduces the gradients that earlier backwards left unsynced, in the units that now require a sync."""
-        for tree in dict.fromkeys(map(tree_of, self._shoal_units(recurse=True))):
-            if tree.core is not None:
-                tree.core.finish_gradients()
-                for unit in tree.units:
+        for model in dict.fromkeys(map(model_of, self._shoal_units(recurse=True))):
+            if model.core.is_started():
+                model.core.finish_gradients()
+                for unit in model.units:
                     if unit.core.controls.reshard_after_backward:
                         unit.core.reshard()
         return _FinishedReduction() if async_op else None
@@ -134,11 +134,11 @@ class FSDPModule(fsdp2.FSDPModule, abc.ABC):
 
     def set_modules_to_forward_prefetch(self, modules: list[fsdp2.FSDPModule]) -> None:
         """Gathers `modules` as this unit's forward starts. An empty list restores the implicit prefetch."""
-        self._shoal_unit.set_prefetch("forward", _units_of(modules))
+        self._shoal_unit.core.set_prefetch(native.Direction.FORWARD, _units_of(modules))
 
     def set_modules_to_backward_prefetch(self, modules: list[fsdp2.FSDPModule]) -> None:
         """Gathers `modules` as this unit's backward starts. An empty list restores the implicit prefetch."""
-        self._shoal_unit.set_prefetch("backward", _units_of(modules))
+        self._shoal_unit.core.set_prefetch(native.Direction.BACKWARD, _units_of(modules))
 
     def set_gradient_divide_factor(self, factor: float | None) -> None:
         """Divides the sum of the ranks' gradients by `factor` instead of by the number of ranks. None ends that."""
@@ -158,21 +158,21 @@ class FSDPModule(fsdp2.FSDPModule, abc.ABC):
         """Over data parallel ranks, one that did not use a parameter always adds zero. True extends that to the sums
         over other dimensions of the mesh."""
         for unit in self._shoal_units(recurse):
-            unit.may_be_unused = reduce_scatter_unused_params
+            unit.core.controls.may_be_unused = reduce_scatter_unused_params
 
     def set_custom_all_gather(self, comm: Any) -> None:
         """Gathers this unit through `comm`, even where its weights could be shared. A replicated one has no gather."""
         if self._shoal_unit.groups.shard is not None:
-            self._shoal_unit.set_custom("all_gather", comm)
+            self._shoal_unit.comms.set_collective("all_gather", comm)
 
     def set_custom_reduce_scatter(self, comm: Any) -> None:
         """Reduces this unit's gradients through `comm`. A replicated one has only an all-reduce."""
         if self._shoal_unit.groups.shard is not None:
-            self._shoal_unit.set_custom("reduce_scatter", comm)
+            self._shoal_unit.comms.set_collective("reduce_scatter", comm)
 
     def set_custom_all_reduce(self, comm: Any) -> None:
         """Sums this unit's gradients between replicas through `comm`."""
-        self._shoal_unit.set_custom("all_reduce", comm)
+        self._shoal_unit.comms.set_collective("all_reduce", comm)
 
     def set_allocate_memory_from_process_group_for_comm(self, enable: bool) -> None:
         """Takes buffers from the group's allocator. An error once a custom all-gather or reduce-scatter is set."""
@@ -182,7 +182,7 @@ class FSDPModule(fsdp2.FSDPModule, abc.ABC):
         """Calls `hook` with this rank's reduced gradients, as a flat tensor that it may change."""
         if not callable(hook):
             raise TypeError(f"shoal: the all-reduce hook must be callable, and {hook!r} is not")
-        self._shoal_unit.set_all_reduce_hook(hook if stream is None else functools.partial(call_on, stream, hook))
+        self._shoal_unit.comms.set_all_reduce_hook(hook if stream is None else functools.partial(call_on, stream, hook))
 
     def set_post_optim_event(self, event: torch.Event) -> None:
         """Makes the next forward's gathers wait for `event`."""
@@ -190,7 +190,7 @@ class FSDPModule(fsdp2.FSDPModule, abc.ABC):
         if unit.groups.device.type == "cpu":
             return  # The step was over when it returned.
         if type(event) is torch.Event:
-            tree_of(unit).start().set_post_optimizer_event(event)
+            model_of(unit).start().set_post_optimizer_event(event)
         else:
             event.wait()  # The gathers wait for the current stream.
 
@@ -204,7 +204,7 @@ class FSDPModule(fsdp2.FSDPModule, abc.ABC):
         unit = self._shoal_unit
         if unit.groups.device.type == "cpu":
             return torch.cpu.current_stream()
-        return tree_of(unit).start().cast_stream()
+        return model_of(unit).start().cast_stream()
 
     def set_keep_unsharded_storage(self, keep: bool, *, recurse: bool = True) -> None:
         """True gives gathered weights a buffer of their own, so that their addresses never change."""
@@ -214,7 +214,7 @@ class FSDPModule(fsdp2.FSDPModule, abc.ABC):
     def set_reduce_scatter_input_fn(self, fn: Any, /, *, recurse: bool = True) -> None:
         """Passes each unit's gradients through `fn`, and through the buffer that its result fills. None ends that."""
         for unit in self._shoal_units(recurse):
-            unit.set_input_function(fn)
+            unit.comms.set_input_function(fn, unit.settings.mp_policy.reduce_dtype)
 
     def set_reduce_scatter_max_input_buffers(self, max_input_buffers: int, *, recurse: bool = True) -> None:
         """Lets that many reductions run beside compute."""
@@ -226,17 +226,17 @@ class FSDPModule(fsdp2.FSDPModule, abc.ABC):
     def set_separate_reduce_scatter_group(self, enable: bool = True, *, recurse: bool = True) -> None:
         """Reduces on a second group of the same ranks, so that gathers and reductions do not wait for each other."""
         for unit in self._shoal_units(recurse):
-            unit.set_separate_group(enable)
+            unit.comms.set_separate_group(enable)
 
     def set_symm_mem_for_comm(self, backend: str = "NCCL") -> None:
         """Gathers and reduces this unit through PyTorch's symmetric memory, which the CPU does not have."""
         unit = self._shoal_unit
         if unit.groups.device.type == "cpu":
             _refuse("set_symm_mem_for_comm", "symmetric memory is an accelerator's")
-        if any(unit.collectives.values()):
+        if any(unit.comms.collectives.values()):
             raise ValueError(f"shoal: set_symm_mem_for_comm would replace the custom collectives of {unit.name}")
         for kind, comm in symmetric_memory_collectives(unit.groups, backend).items():
-            unit.set_custom(kind, comm)
+            unit.comms.set_collective(kind, comm)
 
     def to_empty(self, *, device: Any, recurse: bool = True) -> Any:
         """As for any module, but buffers that have values keep them."""
@@ -258,7 +258,7 @@ class FSDPModule(fsdp2.FSDPModule, abc.ABC):
         self.set_unshard_in_current_stream(async_op)
 
     def _shoal_units(self, recurse: bool) -> list[Unit]:
-        return units_in(cast(nn.Module, self)) if recurse else [self._shoal_unit, *self._shoal_unit.companions]
+        return units_in(cast(nn.Module, self)) if recurse else [self._shoal_unit]
 
     def __setattr__(self, name: str, value: Any) -> None:
         # PyTorch's register_fsdp_forward_method sets a wrapper that drives FSDP2's state. Ours takes its place.
@@ -277,12 +277,12 @@ class FSDPModule(fsdp2.FSDPModule, abc.ABC):
         )
 
 
-def _units_of(modules: Iterable[object]) -> list[Unit]:
+def _units_of(modules: Iterable[object]) -> list[native.Unit]:
     units = []
     for module in modules:
         if not isinstance(module, FSDPModule):
             raise ValueError(f"shoal: only a sharded module can be prefetched, and this {type(module).__name__} is not")
-        units.append(module._shoal_unit)
+        units.append(module._shoal_unit.core)
     return units
 
 

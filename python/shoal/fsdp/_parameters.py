@@ -10,42 +10,44 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from shoal._C import fsdp as native
 from shoal._torch import private
 from shoal._torch.composable import is_claimed
-from shoal.fsdp._mesh import Groups
+from shoal._torch.dtensors import local_and_placements, make_dtensor
+from shoal._torch.summands import make_summand
+from shoal._torch.untraced import untraced
+from shoal._torch.wrappers import is_wrapper
 from shoal.fsdp._placing import Placing
-from shoal.fsdp._wrappers import is_wrapper
+from shoal.integrations.codecs.payloads import Codec
 
 # A module's dictionary of parameters, and a key in it.
 Place = tuple[dict[str, Any], str]
 
 # By the id of a tensor, or the id of a dictionary with a key. A value holds what it is found by, so ids stay valid.
-_registry: weakref.WeakValueDictionary[object, Managed] = weakref.WeakValueDictionary()
-_by_layout: dict[object, weakref.WeakSet[Managed]] = {}
+_registry: weakref.WeakValueDictionary[object, FSDPParam] = weakref.WeakValueDictionary()
+_by_layout: dict[object, weakref.WeakSet[FSDPParam]] = {}
 
 
 class Slice(NamedTuple):
     """`length` elements of `parameter`, from its element `first`, that lie at `offset` in a shard."""
 
-    parameter: Managed
+    parameter: FSDPParam
     first: int
     length: int
     offset: int
 
 
-class Managed:
+class FSDPParam:
     """What some places hold: `whole` during a pass or while its weights are kept, and otherwise `sharded`.
 
     `owner` is its unit. Without `use_orig_params` the model's own parameters have no `sharded`, and the flat ones no
     `whole`.
     """
 
-    def __init__(
-        self, owner: object, name: str, whole: torch.Tensor | None, placing: Placing, *, keeps_dtype: bool = False
-    ) -> None:
-        self.owner = owner
+    def __init__(self, name: str, whole: torch.Tensor | None, placing: Placing, *, keeps_dtype: bool = False) -> None:
+        self.owner: Any = None
         self.names = [name]
-        # Among its unit's parameters. A flat shard has none.
+        # Among its unit's parameters, or for a flat shard among its shards.
         self.index = -1
         self.whole = whole
         self.keeps_dtype = keeps_dtype
@@ -56,8 +58,21 @@ class Managed:
         self.own: DTensor | None = None
         self.slices: list[Slice] = []
         self.places: list[Place] = []
-        if whole is not None:
-            _registry[id(whole)] = self
+        # For a tensor subclass, or a shard with gather hooks.
+        self.codec: Codec | None = None
+        # For the copy of a unit with flat shards: the shard that the original lies in.
+        self.flat_shard: int | None = None
+
+    def join(self, owner: object, index: int) -> None:
+        self.owner, self.index = owner, index
+        if self.whole is not None:
+            _registry[id(self.whole)] = self
+
+    @property
+    def dtensor(self) -> DTensor:
+        """`sharded`, for one that is known to have it."""
+        assert self.sharded is not None
+        return self.sharded
 
     def set_whole(self, whole: torch.Tensor) -> None:
         """The one before it is still recognised, for as long as something else keeps it alive."""
@@ -72,14 +87,6 @@ class Managed:
             _registry[id(parameters), key] = self
         parameters[key] = self.sharded
 
-    def leave_places(self, successor: nn.Parameter) -> None:
-        """So that they can be sharded again."""
-        for parameters, key in self.held_places():
-            parameters[key] = successor
-        for parameters, key in self.places:
-            del _registry[id(parameters), key]
-        self.places = []
-
     def held_places(self) -> list[Place]:
         """Outside a pass, the places in which the user has put nothing else."""
         return [(parameters, key) for parameters, key in self.places if parameters.get(key, self) is self.sharded]
@@ -90,11 +97,11 @@ class Managed:
             self.own = sharded
         for parameters, key in self.held_places():
             parameters[key] = sharded
-        if managed_of(self.sharded) is self:
+        if fsdp_param_of(self.sharded) is self:
             del _registry[id(self.sharded)]
         _registry[id(sharded)] = self
         _by_layout.setdefault(_layout(sharded), weakref.WeakSet()).add(self)
-        self.sharded = sharded
+        self.sharded, self.owner.census = sharded, None
 
     def adopt(self, *, keep_ties: bool) -> None:
         """Takes on a DTensor that was put in the places, as `load_state_dict(assign=True)` does.
@@ -112,7 +119,7 @@ class Managed:
                 _registry[id(self.sharded)] = self  # Another parameter may have had it meanwhile.
             return
         self.check_fits(new)
-        if (other := managed_of(new)) and other.held_places():
+        if (other := fsdp_param_of(new)) and other.held_places():
             raise RuntimeError(
                 f"shoal: parameter {self.names[0]} was replaced by the sharded parameter {other.names[0]}. Tie "
                 "parameters before sharding. To borrow the values, pass `.detach()`, or use load_state_dict."
@@ -135,6 +142,30 @@ class Managed:
                 "DTensor with the same shape, mesh and placements, outside any torch.func transform. Tie, resize or "
                 "wrap parameters before sharding, and load values with load_state_dict or inside summon_full_params."
             )
+
+    @untraced
+    def rewrap(self) -> None:
+        """Gives a whole DTensor the dtype and the device of the tensor inside it."""
+        if isinstance(whole := self.whole, DTensor) and not self.codec:
+            fresh: Any = self.placing.wrap(private.local_tensor(whole))
+            native.repoint(whole, fresh)
+            private.spec.set(whole, private.spec(fresh))
+
+    @untraced
+    def wrap_gradient(self, local: torch.Tensor, is_whole: bool) -> torch.Tensor:
+        return make_summand(self, local) if is_whole else make_dtensor(local, private.spec(self.sharded))
+
+    @untraced
+    def unwrap_gradient(self, gradient: Any, is_whole: bool) -> tuple[torch.Tensor, list[native.Placement] | None]:
+        if is_whole:
+            return local_and_placements(gradient)
+        expected = private.spec(self.sharded).placements
+        if not isinstance(gradient, DTensor) or private.spec(gradient).placements != expected:
+            raise RuntimeError(
+                f"shoal: the gradient of {self.names[0]} was replaced by a tensor that is not a DTensor "
+                f"with placements {expected}. Make it with torch.zeros_like(parameter), or set it to None."
+            )
+        return private.local_tensor(gradient), None
 
 
 def _layout(tensor: DTensor) -> object:
@@ -185,33 +216,29 @@ def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
-def managed_in(parameters: dict[str, Any], key: str) -> Managed | None:
+def fsdp_param_in(parameters: dict[str, Any], key: str) -> FSDPParam | None:
     """What the place was sharded with, whatever it holds now."""
     return _registry.get((id(parameters), key))
 
 
-def managed_at(parameters: dict[str, Any], key: str) -> Managed | None:
+def fsdp_param_at(parameters: dict[str, Any], key: str) -> FSDPParam | None:
     """What the place holds."""
-    value, managed = parameters[key], managed_in(parameters, key)
+    value, fsdp_param = parameters[key], fsdp_param_in(parameters, key)
     if value is None:
-        return managed if managed is not None and managed.sharded is None else None
-    return managed_of(value)
+        return fsdp_param if fsdp_param is not None and fsdp_param.sharded is None else None
+    return fsdp_param_of(value)
 
 
-def managed_of(tensor: object) -> Managed | None:
+def fsdp_param_of(tensor: object) -> FSDPParam | None:
     return _registry.get(id(tensor))
 
 
-def groups_of(parameter: torch.Tensor) -> Groups | None:
-    return managed.placing.groups if (managed := managed_of(parameter)) else None
-
-
-def all_shards() -> Iterator[tuple[Managed, DTensor]]:
+def all_shards() -> Iterator[tuple[FSDPParam, DTensor]]:
     """What the places of all sharded models in the process hold, including DTensors that no pass has taken on yet."""
-    for managed in dict.fromkeys(_registry.values()):
-        for parameters, key in managed.places:
+    for fsdp_param in dict.fromkeys(_registry.values()):
+        for parameters, key in fsdp_param.places:
             if isinstance(value := parameters.get(key), DTensor):
-                yield managed, value
+                yield fsdp_param, value
 
 
 def is_dense(parameter: torch.Tensor) -> bool:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,20 +12,23 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from shoal._C import fsdp as native
-from shoal._torch.private import DTensorSpec, StridedShard
-from shoal.fsdp._dtensors import (
-    Cut,
+from shoal._torch.dtensors import (
     cut_dim,
-    cuts_of,
     cutting_groups,
+    engine_placement,
+    engine_spec,
     local_of,
     make_dtensor,
     make_spec,
     region_of,
     take_region,
 )
+from shoal._torch.private import DTensorSpec, StridedShard
 from shoal.fsdp._mesh import Groups, is_lined_up, join, out_of_order
-from shoal.fsdp._spmd_types import annotated_placements
+from shoal.integrations.spmd_types import annotated_placements
+
+# A shard's mesh, its placements before Shoal's cut, and the dimension of the mesh that makes that.
+_Uncut = tuple[DeviceMesh, list[Placement], int]
 
 
 @dataclass(frozen=True)
@@ -58,18 +60,18 @@ class Placing:
         """As the module takes it."""
         return make_dtensor(whole, self.outer) if self.outer is not None and self.wrapped else whole
 
-    @functools.cached_property
-    def other_dims(self) -> list[int]:
-        """The dimensions of the outer mesh that other kinds of parallelism use."""
+    def describe_outer(self) -> native.OuterSpec | None:
         if self.outer is None:
-            return []
+            return None
         own, mesh = (*self.groups.replica_names, *self.groups.shard_names), self.outer.mesh
-        names = mesh.mesh_dim_names or [""] * mesh.ndim
-        return [index for index, name in enumerate(names) if name not in own]
+        others = [index for index, name in enumerate(mesh.mesh_dim_names or [""] * mesh.ndim) if name not in own]
+        gradient = None if self.gradient is None else [*map(engine_placement, self.gradient)]
+        return native.OuterSpec(engine_spec(self.outer), others, gradient)
 
 
 def plain_placing(groups: Groups, shape: torch.Size, dtype: torch.dtype, dim: int = 0) -> Placing:
-    return Placing(groups, dim, make_spec(groups.mesh, _own_placements(groups, shape, dim, 1), shape, dtype))
+    last = Shard(dim) if groups.shard is not None and shape else Replicate()
+    return Placing(groups, dim, make_spec(groups.mesh, [*[Replicate()] * (groups.mesh.ndim - 1), last], shape, dtype))
 
 
 def place(name: str, parameter: nn.Parameter, groups: Groups, dim: int) -> Placing:
@@ -96,13 +98,18 @@ def place(name: str, parameter: nn.Parameter, groups: Groups, dim: int) -> Placi
     if any(each.is_partial() for each in outer.placements):
         raise ValueError(f"shoal: parameter {name} is placed as {outer.placements}, so no rank has its values")
 
-    def cut_on(ranks: Groups, cut: int) -> Placing:
-        mesh, combined = (_within_full_mesh if on_full_mesh else _beside_other_mesh)(name, outer, ranks, cut)
-        spec = make_spec(mesh, combined, outer.shape, parameter.dtype)
+    def placed(ranks: Groups, mesh: DeviceMesh, placements: list[Placement], cut: int) -> Placing:
+        spec = make_spec(mesh, placements, outer.shape, parameter.dtype)
         return Placing(ranks, cut, spec, outer, isinstance(parameter, DTensor), gradient)
 
-    candidates = (cut_on(groups, each) for each in (dim, *range(parameter.dim())))
-    placing = next(filter(_describes_shards, candidates), None) or cut_on(groups.as_replicas, 0)
+    combine = _within_full_mesh if on_full_mesh else _beside_other_mesh
+    mesh, combined, axis = combine(name, outer, groups)
+    if groups.shard is None or not outer.shape:
+        placing = placed(groups, mesh, combined, dim)
+    elif last := _shard_last(outer.shape, mesh, combined, axis, dim):
+        placing = placed(groups, mesh, [*combined[:axis], last, *combined[axis + 1 :]], last.dim)
+    else:
+        placing = placed(groups.as_replicas, *combine(name, outer, groups.as_replicas)[:2], 0)
     for cutting in cutting_groups(outer):
         if not is_lined_up(placing.spec.mesh, cutting, groups.mesh.get_all_groups()):
             raise out_of_order(placing.spec.mesh, f"data parallel ranks hold different parts of parameter {name}")
@@ -114,20 +121,14 @@ def place(name: str, parameter: nn.Parameter, groups: Groups, dim: int) -> Placi
     return placing
 
 
-def _own_placements(groups: Groups, shape: torch.Size, dim: int, stripes: int) -> list[Placement]:
-    """On `groups.mesh`. `stripes` counts the parts that later dimensions of a mesh cut `dim` into."""
-    last: Placement = Replicate()
-    if groups.shard is not None and shape:
-        last = StridedShard(dim, split_factor=stripes) if stripes > 1 else Shard(dim)
-    return [*[Replicate()] * (groups.mesh.ndim - 1), last]
+def _shard_last(shape: torch.Size, mesh: DeviceMesh, placements: list[Placement], axis: int, first: int) -> Any:
+    for dim in (first, *range(len(shape))):
+        if found := native.shard_last(shape, [*map(engine_placement, placements)], mesh.shape, axis, dim):
+            return StridedShard(dim, split_factor=found.split_factor()) if found.split_factor() > 1 else Shard(dim)
+    return None
 
 
-def _parts_from(first: int, outer: DTensorSpec, dim: int) -> int:
-    later = range(first, outer.mesh.ndim)
-    return math.prod(outer.mesh.size(index) for index in later if cut_dim(outer.placements[index]) == dim)
-
-
-def _beside_other_mesh(name: str, outer: DTensorSpec, groups: Groups, dim: int) -> tuple[DeviceMesh, list[Placement]]:
+def _beside_other_mesh(name: str, outer: DTensorSpec, groups: Groups) -> _Uncut:
     try:
         mesh = join([groups.mesh, outer.mesh])
     except (AssertionError, RuntimeError, TypeError, ValueError) as error:
@@ -136,10 +137,10 @@ def _beside_other_mesh(name: str, outer: DTensorSpec, groups: Groups, dim: int) 
             "both from one mesh by different names, or pass dp_mesh_dims if it lies on the whole mesh. If it is "
             "sharded already, list it in ignored_params."
         ) from error
-    return mesh, [*_own_placements(groups, outer.shape, dim, _parts_from(0, outer, dim)), *outer.placements]
+    return mesh, [*[Replicate()] * groups.mesh.ndim, *outer.placements], groups.mesh.ndim - 1
 
 
-def _within_full_mesh(name: str, outer: DTensorSpec, groups: Groups, dim: int) -> tuple[DeviceMesh, list[Placement]]:
+def _within_full_mesh(name: str, outer: DTensorSpec, groups: Groups) -> _Uncut:
     mesh, own = groups.full_mesh, (*groups.replica_names, *groups.shard_names)
     placed = dict(zip(mesh.mesh_dim_names or (), outer.placements, strict=False))
     if outer.mesh != mesh or not all(placed[each].is_replicate() for each in own):
@@ -147,34 +148,11 @@ def _within_full_mesh(name: str, outer: DTensorSpec, groups: Groups, dim: int) -
             f"shoal: with dp_mesh_dims, parameter {name} must lie on {mesh} and be replicated on {own}, but it is "
             f"placed as {outer.placements} on {outer.mesh}"
         )
-    if not groups.shard_names:
-        return mesh, list(outer.placements)
-    first = next(each for each in placed if each in groups.shard_names)
-    ours = _own_placements(groups, outer.shape, dim, _parts_from(list(placed).index(first), outer, dim))
-    if len(groups.shard_names) == 1:
-        return mesh, list((placed | {first: ours[-1]}).values())
+    first = next((each for each in placed if each in groups.shard_names), own[0])
+    if len(groups.shard_names) <= 1:
+        return mesh, list(outer.placements), list(placed).index(first)
     # Several dimensions shard as one, which takes their place.
     kept = [each for each in placed if each == first or each not in own]
-    placements = [ours if each == first else [placed[each]] for each in kept]
-    return join([groups.mesh if each == first else mesh[each] for each in kept]), [*itertools.chain(*placements)]
-
-
-def _describes_shards(placing: Placing) -> bool:
-    """Shoal cuts last, and DTensor cuts in the order of the mesh. Stripes cannot always make up for that."""
-    if placing.groups.shard is None or not placing.spec.shape:
-        return True
-    declared = tuple(cut._replace(dim=0, rank=0) for cut in cuts_of(placing.spec) if cut and cut.dim == placing.dim)
-    pairs = zip(placing.spec.mesh.mesh_dim_names or (), placing.spec.placements, strict=True)
-    cutting = [each for each, placement in pairs if cut_dim(placement) == placing.dim]
-    position = cutting.index((placing.groups.mesh.mesh_dim_names or ())[-1])
-    return len(declared) == 1 or _agree(placing.spec.shape[placing.dim], declared, position)
-
-
-@functools.cache
-def _agree(size: int, declared: tuple[Cut, ...], position: int) -> bool:
-    for ranks in itertools.product(*(range(cut.ranks) for cut in declared)):
-        said = [cut._replace(rank=rank) for cut, rank in zip(declared, ranks, strict=True)]
-        done = [*said[:position], *said[position + 1 :], said[position]._replace(stripes=1)]
-        if native.region_of([size], said) != native.region_of([size], done):
-            return False
-    return True
+    placements = [[Replicate()] * groups.mesh.ndim if each == first else [placed[each]] for each in kept]
+    joined = join([groups.mesh if each == first else mesh[each] for each in kept])
+    return joined, [*itertools.chain(*placements)], kept.index(first) + groups.mesh.ndim - 1

@@ -1,6 +1,6 @@
 """Checks the arguments of fully_shard, and translates them for the engine."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, Literal
@@ -91,7 +91,9 @@ class Settings:
     def groups(self, mesh: DeviceMesh, dims: Any) -> Groups:
         return Groups(mesh, dims, replicated=self.replicated, reshard_size=self.reshard_size)
 
-    def core(self, device: torch.device, parameters: Sequence[nn.Parameter]) -> native.UnitOptions:
+    def core(
+        self, device: torch.device, parameters: Sequence[torch.Tensor], modules: Iterable[nn.Module]
+    ) -> native.UnitOptions:
         param_dtype, reduce_dtype = self.mp_policy.param_dtype, self.mp_policy.reduce_dtype
         dtypes = [parameter.dtype for parameter in parameters if parameter.is_floating_point()]
         wanted = [each.grad_dtype or each.dtype for each in parameters if each.is_floating_point()]
@@ -103,6 +105,8 @@ class Settings:
         options.reshard_size = self.reshard_size
         options.offload, options.pin_memory = self.offloads, getattr(self.offload_policy, "pin_memory", True)
         options.shared_weights = self.shared_weights
+        embeddings = (each for each in modules if isinstance(each, (nn.Embedding, nn.EmbeddingBag)))
+        options.writes_weights = self.writes_weights or any(each.max_norm is not None for each in embeddings)
         options.use_orig_params = self.use_orig_params
         options.limit_all_gathers = self.limit_all_gathers
         options.forward_prefetch = self.forward_prefetch

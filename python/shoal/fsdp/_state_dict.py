@@ -7,14 +7,14 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shoal._torch import private
+from shoal._torch.dtensors import make_dtensor, whole_of
+from shoal._torch.wrappers import is_wrapper
 from shoal.fsdp._checkpointing import state_dict_name
-from shoal.fsdp._dtensors import make_dtensor
-from shoal.fsdp._encodings import cut_shard
-from shoal.fsdp._parameters import Managed
-from shoal.fsdp._tree import tree_of
+from shoal.fsdp._model import model_of
+from shoal.fsdp._parameters import FSDPParam
 from shoal.fsdp._uninitialised import unwatch
 from shoal.fsdp._unit import Unit, owner_of, unit_of
-from shoal.fsdp._wrappers import is_wrapper
+from shoal.integrations.codecs.encodings import cut_shard
 
 
 def register_hooks(module: nn.Module) -> None:
@@ -38,7 +38,7 @@ def _flat_names(module: nn.Module) -> list[str]:
 
 def _before_saving(module: nn.Module, *_: Any) -> None:
     unit = _unit(module)
-    for each in (unit, *unit.lenders):
+    for each in unit.with_lenders():
         each.put_shards_back()
 
 
@@ -46,15 +46,15 @@ def _after_saving(module: nn.Module, state: dict[str, Any], prefix: str, _metada
     """Flat shards are cut anew along each parameter's rows, which is a collective."""
     for key in _flat_names(module):
         del state[prefix + key]
-    cut: dict[Managed, DTensor] = {}
-    for name, managed in _unit(module).named[module].items():
-        owner = owner_of(managed)
+    cut: dict[FSDPParam, DTensor] = {}
+    for name, fsdp_param in _unit(module).named[module].items():
+        owner = owner_of(fsdp_param)
         unwatch(state.get(prefix + state_dict_name(name)))
-        if managed.sharded is None and not owner.summoned:
-            if managed not in cut:
+        if fsdp_param.sharded is None and not owner.core.is_summoned():
+            if fsdp_param not in cut:
                 pairs = zip(owner.parameters, owner.core.gather_whole(), strict=True)
                 cut.update((each, each.placing.cut(whole)) for each, whole in pairs)
-            state[prefix + state_dict_name(name)] = cut[managed]
+            state[prefix + state_dict_name(name)] = cut[fsdp_param]
 
 
 def _before_loading(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any, *outcome: Any) -> None:
@@ -62,33 +62,33 @@ def _before_loading(module: nn.Module, state: dict[str, Any], prefix: str, _meta
     _before_saving(module)
     for key in _flat_names(module):
         state[prefix + key] = private.parameters(module)[key]
-    for name, managed in _unit(module).named[module].items():
+    for name, fsdp_param in _unit(module).named[module].items():
         key = prefix + state_dict_name(name)
-        if owner_of(managed).summoned:
+        if owner_of(fsdp_param).core.is_summoned():
             continue
-        if managed.sharded is not None:
+        if fsdp_param.sharded is not None:
             value = state.get(key)
-            if isinstance(value, torch.Tensor) and not isinstance(value, DTensor) and value.shape == managed.shape:
-                state[key] = _cut(managed, value)
+            if isinstance(value, torch.Tensor) and not isinstance(value, DTensor) and value.shape == fsdp_param.shape:
+                state[key] = _cut(fsdp_param, value)
         elif key not in state:
             missing.append(key)
-        elif not isinstance(value := state.pop(key), torch.Tensor) or value.shape != managed.shape:
-            errors.append(f"{key} must be a tensor of shape {tuple(managed.shape)}")
-        elif not _load_into_flat_shard(managed, value.full_tensor() if isinstance(value, DTensor) else value):
+        elif not isinstance(value := state.pop(key), torch.Tensor) or value.shape != fsdp_param.shape:
+            errors.append(f"{key} must be a tensor of shape {tuple(fsdp_param.shape)}")
+        elif not _load_into_flat_shard(fsdp_param, whole_of(value)):
             errors.append(f"{key} is on the meta device. Call to_empty() before loading flat shards.")
 
 
-def _cut(managed: Managed, full: torch.Tensor) -> DTensor:
+def _cut(fsdp_param: FSDPParam, full: torch.Tensor) -> DTensor:
     if not is_wrapper(full):
-        return managed.placing.cut(full)
-    return make_dtensor(cut_shard(full, managed.placing, is_full=True), managed.placing.spec)
+        return fsdp_param.placing.cut(full)
+    return make_dtensor(cut_shard(full, fsdp_param.placing, is_full=True), fsdp_param.placing.spec)
 
 
-def _load_into_flat_shard(managed: Managed, whole: torch.Tensor) -> bool:
-    for shard, dtensor in zip(owner_of(managed).shards, owner_of(managed).dtensors, strict=True):
+def _load_into_flat_shard(fsdp_param: FSDPParam, whole: torch.Tensor) -> bool:
+    for shard in owner_of(fsdp_param).shards:
         for part in shard.slices:
-            if part.parameter is managed and not dtensor.is_meta:
-                target = private.local_tensor(dtensor).detach()[part.offset : part.offset + part.length]
+            if part.parameter is fsdp_param and not shard.dtensor.is_meta:
+                target = private.local_tensor(shard.dtensor).detach()[part.offset : part.offset + part.length]
                 target.copy_(whole.detach().reshape(-1)[part.first : part.first + part.length])
                 return True
     return False
@@ -97,6 +97,6 @@ def _load_into_flat_shard(managed: Managed, whole: torch.Tensor) -> bool:
 def _after_loading(module: nn.Module, _keys: Any) -> None:
     """`assign=True` gives each name of a tied parameter its own tensor. An optimizer made next must see only one."""
     unit = _unit(module)
-    for each in (unit, *unit.lenders):
+    for each in unit.with_lenders():
         each.settle(keep_ties=True)
-    tree_of(unit).uninitialised.note_loaded(unit)
+    model_of(unit).uninitialised.note_loaded(unit)

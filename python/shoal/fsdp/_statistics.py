@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from shoal.fsdp._tree import Tree, tree_of
+from shoal.fsdp._model import Model, model_of
 from shoal.fsdp._unit import unit_of
 
 
@@ -47,22 +47,22 @@ class TimeSummary:
 
 def statistics(module: nn.Module) -> Statistics:
     """The counters of the whole sharded model that `module` belongs to."""
-    tree = _tree_of(module)
-    counters = tree.start().counters()
-    shared = sum(unit.core.shares_weights() for unit in tree.units)
+    model = _model_of(module)
+    counters = model.start().counters()
+    shared = sum(unit.core.shared_groups() for unit in model.units)
     return Statistics(shared_units=shared, **_read(Statistics, counters))
 
 
 def time_summary(module: nn.Module) -> TimeSummary:
     """Divides the time since the previous call, for the whole model. All ranks must call it."""
-    return TimeSummary(**_read(TimeSummary, _tree_of(module).start().time_summary()))
+    return TimeSummary(**_read(TimeSummary, _model_of(module).start().time_summary()))
 
 
 def _read(kind: type, source: object) -> dict[str, Any]:
     return {field.name: getattr(source, field.name) for field in fields(kind) if hasattr(source, field.name)}
 
 
-def _tree_of(module: nn.Module) -> Tree:
+def _model_of(module: nn.Module) -> Model:
     if (unit := unit_of(module)) is None:
         raise ValueError(f"shoal: this {type(module).__name__} was not passed to fully_shard or replicate")
-    return tree_of(unit)
+    return model_of(unit)

@@ -1,14 +1,17 @@
 """Chooses units by an `auto_wrap_policy`."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
+from shoal._C import fsdp as native
 from shoal._torch import private
 from shoal._torch.composable import is_claimed
-from shoal.fsdp._parameters import managed_of, outside_units
+from shoal.fsdp._parameters import fsdp_param_of
 
 # Given a module, whether the question is about its children, and how many elements in it no unit has. The answer may
 # be a dictionary of arguments for that unit.
@@ -21,25 +24,35 @@ def can_be_called(module: nn.Module) -> bool:
     return not isinstance(module, containers) or type(module).forward is not nn.Module.forward
 
 
-def choose_units(top: nn.Module, policy: Any, ignored: frozenset[nn.Parameter]) -> Iterator[tuple[nn.Module, Any]]:
-    """The submodules to shard, innermost first, each with its own arguments. Shard each before taking the next."""
+def make_inner_units(
+    top: nn.Module, policy: Any, ignored: frozenset[nn.Parameter], make: Callable[[nn.Module, Any], None]
+) -> None:
+    """Calls `make` with each submodule to shard, innermost first, and with its own arguments."""
     decide = _as_decision(top, policy)
+    modules: list[nn.Module] = []
+    described: list[native.ModuleDescription] = []
+    numbers: dict[torch.Tensor, int] = {}
 
-    def free_elements(module: nn.Module) -> int:
-        held = {p for _, inner in outside_units(module) for p in inner.parameters(recurse=False)}
-        free = (p for p in held if p not in ignored and managed_of(p) is None)
-        return sum(parameter.numel() for parameter in free if not nn.parameter.is_lazy(parameter))
-
-    def visit(module: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
-        if is_claimed(module) or not decide(module, True, free_elements(module)):
-            return
+    def describe(module: nn.Module, parent: int) -> None:
+        free = [p for p in module.parameters(recurse=False) if not (p in ignored or fsdp_param_of(p) or is_lazy(p))]
+        described.append(native.ModuleDescription(parent, [numbers.setdefault(each, len(numbers)) for each in free]))
+        modules.append(module)
+        own = len(modules) - 1
         for child in module.children():
-            yield from visit(child)
-        answer = module is not top and can_be_called(module) and decide(module, False, free_elements(module))
-        if answer or answer == {}:
-            yield module, answer if isinstance(answer, dict) else {}
+            if not is_claimed(child):
+                describe(child, own)
 
-    return visit(top)
+    def enters(index: int, numel: int) -> bool:
+        return not is_claimed(modules[index]) and bool(decide(modules[index], True, numel))
+
+    def takes(index: int, numel: int) -> bool:
+        answer = can_be_called(modules[index]) and decide(modules[index], False, numel)
+        if is_taken := bool(answer) or answer == {}:
+            make(modules[index], answer if isinstance(answer, dict) else {})
+        return is_taken
+
+    describe(top, 0)
+    native.choose_units(described, [each.numel() for each in numbers], enters, takes)
 
 
 def _as_decision(top: nn.Module, policy: Any) -> _Decision:

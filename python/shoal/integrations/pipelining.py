@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from shoal._torch import patches
-from shoal.fsdp._parameters import managed_of
+from shoal.fsdp._parameters import fsdp_param_of
 
 
 def prepare_schedules() -> None:
@@ -31,10 +31,10 @@ class _Weight:
 def _as_in_graph(parameters: Iterable[torch.Tensor]) -> list[Any]:
     weights: list[Any] = []
     for each in parameters:
-        if (managed := managed_of(each)) is None:
+        if (fsdp_param := fsdp_param_of(each)) is None:
             weights.append(each)
         else:
-            wholes = [part.parameter.whole for part in managed.slices] or [managed.whole]
+            wholes = [part.parameter.whole for part in fsdp_param.slices] or [fsdp_param.whole]
             weights += [_Weight(whole) for whole in wholes if whole is not None and whole.requires_grad]
     return weights
 

@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 from shoal._C import checkpoint as native
 from shoal._C import survive as native_survive
 from shoal._torch import private
+from shoal._torch.dtensors import local_of
 from shoal.checkpoint import _loading, _model, _optimizer, _overrides, _saving
 from shoal.checkpoint._values import document
-from shoal.fsdp._dtensors import local_of
 
 
 def _settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:

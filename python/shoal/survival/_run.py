@@ -13,11 +13,11 @@ from shoal._backend import find_backend
 from shoal._C import checkpoint as native_checkpoint
 from shoal._C import survive as native
 from shoal._torch import private
+from shoal._torch.dtensors import local_of
+from shoal._torch.shards.optimizers import has_foreign_post_hooks
 from shoal.checkpoint import CheckpointError, PendingSave, _optimizer, _saving, _stores
 from shoal.checkpoint._values import document
 from shoal.fsdp._adamw import AdamW
-from shoal.fsdp._dtensors import local_of
-from shoal.fsdp._optimizers import has_foreign_post_hooks
 from shoal.survival._description import Describer, Restoring
 
 

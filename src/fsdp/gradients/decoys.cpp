@@ -37,7 +37,8 @@ const at::Tensor& Decoys::decoy_of(std::size_t parameter) {
                                 "that fully_shard or replicate returned."));
     summand.reset();
   }
-  if (takes_sums_ && !summand.defined()) summand = gradients_.unit().adapter->make_summand(parameter, decoy);
+  if (takes_sums_ && !summand.defined())
+    summand = gradients_.unit().adapter->wrap_gradient(GradientOf::Whole, parameter, decoy);
   return takes_sums_ ? summand : decoy;
 }
 
@@ -117,7 +118,7 @@ void Decoys::take(bool takes_gradients) {
         continue;
       }
       gradients_.unreduced |= grad.defined();
-      const bool is_added = grad.defined() && takes_sums_ && unit.stands_in;
+      const bool is_added = grad.defined() && takes_sums_ && unit.controls.stands_in;
       if ((shown == Shown::Decoy && !is_added) || (shown == Shown::Unsynced && !grad.defined())) {
         removed.push_back(parameter);
         given.push_back(grad);
@@ -142,12 +143,10 @@ void Decoys::without(c10::function_ref<void()> action) {
   if (was_showing) show(takes_sums_);
 }
 
-void Decoys::hide(const std::vector<std::size_t>& parameters) {
-  for (const std::size_t parameter : parameters) {
-    if (shown_[parameter] != Shown::Decoy) continue;
-    shown_[parameter] = Shown::Nothing;
-    gradients_.unit().parameters[parameter].tensor().mutable_grad().reset();
-  }
+void Decoys::hide(std::size_t parameter) {
+  if (shown_[parameter] != Shown::Decoy) return;
+  shown_[parameter] = Shown::Nothing;
+  gradients_.unit().parameters[parameter].tensor().mutable_grad().reset();
 }
 
 void Decoys::drop() {

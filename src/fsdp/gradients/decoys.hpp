@@ -33,8 +33,8 @@ class Decoys {
   void take(bool takes_gradients = false);
   /// Runs `action`, which changes gradients, between take() and show(), if decoys are being shown.
   void without(c10::function_ref<void()> action);
-  /// Only remove the decoys: those of some parameters, or all.
-  void hide(const std::vector<std::size_t>& parameters);
+  /// Only remove the decoys: that of one parameter, or all.
+  void hide(std::size_t parameter);
   void drop();
 
  private:

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "fsdp/gradients/partial_sums.hpp"
 #include "fsdp/runtime/heap.hpp"
 #include "fsdp/runtime/tensors.hpp"
 #include "fsdp/unit/interleaving.hpp"
@@ -135,12 +136,7 @@ bool Gradients::has_rest(std::size_t piece) const {
 at::Tensor Gradients::take_from_autograd(std::size_t parameter) const {
   const WholeParameter& whole = unit_.parameters[parameter];
   at::Tensor gradient = std::move(whole.tensor().mutable_grad());
-  if (whole.adapts_gradient() || is_wrapper(gradient)) {
-    gradient = unit_.adapter->unwrap_whole_gradient(parameter, gradient);
-    TORCH_CHECK(!is_wrapper(gradient), "The gradient of '", whole.name(),
-                "' is a tensor subclass that has no memory of ",
-                "its own, so it cannot be reduced. Return a plain tensor from the backward that makes it.");
-  }
+  if (whole.adapts_gradient() || is_wrapper(gradient)) gradient = settle_gradient(unit_, parameter, gradient);
   if (!gradient.defined()) return gradient;
   if (gradient.requires_grad()) gradient = gradient.detach();
   if (gradient.layout() != c10::kStrided) gradient = gradient.to_dense();
@@ -194,7 +190,7 @@ Gradients::Target Gradients::target(std::size_t piece, Counters& counters) {
 
   const Shard& shard = unit_.store.shards()[piece];
   if (const at::Tensor& grad = shard.parameter.grad(); grad.defined()) {
-    slot.target = unit_.adapter->unwrap_gradient(piece, grad);
+    slot.target = unit_.adapter->unwrap_gradient(GradientOf::Shard, piece, grad).local;
   }
   slot.target_is_grad = slot.target.defined() && takes_plain_gradient(shard) && slot.target.layout() == c10::kStrided &&
                         slot.target.is_contiguous() && slot.target.scalar_type() == gradient_dtype(shard) &&
@@ -222,11 +218,17 @@ std::optional<Delivery> Gradients::publish(std::size_t piece, bool used_by_any_r
   if (shard.parameter.grad().defined() || !takes_plain_gradient(shard)) {
     const at::Tensor& like = unit_.store.has_values() ? shard.local : slot.buffer;
     const at::Tensor copy = at::empty_like(like, slot.buffer.options()).copy_(slot.buffer);
-    return Delivery{shard.parameter, unit_.adapter->wrap_gradient(piece, copy)};
+    return Delivery{shard.parameter, unit_.adapter->wrap_gradient(GradientOf::Shard, piece, copy)};
   }
-  if (!slot.wrapped.defined()) slot.wrapped = unit_.adapter->wrap_gradient(piece, slot.buffer);
+  if (!slot.wrapped.defined()) slot.wrapped = unit_.adapter->wrap_gradient(GradientOf::Shard, piece, slot.buffer);
   shard.parameter.mutable_grad() = slot.wrapped;
   return Delivery{shard.parameter, {}};
+}
+
+void Gradients::publish_zeros(std::size_t piece) const {
+  const Shard& shard = unit_.store.shards()[piece];
+  const at::Tensor zeros = unit_.store.allocate_private(shard.local.sizes(), gradient_dtype(shard)).zero_();
+  shard.parameter.mutable_grad() = unit_.adapter->wrap_gradient(GradientOf::Shard, piece, zeros);
 }
 
 void Gradients::disown_buffers() {
@@ -295,7 +297,8 @@ void Gradients::drop_unsynced(std::size_t piece, const std::vector<std::size_t>&
 void Gradients::zero(std::size_t piece, const std::vector<std::size_t>& parameters) {
   drop_unsynced(piece, parameters, /*set_to_none=*/false);
   const at::Tensor& grad = unit_.store.shards()[piece].parameter.grad();
-  if (grad.defined()) zero_parts(unit_.adapter->unwrap_gradient(piece, grad), piece, parameters);
+  if (grad.defined())
+    zero_parts(unit_.adapter->unwrap_gradient(GradientOf::Shard, piece, grad).local, piece, parameters);
 }
 
 void Gradients::clear(std::size_t piece, const std::vector<std::size_t>& parameters) {

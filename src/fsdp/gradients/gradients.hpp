@@ -77,6 +77,7 @@ class Gradients {
   void note_use(std::size_t piece) { slots_[piece].used = true; }
   /// Hands the target, if there is one, to the shard, unless no rank used the piece.
   std::optional<Delivery> publish(std::size_t piece, bool used_by_any_rank);
+  void publish_zeros(std::size_t piece) const;
 
   /// Lets go of the buffers of the published gradients, so that each is freed with its grad. Otherwise they serve
   /// again.

@@ -5,12 +5,13 @@
 
 #include <algorithm>
 
+#include "fsdp/runtime/agreement.hpp"
 #include "fsdp/runtime/tensors.hpp"
 
 namespace shoal::fsdp {
 
-void unscale_gradients(const std::vector<at::Tensor>& gradients, const at::Tensor& factor,
-                       const at::Tensor& overflowed) {
+void unscale_gradients(const std::vector<at::Tensor>& gradients, const at::Tensor& factor, const at::Tensor& overflowed,
+                       const std::vector<Group>& groups, c10::Device device) {
   const PlainOps plain;
   const auto note = [&](const at::Tensor& found) { overflowed.copy_(overflowed.maximum(found.to(overflowed))); };
   // The fused kernel takes tensors of one device and dtype.
@@ -32,6 +33,7 @@ void unscale_gradients(const std::vector<at::Tensor>& gradients, const at::Tenso
     at::_amp_foreach_non_finite_check_and_unscale_(batch, found, factor.to(found.device()));
     note(found);
   }
+  maximum_over(groups, device, "look for gradients that overflowed", overflowed);
 }
 
 }  // namespace shoal::fsdp

@@ -67,7 +67,7 @@ void Reducer::start(std::span<const Due> units) {
   for (const auto& [gradients, early] : units) {
     const bool deferred = gradients->has_deferred();
     std::vector<at::Tensor> whole = gradients->take_whole();
-    if (gradients->unit().reworks_gradients) gradients->unit().adapter->rework_gradients(whole);
+    if (const auto& rework = gradients->unit().controls.rework_gradients) rework(gradients->unit(), whole);
     add_to_batches(batches, *gradients, whole, find_wanted(gradients->unit(), whole, early), deferred,
                    context_.counters);
     ++context_.counters.reductions;

@@ -18,7 +18,7 @@ double divide_factor(const UnitState& unit) {
 
 /// Such a gradient may need a collective on another group, whose ranks must reach it at the same point of backward.
 bool adapts_gradients(const UnitState& unit) {
-  return unit.reworks_gradients || std::ranges::any_of(unit.parameters, &WholeParameter::adapts_gradient);
+  return unit.controls.rework_gradients || std::ranges::any_of(unit.parameters, &WholeParameter::adapts_gradient);
 }
 
 /// Whether the user has asked for the piece's gradients in another dtype than its weights', or one has come so.

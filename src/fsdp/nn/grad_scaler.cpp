@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "fsdp/gradients/loss_scale.hpp"
-#include "shoal/backend/label.hpp"
 
 namespace shoal {
 
@@ -28,9 +27,9 @@ void GradScaler::unscale(const ShardedModel& model) {
     if (parameter.grad().defined()) gradients.push_back(parameter.grad());
   }
   const at::Tensor overflowed = at::zeros({1}, at::TensorOptions(model.device()).dtype(c10::kFloat));
-  fsdp::unscale_gradients(gradients, at::full({1}, 1 / scale_, overflowed.options()), overflowed);
-  const Label label("look for gradients that overflowed");
-  finite_ = model.world().all_reduce(overflowed).item<float>() == 0;
+  fsdp::unscale_gradients(gradients, at::full({1}, 1 / scale_, overflowed.options()), overflowed, {model.world()},
+                          model.device());
+  finite_ = overflowed.item<float>() == 0;
 }
 
 bool GradScaler::step(const ShardedModel& model, torch::optim::Optimizer& optimizer) {

@@ -60,17 +60,11 @@ void Initializer::close(const ModuleTree::Leaf& leaf) const {
     throw std::invalid_argument("ShardOptions::initialize did not fill '" + leaf.names.front() + "'.");
   }
   if (!leaf.part) return;
-  take_first_copy(leaf, leaf.part->mesh().axes(), device_);
-  repoint(leaf.tensor, leaf.part->local_part(leaf.tensor));
-}
-
-void take_first_copy(const ModuleTree::Leaf& leaf, const std::vector<MeshAxis>& axes, c10::Device device) {
-  if (axes.empty()) return;
-  const PlainOps plain;
-  const at::Tensor copy = at::empty(leaf.tensor.sizes(), leaf.tensor.options().device(device)).copy_(leaf.tensor);
-  const std::string label = c10::str("agree on '", leaf.names.front(), "' of shape ", copy.sizes());
-  for (const MeshAxis& axis : axes) Collectives(device).broadcast({.shard = axis.group}, label, copy);
-  repoint(leaf.tensor, copy);
+  const at::Tensor whole = dense_on(device_, leaf.tensor).clone();
+  const std::string label = c10::str("agree on '", leaf.names.front(), "' of shape ", whole.sizes());
+  for (const MeshAxis& axis : leaf.part->mesh().axes())
+    Collectives(device_).broadcast({.shard = axis.group}, label, whole);
+  repoint(leaf.tensor, leaf.part->local_part(whole));
 }
 
 }  // namespace fsdp

@@ -33,7 +33,4 @@ class Initializer {
   std::set<const ModuleTree::Leaf*> marked_;
 };
 
-/// A collective. Points `tensor` at a copy, on `device`, of the one that the first rank along `axes` has.
-void take_first_copy(const ModuleTree::Leaf& leaf, const std::vector<MeshAxis>& axes, c10::Device device);
-
 }  // namespace shoal::fsdp

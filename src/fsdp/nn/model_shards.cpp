@@ -20,25 +20,16 @@ ShardSlice slice_of(const ModuleTree::Leaf& parameter, const TensorSpec& spec) {
   return slice;
 }
 
-ModelShard shard_of_unit(const ModuleTree& tree, const ModuleUnit& made, std::size_t piece) {
-  Unit& unit = *made.unit;
-  const std::size_t first = unit.parameters_in(piece).front();
-  const ModuleTree::Leaf& parameter = tree.parameters[made.parameters[first]];
-  const Placing& placing = made.placings[first];
-  ModelShard result{
-      parameter.names.front(),         unit.shards()[piece], placing.spec, &unit.controls(), {}, placing.copied_along,
-      made.groups.replicas.has_value()};
+ModelShard shard_of_unit(const ModuleTree::Leaf& first, const Placing& placing, const Unit& unit, std::size_t index) {
+  ModelShard result{first.names.front(), unit.shard(index), placing.spec, false, placing.copied_along};
   for (const MeshAxis& axis : placing.copied_along) result.shard.primary &= axis.group.rank() == 0;
-  for (std::size_t axis = 0; parameter.part && axis < parameter.part->placements().size(); ++axis) {
-    const MeshAxis& along = parameter.part->mesh().axes()[axis];
-    if (parameter.part->placements()[axis].is_shard() && along.group.size() > 1) result.cut_along.push_back(along);
-  }
   if (unit.options().use_orig_params) {
-    result.shard.slices = {slice_of(parameter, placing.spec)};
+    result.shard.slices = {slice_of(first, placing.spec)};
   } else {
     std::vector<Placement> placements(placing.spec.placements().size(), Placement::replicate());
-    if (made.groups.shard) placements.back() = Placement::shard(0);
-    result.spec = {placing.spec.mesh(), placements, {unit.flat_numel(piece)}};
+    if (placing.groups.shard) placements.back() = Placement::shard(0);
+    result.name = qualify(unit.name(), "_flat_param_" + std::to_string(index));
+    result.spec = {placing.spec.mesh(), placements, {unit.flat_numel(index)}};
   }
   return result;
 }
@@ -49,22 +40,20 @@ ModelShard ignored_shard(const ModuleTree::Leaf& parameter, const Mesh& mesh) {
     const bool cuts = std::ranges::count(spec.cutting_groups(), axis.group.backend(), &Group::backend) > 0;
     return cuts || axis.group.rank() == 0;
   });
-  return {parameter.names.front(), {parameter.tensor, parameter.tensor, {slice_of(parameter, spec)}, primary}, spec};
+  return {
+      parameter.names.front(), {parameter.tensor, parameter.tensor, {slice_of(parameter, spec)}, primary}, spec, true};
 }
 
 }  // namespace
 
 std::vector<ModelShard> list_shards(const ModuleTree& tree, std::span<const ModuleUnit> units, const Mesh& mesh) {
   std::map<std::size_t, ModelShard> by_first_parameter;
-  int flat_shards = 0;
-  for (const ModuleUnit& made : units) {
-    if (!made.is_companion) flat_shards = 0;
-    for (std::size_t piece = 0; piece < made.unit->shards().size(); ++piece) {
-      ModelShard shard = shard_of_unit(tree, made, piece);
-      if (!made.unit->options().use_orig_params) {
-        shard.name = qualify(made.unit->name(), "_flat_param_" + std::to_string(flat_shards++));
-      }
-      by_first_parameter.emplace(made.parameters[made.unit->parameters_in(piece).front()], std::move(shard));
+  for (std::size_t division = 0; division < units.size(); ++division) {
+    const auto& [unit, placings] = units[division];
+    for (std::size_t index = 0; index < unit->shard_count(); ++index) {
+      const std::size_t first = unit->parameters_in(index).front();
+      const std::size_t parameter = tree.units[division].parameters[first];
+      by_first_parameter.emplace(parameter, shard_of_unit(tree.parameters[parameter], placings[first], *unit, index));
     }
   }
   std::vector<ModelShard> shards;

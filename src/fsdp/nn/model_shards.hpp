@@ -19,13 +19,9 @@ struct ModelShard {
   std::string name;
   Shard shard;
   TensorSpec spec;
-  /// Its unit's. Null for an ignored parameter.
-  const UnitControls* controls = nullptr;
-  /// The axes along which its module has cut it, and those of Placing::copied_along.
-  std::vector<MeshAxis> cut_along;
+  bool is_ignored = false;
+  /// See Placing::copied_along.
   std::vector<MeshAxis> copied_along;
-  /// Whether its unit sums gradients over replicas.
-  bool has_replicas = false;
 };
 
 /// In the order of the module's parameters, and then the ignored ones.

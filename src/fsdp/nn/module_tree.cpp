@@ -9,6 +9,7 @@
 #include <stdexcept>
 #include <unordered_map>
 
+#include "fsdp/model/unit_choice.hpp"
 #include "fsdp/unit/own_memory.hpp"
 #include "shoal/fsdp/parallel_module.hpp"
 
@@ -66,7 +67,7 @@ void read_declarations(const std::vector<ModuleTree::Node>& nodes, std::vector<M
   }
 }
 
-/// Each would get shards of its own, and an update of one would no longer reach the other.
+/// All of the model is known here, so this need not wait for the first pass, when the module has been changed.
 void refuse_overlaps(const std::vector<ModuleTree::Leaf>& parameters) {
   std::unordered_multimap<const c10::StorageImpl*, const ModuleTree::Leaf*> by_storage;
   for (const ModuleTree::Leaf& leaf : parameters) {
@@ -100,21 +101,23 @@ Choices choose_by_hand(const ModuleTree& tree, const ShardOptions& options) {
 }
 
 void choose_by_policy(const ModuleTree& tree, const ShardOptions& options, Choices& choices) {
-  std::vector<std::int64_t> untaken(tree.nodes.size());
+  std::vector<ModuleDescription> modules;
+  std::vector<std::int64_t> sizes;
+  for (const ModuleTree::Node& node : tree.nodes) modules.push_back({node.parent});
   for (const ModuleTree::Leaf& leaf : tree.parameters) {
+    if (leaf.ignored) continue;
+    modules[leaf.first_node].parameters.push_back(sizes.size());
     // Parts may differ in size, and all ranks must choose alike.
-    const std::int64_t numel = leaf.part ? c10::multiply_integers(leaf.part->shape()) : leaf.tensor.numel();
-    untaken[leaf.first_node] += leaf.ignored ? 0 : numel;
+    sizes.push_back(leaf.part ? c10::multiply_integers(leaf.part->shape()) : leaf.tensor.numel());
   }
-  for (std::size_t index = tree.nodes.size() - 1; index > 0; --index) {
+  const auto has_any = [](std::size_t /*index*/, std::int64_t numel) { return numel > 0; };
+  choose_units(modules, sizes, has_any, [&](std::size_t index, std::int64_t numel) {
     const ModuleTree::Node& node = tree.nodes[index];
-    if (choices.contains(node.module) || untaken[index] == 0) continue;
-    if (options.units(node.name, *node.module, untaken[index])) {
+    if (!choices.contains(node.module) && numel > 0 && options.units(node.name, *node.module, numel)) {
       choices[node.module] = options.by_hand.size() + index;
-    } else {
-      untaken[node.parent] += untaken[index];
     }
-  }
+    return choices.contains(node.module);
+  });
 }
 
 bool renormalizes(Module& module) {

@@ -42,36 +42,19 @@ std::vector<NamedOptions> settle_options(const ModuleTree& tree, const ShardOpti
   return result;
 }
 
-/// The first has the division's ordinary parameters, unless there are only others.
-std::vector<ModuleUnit> share_out(const ModuleTree& tree, const ModuleTree::Division& division,
-                                  const UnitOptions& settings, Placer& placer) {
-  std::vector<ModuleUnit> shares{{.groups = placer.plain_groups(settings)}};
-  for (const std::size_t parameter : division.parameters) {
-    Placing placing = placer.place(tree.parameters[parameter], settings);
-    auto share =
-        std::ranges::find_if(shares, [&](const auto& each) { return same_groups(each.groups, placing.groups); });
-    if (share == shares.end()) share = shares.insert(share, {.groups = placing.groups, .is_companion = true});
-    share->parameters.push_back(parameter);
-    share->placings.push_back(std::move(placing));
+std::shared_ptr<Unit> make_unit(const ModuleTree& tree, const ModuleTree::Division& division,
+                                const std::vector<Placing>& placings, const UnitGroups& groups,
+                                const UnitOptions& settings) {
+  std::vector<Parameter> parameters = parameters_of(tree, division.parameters);
+  for (std::size_t index = 0; index < parameters.size(); ++index) {
+    parameters[index].dim = placings[index].dim;
+    parameters[index].groups = placings[index].groups;
+    parameters[index].outer = placings[index].outer;
   }
-  if (shares.size() > 1 && shares.front().parameters.empty()) shares.erase(shares.begin());
-  shares.front().is_companion = false;
-  return shares;
-}
-
-void make_division(const ModuleTree& tree, const NamedOptions& settings, std::vector<ModuleUnit>& shares) {
-  for (ModuleUnit& share : shares) {
-    std::vector<Parameter> parameters = parameters_of(tree, share.parameters);
-    for (std::size_t index = 0; index < parameters.size(); ++index) {
-      const Placing& placing = share.placings[index];
-      take_first_copy(tree.parameters[share.parameters[index]], placing.copied_along, *settings.options.device);
-      parameters[index].dim = placing.dim;
-    }
-    const std::shared_ptr<Unit> leader = shares.front().unit;
-    share.unit = std::make_shared<Unit>(settings.name, parameters, share.groups, settings.options, leader.get());
-    share.unit->use_plain_shards();
-    if (leader) leader->accompany(share.unit);
-  }
+  auto unit = std::make_shared<Unit>(UnitDescription{division.name, std::move(parameters), groups, settings});
+  const auto has_copies = [](const Placing& placing) { return !placing.copied_along.empty(); };
+  if (std::ranges::any_of(placings, has_copies)) unit->agree_on_values();
+  return unit;
 }
 
 void sync_buffers(const ModuleTree& tree, const Group& world, c10::Device device) {
@@ -102,32 +85,33 @@ std::vector<ModuleUnit> make_units(const ModuleTree& tree, const Mesh& mesh, con
   const c10::Device device = *settings.front().options.device;
   Initializer initializer(tree, options, device);
   Placer placer(mesh, tree, options);
-  std::vector<std::vector<ModuleUnit>> divisions;
+  std::vector<ModuleUnit> units(tree.units.size());
+  std::vector<UnitGroups> groups;
   // A unit is sharded, and its whole parameters freed, as soon as the last module that holds one is initialized.
   std::multimap<std::size_t, std::size_t> complete_after;
   for (std::size_t unit = 0; unit < tree.units.size(); ++unit) {
-    divisions.push_back(share_out(tree, tree.units[unit], settings[unit].options, placer));
+    groups.push_back(placer.plain_groups(settings[unit].options));
     std::size_t last = 0;
-    for (const std::size_t parameter : tree.units[unit].parameters)
+    for (const std::size_t parameter : tree.units[unit].parameters) {
+      units[unit].placings.push_back(placer.place(tree.parameters[parameter], settings[unit].options));
       last = std::max(last, tree.parameters[parameter].last_node);
+    }
     complete_after.emplace(last, unit);
   }
 
   for (std::size_t node = 0; node < tree.nodes.size(); ++node) {
     initializer.visit(node);
     for (auto [entry, end] = complete_after.equal_range(node); entry != end; ++entry) {
-      make_division(tree, settings[entry->second], divisions[entry->second]);
+      const std::size_t unit = entry->second;
+      units[unit].unit = make_unit(tree, tree.units[unit], units[unit].placings, groups[unit], settings[unit].options);
     }
   }
-  for (std::size_t unit = 1; unit < divisions.size(); ++unit) {
-    divisions[tree.units[unit].parent].front().unit->contain(divisions[unit].front().unit);
-  }
+  for (std::size_t unit = 1; unit < units.size(); ++unit)
+    units[tree.units[unit].parent].unit->contain(units[unit].unit);
   if (options.sync_buffers) sync_buffers(tree, mesh.world(), device);
   for (const ModuleTree::Leaf& buffer : tree.buffers) {
     place_buffer(buffer.tensor, settings[tree.nodes[buffer.first_node].unit].options);
   }
-  std::vector<ModuleUnit> units;
-  for (std::vector<ModuleUnit>& shares : divisions) std::ranges::move(shares, std::back_inserter(units));
   return units;
 }
 

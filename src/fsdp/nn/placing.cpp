@@ -175,22 +175,29 @@ Placing Placer::place(const ModuleTree::Leaf& parameter, const UnitOptions& sett
     if (axis.group.size() == 1 || is_data_axis(axis.name) || is_among(cutting, axis.name)) continue;
     is_summed ? replicating.push_back(axis.name) : copied_along.push_back(axis);
   }
+  std::optional<OuterSpec> outer;
+  std::vector<MeshAxis> outer_axes = copied_along;
+  for (const std::string& axis : cutting) outer_axes.push_back(mesh_[axis]);
+  if (const Mesh along(outer_axes); !outer_axes.empty()) {
+    outer = {{along, placements_on(along, parameter), shape}, std::vector<std::size_t>(outer_axes.size())};
+    std::iota(outer->axes.begin(), outer->axes.end(), 0);
+  }
 
   // Where no placement describes a cut of the wanted dimension, another is cut, or failing that none.
   if (!replicates && settings.shard_size != 1) {
     const auto& [mesh, groups] = divide(replicating, sharding, settings.shard_size, settings.reshard_size);
     std::vector<Placement> placements = placements_on(mesh, parameter);
-    if (shape.empty()) return {{mesh, placements, shape}, groups, 0, copied_along};
+    if (shape.empty()) return {{mesh, placements, shape}, groups, 0, copied_along, outer};
     for (std::int64_t turn = 0; turn < dims; ++turn) {
       const std::int64_t dim = (first_dim + turn) % dims;
       const std::optional<Placement> last = shard_last(shape, placements, mesh.shape(), placements.size() - 1, dim);
       if (!last) continue;
       placements.back() = *last;
-      return {{mesh, placements, shape}, groups, dim, copied_along};
+      return {{mesh, placements, shape}, groups, dim, copied_along, outer};
     }
   }
   const auto& [mesh, groups] = divide(replicating, sharding, 1, 0);
-  return {{mesh, placements_on(mesh, parameter), shape}, groups, 0, copied_along};
+  return {{mesh, placements_on(mesh, parameter), shape}, groups, 0, copied_along, outer};
 }
 
 }  // namespace shoal::fsdp

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "fsdp/nn/module_tree.hpp"
-#include "fsdp/runtime/unit_groups.hpp"
+#include "fsdp/unit/parameter.hpp"
 #include "shoal/fsdp/mesh.hpp"
 #include "shoal/fsdp/sharded_model.hpp"
 
@@ -24,6 +24,8 @@ struct Placing {
   std::int64_t dim = 0;
   /// The axes along which ranks have copies of the parameter, and compute the same gradient for them.
   std::vector<MeshAxis> copied_along;
+  /// Over those axes, and the ones along which its module has cut it.
+  std::optional<OuterSpec> outer;
 };
 
 /// Places parameters on a model's mesh. All ranks must ask it the same things in the same order, as it makes groups.

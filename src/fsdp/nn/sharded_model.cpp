@@ -3,18 +3,17 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
-#include <exception>
 #include <numeric>
 #include <stdexcept>
 #include <unordered_map>
 #include <utility>
 
-#include "fsdp/interface/root.hpp"
+#include "fsdp/model/model.hpp"
+#include "fsdp/model/summons.hpp"
 #include "fsdp/nn/clipping.hpp"
 #include "fsdp/nn/model_shards.hpp"
 #include "fsdp/nn/module_tree.hpp"
 #include "fsdp/nn/module_units.hpp"
-#include "fsdp/nn/part_usage.hpp"
 #include "fsdp/nn/partial_step.hpp"
 #include "fsdp/runtime/storages.hpp"
 
@@ -25,8 +24,8 @@ at::Tensor cast_if_floating(const at::Tensor& tensor, const std::optional<c10::S
   return dtype && tensor.defined() && tensor.is_floating_point() ? tensor.to(*dtype) : tensor;
 }
 
-std::vector<std::shared_ptr<fsdp::Unit>> units_of(const std::vector<fsdp::ModuleUnit>& made) {
-  std::vector<std::shared_ptr<fsdp::Unit>> units(made.size());
+fsdp::Unit::List units_of(const std::vector<fsdp::ModuleUnit>& made) {
+  fsdp::Unit::List units(made.size());
   std::ranges::transform(made, units.begin(), &fsdp::ModuleUnit::unit);
   return units;
 }
@@ -50,10 +49,9 @@ struct ShardedModel::State {
         tree(*module, options),
         made(fsdp::make_units(tree, mesh, options)),
         units(units_of(made)),
-        root(units, fsdp::Calls::RootOnly),
-        shards(fsdp::list_shards(tree, made, mesh)),
-        usage(std::make_shared<fsdp::PartUsage>(shards, mesh, units.front()->options().device.value())) {
-    units.front()->set_adapter(usage);
+        model(units.front(), fsdp::Calls::RootOnly),
+        shards(fsdp::list_shards(tree, made, mesh)) {
+    model.start();
     for (const fsdp::ModelShard& each : shards) by_tensor[each.shard.parameter.unsafeGetTensorImpl()] = &each;
   }
 
@@ -70,8 +68,8 @@ struct ShardedModel::State {
     return *found;
   }
 
-  std::vector<std::shared_ptr<fsdp::Unit>> find_units(const std::vector<std::string>& names) const {
-    std::vector<std::shared_ptr<fsdp::Unit>> found;
+  fsdp::Unit::List find_units(const std::vector<std::string>& names) const {
+    fsdp::Unit::List found;
     found.reserve(names.size());
     for (const std::string& name : names) found.push_back(unit(name));
     return found;
@@ -81,11 +79,9 @@ struct ShardedModel::State {
   Mesh mesh;
   fsdp::ModuleTree tree;
   std::vector<fsdp::ModuleUnit> made;
-  /// A companion follows its leader, and has the same name.
-  std::vector<std::shared_ptr<fsdp::Unit>> units;
-  fsdp::Root root;
+  fsdp::Unit::List units;
+  fsdp::Model model;
   std::vector<fsdp::ModelShard> shards;
-  std::shared_ptr<fsdp::PartUsage> usage;
   std::unordered_map<const c10::TensorImpl*, const fsdp::ModelShard*> by_tensor;
 };
 
@@ -126,10 +122,10 @@ c10::Device ShardedModel::device() const { return state_->units.front()->options
 
 void ShardedModel::zero_grad(bool set_to_none) const {
   const c10::NoGradGuard no_grad;
-  for (const fsdp::ModuleUnit& made : state_->made) {
-    std::vector<std::size_t> parameters(made.parameters.size());
+  for (const auto& unit : state_->units) {
+    std::vector<std::size_t> parameters(unit->parameter_count());
     std::iota(parameters.begin(), parameters.end(), 0);
-    made.unit->zero_unsynced_gradients(parameters, /*set_to_none=*/true);
+    unit->zero_unsynced_gradients(parameters, /*set_to_none=*/true);
   }
   for (const fsdp::ModelShard& each : state_->shards) {
     at::Tensor& gradient = each.shard.parameter.mutable_grad();
@@ -145,14 +141,8 @@ at::Tensor ShardedModel::clip_grad_norm(double max_norm, double norm_type) const
 void ShardedModel::backward_and_step(const at::Tensor& loss, torch::optim::Optimizer& optimizer) const {
   fsdp::check_steps_in_parts(optimizer);
   {
-    state_->root.set_stepper([&](const std::vector<at::Tensor>& shards) {
-      fsdp::step_part(optimizer, shards);
-      state_->usage->note_stepped(shards);
-    });
-    const auto stop = c10::make_scope_exit([&] {
-      state_->root.set_stepper(nullptr);
-      state_->usage->forget_stepped();
-    });
+    state_->model.set_stepper([&](const std::vector<at::Tensor>& shards) { fsdp::step_part(optimizer, shards); });
+    const auto stop = c10::make_scope_exit([&] { state_->model.set_stepper(nullptr); });
     loss.backward();
   }
   optimizer.step();
@@ -172,70 +162,56 @@ void ShardedModel::reshard() const {
 }
 
 void ShardedModel::with_full_parameters(const std::function<void()>& body, bool write_back) const {
-  const auto& units = state_->units;
-  for (const auto& unit : units) {
-    if (write_back) unit->check_has_own_memory(units);
-  }
-  // For each summoned unit, the module's own parameters, which point at the copies.
-  std::vector<std::vector<at::Tensor>> summoned;
-  std::exception_ptr error;
+  fsdp::Summons summons(state_->units, write_back ? fsdp::Summoning::Write : fsdp::Summoning::Read);
+  // The module's own parameters point at the copies.
+  fsdp::Summons::Copies whole = summons.copies();
   try {
-    for (const auto& unit : units) {
-      std::vector<at::Tensor> copies = unit->summon();
-      for (std::size_t index = 0; index < copies.size(); ++index) {
-        fsdp::repoint(unit->whole(index), copies[index]);
-        copies[index] = unit->whole(index);
+    for (std::size_t unit = 0; unit < whole.size(); ++unit) {
+      for (std::size_t index = 0; index < whole[unit].size(); ++index) {
+        const at::Tensor& own = state_->units[unit]->whole(index);
+        fsdp::repoint(own, std::exchange(whole[unit][index], own));
       }
-      summoned.push_back(std::move(copies));
     }
     body();
   } catch (...) {
-    error = std::current_exception();
+    summons.end({});
+    throw;
   }
-  for (std::size_t index = 0; index < summoned.size(); ++index) {
-    try {
-      units[index]->dismiss(error ? std::vector<at::Tensor>() : summoned[index], write_back);
-    } catch (...) {
-      if (!error) error = std::current_exception();
-    }
-  }
-  if (error) std::rethrow_exception(error);
+  summons.end(whole);
 }
 
 std::vector<std::string> ShardedModel::unit_names() const {
-  std::vector<std::string> names;
-  for (const fsdp::ModuleUnit& made : state_->made) {
-    if (!made.is_companion) names.push_back(made.unit->name());
-  }
+  std::vector<std::string> names(state_->units.size());
+  std::ranges::transform(state_->units, names.begin(), &fsdp::Unit::name);
   return names;
 }
 
 UnitControls& ShardedModel::controls(const std::string& unit) const { return state_->unit(unit)->controls(); }
 
 void ShardedModel::set_forward_prefetch(const std::string& unit, const std::vector<std::string>& next) const {
-  state_->unit(unit)->set_forward_prefetch(state_->find_units(next));
+  state_->unit(unit)->set_prefetch(fsdp::Direction::Forward, state_->find_units(next));
 }
 
 void ShardedModel::set_backward_prefetch(const std::string& unit, const std::vector<std::string>& next) const {
-  state_->unit(unit)->set_backward_prefetch(state_->find_units(next));
+  state_->unit(unit)->set_prefetch(fsdp::Direction::Backward, state_->find_units(next));
 }
 
-bool ShardedModel::shares_weights() const { return std::ranges::any_of(state_->units, &fsdp::Unit::shares_weights); }
+bool ShardedModel::shares_weights() const { return std::ranges::any_of(state_->units, &fsdp::Unit::shared_groups); }
 
-Counters ShardedModel::counters() const { return state_->root.counters(); }
+Counters ShardedModel::counters() const { return state_->model.counters(); }
 
-TimeSummary ShardedModel::time_summary() const { return state_->root.time_summary(); }
+TimeSummary ShardedModel::time_summary() const { return state_->model.time_summary(); }
 
 void ShardedModel::run_pass(const std::function<void()>& body) const {
   fsdp::Unit& unit = *state_->units.front();
-  state_->root.enter(unit);
+  state_->model.enter(unit);
   try {
     body();
   } catch (...) {
-    state_->root.leave(unit, /*failed=*/true);
+    state_->model.leave(unit, /*failed=*/true);
     throw;
   }
-  state_->root.leave(unit);
+  state_->model.leave(unit);
 }
 
 at::Tensor ShardedModel::cast_input(const at::Tensor& tensor) const {
@@ -246,7 +222,7 @@ at::Tensor ShardedModel::cast_input(const at::Tensor& tensor) const {
 at::Tensor ShardedModel::cast_output(const at::Tensor& tensor) const {
   const at::Tensor cast = cast_if_floating(tensor, state_->units.front()->options().mixed_precision.output_dtype);
   // A view of a weight would lose its data as the pass ends.
-  return state_->root.is_weight(cast) ? cast.clone() : cast;
+  return state_->model.is_weight(cast) ? cast.clone() : cast;
 }
 
 }  // namespace shoal

@@ -232,13 +232,6 @@ TimeSummary Collectives::summarize(const UnitGroups& mesh) {
   return summary;
 }
 
-void maximum_over(const UnitGroups& mesh, c10::Device device, const std::string& label, const at::Tensor& tensor) {
-  const PlainOps plain;
-  const at::Tensor on_device = tensor.to(device);
-  Collectives(device).all_reduce(mesh, label, on_device, c10d::ReduceOp::MAX);
-  tensor.copy_(on_device);
-}
-
 }  // namespace fsdp
 
 #pragma GCC diagnostic pop

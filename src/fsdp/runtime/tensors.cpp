@@ -21,6 +21,10 @@ c10::DispatchKeySet keys_to_exclude() {
 
 }  // namespace
 
+at::Tensor dense_on(c10::Device device, const at::Tensor& tensor) {
+  return tensor.detach().to_dense().to(device).resolve_conj().resolve_neg().contiguous();
+}
+
 at::Tensor tensor_over(c10::Storage storage, c10::IntArrayRef shape, c10::ScalarType dtype) {
   const c10::DispatchKeySet keys(c10::computeDispatchKey(dtype, c10::kStrided, storage.device()));
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, scalarTypeToTypeMeta(dtype));

@@ -7,7 +7,7 @@
 
 #include <cstdint>
 
-// Tensors over memory that the engine manages. None of this goes through the dispatcher.
+// Tensors over memory that the engine manages. Only dense_on goes through the dispatcher.
 namespace shoal::fsdp {
 
 /// While it lives, the caller's grad mode, inference mode, autocast, dispatch modes and torch.func transforms do not
@@ -36,5 +36,7 @@ at::Tensor carve(const at::Tensor& base, std::int64_t byte_offset, c10::IntArray
 /// `count` elements of a contiguous tensor, as a vector.
 at::Tensor elements(const at::Tensor& base, std::int64_t first, std::int64_t count);
 at::Tensor as_bytes(const at::Tensor& contiguous);
+/// The same values, as the bytes of a contiguous tensor. It is a copy only where it has to be.
+at::Tensor dense_on(c10::Device device, const at::Tensor& tensor);
 
 }  // namespace shoal::fsdp

@@ -1,9 +1,8 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
+#include <algorithm>
 #include <optional>
-#include <string>
+#include <vector>
 
 #include "shoal/backend/group.hpp"
 
@@ -29,6 +28,13 @@ struct UnitGroups {
   int data_size() const { return data_ranks.value_or(shard_size() * replica_count()); }
   int replica_rank() const { return replicas ? replicas->rank() : 0; }
   int replica_count() const { return replicas ? replicas->size() : 1; }
+  /// Those that span the unit's ranks between them.
+  std::vector<Group> axes() const {
+    std::vector<Group> groups;
+    if (shard) groups.push_back(*shard);
+    if (replicas) groups.push_back(*replicas);
+    return groups;
+  }
 };
 
 inline bool same_groups(const UnitGroups& a, const UnitGroups& b) {
@@ -36,8 +42,10 @@ inline bool same_groups(const UnitGroups& a, const UnitGroups& b) {
   return backend(a.shard) == backend(b.shard) && backend(a.replicas) == backend(b.replicas);
 }
 
-/// Replaces `tensor`, in place, with its maximum over the mesh, whose groups work on `device`.
-void maximum_over(const UnitGroups& mesh, c10::Device device, const std::string& label, const at::Tensor& tensor);
+/// Adds a group that is not among them yet.
+inline void add_group(std::vector<Group>& groups, const Group& group) {
+  if (std::ranges::count(groups, group.backend(), &Group::backend) == 0) groups.push_back(group);
+}
 
 /// Whether weights that are resharded over `reshard_size` of `shard_size` ranks need UnitGroups::reshard. Over one rank
 /// they are kept whole, and over all of them they are released.

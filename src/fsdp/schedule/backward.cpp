@@ -26,17 +26,17 @@ struct Backward::Run final : StepOrder::Follower {
 
   // The first step opens the pass, whatever the first node is: a loss may need the weights that a unit has kept.
   std::optional<std::uint64_t> due_before(std::optional<std::uint64_t> node) override {
-    const std::lock_guard lock(owner->parts_.mutex);
+    const std::lock_guard lock(owner->state_.mutex);
     if (state == State::Planned) return kStillOpen;
     const bool is_due = next_step < steps.size() && (!node || steps[next_step].node > *node);
     return is_due ? std::optional(steps[next_step].tick) : std::nullopt;
   }
   void take_step() override {
-    const std::lock_guard lock(owner->parts_.mutex);
+    const std::lock_guard lock(owner->state_.mutex);
     state == State::Planned ? owner->open(*this) : owner->run_step(*this);
   }
   void catch_up(std::optional<std::uint64_t> node) const {
-    if (order) order->catch_up(owner->parts_.context.device.type(), node);
+    if (order) order->catch_up(owner->state_.context.device.type(), node);
   }
   bool will_reduce(std::size_t unit) const {
     const auto is_it = [&](const Step& step) { return step.action == Action::Reduce && step.unit == unit; };
@@ -94,7 +94,7 @@ void check_not_summoned(const ScheduledUnit& unit) {
 
 }  // namespace
 
-Backward::Backward(Machinery& machinery) : parts_(machinery), units_(machinery.units) {}
+Backward::Backward(ScheduleState& state) : state_(state), units_(state.units) {}
 
 void Backward::plan(Run& run, const Graph& graph, Recorder::Recordings recordings, bool may_step) const {
   run.sources = std::move(recordings);
@@ -111,7 +111,7 @@ void Backward::plan(Run& run, const Graph& graph, Recorder::Recordings recording
     run.early = EarlyReductions(graph, units_, run.steps);
     run.factored.plan(graph, units_, run.steps);
   }
-  if (may_step && parts_.pass.depth() == 0) {
+  if (may_step && state_.pass.depth() == 0) {
     std::vector<const c10::TensorImpl*> leaves(graph.leaves.size());
     std::ranges::transform(graph.leaves, leaves.begin(), &Graph::Leaf::tensor);
     // The numbers of different threads say nothing about the order in which their nodes run.
@@ -136,7 +136,7 @@ std::function<void()> Backward::follow(std::shared_ptr<Backward> self, const Gra
     const auto call = [action, number](void* hooked, const auto& /*gradients*/) {
       Run& running = *static_cast<Run*>(hooked);
       if (number != kStillOpen) running.catch_up(number);
-      const std::lock_guard lock(running.owner->parts_.mutex);
+      const std::lock_guard lock(running.owner->state_.mutex);
       action(*running.owner, running);
     };
     if (node == graph.first) {
@@ -147,7 +147,7 @@ std::function<void()> Backward::follow(std::shared_ptr<Backward> self, const Gra
   };
   for (const Graph::Operation& operation : graph.operations) {
     // Nodes of another device run on another thread, out of step, and read no weights.
-    if (!involved || operation.node->device().type() != backward.parts_.context.device.type()) continue;
+    if (!involved || operation.node->device().type() != backward.state_.context.device.type()) continue;
     hook(
         operation.node,
         [number = operation.number, thread = operation.thread](Backward& owner, Run& running) {
@@ -162,7 +162,7 @@ std::function<void()> Backward::follow(std::shared_ptr<Backward> self, const Gra
            [index = *unit](Backward& owner, Run& running) { owner.before_accumulation(running, owner.units_[index]); });
     } else if (!run->steps.empty()) {
       hook(leaf.node, [tensor = leaf.tensor](Backward& owner, Run& /*running*/) {
-        owner.parts_.gradients.before_accumulation_into(tensor);
+        owner.state_.gradients.before_accumulation_into(tensor);
       });
     }
   }
@@ -175,7 +175,7 @@ std::function<void()> Backward::follow(std::shared_ptr<Backward> self, const Gra
   }
   if (!involved) return {};
   run->order = graph.order;
-  graph.order->add(run, backward.parts_.context.device.type());
+  graph.order->add(run, backward.state_.context.device.type());
   after_backward([run] { run->owner->finish(*run); });
   return [run, overdue] {
     try {
@@ -191,13 +191,13 @@ void Backward::open(Run& run) {
   TORCH_CHECK(run.state != Run::State::Over,
               "The sharded model was reset, or used by another thread, during its backward.");
   if (std::exchange(run.state, Run::State::Open) == Run::State::Open) return;
-  if (c10::GradMode::is_enabled()) run.recording = parts_.recorder.begin(Occasion::Backward);
+  if (c10::GradMode::is_enabled()) run.recording = state_.recorder.begin(Occasion::Backward);
   runs_.push_back(&run);
-  parts_.pass.open(Pass::Kind::Backward);
+  state_.pass.open(Pass::Kind::Backward);
   if (depth() > 1) return;
 
   const PlainOps plain;
-  parts_.gradients.begin();
+  state_.gradients.begin();
   std::vector<std::size_t> ever_used;
   for (const auto& unit : units_) {
     if (unit->weights) ever_used.push_back(unit->index);
@@ -210,7 +210,7 @@ void Backward::open(Run& run) {
     if (!follows_forward && unit->retention == Retention::Kept && !unit->awaits_backward) kept.push_back(unit.get());
     unit->awaits_backward |= follows_forward;
   }
-  parts_.pass.prepare(ever_used, Purpose::Backward);
+  state_.pass.prepare(ever_used, Purpose::Backward);
   for (ScheduledUnit* unit : kept) {
     unit->weights->make_present();
     unit->retention = Retention::Kept;
@@ -221,13 +221,13 @@ void Backward::open(Run& run) {
     unit->gradients.expect();
   }
   check_same_shards(run);
-  run.early.agree_on(run.steps, units_, parts_.context.collectives);
-  run.factored.agree(units_, parts_.context.collectives);
+  run.early.agree_on(run.steps, units_, state_.context.collectives);
+  run.factored.agree(units_, state_.context.collectives);
   if (run.plan_early_steps) run.plan_early_steps();
-  run.early_steps.agree(units_, parts_.context.collectives);
-  parts_.gradients.join_small_reductions(run.steps);
+  run.early_steps.agree(units_, state_.context.collectives);
+  state_.gradients.join_small_reductions(run.steps);
   // What came after the forward may have used the weights that units kept, which another backward may have released.
-  for (const Step& step : parts_.pass.calls() == Calls::EachUnit ? run.steps : std::span<const Step>()) {
+  for (const Step& step : state_.pass.calls() == Calls::EachUnit ? run.steps : std::span<const Step>()) {
     const ScheduledUnit& unit = units_[step.unit];
     const bool is_wanted = step.action == Action::Hold && unit.keeps_weights() && unit.controls.unshard_in_backward;
     if (is_wanted && unit.phase == Phase::Running) unit.weights->make_present();
@@ -274,14 +274,14 @@ void Backward::before_accumulation(Run& run, ScheduledUnit& unit) {
 }
 
 void Backward::before_site(Run& run, FactoredReductions::Site& site, const at::Tensor& gradient) {
-  const std::lock_guard lock(parts_.mutex);
+  const std::lock_guard lock(state_.mutex);
   open(run);
   ScheduledUnit& unit = units_[site.unit];
   if (!site.is_agreed || !may_factor(unit, site.piece)) return;
   check_not_summoned(unit);
   const Tap::Factors factors = site.tap.open(gradient);
   const PlainOps plain;
-  parts_.gradients.reduce_factored(unit, site.piece, factors);
+  state_.gradients.reduce_factored(unit, site.piece, factors);
 }
 
 void Backward::run_step(Run& run) {
@@ -291,7 +291,7 @@ void Backward::run_step(Run& run) {
   const auto reduces_later = [&](const Run* outer) { return outer != &run && outer->will_reduce(step.unit); };
   if (step.action == Action::Reduce && std::ranges::any_of(runs_, reduces_later)) return;
   if (step.action == Action::Reduce && run.early_steps.includes(unit)) {
-    return parts_.gradients.reduce_and_step(unit);
+    return state_.gradients.reduce_and_step(unit);
   }
   const PlainOps plain;
   const bool implicit = unit.leader().backward_prefetch.empty();
@@ -299,7 +299,7 @@ void Backward::run_step(Run& run) {
     case Action::Hold:
       --run.holds_left[step.unit];
       hold(run, unit);
-      parts_.residency.prefetch(unit.backward_prefetch);
+      state_.residency.prefetch(unit.backward_prefetch);
       if (implicit && unit.options.backward_prefetch == BackwardPrefetch::Pre) prefetch_next(run);
       break;
     case Action::Release:
@@ -307,25 +307,25 @@ void Backward::run_step(Run& run) {
       if (implicit && unit.options.backward_prefetch == BackwardPrefetch::Post) prefetch_next(run);
       break;
     case Action::Reduce:
-      parts_.gradients.reduce(unit, step.joins_next);
+      state_.gradients.reduce(unit, step.joins_next);
       break;
     case Action::ReduceEarly:
-      parts_.gradients.reduce_early(unit, step.pieces);
+      state_.gradients.reduce_early(unit, step.pieces);
       break;
   }
 }
 
 void Backward::hold(Run& run, ScheduledUnit& unit) {
   check_not_summoned(unit);
-  parts_.pass.prepare(unit, Purpose::Backward);
+  state_.pass.prepare(unit, Purpose::Backward);
   if (unit.controls.unshard_in_backward) unit.weights->make_present();
   ++unit.holds;
-  run.holds.push_back(parts_.recorder.begin_span(unit, run.recording, at::sequence_number::peek(), true));
+  run.holds.push_back(state_.recorder.begin_span(unit, run.recording, at::sequence_number::peek(), true));
 }
 
 void Backward::release(Run& run, ScheduledUnit& unit) {
   const auto held = std::ranges::find(run.holds.rbegin(), run.holds.rend(), unit.index, &Hold::unit);
-  parts_.recorder.end_span(unit, *held);
+  state_.recorder.end_span(unit, *held);
   run.holds.erase(std::next(held).base());
   if (--unit.holds > 0 || unit.is_pinned() || unit.weights->resident()) return;
   if (unit.is_used_ahead && unit.keeps_weights()) return;
@@ -345,21 +345,21 @@ void Backward::prefetch_next(const Run& run) {
   for (const Step& step : std::span(run.steps).subspan(run.next_step)) {
     ScheduledUnit& unit = units_[step.unit];
     if (step.action != Action::Hold || unit.holds > 0) continue;
-    if (unit.controls.unshard_in_backward) parts_.residency.prefetch(unit);
+    if (unit.controls.unshard_in_backward) state_.residency.prefetch(unit);
     return;
   }
 }
 
 void Backward::leave(Run& run) {
   for (const Hold& held : std::exchange(run.holds, {})) {
-    parts_.recorder.end_span(units_[held.unit], held);
+    state_.recorder.end_span(units_[held.unit], held);
     --units_[held.unit].holds;
   }
-  if (run.recording) parts_.recorder.end(std::exchange(run.recording, nullptr));
+  if (run.recording) state_.recorder.end(std::exchange(run.recording, nullptr));
 }
 
 void Backward::finish(Run& run) {
-  std::unique_lock lock(parts_.mutex, std::defer_lock);
+  std::unique_lock lock(state_.mutex, std::defer_lock);
   try {
     run.catch_up(std::nullopt);
     lock.lock();
@@ -367,9 +367,9 @@ void Backward::finish(Run& run) {
     leave(run);
     if (depth() == 1) {
       const PlainOps plain;
-      parts_.gradients.publish();
-      parts_.residency.release_idle(/*may_carry=*/true);
-      parts_.recorder.forget_recomputations();
+      state_.gradients.publish();
+      state_.residency.release_idle(/*may_carry=*/true);
+      state_.recorder.forget_recomputations();
       for (const auto& unit : units_) {
         // A recomputation repeats the writes that its forward has merged.
         if (unit->options.writes_weights) unit->forget_writes();
@@ -381,9 +381,9 @@ void Backward::finish(Run& run) {
   }
   run.state = Run::State::Over;
   std::erase(runs_, &run);
-  parts_.pass.close(Outcome::Done);
-  if (runs_.empty() && parts_.pass.depth() > 0) parts_.pass.deliver_now();
-  if (runs_.empty()) units_[0].adapter->backward_ends();
+  state_.pass.close(Outcome::Done);
+  if (runs_.empty() && state_.pass.depth() > 0) state_.pass.deliver_now();
+  if (runs_.empty() && state_.after_backward) state_.after_backward();
 }
 
 void Backward::run_empty(std::shared_ptr<Backward> self) {
@@ -393,21 +393,21 @@ void Backward::run_empty(std::shared_ptr<Backward> self) {
 }
 
 void Backward::abandon(Run& run) noexcept {
-  const std::lock_guard lock(parts_.mutex);
+  const std::lock_guard lock(state_.mutex);
   if (std::exchange(run.state, Run::State::Over) != Run::State::Open) return;
   leave(run);
   std::erase(runs_, &run);
   if (runs_.empty()) {
-    parts_.recorder.forget_recomputations();
-    parts_.gradients.abandon();
+    state_.recorder.forget_recomputations();
+    state_.gradients.abandon();
     try {
       const PlainOps plain;
-      if (parts_.pass.depth() == 1) parts_.residency.release_idle(/*may_carry=*/false);
+      if (state_.pass.depth() == 1) state_.residency.release_idle(/*may_carry=*/false);
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the group reports its failure again when used.
     }
   }
   // Ranks may have failed at different points. The barrier that opens the next pass orders them.
-  parts_.pass.close(Outcome::Abandoned);
+  state_.pass.close(Outcome::Abandoned);
 }
 
 void Backward::abandon_all() noexcept {

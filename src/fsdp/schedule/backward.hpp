@@ -8,7 +8,7 @@
 
 #include "fsdp/autograd/backward_watch.hpp"
 #include "fsdp/schedule/factored_reductions.hpp"
-#include "fsdp/schedule/machinery.hpp"
+#include "fsdp/schedule/schedule_state.hpp"
 
 namespace shoal::fsdp {
 
@@ -16,7 +16,7 @@ namespace shoal::fsdp {
 /// reduces its gradients after the last. Backwards nest, as with reentrant activation checkpointing.
 class Backward {
  public:
-  explicit Backward(Machinery& machinery);
+  explicit Backward(ScheduleState& state);
 
   /// Hooks the nodes of a backward that is about to start. `self` keeps this object alive until it ends. The result is
   /// that of BackwardObserver::on_backward.
@@ -45,7 +45,7 @@ class Backward {
   void finish(Run& run);
   void abandon(Run& run) noexcept;
 
-  Machinery& parts_;
+  ScheduleState& state_;
   UnitTree& units_;
   /// Outermost first.
   std::vector<Run*> runs_;

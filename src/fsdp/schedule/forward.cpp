@@ -22,9 +22,9 @@ bool inside_custom_function() {
 
 }  // namespace
 
-Forward::Forward(Machinery& machinery, const Backward& backward)
-    : parts_(machinery),
-      units_(machinery.units),
+Forward::Forward(ScheduleState& state, const Backward& backward)
+    : state_(state),
+      units_(state.units),
       backward_(backward),
       touch_watch_(units_.storage_owners(), [this](std::span<const std::size_t> touched) { touch(touched); }) {}
 
@@ -34,9 +34,9 @@ void Forward::enter(const ScheduledUnit& unit) {
   call.in_function = call.backward_depth == 0 && inside_custom_function();
   call.outermost = calls_.empty() || calls_.back().backward_depth != call.backward_depth;
   if (call.outermost) {
-    call.recording = parts_.recorder.begin(call.backward_depth == 0 ? Occasion::Forward : Occasion::Recomputation);
-    if (call.in_function) parts_.recorder.include_function(*call.recording);
-    parts_.pass.open(Pass::Kind::Forward);
+    call.recording = state_.recorder.begin(call.backward_depth == 0 ? Occasion::Forward : Occasion::Recomputation);
+    if (call.in_function) state_.recorder.include_function(*call.recording);
+    state_.pass.open(Pass::Kind::Forward);
   } else {
     call.recording = calls_.back().recording;
   }
@@ -57,33 +57,33 @@ void Forward::begin_call(Call& call) {
     for (std::size_t unit = 0; unit < units_.size(); ++unit) {
       if (call.unit == 0 || units_.is_within(unit, call.unit)) scope.push_back(unit);
     }
-    parts_.pass.prepare(scope, call.purpose);
+    state_.pass.prepare(scope, call.purpose);
   }
   if (calls_.size() == 1 && call.backward_depth == 0) following_last_order_ = call.unit == 0;
 
   const auto hold_for_call = [&](ScheduledUnit& unit) {
     if (unit.phase != Phase::Summoned) call.holds.push_back(hold(unit, call, at::sequence_number::peek()));
   };
-  if (parts_.pass.calls() == Calls::RootOnly && !units_.any_transferred()) {
+  if (state_.pass.calls() == Calls::RootOnly && !units_.any_transferred()) {
     if (call.outermost) call.recording->blanket = true;
     for (const auto& unit : units_) hold_for_call(*unit);
     return;
   }
-  const std::optional<std::uint64_t> function = call.in_function ? parts_.recorder.claim_function() : std::nullopt;
+  const std::optional<std::uint64_t> function = call.in_function ? state_.recorder.claim_function() : std::nullopt;
   for (const auto& link : units_[call.unit].borrowed) {
     const auto owner = link.lock();
     if (!owner) continue;
     TORCH_CHECK(units_.has(*owner), "This root does not run ", owner->title(), ".");
-    for (ScheduledUnit* member : owner->party()) hold_for_call(*member);
+    for (ScheduledUnit* member : owner->with_companions()) hold_for_call(*member);
   }
-  for (ScheduledUnit* member : units_[call.unit].party()) hold_for_call(*member);
+  for (ScheduledUnit* member : units_[call.unit].with_companions()) hold_for_call(*member);
   for (const Hold& held : function ? call.holds : std::vector<Hold>()) {
     held.recording->spans[held.span].repeat = Span::Repeat{*function, units_[held.unit].trainable()};
   }
 }
 
 Hold Forward::hold(ScheduledUnit& unit, const Call& call, std::uint64_t node) {
-  parts_.pass.prepare(unit, call.backward_depth == 0 ? call.purpose : Purpose::Backward);
+  state_.pass.prepare(unit, call.backward_depth == 0 ? call.purpose : Purpose::Backward);
   unit.weights->make_present();
   if (unit.holds == 0 && call.backward_depth == 0) {
     unit.merge_requires_grad();
@@ -96,7 +96,7 @@ Hold Forward::hold(ScheduledUnit& unit, const Call& call, std::uint64_t node) {
   }
   ++unit.holds;
   unit.was_called = true;
-  return parts_.recorder.begin_span(unit, call.recording, node, call.purpose == Purpose::Training);
+  return state_.recorder.begin_span(unit, call.recording, node, call.purpose == Purpose::Training);
 }
 
 void Forward::prefetch_after(const ScheduledUnit& unit) {
@@ -104,15 +104,15 @@ void Forward::prefetch_after(const ScheduledUnit& unit) {
   order_.push_back(unit.index);
   following_last_order_ &= position < last_order_.size() && last_order_[position] == unit.index;
   if (!unit.forward_prefetch.empty()) {
-    parts_.residency.prefetch(unit.forward_prefetch);
+    state_.residency.prefetch(unit.forward_prefetch);
   } else if (unit.options.forward_prefetch && following_last_order_ && position + 1 < last_order_.size()) {
-    parts_.residency.prefetch(units_[last_order_[position + 1]]);
+    state_.residency.prefetch(units_[last_order_[position + 1]]);
   }
 }
 
 void Forward::release(const Hold& held, bool failed) {
   ScheduledUnit& unit = units_[held.unit];
-  const bool backward_follows = parts_.recorder.end_span(unit, held) && !failed;
+  const bool backward_follows = state_.recorder.end_span(unit, held) && !failed;
   --unit.holds;
   unit.awaits_backward |= backward_follows && held.with_grad && backward_.depth() == 0;
   const bool last = unit.holds == 0 && backward_.depth() == 0;
@@ -122,14 +122,14 @@ void Forward::release(const Hold& held, bool failed) {
   if (!last) return;
 
   if (!before.empty() && !failed) {
-    merge_written_weights(unit, before, parts_.context.collectives);
+    merge_written_weights(unit, before, state_.context.collectives);
     unit.store.watch_shards();
-    parts_.pass.await_shards(parts_.context.streams.mark(StreamRole::Compute));
+    state_.pass.await_shards(state_.context.streams.mark(StreamRole::Compute));
   }
   const bool keeps = unit.keeps_weights();
-  if (parts_.pass.calls() == Calls::EachUnit) {
+  if (state_.pass.calls() == Calls::EachUnit) {
     if (keeps) return;
-    parts_.residency.end_retention(unit);
+    state_.residency.end_retention(unit);
   }
   if (unit.weights->resident() || unit.is_pinned() || (backward_follows && keeps)) return;
   unit.weights->release(backward_follows);
@@ -152,15 +152,15 @@ void Forward::end_call(bool failed) {
   }
   if (calls_.empty() && call.backward_depth == 0) {
     // Ranks must prefetch alike, so only a forward that all of them make sets the order.
-    if (call.unit == 0 && !failed && !parts_.pass.is_alone() && order_ != last_order_) {
+    if (call.unit == 0 && !failed && !state_.pass.is_alone() && order_ != last_order_) {
       last_order_.swap(order_);
-      parts_.residency.expect_order(last_order_);
+      state_.residency.expect_order(last_order_);
     }
     order_.clear();
   }
   if (call.outermost) {
-    parts_.recorder.end(call.recording);
-    parts_.pass.close(failed || error ? Outcome::Failed : Outcome::Done);
+    state_.recorder.end(call.recording);
+    state_.pass.close(failed || error ? Outcome::Failed : Outcome::Done);
   }
   if (error && !failed) std::rethrow_exception(error);
 }
@@ -186,7 +186,7 @@ void Forward::arm_touch_watch() {
 }
 
 void Forward::touch(std::span<const std::size_t> touched) {
-  const std::lock_guard lock(parts_.mutex);
+  const std::lock_guard lock(state_.mutex);
   const auto needs_no_hold = [&](std::size_t unit) {
     return units_[unit].holds > 0 || units_[unit].phase == Phase::Summoned;
   };
@@ -219,7 +219,7 @@ void Forward::touch(std::span<const std::size_t> touched) {
       missing.insert(missing.begin(), *next);
     }
     for (const std::size_t next : missing) {
-      for (ScheduledUnit* member : units_[next].party()) {
+      for (ScheduledUnit* member : units_[next].with_companions()) {
         if (!needs_no_hold(member->index)) call.touched.push_back(hold(*member, call, node));
       }
     }

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "fsdp/schedule/backward.hpp"
-#include "fsdp/schedule/machinery.hpp"
+#include "fsdp/schedule/schedule_state.hpp"
 #include "fsdp/schedule/touch_watch.hpp"
 
 namespace shoal::fsdp {
@@ -15,7 +15,7 @@ namespace shoal::fsdp {
 /// Follows the calls of a schedule's units: holds each while its code runs, and has those holds recorded.
 class Forward {
  public:
-  Forward(Machinery& machinery, const Backward& backward);
+  Forward(ScheduleState& state, const Backward& backward);
 
   void enter(const ScheduledUnit& unit);
   void leave(const ScheduledUnit& unit, bool failed);
@@ -48,7 +48,7 @@ class Forward {
   void touch(std::span<const std::size_t> touched);
   void arm_touch_watch();
 
-  Machinery& parts_;
+  ScheduleState& state_;
   UnitTree& units_;
   const Backward& backward_;
   TouchWatch touch_watch_;

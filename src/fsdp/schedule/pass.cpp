@@ -3,49 +3,23 @@
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
-#include <exception>
 
+#include "fsdp/runtime/attempts.hpp"
 #include "fsdp/runtime/heap.hpp"
 #include "fsdp/runtime/tensors.hpp"
 
 namespace shoal::fsdp {
 namespace {
 
-void note_group(const ScheduledUnit& unit, std::vector<Group>& groups) {
-  const auto same = [&](const Group& group) { return group.backend() == unit.mesh.shard->backend(); };
-  if (std::ranges::none_of(groups, same)) groups.push_back(*unit.mesh.shard);
-}
-
 void note_shared(const ScheduledUnit& unit, std::vector<Group>& groups) {
-  if (unit.store.sharing() == Sharing::Host && unit.weights && unit.weights->resident()) note_group(unit, groups);
+  if (unit.store.sharing() == Sharing::Host && unit.weights && unit.weights->resident())
+    add_group(groups, *unit.mesh.shard);
 }
 
 void show_decoys(ScheduledUnit& unit) {
   unit.decoys.show_on_shards();
   unit.decoys.show();
 }
-
-/// Runs several actions although some throw, and keeps the first exception.
-class Attempts {
- public:
-  template <typename Action>
-  void operator()(const Action& action) {
-    try {
-      action();
-    } catch (...) {
-      if (!error_) error_ = std::current_exception();
-    }
-  }
-
-  bool failed() const { return error_ != nullptr; }
-
-  void rethrow() const {
-    if (error_) std::rethrow_exception(error_);
-  }
-
- private:
-  std::exception_ptr error_;
-};
 
 }  // namespace
 
@@ -76,10 +50,9 @@ void Pass::prepare(std::span<const std::size_t> units, Purpose purpose) {
   for (const std::size_t index : units) {
     ScheduledUnit& unit = units_[index];
     if (unit.phase != Phase::Resting) continue;
-    if (!is_backward) unit.adapter->derive_shards();
-    unit.adapter->refresh(unit.store.shards());
+    if (!is_backward) unit.encode();
+    unit.refresh(/*trains=*/purpose != Purpose::Evaluation);
     unit.phase = Phase::Running;
-    if (purpose != Purpose::Evaluation) unit.adapter->check_for_strays();
     unit.is_used_ahead |= purpose == Purpose::Training && unit.retention != Retention::None && !unit.awaits_backward;
     unit.notice_changes(purpose);
     if (!is_backward && unit.retention == Retention::None) unit.was_called = false;
@@ -146,7 +119,7 @@ void Pass::renew(std::span<ScheduledUnit* const> units, Purpose purpose) {
 void Pass::unguard(std::span<ScheduledUnit* const> units) {
   std::vector<Group> groups;
   for (const ScheduledUnit* unit : units) {
-    if (unit->store.is_guarded()) note_group(*unit, groups);
+    if (unit->store.is_guarded()) add_group(groups, *unit->mesh.shard);
   }
   const std::string action = groups.empty() ? ""
                              : depth_ > 0   ? label("prepare")
@@ -168,7 +141,7 @@ void Pass::put_shards_back(ScheduledUnit& unit) {
   const PlainOps plain;
   Attempts attempt;
   attempt([&] {
-    unit.adapter->refresh(unit.store.shards());
+    unit.refresh();
     unit.notice_changes();
   });
   const bool stays = unit.retention == Retention::Kept && unit.awaits_backward && unit.has_gathered_weights();
@@ -177,7 +150,7 @@ void Pass::put_shards_back(ScheduledUnit& unit) {
     attempt([&] { stays ? unit.store.watch_shards() : unit.weights->release(/*backward_follows=*/false); });
   if (calls_ == Calls::RootOnly) attempt([&] { show_decoys(unit); });
   attempt([&] { unit.adapter->expose(false); });
-  attempt([&] { unit.adapter->rest(unit.store.shards()); });
+  attempt([&] { unit.rest(); });
   attempt.rethrow();
 }
 
@@ -200,9 +173,9 @@ void Pass::after_writes() {
   const PlainOps plain;
   for (const auto& unit : units_) {
     if (unit->phase != Phase::Running) continue;
-    unit->adapter->derive_shards();
+    unit->encode();
     unit->take_changed_shard();
-    unit->store.adopt(*unit->adapter);
+    unit->store.adopt();
   }
   await_shards(context_.streams.mark(StreamRole::Compute));
   std::vector<ScheduledUnit*> renewed;
@@ -214,7 +187,9 @@ void Pass::after_writes() {
   }
   for (const Group& group : groups_) residency_.share(renewed, group, label("resume"));
   for (ScheduledUnit* unit : renewed) {
-    if (unit->weights->presence() == Presence::Present) unit->adapter->weights_moved(/*present=*/true);
+    for (const auto& codec : unit->codecs) {
+      if (unit->has_weights()) codec->refill(/*present=*/true);
+    }
     if (unit->weights->resident()) unit->weights->make_present();
     unit->forget_writes();
     unit->store.watch_shards();
@@ -301,7 +276,7 @@ void Pass::put_back(ScheduledUnit& unit, bool failed) const {
   if (unit.weights && ((unit.weights->holds_copy() && awaited) || unit.store.is_guarded()))
     attempt([&] { unit.store.watch_shards(); });
   attempt([&] { unit.adapter->expose(exposed); });
-  attempt([&] { unit.adapter->rest(unit.store.shards()); });
+  attempt([&] { unit.rest(); });
   unit.phase = Phase::Resting;
   attempt.rethrow();
 }

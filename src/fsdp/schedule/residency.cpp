@@ -96,7 +96,7 @@ void Residency::expect_order(std::span<const std::size_t> order) {
 void Residency::prefetch(ScheduledUnit& unit) {
   if (unit.phase != Phase::Running) return;
   if (unit.options.limit_all_gathers && context_.prefetches_in_flight >= kMaxPrefetches) return;
-  for (ScheduledUnit* member : unit.party()) {
+  for (ScheduledUnit* member : unit.with_companions()) {
     if (member->phase == Phase::Running) member->weights->prefetch();
   }
 }

@@ -9,7 +9,7 @@
 namespace shoal::fsdp {
 
 Schedule::~Schedule() {
-  if (!retired_) parts_.residency.end_all();
+  if (!retired_) state_.residency.end_all();
   forget_dead_observers();
 }
 
@@ -25,8 +25,8 @@ void Schedule::start() {
 }
 
 void Schedule::retire(Schedule& successor) {
-  const std::lock_guard lock(parts_.mutex);
-  TORCH_CHECK(parts_.pass.depth() == 0, "A sharded model cannot be given a new root while ", units()[0].title(),
+  const std::lock_guard lock(state_.mutex);
+  TORCH_CHECK(state_.pass.depth() == 0, "A sharded model cannot be given a new root while ", units()[0].title(),
               " runs.");
   std::vector<std::size_t> numbers;
   for (const auto& unit : units()) {
@@ -34,14 +34,14 @@ void Schedule::retire(Schedule& successor) {
     numbers.push_back(std::ranges::find(successor.units(), unit) - successor.units().begin());
   }
   // Their graphs may still have a backward to come.
-  successor.parts_.recorder.absorb(parts_.recorder, numbers);
-  parts_.residency.end_all();
+  successor.state_.recorder.absorb(state_.recorder, numbers);
+  state_.residency.end_all();
   for (const auto& unit : units()) unit->schedule.reset();
   retired_ = true;
 }
 
 std::unique_lock<std::recursive_mutex> Schedule::lock_for(const ScheduledUnit& unit) {
-  std::unique_lock lock(parts_.mutex);
+  std::unique_lock lock(state_.mutex);
   TORCH_CHECK(!retired_ && units().has(unit), "This root does not run ", unit.title(), ".");
   return lock;
 }
@@ -61,15 +61,15 @@ void Schedule::leave(const ScheduledUnit& unit, bool failed) {
 }
 
 bool Schedule::is_weight(const at::Tensor& tensor) {
-  const std::lock_guard lock(parts_.mutex);
+  const std::lock_guard lock(state_.mutex);
   return tensor.defined() &&
          units().storage_owners().contains(tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
 }
 
 void Schedule::reset() {
-  const std::lock_guard lock(parts_.mutex);
+  const std::lock_guard lock(state_.mutex);
   backward_.abandon_all();
-  parts_.pass.forget_other_ranks();
+  state_.pass.forget_other_ranks();
   forward_.abandon_all();
   for (const auto& unit : units()) {
     unit->decoys.drop();
@@ -81,40 +81,40 @@ void Schedule::unshard(ScheduledUnit& unit, bool async) {
   const auto lock = lock_for(unit);
   TORCH_CHECK(unit.phase != Phase::Summoned, "The weights of ", unit.title(), " cannot be unsharded while its full ",
               "parameters are summoned.");
-  parts_.pass.open(Pass::Kind::Unshard);
+  state_.pass.open(Pass::Kind::Unshard);
   try {
     const PlainOps plain;
-    parts_.pass.prepare(unit, backward_.depth() == 0 ? Purpose::Evaluation : Purpose::Backward);
+    state_.pass.prepare(unit, backward_.depth() == 0 ? Purpose::Evaluation : Purpose::Backward);
     if (async) {
-      parts_.residency.prefetch(unit);
+      state_.residency.prefetch(unit);
     } else {
       unit.weights->make_present();
     }
-    parts_.residency.pin(unit);
+    state_.residency.pin(unit);
   } catch (...) {
-    parts_.pass.close(Outcome::Failed);
+    state_.pass.close(Outcome::Failed);
     throw;
   }
-  parts_.pass.close(Outcome::Done);
+  state_.pass.close(Outcome::Done);
 }
 
 void Schedule::put_shards_back(ScheduledUnit& unit) {
   const auto lock = lock_for(unit);
   if (unit.phase == Phase::Resting) {
-    parts_.pass.put_shards_back(unit);
+    state_.pass.put_shards_back(unit);
   } else if (unit.is_pinned()) {
-    parts_.residency.release(unit);
+    state_.residency.release(unit);
   }
 }
 
 void Schedule::reshard(ScheduledUnit& unit) {
   const auto lock = lock_for(unit);
   put_shards_back(unit);
-  parts_.residency.release(unit);
+  state_.residency.release(unit);
 }
 
 void Schedule::unguard(std::vector<ScheduledUnit*> written) {
-  const std::lock_guard lock(parts_.mutex);
+  const std::lock_guard lock(state_.mutex);
   std::erase_if(written, [](const ScheduledUnit* unit) { return unit->phase != Phase::Resting; });
   for (ScheduledUnit* unit : written) {
     unit->awaits_backward = false;
@@ -122,32 +122,32 @@ void Schedule::unguard(std::vector<ScheduledUnit*> written) {
     unit->gradients.check_all_are_reduced();
   }
   const PlainOps plain;
-  parts_.pass.unguard(written);
+  state_.pass.unguard(written);
 }
 
 void Schedule::prepare_for_writes(ScheduledUnit& unit) {
   const auto lock = lock_for(unit);
-  TORCH_CHECK(parts_.pass.depth() == 0, "The full parameters of ", unit.title(), " cannot be summoned or written ",
+  TORCH_CHECK(state_.pass.depth() == 0, "The full parameters of ", unit.title(), " cannot be summoned or written ",
               "inside a forward or backward pass.");
   reshard(unit);
 }
 
 void Schedule::before_step() {
-  const std::lock_guard lock(parts_.mutex);
-  if (is_in_forward()) parts_.pass.before_writes();
+  const std::lock_guard lock(state_.mutex);
+  if (is_in_forward()) state_.pass.before_writes();
 }
 
 void Schedule::after_step() {
-  const std::lock_guard lock(parts_.mutex);
-  if (is_in_forward()) parts_.pass.after_writes();
+  const std::lock_guard lock(state_.mutex);
+  if (is_in_forward()) state_.pass.after_writes();
 }
 
 void Schedule::set_stepper(Stepper stepper) {
-  const std::lock_guard lock(parts_.mutex);
+  const std::lock_guard lock(state_.mutex);
   // A device's autograd thread may not yet have let go of a backward that threw.
   if (!inside_backward()) backward_.abandon_all();
   next_backward_steps_ = static_cast<bool>(stepper);
-  parts_.gradients.set_stepper(std::move(stepper));
+  state_.gradients.set_stepper(std::move(stepper));
 }
 
 void Schedule::finish_gradients() { Backward::run_empty(shared_backward()); }
@@ -155,7 +155,7 @@ void Schedule::finish_gradients() { Backward::run_empty(shared_backward()); }
 // A loss may take the output in chunks, as many as this rank likes, with a backward for each that stops at the output.
 bool Schedule::leave_for_later(const Graph& graph, const Recorder::Recordings& sources) noexcept {
   const auto is_pin = [](const auto& recording) { return recording->occasion == Occasion::Pin; };
-  if (parts_.pass.depth() > 0 || parts_.pass.calls() != Calls::EachUnit || !std::ranges::all_of(sources, is_pin))
+  if (state_.pass.depth() > 0 || state_.pass.calls() != Calls::EachUnit || !std::ranges::all_of(sources, is_pin))
     return false;
   std::set<std::size_t> reached;
   for (const Graph::Leaf& leaf : graph.leaves) {
@@ -169,9 +169,8 @@ bool Schedule::leave_for_later(const Graph& graph, const Recorder::Recordings& s
     const PlainOps plain;
     for (const std::size_t index : reached) {
       ScheduledUnit& unit = units()[index];
-      unit.adapter->refresh(unit.store.shards());
+      const CurrentShards current(unit);
       unit.decoys.take(/*takes_gradients=*/true);
-      unit.adapter->rest(unit.store.shards());
       unit.gradients.unreduced = true;
     }
   } catch (const std::exception&) {
@@ -186,9 +185,9 @@ std::function<void()> Schedule::on_backward(const Graph& graph) {
   // Another thread may hold the lock while it waits for other ranks, so an unrelated backward must not ask for it.
   const auto is_own = [&](const Graph::Leaf& leaf) { return units().owner_of(leaf.tensor).has_value(); };
   const bool has_weights = std::ranges::any_of(graph.leaves, is_own);
-  Recorder::Recordings sources = parts_.recorder.sources_of(graph, has_weights);
+  Recorder::Recordings sources = state_.recorder.sources_of(graph, has_weights);
   if (!has_weights && sources.empty()) return {};
-  const std::lock_guard lock(parts_.mutex);
+  const std::lock_guard lock(state_.mutex);
   if (retired_ || (has_weights && leave_for_later(graph, sources))) return {};
   return Backward::follow(shared_backward(), graph, std::move(sources), may_step);
 }

@@ -9,14 +9,14 @@
 #include "fsdp/autograd/backward_watch.hpp"
 #include "fsdp/schedule/backward.hpp"
 #include "fsdp/schedule/forward.hpp"
-#include "fsdp/schedule/machinery.hpp"
+#include "fsdp/schedule/schedule_state.hpp"
 
 namespace shoal::fsdp {
 
-/// Runs the units of one root. It owns the parts that do the work, and takes their lock. Root describes the interface.
+/// Runs the units of one root. It owns the parts that do the work, and takes their lock. Model describes the interface.
 class Schedule final : public BackwardObserver, public std::enable_shared_from_this<Schedule> {
  public:
-  Schedule(std::vector<std::shared_ptr<ScheduledUnit>> units, Calls calls) : parts_(std::move(units), calls) {}
+  Schedule(std::vector<std::shared_ptr<ScheduledUnit>> units, Calls calls) : state_(std::move(units), calls) {}
   ~Schedule() override;
   /// Takes the units from their earlier schedules, and starts to watch for backwards.
   void start();
@@ -36,27 +36,28 @@ class Schedule final : public BackwardObserver, public std::enable_shared_from_t
   void after_step();
   void set_stepper(Stepper stepper);
   void finish_gradients();
-  void set_post_optimizer_event(Marker event) { parts_.pass.set_post_optimizer_event(std::move(event)); }
+  void set_after_backward(std::function<void()> action) { state_.after_backward = std::move(action); }
+  void set_post_optimizer_event(Marker event) { state_.pass.set_post_optimizer_event(std::move(event)); }
 
   /// The unit's whole parameters have other storages.
-  void note_weights(const ScheduledUnit& unit) { parts_.units.note_weights(unit.index); }
+  void note_weights(const ScheduledUnit& unit) { state_.units.note_weights(unit.index); }
 
-  Context& context() { return parts_.context; }
-  const UnitTree& units() const { return parts_.units; }
+  Context& context() { return state_.context; }
+  const UnitTree& units() const { return state_.units; }
 
   std::function<void()> on_backward(const Graph& graph) override;
 
  private:
   std::unique_lock<std::recursive_mutex> lock_for(const ScheduledUnit& unit);
   std::shared_ptr<Backward> shared_backward() { return {shared_from_this(), &backward_}; }
-  bool is_in_forward() const { return parts_.pass.depth() > 0 && backward_.depth() == 0; }
+  bool is_in_forward() const { return state_.pass.depth() > 0 && backward_.depth() == 0; }
   /// Whether a backward only adds to the gradients of retained weights, ahead of one that will reduce them.
   bool leave_for_later(const Graph& graph, const Recorder::Recordings& sources) noexcept;
   void retire(Schedule& successor);
 
-  Machinery parts_;
-  Backward backward_{parts_};
-  Forward forward_{parts_, backward_};
+  ScheduleState state_;
+  Backward backward_{state_};
+  Forward forward_{state_, backward_};
   bool retired_ = false;
   std::atomic<bool> next_backward_steps_ = false;
 };

@@ -11,7 +11,7 @@ const ScheduledUnit& ScheduledUnit::leader() const {
   return above ? *above : *this;
 }
 
-c10::SmallVector<ScheduledUnit*, 3> ScheduledUnit::party() {
+c10::SmallVector<ScheduledUnit*, 3> ScheduledUnit::with_companions() {
   const auto above = is_companion ? parent.lock() : nullptr;
   c10::SmallVector<ScheduledUnit*, 3> members{above ? above.get() : this};
   for (const auto& link : members.front()->companions) {
@@ -25,8 +25,8 @@ void ScheduledUnit::notice_changes(std::optional<Purpose> purpose) {
   decoys.take(is_backward || retention != Retention::None);
   store.check_shards();
   Changes now{.written = store.take_written_shard()};
-  now.known = take_changed_shard().has_value() || store.needs_new_blocks() || store.is_replaced(*adapter);
-  now.known |= take_alias_writes() || (now.written && adapter->derives_shards());
+  now.known = take_changed_shard().has_value() || store.needs_new_blocks() || store.is_replaced();
+  now.known |= take_alias_writes() || (now.written && !codecs.empty());
   changes = {changes.known || now.known, changes.written ? changes.written : now.written};
   merge_requires_grad();
   try {
@@ -61,7 +61,7 @@ void ScheduledUnit::adopt_shards() {
     reset_weights();
     gradients.unstash();
   }
-  store.adopt(*adapter);
+  store.adopt();
 }
 
 void ScheduledUnit::guard() {
@@ -77,6 +77,14 @@ void ScheduledUnit::unguard() {
 
 void ScheduledUnit::end_weights() {
   if (const auto ending = std::move(weights)) ending->release(/*backward_follows=*/false);
+}
+
+CurrentShards::CurrentShards(ScheduledUnit& unit) : unit_(unit.phase == Phase::Running ? nullptr : &unit) {
+  if (unit_ != nullptr) unit_->refresh();
+}
+
+CurrentShards::~CurrentShards() {
+  if (unit_ != nullptr) unit_->rest();
 }
 
 }  // namespace shoal::fsdp

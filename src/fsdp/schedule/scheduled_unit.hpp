@@ -56,7 +56,7 @@ struct ScheduledUnit : UnitState {
 
   bool is_pinned() const { return retention == Retention::Pinned; }
   /// Whether a write to the retained weights lasts only as long as they are retained.
-  bool has_passing_edits() const { return stands_in && (is_pinned() || retention == Retention::Carried); }
+  bool has_passing_edits() const { return controls.stands_in && (is_pinned() || retention == Retention::Carried); }
   bool reshards_after_forward() const { return controls.reshard_after_forward.value_or(leader().index != 0); }
   /// Whether a forward leaves the weights in place.
   bool keeps_weights() const { return !reshards_after_forward() || (parameters.empty() && companions.empty()); }
@@ -64,14 +64,14 @@ struct ScheduledUnit : UnitState {
   /// The unit that this one is a companion of, or else this one.
   const ScheduledUnit& leader() const;
   /// The leader, and then its companions. They are needed together.
-  c10::SmallVector<ScheduledUnit*, 3> party();
+  c10::SmallVector<ScheduledUnit*, 3> with_companions();
   bool has_gathered_weights() const { return weights && !weights->resident(); }
   /// Whether each host would need a copy of its own to share the weights.
   bool is_shared_across_hosts() const { return hosts.shards_apart && store.sharing() == Sharing::Host; }
   /// Null for other kinds of weights.
   MirroredWeights* mirror() const { return dynamic_cast<MirroredWeights*>(weights.get()); }
 
-  /// After ModelAdapter::refresh. Adds all that the user has done to the unit's tensors to `changes`, and writes no
+  /// After refresh(). Adds all that the user has done to the unit's tensors to `changes`, and writes no
   /// memory that other ranks read. Edits of retained weights reach the shards, unless the pass with this purpose will
   /// retain those too: the user may yet undo them, and until then they may be each rank's own.
   void notice_changes(std::optional<Purpose> purpose = std::nullopt);
@@ -118,6 +118,18 @@ struct ScheduledUnit : UnitState {
   Links backward_prefetch;
   std::weak_ptr<Schedule> schedule;
   std::size_t index = 0;
+};
+
+/// While it lives, the unit has the shards that the model holds now. A running unit has them anyway.
+class CurrentShards {
+ public:
+  explicit CurrentShards(ScheduledUnit& unit);
+  ~CurrentShards();
+  CurrentShards(const CurrentShards&) = delete;
+  CurrentShards& operator=(const CurrentShards&) = delete;
+
+ private:
+  ScheduledUnit* unit_;
 };
 
 }  // namespace shoal::fsdp

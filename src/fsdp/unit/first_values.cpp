@@ -5,10 +5,10 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <limits>
 #include <stdexcept>
 #include <utility>
 
+#include "fsdp/runtime/agreement.hpp"
 #include "fsdp/runtime/collectives.hpp"
 #include "fsdp/runtime/storages.hpp"
 #include "fsdp/runtime/tensors.hpp"
@@ -17,29 +17,6 @@
 
 namespace shoal::fsdp {
 namespace {
-
-/// The least and the greatest of the numbers that ranks have given.
-struct Bounds {
-  static constexpr std::int64_t kNone = std::numeric_limits<std::int64_t>::min();
-  std::int64_t negated_least = kNone;
-  std::int64_t greatest = kNone;
-
-  static Bounds of(std::uint64_t number) {
-    const auto value = static_cast<std::int64_t>(number & std::numeric_limits<std::int64_t>::max());
-    return {-value, value};
-  }
-  bool is_empty() const { return greatest == kNone; }
-  bool differ() const { return !is_empty() && -negated_least != greatest; }
-};
-
-void combine(std::span<Bounds> bounds, const UnitGroups& mesh, c10::Device device, const std::string& label) {
-  if (bounds.empty()) return;
-  const at::Tensor message = at::empty({2 * std::ssize(bounds)}, at::TensorOptions(c10::kLong));
-  auto* fields = static_cast<Bounds*>(message.mutable_data_ptr());
-  std::ranges::copy(bounds, fields);
-  maximum_over(mesh, device, label, message);
-  std::copy_n(fields, bounds.size(), bounds.begin());
-}
 
 int own_place(const UnitGroups& mesh) { return mesh.replica_rank() * mesh.shard_size() + mesh.shard_rank(); }
 
@@ -50,17 +27,13 @@ void renumber(std::span<Source> sources, const UnitGroups& mesh, c10::Device dev
   std::vector<Bounds> found(sources.size());
   std::ranges::transform(sources, found.begin(),
                          [&](const Source& source) { return source == own_place(mesh) ? Bounds::of(0) : Bounds(); });
-  combine(found, {.shard = mesh.shard}, device, "find the shard group that has values");
+  combine(found, {&*mesh.shard, 1}, device, "find the shard group that has values");
   for (Bounds& each : found) each = each.is_empty() ? Bounds() : Bounds::of(mesh.replica_rank());
-  combine(found, {.replicas = mesh.replicas}, device, "find the replica that has values");
+  combine(found, {&*mesh.replicas, 1}, device, "find the replica that has values");
   for (std::size_t index = 0; index < sources.size(); ++index) {
     if (Source& source = sources[index])
       source = static_cast<int>(found[index].greatest) * mesh.shard_size() + *source % mesh.shard_size();
   }
-}
-
-at::Tensor dense_on(c10::Device device, const at::Tensor& tensor) {
-  return tensor.detach().to(device).resolve_conj().resolve_neg().contiguous();
 }
 
 at::Tensor copy_from(int source, const at::Tensor& tensor, const UnitGroups& mesh, c10::Device device) {
@@ -95,11 +68,6 @@ std::uint64_t digest_of_shape(const at::Tensor& tensor) {
   return digest_of(shape.data(), shape.size());
 }
 
-std::uint64_t digest_of_values(const at::Tensor& tensor) {
-  const at::Tensor dense = dense_on(c10::kCPU, tensor);
-  return digest_of(dense.const_data_ptr(), dense.nbytes());
-}
-
 }  // namespace
 
 std::vector<Source> find_sources(std::span<const at::Tensor> tensors, const UnitGroups& mesh, c10::Device device) {
@@ -107,7 +75,7 @@ std::vector<Source> find_sources(std::span<const at::Tensor> tensors, const Unit
   std::ranges::transform(tensors, places.begin(), [&](const at::Tensor& tensor) {
     return tensor.is_meta() ? Bounds() : Bounds::of(own_place(mesh));
   });
-  combine(places, mesh, device, "find the ranks that have values");
+  combine(places, mesh.axes(), device, "find the ranks that have values");
   std::vector<Source> sources(tensors.size());
   std::ranges::transform(places, sources.begin(), [](const Bounds& each) {
     return each.is_empty() ? Source() : Source(static_cast<int>(-each.negated_least));
@@ -133,25 +101,29 @@ void distribute(const ShardStore& store, std::size_t parameter, const at::Tensor
 }
 
 std::vector<at::Tensor> agree_on_copies(std::vector<at::Tensor> tensors, const std::vector<std::string>& names,
-                                        const UnitGroups& mesh, c10::Device device, bool replace) {
+                                        const UnitGroups& mesh, c10::Device device, bool replace,
+                                        std::optional<std::vector<bool>> chosen) {
   if (mesh.shard_size() * mesh.replica_count() == 1) return tensors;
   const PlainOps plain;
   const char* to_keep = "Set sync_buffers to false to leave each rank its own";
   Bounds count = Bounds::of(tensors.size());
-  combine({&count, 1}, mesh, device, "count the buffers");
+  combine({&count, 1}, mesh.axes(), device, "count the buffers");
   if (count.differ()) {
     throw std::invalid_argument(c10::str("The ranks have from ", -count.negated_least, " to ", count.greatest,
                                          " buffers in one unit. ", to_keep, "."));
   }
 
   enum Field : std::uint8_t { Shape, Values, IsMeta, Fields };
-  std::vector<Bounds> found;
-  for (const at::Tensor& tensor : tensors) {
-    found.push_back(Bounds::of(digest_of_shape(tensor)));
-    found.push_back(tensor.is_meta() ? Bounds() : Bounds::of(digest_of_values(tensor)));
-    found.push_back(Bounds::of(tensor.is_meta() ? 1 : 0));
+  if (chosen) chosen = on_any_rank(*chosen, mesh.axes(), device, "look for buffers that were filled");
+  std::vector<Bounds> found(tensors.size() * Fields);
+  for (std::size_t index = 0; index < tensors.size(); ++index) {
+    if (chosen && !chosen->at(index)) continue;
+    const at::Tensor& tensor = tensors[index];
+    found[index * Fields + Shape] = Bounds::of(digest_of_shape(tensor));
+    if (!tensor.is_meta()) found[index * Fields + Values] = Bounds::of(digest_of_values(tensor));
+    found[index * Fields + IsMeta] = Bounds::of(tensor.is_meta() ? 1 : 0);
   }
-  combine(found, mesh, device, "compare the buffers");
+  combine(found, mesh.axes(), device, "compare the buffers");
   const std::vector<Source> sources = replace ? find_sources(tensors, mesh, device) : std::vector<Source>();
   for (std::size_t index = 0; index < tensors.size(); ++index) {
     const auto differs = [&](Field field) { return found[index * Fields + field].differ(); };

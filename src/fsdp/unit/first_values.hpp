@@ -29,7 +29,9 @@ void distribute(const ShardStore& store, std::size_t parameter, const at::Tensor
 /// A collective. Compares all the bytes of dense tensors that every rank holds whole, and returns those that this rank
 /// should hold. Where they differ, `replace` gives it a new tensor with the source's values; otherwise that throws
 /// std::invalid_argument, which takes them for buffers. Meta tensors differ from none, but are replaced too.
+/// With `chosen`, it compares only those that some rank has chosen.
 std::vector<at::Tensor> agree_on_copies(std::vector<at::Tensor> tensors, const std::vector<std::string>& names,
-                                        const UnitGroups& mesh, c10::Device device, bool replace);
+                                        const UnitGroups& mesh, c10::Device device, bool replace,
+                                        std::optional<std::vector<bool>> chosen = {});
 
 }  // namespace shoal::fsdp

@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "fsdp/runtime/collectives.hpp"
+#include "fsdp/runtime/agreement.hpp"
 #include "fsdp/runtime/storages.hpp"
 #include "fsdp/runtime/tensors.hpp"
 
@@ -86,7 +86,7 @@ void check_has_own_memory(const UnitState& unit, std::span<const UnitState* cons
   std::int64_t pair = apart ? kNoPair : find_pair(unit.store.shards(), all);
   if (unit.mesh.shard_size() > 1 && leaves_a_rank_empty(unit.store.layout())) {
     const at::Tensor found = at::scalar_tensor(pair, at::TensorOptions(c10::kCPU).dtype(c10::kLong));
-    maximum_over({.shard = unit.mesh.shard}, unit.device, unit.label("check the memory of"), found);
+    maximum_over({&*unit.mesh.shard, 1}, unit.device, unit.label("check the memory of"), found);
     pair = found.item<std::int64_t>();
   }
   TORCH_CHECK(pair == kNoPair, "Parameters '", name_of(unit.store.shards()[pair / std::ssize(all)]), "' and '",

@@ -35,7 +35,7 @@ ShardStore::ShardStore(std::span<const Parameter> parameters, std::span<const So
                        const UnitOptions& options, c10::Device device)
     : mesh_(std::move(mesh)),
       flat_(!options.use_orig_params),
-      has_values_(std::ranges::all_of(parameters, &Parameter::has_values)),
+      has_values_(std::ranges::none_of(parameters, [](const Parameter& each) { return each.codec != nullptr; })),
       param_dtype_(options.mixed_precision.param_dtype),
       home_(options.offload ? c10::Device(c10::kCPU) : device),
       pinned_(options.offload && options.pin_memory && !device.is_cpu()),
@@ -69,6 +69,7 @@ ShardStore::ShardStore(std::span<const Parameter> parameters, std::span<const So
     shard.parameter = shard.local.detach().set_requires_grad(parameters[piece.parameters[0]].tensor.requires_grad());
     shards_.push_back(std::move(shard));
   }
+  objects_.resize(shards_.size());
 }
 
 void ShardStore::lay_out(std::span<const c10::ScalarType> dtypes) {
@@ -186,8 +187,7 @@ void ShardStore::leave_aliases_behind(std::size_t piece) {
   repoint(local, blocks_[piece].make_shard());
   if (guarded_) blocks_[piece].guard(local);
   // It is still the shard that earlier forwards used.
-  ShardIdentity& identity = *(*identities_)[piece];
-  identity = identify(piece, identity.object);
+  *(*identities_)[piece] = identify(piece);
 }
 
 void ShardStore::watch_shards() {
@@ -246,13 +246,13 @@ bool ShardStore::needs_new_blocks() const {
   return released_;
 }
 
-bool ShardStore::is_replaced(std::size_t piece, const ModelAdapter& adapter) const {
-  return !identities_ || *(*identities_)[piece] != identify(piece, adapter.identity(piece));
+bool ShardStore::is_replaced(std::size_t piece) const {
+  return !identities_ || *(*identities_)[piece] != identify(piece);
 }
 
-bool ShardStore::is_replaced(const ModelAdapter& adapter) const {
+bool ShardStore::is_replaced() const {
   for (std::size_t piece = 0; piece < shards_.size(); ++piece) {
-    if (is_replaced(piece, adapter)) return true;
+    if (is_replaced(piece)) return true;
   }
   return false;
 }
@@ -288,9 +288,9 @@ void ShardStore::lay_out_again() {
   released_ = false;
 }
 
-ShardIdentity ShardStore::identify(std::size_t piece, const void* object) const {
+ShardIdentity ShardStore::identify(std::size_t piece) const {
   const at::Tensor& local = shards_[piece].local;
-  return {object, local.storage().getWeakStorageImpl(), local.storage_offset()};
+  return {objects_[piece], local.storage().getWeakStorageImpl(), local.storage_offset()};
 }
 
 at::Tensor ShardStore::blank_shard(std::size_t piece) {
@@ -300,13 +300,13 @@ at::Tensor ShardStore::blank_shard(std::size_t piece) {
   return blocks_[piece].make_shard();
 }
 
-void ShardStore::adopt(const ModelAdapter& adapter) {
+void ShardStore::adopt() {
   if (fork_guard_) fork_guard_->drop_copy();
   std::vector<bool> replaced(shards_.size());
   std::vector<std::size_t> outside;
   for (std::size_t piece = 0; piece < shards_.size(); ++piece) {
     const at::Tensor& local = shards_[piece].local;
-    replaced[piece] = is_replaced(piece, adapter);
+    replaced[piece] = is_replaced(piece);
     if (!blocks_[piece].holds(local)) {
       outside.push_back(piece);
     } else if (!local.storage().resizable()) {
@@ -321,8 +321,7 @@ void ShardStore::adopt(const ModelAdapter& adapter) {
 
   std::vector<std::shared_ptr<ShardIdentity>> now;
   for (std::size_t piece = 0; piece < shards_.size(); ++piece) {
-    now.push_back(replaced[piece] ? std::make_shared<ShardIdentity>(identify(piece, adapter.identity(piece)))
-                                  : (*identities_)[piece]);
+    now.push_back(replaced[piece] ? std::make_shared<ShardIdentity>(identify(piece)) : (*identities_)[piece]);
   }
   identities_ = std::make_shared<const decltype(now)>(std::move(now));
 }

@@ -14,7 +14,6 @@
 #include "fsdp/unit/block.hpp"
 #include "fsdp/unit/first_values.hpp"
 #include "fsdp/unit/layout.hpp"
-#include "fsdp/unit/model_adapter.hpp"
 #include "fsdp/unit/parameter.hpp"
 #include "shoal/fsdp/options.hpp"
 #include "shoal/fsdp/shard.hpp"
@@ -37,7 +36,9 @@ class ShardStore {
   const Layout& layout() const { return layout_; }
   std::vector<Shard>& shards() { return shards_; }
   const std::vector<Shard>& shards() const { return shards_; }
-  /// See Parameter::has_values. Without values, the blocks are empty.
+  /// See ModelAdapter::refresh.
+  std::span<const void*> objects() { return objects_; }
+  /// False if its parameters have codecs. The blocks are then empty.
   bool has_values() const { return has_values_; }
   Sharing sharing() const { return sharing_; }
   /// Where the shards are.
@@ -88,7 +89,7 @@ class ShardStore {
   /// Whether some shard has another dtype or device than its block, or the blocks were released.
   bool needs_new_blocks() const;
   /// Whether some shard is another tensor than adopt() last saw.
-  bool is_replaced(const ModelAdapter& adapter) const;
+  bool is_replaced() const;
   /// Whether every shard lies in its own block.
   bool holds_its_shards() const;
   /// Frees the blocks. The shards that lay in them get memory of their own. lay_out_again() must come before any pass.
@@ -96,7 +97,7 @@ class ShardStore {
   /// A collective. Makes new blocks for the shards' dtypes.
   void lay_out_again();
   /// Makes the blocks hold the shards' values.
-  void adopt(const ModelAdapter& adapter);
+  void adopt();
   /// Whether the last adopt() had to copy a shard into its block.
   bool copied_shards() const { return copied_shards_; }
   const ShardIdentities& identities() const { return identities_; }
@@ -108,8 +109,8 @@ class ShardStore {
   bool uses_group_memory() const;
   void guard_against_forks();
   void vacate(std::size_t piece);
-  bool is_replaced(std::size_t piece, const ModelAdapter& adapter) const;
-  ShardIdentity identify(std::size_t piece, const void* object) const;
+  bool is_replaced(std::size_t piece) const;
+  ShardIdentity identify(std::size_t piece) const;
 
   UnitGroups mesh_;
   bool flat_;
@@ -126,6 +127,7 @@ class ShardStore {
   std::optional<ForkGuard> fork_guard_;
   std::vector<Block> blocks_;
   std::vector<Shard> shards_;
+  std::vector<const void*> objects_;
   ShardIdentities identities_;
   bool copied_shards_ = false;
   bool watched_ = false;

@@ -17,11 +17,6 @@
 namespace shoal::fsdp {
 namespace {
 
-c10::Device check_and_choose_device(std::span<const Parameter> parameters, const UnitOptions& options) {
-  check_unit(parameters, options);
-  return compute_device(parameters, options);
-}
-
 /// What must be equal on all ranks for their collectives to mean the same.
 std::string describe_unit(std::span<const Parameter> parameters, const UnitOptions& options) {
   std::ostringstream text;
@@ -54,37 +49,46 @@ std::vector<at::Tensor> tensors_of(std::span<const Parameter> parameters) {
   return tensors;
 }
 
-std::shared_ptr<UnitControls> make_controls(const UnitOptions& options) {
-  auto controls = std::make_shared<UnitControls>();
-  controls->reshard_after_forward = options.reshard_after_forward;
-  if (options.reshard_size != 0 && !options.reshard_after_forward) {
-    controls->reshard_after_forward = options.reshard_size != 1;
-  }
-  return controls;
-}
-
 }  // namespace
 
+AllControls::AllControls(const UnitOptions& options) {
+  reshard_after_forward = options.reshard_after_forward;
+  if (options.reshard_size != 0 && !reshard_after_forward) reshard_after_forward = options.reshard_size != 1;
+}
+
 UnitState::UnitState(std::string unit_name, const std::vector<Parameter>& described, UnitGroups unit_mesh,
-                     const UnitOptions& settings, const UnitState* sibling)
+                     const UnitOptions& settings, std::shared_ptr<AllControls> unit_controls)
     : mesh(std::move(unit_mesh)),
       options(settings),
-      device(check_and_choose_device(described, options)),
+      device(options.device.value()),
       id(agree_on_id(*this, described)),
       hosts(survey_hosts(mesh, device, "find the hosts of a unit")),
-      shared_controls(sibling != nullptr ? sibling->shared_controls : make_controls(options)),
+      shared_controls(std::move(unit_controls)),
       sources(find_sources(tensors_of(described), mesh, device)),
       store(described, sources, mesh, options, device),
       parameters(described.begin(), described.end()),
       shard_versions_(store.shards().size()) {
   if (device.is_cpu()) keep_freed_gradients_in_heap();
-  options.device = device;
   for (std::size_t parameter = 0; parameter < described.size(); ++parameter) {
     if (const Source source = sources[parameter])
       distribute(store, parameter, described[parameter].tensor, *source, mesh, device);
   }
   rename(std::move(unit_name), std::vector<std::vector<std::string>>(parameters.size()));
   reset_weights();
+}
+
+void UnitState::rest() {
+  for (Shard& shard : store.shards()) shard.parameter = shard.local;
+}
+
+void UnitState::encode() {
+  std::size_t piece = 0;
+  for (const auto& codec : codecs) {
+    for (const at::Tensor& payload : codec->encode()) {
+      Shard& shard = store.shards().at(piece++);
+      shard.parameter = shard.local = payload;
+    }
+  }
 }
 
 std::string UnitState::title() const { return unit_title(name); }
@@ -151,12 +155,12 @@ void UnitState::attach_weights(std::span<const at::Tensor> segments) {
     const at::Tensor& segment = segments[piece.segment];
     parameters[parameter].attach(segment, bytes_of(piece.whole_offset + location.offset, segment.scalar_type()));
   }
-  adapter->weights_moved(/*present=*/true);
+  for (const auto& codec : codecs) codec->refill(/*present=*/true);
 }
 
 void UnitState::withdraw_weights() {
   for (WholeParameter& whole : parameters) whole.withdraw();
-  adapter->weights_moved(/*present=*/false);
+  for (const auto& codec : codecs) codec->refill(/*present=*/false);
 }
 
 bool UnitState::has_exported_weight() const { return std::ranges::any_of(parameters, &WholeParameter::is_exported); }

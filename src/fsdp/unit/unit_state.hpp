@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <set>
@@ -20,13 +21,35 @@
 
 namespace shoal::fsdp {
 
+struct UnitState;
+
+/// With the settings that only Python's side has a use for.
+struct AllControls : UnitControls {
+  explicit AllControls(const UnitOptions& options);
+
+  /// The program was written for FSDP2, and may count on two things that one process does not do. A write to weights
+  /// that it asked to have unsharded ends with them, and a gradient that it assigns ahead of a backward is added.
+  bool stands_in = false;
+  /// Ranks that have no gradient for a parameter take part in its sums over OuterSpec::axes.
+  bool may_be_unused = false;
+  /// May replace the whole gradients, as Gradients::take_whole gives them, just before they are reduced.
+  std::function<void(const UnitState&, std::vector<at::Tensor>&)> rework_gradients;
+};
+
 /// A unit's settings and its tensors. Each parameter is two of those, a shard and a whole parameter, and the methods
-/// here keep them meaning one thing. Those that read shards need ModelAdapter::refresh first.
+/// here keep them meaning one thing. Those that read shards need refresh() first.
 struct UnitState {
-  /// A collective. Cuts the values of the first rank that has any into shards. With a `sibling`, the two have the same
-  /// controls.
+  /// A collective. Cuts the values of the first rank that has any into shards.
   UnitState(std::string unit_name, const std::vector<Parameter>& described, UnitGroups unit_mesh,
-            const UnitOptions& settings, const UnitState* sibling);
+            const UnitOptions& settings, std::shared_ptr<AllControls> unit_controls);
+
+  /// Reads the shards that the model holds now. See ModelAdapter::refresh.
+  void refresh(bool trains = false) { adapter->refresh(store.shards(), store.objects(), trains); }
+  /// Lets go of the wrappers around them until the next refresh. Module.to() swaps the contents of a DTensor, which
+  /// torch refuses while C++ holds it.
+  void rest();
+  /// For a unit of payloads, whose parameters' shards may have changed.
+  void encode();
 
   /// For messages: "unit 'blocks.0'".
   std::string title() const;
@@ -90,18 +113,16 @@ struct UnitState {
   Hosts hosts;
   /// Its shard group spans hosts, and those can keep no copy of it.
   bool lacks_mirror = false;
-  std::shared_ptr<UnitControls> shared_controls;
-  UnitControls& controls = *shared_controls;
+  /// A leader and its companions have the same.
+  std::shared_ptr<AllControls> shared_controls;
+  AllControls& controls = *shared_controls;
   std::shared_ptr<ModelAdapter> adapter = std::make_shared<ModelAdapter>();
   /// For each parameter, where its first values came from.
   std::vector<Source> sources;
   ShardStore store;
   std::vector<WholeParameter> parameters;
-  /// Whether ModelAdapter::rework_gradients is called.
-  bool reworks_gradients = false;
-  /// The program was written for FSDP2, and may count on two things that one process does not do. A write to weights
-  /// that it asked to have unsharded ends with them, and a gradient that it assigns ahead of a backward is added.
-  bool stands_in = false;
+  /// If its parameters are payloads: the codecs that make them, in order.
+  std::vector<std::shared_ptr<Codec>> codecs;
   /// The parameters that this rank has written on its own, since its replicas last compared them.
   std::set<std::size_t> written_alone;
 

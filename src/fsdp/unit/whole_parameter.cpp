@@ -6,28 +6,26 @@
 
 namespace shoal::fsdp {
 
-WholeParameter::WholeParameter(const Parameter& parameter)
-    : names_(parameter.names),
-      tensor_(parameter.tensor),
-      requires_grad_(tensor_.requires_grad()),
-      adapts_gradient_(parameter.adapts_gradient) {
+WholeParameter::WholeParameter(Parameter parameter)
+    : given_(std::move(parameter)), requires_grad_(given_.tensor.requires_grad()) {
   // Parameters that were cut from one tensor have one counter, and are about to get memory of their own.
-  tensor_.unsafeGetTensorImpl()->set_version_counter(c10::VariableVersion(tensor_._version()));
+  given_.tensor.unsafeGetTensorImpl()->set_version_counter(c10::VariableVersion(given_.tensor._version()));
+  if (given_.wrapper.defined()) set_wrapper(std::exchange(given_.wrapper, {}));
 }
 
 void WholeParameter::set_wrapper(at::Tensor wrapper) {
   wrapper.set_requires_grad(tensor().requires_grad());
-  tensor_.set_requires_grad(false);
-  wrapper_ = std::move(wrapper);
+  given_.tensor.set_requires_grad(false);
+  given_.wrapper = std::move(wrapper);
   version_ = current_version();
 }
 
 std::int64_t WholeParameter::current_version() const {
-  return tensor_._version() + (wrapper_.defined() ? wrapper_._version() : 0);
+  return given_.tensor._version() + (given_.wrapper.defined() ? given_.wrapper._version() : 0);
 }
 
 void WholeParameter::rename(std::vector<std::string> names, const std::string& unit_title) {
-  names_ = std::move(names);
+  given_.names = std::move(names);
   absence_message_ =
       c10::str("The weight '", name(), "' of ", unit_title, " is not present on this rank. It has data ",
                "only while its unit runs. Use it inside a call of the sharded model, or unshard the ", "model first.");
@@ -37,10 +35,10 @@ void WholeParameter::rename(std::vector<std::string> names, const std::string& u
 void WholeParameter::reset(c10::ScalarType dtype, c10::Device device) {
   guard_.reset();
   if (!values_.defined() || values_.scalar_type() != dtype || values_.device() != device)
-    values_ = make_placeholder(values_.defined() ? values_.sizes() : tensor_.sizes(), dtype, device);
+    values_ = make_placeholder(values_.defined() ? values_.sizes() : given_.tensor.sizes(), dtype, device);
   base_.reset();
   tensor().mutable_grad().reset();
-  repoint(tensor_, values_);
+  repoint(given_.tensor, values_);
   fsdp::withdraw(values_, absence_message_);
   version_ = current_version();
 }
@@ -93,14 +91,14 @@ void WholeParameter::keep_edit() {
 
 bool WholeParameter::keep_assignment() {
   if (!base_.defined() || !is_assigned() || !assignment_fits() || values_.numel() == 0) return false;
-  if (address_of(tensor_.storage()) == nullptr || is_exported()) return false;
+  if (address_of(given_.tensor.storage()) == nullptr || is_exported()) return false;
   const PlainOps plain;
-  const at::Tensor assigned = tensor_.variable_data().clone(c10::MemoryFormat::Contiguous);
+  const at::Tensor assigned = given_.tensor.variable_data().clone(c10::MemoryFormat::Contiguous);
   guard_.reset();
-  repoint(tensor_, assigned);
+  repoint(given_.tensor, assigned);
   if (values_.storage().use_count() > 1) move_to_private_memory(values_.storage());
   values_ = make_placeholder(assigned.sizes(), assigned.scalar_type(), assigned.device());
-  repoint(tensor_, values_);
+  repoint(given_.tensor, values_);
   edit_ = assigned;
   is_edit_pending_ = is_edit_assigned_ = true;
   attach(at::Tensor(base_), byte_offset_);
@@ -118,13 +116,13 @@ void WholeParameter::drop_edit() {
 }
 
 bool WholeParameter::is_assigned() const {
-  return !tensor_.has_storage() || !is_same_storage(tensor_.storage(), values_.storage()) || !assignment_fits() ||
-         !fills_its_storage(tensor_);
+  return !given_.tensor.has_storage() || !is_same_storage(given_.tensor.storage(), values_.storage()) ||
+         !assignment_fits() || !fills_its_storage(given_.tensor);
 }
 
 bool WholeParameter::assignment_fits() const {
-  return tensor_.layout() == c10::kStrided && tensor_.sizes() == values_.sizes() &&
-         tensor_.dtype() == values_.dtype() && tensor_.device() == values_.device();
+  return given_.tensor.layout() == c10::kStrided && given_.tensor.sizes() == values_.sizes() &&
+         given_.tensor.dtype() == values_.dtype() && given_.tensor.device() == values_.device();
 }
 
 void WholeParameter::look_for_writes() {
@@ -134,9 +132,9 @@ void WholeParameter::look_for_writes() {
   const PlainOps plain;
   if (has_left_guarded_memory()) written_ |= !as_bytes(values_).equal(as_bytes(attached_memory()));
   if (!is_assigned()) return;
-  const bool comparable = base_.defined() && assignment_fits() && address_of(tensor_.storage()) != nullptr;
-  written_ |= !comparable || !as_bytes(tensor_.variable_data().contiguous()).equal(as_bytes(values_));
-  repoint(tensor_, values_);
+  const bool comparable = base_.defined() && assignment_fits() && address_of(given_.tensor.storage()) != nullptr;
+  written_ |= !comparable || !as_bytes(given_.tensor.variable_data().contiguous()).equal(as_bytes(values_));
+  repoint(given_.tensor, values_);
 }
 
 bool WholeParameter::take_written() {
@@ -147,20 +145,20 @@ bool WholeParameter::take_written() {
 
 void WholeParameter::accept_assignment() {
   const bool fits = assignment_fits();
-  const bool movable = fits && owns_its_memory(tensor_.storage()) && fills_its_storage(tensor_);
-  if (!movable && !(fits && tensor_.storage().use_count() == 1)) {
-    repoint(tensor_, values_);
+  const bool movable = fits && owns_its_memory(given_.tensor.storage()) && fills_its_storage(given_.tensor);
+  if (!movable && !(fits && given_.tensor.storage().use_count() == 1)) {
+    repoint(given_.tensor, values_);
     TORCH_CHECK(false, "Forward assigned a tensor to the data of '", name(), "' that ",
                 fits ? "shares its memory with another. Assign a clone."
                      : "has another shape, dtype or device. Change those outside forward.");
   }
-  const at::Tensor assigned = tensor_.variable_data();
+  const at::Tensor assigned = given_.tensor.variable_data();
   // What autograd saved before the assignment keeps the values that it saw.
   if (values_.storage().use_count() > 1) move_to_private_memory(values_.storage());
   carve(base_, byte_offset_, assigned.sizes(), assigned.scalar_type()).copy_(assigned);
   values_ = movable ? tensor_over(assigned.storage(), assigned.sizes(), assigned.scalar_type())
                     : make_placeholder(assigned.sizes(), assigned.scalar_type(), assigned.device());
-  repoint(tensor_, values_);
+  repoint(given_.tensor, values_);
   attach(base_, byte_offset_);
   written_ = true;
 }

@@ -17,16 +17,17 @@ namespace shoal::fsdp {
 /// to it, so that the unit can pass that on to the shard or refuse it.
 class WholeParameter {
  public:
-  explicit WholeParameter(const Parameter& parameter);
+  explicit WholeParameter(Parameter parameter);
 
-  const std::vector<std::string>& names() const { return names_; }
-  const std::string& name() const { return names_.front(); }
+  const Parameter& description() const { return given_; }
+  const std::string& name() const { return given_.names.front(); }
   void rename(std::vector<std::string> names, const std::string& unit_title);
   /// The leaf that the modules hold.
-  const at::Tensor& tensor() const { return wrapper_.defined() ? wrapper_ : tensor_; }
+  const at::Tensor& tensor() const { return given_.wrapper.defined() ? given_.wrapper : given_.tensor; }
   /// Makes a tensor subclass the leaf, in the place of the plain tensor that it is built around.
   void set_wrapper(at::Tensor wrapper);
-  bool adapts_gradient() const { return adapts_gradient_; }
+  /// Whether its gradient may be placed otherwise than it is itself.
+  bool adapts_gradient() const { return given_.outer && (given_.outer->gradient || given_.wrapper.defined()); }
   /// The engine's own alias of it, which stays in place when the user assigns to `.data`.
   const at::Tensor& values() const { return values_; }
 
@@ -77,10 +78,8 @@ class WholeParameter {
   std::int64_t current_version() const;
   void look_for_writes();
 
-  std::vector<std::string> names_;
+  Parameter given_;
   std::string absence_message_;
-  at::Tensor tensor_;
-  at::Tensor wrapper_;
   at::Tensor values_;
   /// What it is attached to, or undefined.
   at::Tensor base_;
@@ -92,7 +91,6 @@ class WholeParameter {
   std::int64_t version_ = 0;
   bool written_ = false;
   bool requires_grad_;
-  bool adapts_gradient_;
 };
 
 }  // namespace shoal::fsdp

@@ -5,7 +5,7 @@
 #include <c10/util/accumulate.h>
 #include <malloc.h>
 
-#include "fsdp/interface/relocation.hpp"
+#include "fsdp/runtime/relocation.hpp"
 #include "survive/keeper/held_files.hpp"
 
 namespace shoal::survival {

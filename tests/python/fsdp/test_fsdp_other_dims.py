@@ -31,7 +31,8 @@ def test_a_region_is_what_one_cut_after_another_leaves():
 
     for rows, shards, splits in itertools.product(range(1, 20), range(1, 5), range(2, 5)):
         for shard, split in itertools.product(range(shards), range(splits)):
-            (runs,) = native.region_of([rows], [(0, shards, shard, splits), (0, splits, split, 1)])
+            placements = [native.Placement.strided_shard(0, stripes) for stripes in (splits, 1)]
+            (runs,) = native.region_of([rows], placements, [shards, splits], [shard, split])
             held = [index for first, count in runs for index in range(first, first + count)]
             assert held == list(part(part(range(rows), splits, split), shards, shard))
 

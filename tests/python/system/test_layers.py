@@ -23,7 +23,7 @@ ORDER = {
         include/shoal/nccl src/nccl
 
         include/shoal/fsdp src/fsdp/geometry src/fsdp/runtime src/fsdp/unit src/fsdp/weights src/fsdp/gradients
-        src/fsdp/autograd src/fsdp/schedule src/fsdp/interface src/fsdp/optim src/fsdp/parallel src/fsdp/nn
+        src/fsdp/autograd src/fsdp/schedule src/fsdp/model src/fsdp/optim src/fsdp/parallel src/fsdp/nn
 
         include/shoal/checkpoint src/checkpoint/format src/checkpoint src/checkpoint/nn
 
@@ -35,8 +35,11 @@ ORDER = {
         python/_shoal_store.py python/shoal/_C python/shoal/_build.pyi python/shoal/_torch python/shoal
         python/shoal/integrations/accelerate.py python/shoal/integrations/sentence_transformers.py python/shoal/_replace
 
-        python/shoal/fsdp python/shoal/_torch/shards python/shoal/integrations python/shoal/fsdp/_module.py
-        python/shoal/fsdp/_api.py python/shoal/fsdp/__init__.py
+        python/shoal/fsdp/_mesh.py python/shoal/integrations/spmd_types.py python/shoal/fsdp/_placing.py
+        python/shoal/integrations/codecs python/shoal/integrations/custom_comms.py python/shoal/fsdp
+        python/shoal/_torch/shards/matrix_optimizers.py python/shoal/integrations python/shoal/_torch/shards
+        python/shoal/fsdp/_early_steps.py python/shoal/fsdp/_module.py python/shoal/fsdp/_api.py
+        python/shoal/fsdp/__init__.py
 
         python/shoal/checkpoint/ python/shoal/survival python/shoal/__init__.py python
     """,
@@ -47,7 +50,7 @@ INTERFACES = """
     src/comm/os/ src/comm/codec.hpp src/comm/digest.hpp src/comm/hash.hpp src/comm/text.hpp
     src/comm/group/side_channel.hpp src/comm/transport/buffered_connection.hpp
     src/backend/recovery.hpp
-    src/fsdp/interface/ src/fsdp/nn/fused_batch.hpp
+    src/fsdp/runtime/relocation.hpp src/fsdp/nn/fused_batch.hpp
     src/checkpoint/load.hpp src/checkpoint/save.hpp src/checkpoint/recovery.hpp src/checkpoint/nn/job.hpp
     src/survive/keeper/
 """
@@ -136,3 +139,8 @@ def test_layers_use_each_other_through_their_interfaces():
 def test_the_system_is_reached_in_one_place(mark):
     users = {name.rpartition("/")[0] for name, text in sources("src/**/*.?pp").items() if mark in text}
     assert users == {"src/comm/os"}
+
+
+def test_the_python_engine_issues_no_collective():
+    collective = r"\bdist\.(all_|broadcast|reduce|scatter|gather|barrier|i?send|i?recv)|\.(redistribute|full_tensor)\("
+    assert [name for name, text in sources("python/shoal/fsdp/*.py").items() if re.search(collective, text)] == []

@@ -8,8 +8,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shoal._torch import patches, private
-from shoal.fsdp._dtensors import give_data
-from shoal.fsdp._parameters import Managed, all_shards, managed_in, managed_of
+from shoal._torch.dtensors import give_data
+from shoal.fsdp._parameters import FSDPParam, all_shards, fsdp_param_in, fsdp_param_of
 
 _TENSOR_DATA: Any = torch.Tensor.data
 
@@ -30,19 +30,19 @@ def _get_data(tensor: torch.Tensor) -> torch.Tensor:
     """Writes through a shard's are counted. Those through a whole parameter's are seen by their values, except on an
     accelerator, where it shares the parameter's version counter."""
     alias: torch.Tensor = _TENSOR_DATA.__get__(tensor)
-    if torch.compiler.is_compiling() or (managed := managed_of(tensor)) is None:
+    if torch.compiler.is_compiling() or (fsdp_param := fsdp_param_of(tensor)) is None:
         return alias
-    unit: Any = managed.owner
-    if tensor is managed.whole:
-        return alias if tensor.is_cpu or unit.options.writes_weights else tensor.detach()
-    unit.core.count_writes(managed.index if managed.index >= 0 else unit.shards.index(managed), alias)
+    unit = fsdp_param.owner
+    if tensor is fsdp_param.whole:
+        return alias if tensor.is_cpu or (unit.options.writes_weights and not fsdp_param.codec) else tensor.detach()
+    unit.core.count_writes(fsdp_param.index, alias)
     return alias
 
 
 def _note_replacement(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
     """One that is assigned to its module has come to stay, unlike those of `functional_call`."""
-    if isinstance(parameter, DTensor) and (managed := managed_in(private.parameters(module), name)):
-        managed.own = parameter
+    if isinstance(parameter, DTensor) and (fsdp_param := fsdp_param_in(private.parameters(module), name)):
+        fsdp_param.own = parameter
 
 
 def _set_data(tensor: DTensor, value: torch.Tensor) -> None:
@@ -55,35 +55,35 @@ def _set_data(tensor: DTensor, value: torch.Tensor) -> None:
         if role is None:
             _TENSOR_DATA.__set__(tensor, value)
             return
-        managed, what = role
-        if tensor is managed.whole:
-            raise RuntimeError(f"shoal: {what} {managed.names[0]}, a DTensor, cannot be assigned to during forward")
-        managed.check_fits(value, what)
+        fsdp_param, what = role
+        if tensor is fsdp_param.whole:
+            raise RuntimeError(f"shoal: {what} {fsdp_param.names[0]}, a DTensor, cannot be assigned to during forward")
+        fsdp_param.check_fits(value, what)
         if tensor.requires_grad and not (value.is_floating_point() or value.is_complex()):
-            raise RuntimeError(f"shoal: {what} {managed.names[0]} needs a floating dtype, not {value.dtype}")
+            raise RuntimeError(f"shoal: {what} {fsdp_param.names[0]} needs a floating dtype, not {value.dtype}")
     give_data(tensor, value)
 
 
 def _set_whole_data(tensor: nn.Parameter, value: torch.Tensor) -> None:
     """torch would leave a plain tensor that is given a DTensor with no memory, and crash at its next use."""
-    if not isinstance(value, DTensor) or (managed := managed_of(tensor)) is None:
+    if not isinstance(value, DTensor) or (fsdp_param := fsdp_param_of(tensor)) is None:
         _TENSOR_DATA.__set__(tensor, value)
         return
-    unit: Any = managed.owner
-    if unit.core.is_running() or managed.sharded is None:
-        raise RuntimeError(f"shoal: parameter {managed.names[0]} is whole here, so its data cannot be a DTensor")
+    unit = fsdp_param.owner
+    if unit.core.is_running() or fsdp_param.sharded is None:
+        raise RuntimeError(f"shoal: parameter {fsdp_param.names[0]} is whole here, so its data cannot be a DTensor")
     unit.put_shards_back()
-    _set_data(managed.sharded, value)
+    _set_data(fsdp_param.sharded, value)
 
 
-def _role_of(tensor: DTensor) -> tuple[Managed, str] | None:
-    if managed := managed_of(tensor):
-        return managed, "the data of parameter"
-    for managed, shard in all_shards():
+def _role_of(tensor: DTensor) -> tuple[FSDPParam, str] | None:
+    if fsdp_param := fsdp_param_of(tensor):
+        return fsdp_param, "the data of parameter"
+    for fsdp_param, shard in all_shards():
         if shard is tensor:
-            return managed, "the data of parameter"
+            return fsdp_param, "the data of parameter"
         if shard.is_leaf and shard.grad is tensor:
-            return managed, "the gradient of"
+            return fsdp_param, "the gradient of"
     return None
 
 

@@ -11,7 +11,7 @@ import torch
 
 from shoal._torch import patches
 from shoal._torch.untraced import untraced
-from shoal.fsdp._parameters import Managed, managed_of
+from shoal.fsdp._parameters import FSDPParam, fsdp_param_of
 from shoal.fsdp._unit import owner_of
 
 
@@ -29,11 +29,11 @@ def install() -> None:
 
 
 @untraced
-def _parameters_behind(inputs: tuple[Any, ...]) -> list[tuple[int, Managed]]:
+def _parameters_behind(inputs: tuple[Any, ...]) -> list[tuple[int, FSDPParam]]:
     return [
         (index, part.parameter)
         for index, value in enumerate(inputs)
-        if (shard := managed_of(value)) and value is shard.sharded
+        if (shard := fsdp_param_of(value)) and value is shard.sharded
         for part in shard.slices
         if part.parameter.whole is not None and part.parameter.whole.requires_grad
     ]
@@ -41,13 +41,13 @@ def _parameters_behind(inputs: tuple[Any, ...]) -> list[tuple[int, Managed]]:
 
 @untraced
 def _run_with_wholes(
-    run: Callable[..., Any], wanted: list[tuple[int, Managed]], args: tuple[Any, ...], kwargs: dict[str, Any]
+    run: Callable[..., Any], wanted: list[tuple[int, FSDPParam]], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     inputs = args[4]
     extended = (*inputs, *(parameter.whole for _, parameter in wanted))
     if kwargs["accumulate_grad"]:
         for _, parameter in wanted:
-            owner_of(parameter).core.expect_gradients()
+            owner_of(parameter).core.expect_gradient(parameter.index)
         return run(*args[:4], extended, *args[5:], **kwargs)
 
     allow_unused = args[5]
@@ -61,6 +61,6 @@ def _run_with_wholes(
     results = results[: len(inputs)]
     for index, gradient in enumerate(results):
         if gradient is None and not allow_unused:
-            unused = shard.names[0] if (shard := managed_of(inputs[index])) else f"input {index}"
+            unused = shard.names[0] if (shard := fsdp_param_of(inputs[index])) else f"input {index}"
             raise RuntimeError(f"shoal: autograd.grad found no use of {unused}. Pass allow_unused=True to get None.")
     return results

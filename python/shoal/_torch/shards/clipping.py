@@ -11,14 +11,11 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from shoal._C import fsdp as native
 from shoal._torch import patches, private
-from shoal.fsdp._dtensors import cutting_groups, local_of, make_dtensor, make_spec
-from shoal.fsdp._mesh import all_reduce_max, device_of
-from shoal.fsdp._parameters import all_shards, managed_of
-from shoal.fsdp._wrappers import plain_values
+from shoal._torch.dtensors import cutting_groups, device_of, engine_groups, local_of, make_dtensor, make_spec
+from shoal._torch.wrappers import plain_values
+from shoal.fsdp._parameters import all_shards, fsdp_param_of
 
 _Tensors = torch.Tensor | Iterable[torch.Tensor]
-# Local tensors, with the groups whose ranks hold the other elements.
-_Set = tuple[list[Any], list[torch.Tensor]]
 
 
 @functools.cache
@@ -37,7 +34,9 @@ def _are_ours(tensors: list[torch.Tensor]) -> bool:
     if any(placement.is_partial() for placements in {each.placements for each in dtensors} for placement in placements):
         return False
     ids = set(map(id, dtensors))
-    return any(map(managed_of, dtensors)) or any(shard.is_leaf and id(shard.grad) in ids for _, shard in all_shards())
+    return any(map(fsdp_param_of, dtensors)) or any(
+        shard.is_leaf and id(shard.grad) in ids for _, shard in all_shards()
+    )
 
 
 def _total_norm(
@@ -47,42 +46,39 @@ def _total_norm(
     if not (_are_ours(tensors) and float(norm_type) > 0):
         return stock(tensors, norm_type, *args, **kwargs)  # type: ignore[no-any-return]
     meshes = list(dict.fromkeys(each.device_mesh for each in tensors if isinstance(each, DTensor)))
-    mesh, sets = meshes[0], _by_cutting_groups(tensors)
-    _check_copies(tensors, meshes)
-    norm = native.gradient_norm(sets, float(norm_type), device_of(mesh))
+    mesh, device = meshes[0], device_of(meshes[0])
+    _check_copies(tensors, meshes, device)
+    norm = native.gradient_norm(_describe(tensors, device), float(norm_type), device)
     dtype = functools.reduce(torch.promote_types, {each.dtype.to_real() for each in tensors})
     # The norm of that one number is itself. This applies the other arguments.
     norm = stock([norm.to(tensors[0].device, kwargs.get("dtype") or dtype)], torch.inf, *args, **kwargs)
     return make_dtensor(norm, make_spec(mesh, [Replicate()] * mesh.ndim, (), norm.dtype))
 
 
-def _by_cutting_groups(tensors: list[torch.Tensor]) -> list[_Set]:
-    sets: dict[object, _Set] = {None: ([], [])}
+def _describe(tensors: list[torch.Tensor], device: torch.device) -> list[native.SpreadGradients]:
+    alike: dict[object, list[torch.Tensor]] = {}
     for each in tensors:
-        key = (each.device_mesh, each.placements) if isinstance(each, DTensor) else None
-        if key not in sets:
-            groups = cutting_groups(private.spec(each))
-            sets[key] = next((same for same in sets.values() if same[0] == groups), (groups, []))
-        sets[key][1].append(local_of(each))
-    return list({id(each): each for each in sets.values()}.values())
+        alike.setdefault((each.device_mesh, each.placements) if isinstance(each, DTensor) else None, []).append(each)
+    return [
+        native.SpreadGradients(
+            engine_groups(cutting_groups(private.spec(same[0])), device) if key else [],
+            [plain_values(local_of(each)) for each in same],
+        )
+        for key, same in alike.items()
+    ]
 
 
-def _check_copies(tensors: list[torch.Tensor], meshes: list[DeviceMesh]) -> None:
+def _check_copies(tensors: list[torch.Tensor], meshes: list[DeviceMesh], device: torch.device) -> None:
     """A plain tensor, or one on a part of the ranks, is counted once. So the other ranks must have the same bits.
 
     A rank without such a tensor takes part too, as its expert may have gone unused.
     """
-    spanning, device = _spanning(meshes), device_of(meshes[0])
-    total = torch.zeros((), dtype=torch.int64, device=device)
+    spanning = _spanning(meshes)
     rest = [each for each in tensors if not (isinstance(each, DTensor) and each.device_mesh in spanning)]
-    for groups, parts in _by_cutting_groups(rest):
-        if parts:
-            total += native.spread_digest(groups, [plain_values(each) for each in parts], device)
-    bounds = torch.stack([total, -total])
-    for mesh in spanning[:1] or meshes:
-        all_reduce_max(bounds, mesh, "compare the gradients that count as copies")
-    private.assert_async(
-        bounds.sum() == 0,
+    native.check_copies(
+        _describe(rest, device),
+        engine_groups((group for mesh in spanning[:1] or meshes for group in mesh.get_all_groups()), device),
+        device,
         "shoal: the norm of the gradients is not known, because a plain tensor, or one on a part of the mesh, differs "
         "between ranks. Before sharding, make experts parts of one DTensor, and copies a DTensor with Replicate().",
     )

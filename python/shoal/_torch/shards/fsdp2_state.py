@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from shoal._torch import private
 from shoal._torch.composable import state_of
 from shoal.fsdp._mesh import Groups
-from shoal.fsdp._tree import tree_of
+from shoal.fsdp._model import model_of
 from shoal.fsdp._unit import Unit
 
 
@@ -84,18 +84,18 @@ class State(_View):
     @property
     def _is_root(self) -> bool | None:
         """None before the first pass."""
-        tree = tree_of(self._unit)
-        return None if tree.core is None else self._unit is tree.units[0]
+        model = model_of(self._unit)
+        return self._unit is model.units[0] if model.core.is_started() else None
 
     @property
     def _state_ctx(self) -> Context:
-        units = () if self._is_root is None else tree_of(self._unit).units
-        return Context([state_of(each.modules[0]) for each in units if each.leads])
+        units = () if self._is_root is None else model_of(self._unit).units
+        return Context([state_of(each.modules[0]) for each in units])
 
     @property
     def _comm_ctx(self) -> object:
         """Only its identity is read."""
-        return self._unit.tree
+        return self._unit.model
 
     @property
     def _auto_reshard_after_forward(self) -> bool:
@@ -108,9 +108,8 @@ class State(_View):
     @property
     def _fsdp_param_groups(self) -> list[ParamGroup]:
         """One for each mesh that has parameters."""
-        units = (self._unit, *self._unit.companions)
-        meshes = {(each.groups.shard, each.groups.replicas): each.groups for each in units if each.parameters}
-        return [ParamGroup(self._unit, groups) for groups in meshes.values()]
+        used = {(each.placing.groups.shard, each.placing.groups.replicas) for each in self._unit.parameters}
+        return [ParamGroup(self._unit, groups) for key, groups in self._unit.comms.meshes.items() if key in used]
 
     @property
     def _fsdp_param_group(self) -> ParamGroup | None:
@@ -119,7 +118,7 @@ class State(_View):
         return groups[0] if groups else None
 
     def _lazy_init(self) -> None:
-        tree_of(self._unit).start()
+        model_of(self._unit).start()
 
     def _root_post_backward_final_callback(self) -> None:
         self._module.finalize_backward()
@@ -127,7 +126,7 @@ class State(_View):
 
 def _reshards(unit: Unit) -> bool:
     """Until the first pass any unit may turn out not to be the root."""
-    if tree_of(unit).core is None:
+    if not model_of(unit).core.is_started():
         return unit.core.controls.reshard_after_forward is not False
     return unit.core.reshards_after_forward()
 
@@ -204,7 +203,7 @@ class ParamGroup(_View):
 
     @property
     def _all_reduce_hook(self) -> Callable[[torch.Tensor], None] | None:
-        return self._unit.all_reduce_hook
+        return self._unit.comms.all_reduce_hook
 
     @_all_reduce_hook.setter
     def _all_reduce_hook(self, hook: Callable[[torch.Tensor], None]) -> None:

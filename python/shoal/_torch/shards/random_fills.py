@@ -10,11 +10,11 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shoal._torch import private
+from shoal._torch.dtensors import keep_own_region, make_dtensor, region_of, take_region
 from shoal._torch.patches import handle, leave_to_dtensor
 from shoal._torch.private import tree_leaves
-from shoal.fsdp._dtensors import keep_own_region, make_dtensor, region_of, take_region
+from shoal._torch.unfilled import RANDOM_FILLS
 from shoal.fsdp._parameters import all_shards, is_real, shards_like, share_memory
-from shoal.fsdp._uninitialised import RANDOM_FILLS
 
 _RANDOM_LIKES = ("rand_like", "randint_like", "randn_like")
 

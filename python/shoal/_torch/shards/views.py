@@ -14,11 +14,10 @@ from torch.distributed.tensor import DTensor
 
 from shoal._C import fsdp as native
 from shoal._torch import patches, private
+from shoal._torch.dtensors import as_plain_dtensors, keep_own_region, make_dtensor, region_of, whole_of
 from shoal._torch.patches import handle, leave_to_dtensor
 from shoal._torch.untraced import untraced
-from shoal.fsdp._dtensors import keep_own_region, make_dtensor, region_of
 from shoal.fsdp._parameters import is_real, shards_like, share_memory
-from shoal.fsdp._subclasses import as_plain_dtensors
 
 _GET_ITEM, _SET_ITEM = torch.Tensor.__getitem__, torch.Tensor.__setitem__
 _BASIC_INDICES = (int, slice, type(None), type(...))
@@ -90,7 +89,7 @@ def _connect(part: Any, shard: DTensor, view: _View) -> None:
 def _write_back(shard: DTensor, view: _View, value: Any) -> None:
     whole = private.local_tensor(shard).new_empty(shard.shape)
     native.copy_into_region(whole, region_of(private.spec(shard)), private.local_tensor(shard).detach())
-    view(whole)[...] = value.full_tensor() if isinstance(value, DTensor) else value
+    view(whole)[...] = whole_of(value)
     keep_own_region(whole, shard)
     torch.autograd.graph.increment_version(shard)
 

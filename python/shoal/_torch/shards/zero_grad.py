@@ -14,9 +14,9 @@ from torch.distributed.tensor import DTensor
 
 from shoal._torch import patches, private
 from shoal._torch.patches import handle, leave_to_dtensor
+from shoal._torch.shards.optimizers import parameters_of, units_of
 from shoal._torch.untraced import untraced
-from shoal.fsdp._optimizers import parameters_of, units_of
-from shoal.fsdp._parameters import is_real, managed_of, shards_like, share_memory
+from shoal.fsdp._parameters import fsdp_param_of, is_real, shards_like, share_memory
 from shoal.fsdp._unit import Unit, owner_of
 
 _TENSOR_GRAD: Any = torch.Tensor.grad
@@ -70,7 +70,7 @@ def _shards_with_gradient(tensor: torch.Tensor) -> list[DTensor]:
 
 
 def _waits(tensor: DTensor) -> bool:
-    return (shard := managed_of(tensor)) is not None and owner_of(shard).core.has_unsynced_gradients()
+    return (shard := fsdp_param_of(tensor)) is not None and owner_of(shard).core.has_unsynced_gradients()
 
 
 def _clear(parameters: Iterable[torch.Tensor], set_to_none: bool) -> None:
@@ -78,13 +78,13 @@ def _clear(parameters: Iterable[torch.Tensor], set_to_none: bool) -> None:
     of_wholes: dict[Unit, list[int]] = collections.defaultdict(list)
     of_shards: dict[Unit, list[int]] = collections.defaultdict(list)
     for parameter in parameters:
-        if (managed := managed_of(parameter)) is None:
+        if (fsdp_param := fsdp_param_of(parameter)) is None:
             continue
-        unit = owner_of(managed)
-        if parameter is managed.whole:
-            of_wholes[unit].append(managed.index)
+        unit = owner_of(fsdp_param)
+        if parameter is fsdp_param.whole:
+            of_wholes[unit].append(fsdp_param.index)
         elif unit.core.has_unsynced_gradients():
-            of_shards[unit] += [part.parameter.index for part in managed.slices]
+            of_shards[unit] += [part.parameter.index for part in fsdp_param.slices]
     for unit, indices in of_wholes.items():
         unit.core.zero_gradients(indices, set_to_none)
     for unit, indices in of_shards.items():

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from shoal._torch import private
+from shoal._torch.dtensors import take_region
 from shoal.checkpoint._hugging_face._skeleton import Skeleton, is_pretrained
 from shoal.checkpoint._model import ModelTensor, accelerator_of, named_modules
-from shoal.fsdp._dtensors import take_region
 
 # An attribute of a module: the keys of its tensors that Shoal initialised.
 _MARK = "_shoal_initialised"

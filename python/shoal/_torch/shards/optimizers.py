@@ -11,17 +11,17 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from shoal._C import fsdp as native
 from shoal._torch import patches, private
+from shoal._torch.dtensors import whole_of
 from shoal._torch.optimizers import catch_up
 from shoal._torch.private import lists_its_tensors, steps_as_known
+from shoal._torch.shards.matrix_optimizers import step_shards, stock_step
 from shoal._torch.untraced import untraced
+from shoal._torch.wrappers import plain_values
 from shoal.fsdp._adamw import AdamW
-from shoal.fsdp._dtensors import local_of
-from shoal.fsdp._matrix_optimizers import is_hugging_faces_adafactor, step_shards, stock_step, without_shards
-from shoal.fsdp._mesh import all_reduce_max
-from shoal.fsdp._parameters import managed_of
-from shoal.fsdp._strays import check_strays
-from shoal.fsdp._tree import before_writes, tree_of
-from shoal.fsdp._unit import Unit, owner_of
+from shoal.fsdp._model import before_writes, model_of
+from shoal.fsdp._parameters import fsdp_param_of
+from shoal.fsdp._unit import Unit, owner_of, units_with_strays
+from shoal.integrations.adafactor import is_hugging_faces_adafactor, without_shards
 
 # Their steps treat each element alone, and get all their tensors, state included, from `_init_group`.
 _ELEMENTWISE = (torch.optim.Adam, torch.optim.AdamW, AdamW)
@@ -57,9 +57,9 @@ def _add_param_group(stock: Callable[..., None], optimizer: torch.optim.Optimize
 def _take_shards(parameters: list[torch.Tensor]) -> None:
     """After a forward, `parameters()` yields whole ones for the units that keep their weights."""
     for index, parameter in enumerate(parameters):
-        managed = managed_of(parameter)
-        if managed and parameter is managed.whole and managed.sharded is not None:
-            parameters[index] = managed.sharded
+        fsdp_param = fsdp_param_of(parameter)
+        if fsdp_param and parameter is fsdp_param.whole and fsdp_param.sharded is not None:
+            parameters[index] = fsdp_param.sharded
 
 
 def has_foreign_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
@@ -86,13 +86,15 @@ def units_of(optimizer: torch.optim.Optimizer) -> list[Unit]:
 def _check(optimizer: torch.optim.Optimizer) -> list[Unit]:
     units = []
     for parameter in parameters_of(optimizer):
-        if managed := managed_of(parameter):
-            if parameter is not managed.sharded and (parameter is managed.whole or not isinstance(parameter, DTensor)):
+        if fsdp_param := fsdp_param_of(parameter):
+            if parameter is not fsdp_param.sharded and (
+                parameter is fsdp_param.whole or not isinstance(parameter, DTensor)
+            ):
                 raise RuntimeError(
-                    f"shoal: the optimizer holds the unsharded {managed.names[0]}, so it would train nothing. "
+                    f"shoal: the optimizer holds the unsharded {fsdp_param.names[0]}, so it would train nothing. "
                     "Make the optimizer after fully_shard. With flat shards, call reshard() first."
                 )
-            units.append(owner_of(managed))
+            units.append(owner_of(fsdp_param))
     if units and type(optimizer) in _ELEMENTWISE and lists_its_tensors(type(optimizer)):
         patches.set_on(optimizer, patches.TENSOR_LISTS, functools.partial(_list_local_tensors, weakref.ref(optimizer)))
     kinds = torch.optim.Muon, torch.optim.Adafactor
@@ -108,24 +110,41 @@ def _check(optimizer: torch.optim.Optimizer) -> list[Unit]:
     return list(dict.fromkeys(units))
 
 
-def _running_roots(units: list[Unit]) -> list[native.Root]:
-    return list(dict.fromkeys(root for unit in units if unit.core.is_running() and (root := tree_of(unit).core)))
+def _running_models(units: list[Unit]) -> list[native.Model]:
+    return list(dict.fromkeys(model_of(unit).core for unit in units if unit.core.is_running()))
+
+
+def _check_strays(optimizer: torch.optim.Optimizer) -> None:
+    """A collective, if it is about to step parameters that were added after sharding, whose gradients the program must
+    have reduced itself."""
+    held = set(map(id, parameters_of(optimizer))) if units_with_strays else set()
+    for unit in list(units_with_strays):
+        found = unit.census.strays if unit.census else {}
+        strays = {name: each for name, each in found.items() if id(each) in held and each.requires_grad}
+        gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in strays.values()]
+        plain = [plain_values(whole_of(each)) for each in gradients]
+        label = "compare the gradients of parameters that no unit has"
+        if (odd := native.first_unequal(plain, unit.groups.core.axes(), unit.groups.device, label)) is not None:
+            raise RuntimeError(
+                f"shoal: parameter {[*strays][odd]} was added or replaced after fully_shard, and its gradient differs "
+                "between ranks. Make it before sharding, shard its module, or reduce the gradient before the step."
+            )
 
 
 @untraced
 def _before_step(optimizer: torch.optim.Optimizer, args: Any = (), kwargs: Any = None) -> Any:
     units = units_of(optimizer)
-    check_strays(optimizer)
+    _check_strays(optimizer)
     before_writes(units)
-    for root in _running_roots(units):
-        root.before_step()
+    for model in _running_models(units):
+        model.before_step()
     return ((without_shards(optimizer), *args[1:]), kwargs) if units and is_hugging_faces_adafactor(optimizer) else None
 
 
 @untraced
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    for root in _running_roots(units_of(optimizer)):
-        root.after_step()
+    for model in _running_models(units_of(optimizer)):
+        model.after_step()
 
 
 def _list_local_tensors(reference: Callable[[], Any], group: dict[str, Any], *lists: list[Any]) -> Any:
@@ -143,27 +162,3 @@ def _list_local_tensors(reference: Callable[[], Any], group: dict[str, Any], *li
         for tensors in operands:
             tensors[:] = [getattr(each, local, each) for each in tensors]
     return result
-
-
-class GradScaler(torch.amp.GradScaler):
-    """Loss scaling for float16. If any rank's shard of any gradient overflows, every rank skips the step.
-
-    PyTorch's own class lets ranks disagree when the first parameter is replicated, as a scalar is.
-    """
-
-    def __init__(self, device: str | None = None, *args: Any, **kwargs: Any) -> None:
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        super().__init__(device or (accelerator.type if accelerator else "cpu"), *args, **kwargs)
-
-    @private.unscale_gradients.overridden
-    def _unscale(
-        self, optimizer: torch.optim.Optimizer, inv_scale: torch.Tensor, found_inf: torch.Tensor, allow_fp16: bool
-    ) -> dict[torch.device, torch.Tensor]:
-        parameters = parameters_of(optimizer)
-        gradients = [local_of(parameter.grad) for parameter in parameters if parameter.grad is not None]
-        if not allow_fp16 and any(gradient.dtype == torch.float16 for gradient in gradients):
-            raise ValueError("shoal: float16 gradients cannot be unscaled. Use float32 weights and mp_policy.")
-        native.unscale_gradients(gradients, inv_scale, found_inf)
-        for mesh in dict.fromkeys(each.device_mesh for each in parameters if isinstance(each, DTensor)):
-            all_reduce_max(found_inf, mesh, "look for gradients that overflowed")
-        return {found_inf.device: found_inf}

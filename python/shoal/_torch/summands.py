@@ -13,7 +13,6 @@ import torch
 from torch import nn
 
 from shoal._torch import private
-from shoal.fsdp._parameters import Managed
 
 _ADDITIONS = {"add", "addbmm", "addcdiv", "addcmul", "addmm", "addmv", "addr", "index_add", "scatter_add", "sub"}
 
@@ -21,7 +20,7 @@ _ADDITIONS = {"add", "addbmm", "addcdiv", "addcmul", "addmm", "addmv", "addr", "
 class _Summand(torch.Tensor):
     """One of the engine's decoys, whose values raise when they are used."""
 
-    managed: weakref.ref[Managed]
+    fsdp_param: weakref.ref[Any]
 
     @classmethod
     def __torch_function__(
@@ -29,9 +28,8 @@ class _Summand(torch.Tensor):
     ) -> Any:
         kwargs, name = dict(kwargs or {}), getattr(function, "__name__", "")
         with private.DisableTorchFunctionSubclass():
-            if name == "zero_" and (managed := args[0].managed()):
-                unit: Any = managed.owner
-                unit.core.zero_gradients([managed.index], False)
+            if name == "zero_" and (fsdp_param := args[0].fsdp_param()):
+                fsdp_param.owner.core.zero_gradients([fsdp_param.index], False)
                 return args[0]
             if name.rstrip("_") in _ADDITIONS and kwargs.get("beta", 1) == 1:
                 commutes = name == "add" and "alpha" not in kwargs
@@ -42,16 +40,15 @@ class _Summand(torch.Tensor):
 
 
 def _opened(tensor: Any) -> Any:
-    if not isinstance(tensor, _Summand) or (managed := tensor.managed()) is None or managed.whole is None:
+    if not isinstance(tensor, _Summand) or (fsdp_param := tensor.fsdp_param()) is None or fsdp_param.whole is None:
         return tensor
-    unit: Any = managed.owner
-    unit.core.open_gradient(managed.index)
-    return tensor if managed.whole.grad is None else managed.whole.grad
+    fsdp_param.owner.core.open_gradient(fsdp_param.index)
+    return tensor if fsdp_param.whole.grad is None else fsdp_param.whole.grad
 
 
-def make_summand(managed: Managed, decoy: torch.Tensor) -> torch.Tensor:
-    if type(managed.whole) is not nn.Parameter:
+def make_summand(fsdp_param: Any, decoy: torch.Tensor) -> torch.Tensor:
+    if type(fsdp_param.whole) is not nn.Parameter:
         return decoy
     summand = decoy.as_subclass(_Summand)
-    summand.managed = weakref.ref(managed)
+    summand.fsdp_param = weakref.ref(fsdp_param)
     return summand

@@ -10,9 +10,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shoal._torch import patches, private
-from shoal.fsdp._dtensors import give_data
-from shoal.fsdp._parameters import Managed, keys_of, managed_of, outside_units, tensors_of
-from shoal.fsdp._tree import Tree, tree_of
+from shoal._torch.dtensors import give_data
+from shoal.fsdp._model import Model, model_of
+from shoal.fsdp._parameters import FSDPParam, fsdp_param_of, keys_of, outside_units, tensors_of
 from shoal.fsdp._unit import Unit, owner_of
 
 
@@ -20,7 +20,7 @@ class _WithoutShards(dict[str, Any]):
     """Stands in for a module's parameters. `Module._apply` does not find the shards in it, but an override does."""
 
     def items(self) -> Any:
-        return [(key, value) for key, value in super().items() if managed_of(value) is None]
+        return [(key, value) for key, value in super().items() if fsdp_param_of(value) is None]
 
 
 @contextmanager
@@ -41,28 +41,29 @@ def apply_to_shards(
     unit: Unit, module: nn.Module, function: Callable[[torch.Tensor], Any], recurse: bool
 ) -> Iterator[None]:
     """Converts the shards that `module` holds outside inner units, and hides them from `Module._apply` meanwhile."""
-    for owner in (unit, *unit.lenders):
+    for owner in unit.with_lenders():
         owner.settle()
-    tree = tree_of(unit)
+    model = model_of(unit)
     modules = list(dict.fromkeys(inner for _, inner in outside_units(module))) if recurse else [module]
     places = {(inner, key): tensor for inner in modules for key, tensor in tensors_of(inner).items()}
     on_meta = [place for place, tensor in places.items() if tensor.is_meta]
-    unfilled = {place: tensor.dtype for place, tensor in places.items() if tree.uninitialised.is_unfilled(*place)}
+    unfilled = {place: tensor.dtype for place, tensor in places.items() if model.uninitialised.is_unfilled(*place)}
     shards = {
         place: each.sharded
         for place, tensor in places.items()
-        if (each := managed_of(tensor)) and each.sharded is tensor
+        if (each := fsdp_param_of(tensor)) and each.sharded is tensor
     }
 
     for shard in {id(shard): shard for shard in shards.values()}.values():
         _convert(shard, function)
-    for owner in dict.fromkeys(owner_of(managed) for shard in shards.values() if (managed := managed_of(shard))):
-        for core in owner.cores():
-            core.release_memory()
+    for owner in dict.fromkeys(
+        owner_of(fsdp_param) for shard in shards.values() if (fsdp_param := fsdp_param_of(shard))
+    ):
+        owner.core.release_memory()
     with _hiding_parameters(inner for inner, _ in shards):
         yield
     # A cast does not keep the mark's bits.
-    _mark(tree, [*on_meta, *(place for place, dtype in unfilled.items() if getattr(*place).dtype != dtype)])
+    _mark(model, [*on_meta, *(place for place, dtype in unfilled.items() if getattr(*place).dtype != dtype)])
 
 
 def _convert(shard: DTensor, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
@@ -82,12 +83,14 @@ def convert_inner_modules(unit: Unit) -> None:
 
 
 def _apply_to_inner(module: nn.Module, fn: Callable[[torch.Tensor], Any], recurse: bool = True) -> Any:
-    held = [managed for _, managed in Unit.held_by(module)]
-    for managed in held:
-        flat = (each for each in owner_of(managed).shards if any(part.parameter is managed for part in each.slices))
-        shard = next(flat).sharded if managed.sharded is None else None
+    held = [fsdp_param for _, fsdp_param in Unit.held_by(module)]
+    for fsdp_param in held:
+        flat = (
+            each for each in owner_of(fsdp_param).shards if any(part.parameter is fsdp_param for part in each.slices)
+        )
+        shard = next(flat).sharded if fsdp_param.sharded is None else None
         if shard is not None and fn(private.local_tensor(shard)[:0]).dtype != shard.dtype:
-            raise RuntimeError(f"shoal: {managed.names[0]} lies in a flat shard, so only its whole unit can be cast")
+            raise RuntimeError(f"shoal: {fsdp_param.names[0]} lies in a flat shard, so only its whole unit can be cast")
     if held and all(
         private.parameters(module)[key] is each.whole and _keeps(fn, each) for key, each in Unit.held_by(module)
     ):
@@ -98,11 +101,11 @@ def _apply_to_inner(module: nn.Module, fn: Callable[[torch.Tensor], Any], recurs
         return private.apply(type(module))(module, fn, recurse)
 
 
-def _keeps(function: Callable[[torch.Tensor], Any], managed: Managed) -> bool:
+def _keeps(function: Callable[[torch.Tensor], Any], fsdp_param: FSDPParam) -> bool:
     """Whether the function would leave the shard as it is."""
-    if managed.sharded is None:
+    if fsdp_param.sharded is None:
         return False
-    probe = torch.empty(0, dtype=managed.sharded.dtype, device=managed.sharded.device)
+    probe = torch.empty(0, dtype=fsdp_param.sharded.dtype, device=fsdp_param.sharded.device)
     return function(probe) is probe
 
 
@@ -118,12 +121,12 @@ def empty_out(unit: Unit, module: nn.Module, to_empty: Callable[[], object], dev
     to_empty()
     for inner, key, buffer in kept:
         private.buffers(inner)[key] = buffer.to(device)
-    _mark(tree_of(unit), [(inner, key) for inner in modules for key in keys_of(inner)])
+    _mark(model_of(unit), [(inner, key) for inner in modules for key in keys_of(inner)])
 
 
-def _mark(tree: Tree, places: Iterable[tuple[nn.Module, str]]) -> None:
+def _mark(model: Model, places: Iterable[tuple[nn.Module, str]]) -> None:
     for module, key in places:
         if (tensor := getattr(module, key)) is not None and not tensor.is_meta:
-            tree.uninitialised.add(module, key)
-            tree.ready = None
-    tree.uninitialised.watch_random_fills()
+            model.uninitialised.add(module, key)
+            model.is_ready = False
+    model.uninitialised.watch_random_fills()

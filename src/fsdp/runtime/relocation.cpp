@@ -1,4 +1,4 @@
-#include "fsdp/interface/relocation.hpp"
+#include "fsdp/runtime/relocation.hpp"
 
 #include "fsdp/runtime/storages.hpp"
 

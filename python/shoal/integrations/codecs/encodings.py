@@ -12,9 +12,9 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from shoal._C import fsdp as native
-from shoal.fsdp._dtensors import cuts_of, local_of
+from shoal._torch.dtensors import cut_dim, local_of
+from shoal._torch.wrappers import Skeleton, compact_copy, copy_as, inner_tensors, is_wrapper, plain_values, skeleton_of
 from shoal.fsdp._placing import Placing
-from shoal.fsdp._wrappers import Skeleton, compact_copy, copy_as, inner_tensors, plain_values, skeleton_of
 
 
 class Payload(NamedTuple):
@@ -120,19 +120,35 @@ def _rows(whole: torch.Tensor, dim: int, ranks: int, rank: int) -> torch.Tensor:
             return chunks[rank]
     except NotImplementedError:
         pass
-    first, count = native.owned_rows(whole.shape[dim], ranks, rank)
+    (runs,) = native.region_of([whole.shape[dim]], [native.Placement.strided_shard(0, 1)], [ranks], [rank])
+    first, count = runs[0] if runs else (whole.shape[dim], 0)
     return torch.ops.aten.slice.Tensor(whole.detach(), dim, first, first + count)  # type: ignore[no-any-return]
 
 
 def cut_shard(whole: torch.Tensor, placing: Placing, *, is_full: bool = False) -> torch.Tensor:
     """With `is_full`, other kinds of parallelism have not cut the tensor yet."""
-    for cut in cuts_of(placing.outer) if is_full and placing.outer else ():
-        if cut and cut.stripes > 1:
+    outer = placing.outer if is_full else None
+    for index, placement in enumerate(outer.placements if outer else ()):
+        if getattr(placement, "split_factor", 1) > 1:
             raise NotImplementedError(f"shoal: a {type(whole).__name__} cannot be cut in stripes. Pass a DTensor.")
-        whole = _rows(whole, cut.dim, cut.ranks, cut.rank) if cut else whole
+        if outer and (dim := cut_dim(placement)) is not None:
+            whole = _rows(whole, dim, outer.mesh.size(index), outer.mesh.get_local_rank(index))
     group = placing.groups.shard
     shard: torch.Tensor = compact_copy(_rows(whole, placing.dim, group.size(), group.rank()) if group else whole)
     return shard
+
+
+def first_copy(name: str, whole: torch.Tensor, placing: Placing) -> torch.Tensor:
+    """A collective. With the inner tensors of the first rank that has values."""
+    if (skeleton := skeleton_of(whole)) is None:
+        return whole
+    inner, groups = inner_tensors(whole), placing.groups
+    own = {path: each.detach() for path, each in inner.items() if not is_wrapper(each)}
+    first = native.agree_on_copies(
+        [*own.values()], [name + path for path in own], groups.core, groups.device, True, None
+    )
+    is_same = all(new is old for new, old in zip(first, own.values(), strict=True))
+    return whole if is_same else skeleton.fill(inner | dict(zip(own, first, strict=True)))
 
 
 def _joining_dim(whole: torch.Tensor, parts: list[torch.Tensor]) -> int | None:

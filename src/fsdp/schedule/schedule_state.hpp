@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <utility>
@@ -13,8 +14,8 @@
 namespace shoal::fsdp {
 
 /// The parts of a schedule that forward and backward both drive.
-struct Machinery {
-  Machinery(std::vector<std::shared_ptr<ScheduledUnit>> scheduled, Calls calls)
+struct ScheduleState {
+  ScheduleState(std::vector<std::shared_ptr<ScheduledUnit>> scheduled, Calls calls)
       : units(std::move(scheduled)),
         residency(units, context, recorder, calls),
         pass(units, context, residency, calls) {}
@@ -27,6 +28,8 @@ struct Machinery {
   Residency residency;
   Pass pass;
   GradientFlow gradients{units, context, pass};
+  /// Runs when a backward has ended, and the shards have the gradients that it reduced.
+  std::function<void()> after_backward;
 };
 
 }  // namespace shoal::fsdp

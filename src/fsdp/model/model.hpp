@@ -6,27 +6,34 @@
 #include <memory>
 #include <vector>
 
-#include "fsdp/interface/unit.hpp"
+#include "fsdp/model/unit.hpp"
 #include "fsdp/schedule/calls.hpp"
 #include "shoal/fsdp/statistics.hpp"
 
 namespace shoal::fsdp {
 
 class Schedule;
+class UnusedParts;
 
 /// Runs a tree of units, and owns what they share: streams, buffers, the order of execution and the limit on gathers.
 ///
-/// An adapter only brackets calls with enter and leave. Backward needs nothing from it, not even the outputs: the
+/// A language only brackets calls with enter and leave. Backward needs nothing from it, not even the outputs: the
 /// autograd nodes that are made while a unit is held get that unit back when they run. Gradients reach the shards,
 /// and the shards' post-accumulate hooks run, at the end of backward. Bad settings throw std::invalid_argument.
-class Root {
+class Model {
  public:
-  /// `units` starts with the root unit, and has all that it contains or borrows. Their settings are checked here.
-  /// Units are taken over from earlier roots, which must not be used again.
-  Root(std::vector<std::shared_ptr<Unit>> units, Calls calls);
-  ~Root();
-  Root(const Root&) = delete;
-  Root& operator=(const Root&) = delete;
+  /// Has `root`, all that it contains or borrows from, and the rest of their earlier models, which must not be used
+  /// again. So a model may grow one unit at a time.
+  Model(const std::shared_ptr<Unit>& root, Calls calls);
+  ~Model();
+  Model(const Model&) = delete;
+  Model& operator=(const Model&) = delete;
+
+  /// The root comes first.
+  const Unit::List& units() const { return *units_; }
+  /// A collective, before the first pass, once the shards have values. The units' settings are checked here.
+  void start();
+  bool is_started() const { return schedule_ != nullptr; }
 
   /// Calls nest, in any grad mode, also inside backward. The outermost is a pass. If enter throws, do not leave.
   void enter(Unit& unit);
@@ -34,12 +41,14 @@ class Root {
   void leave(Unit& unit, bool failed = false);
   /// Whether `tensor` is a weight or a view of one. A call that returns such a tensor should copy it before it leaves.
   bool is_weight(const at::Tensor& tensor) const;
+
+  // The next six do nothing before the model has started.
+
   /// Forgets open calls, an unfinished backward and gradients that were not reduced. Local.
   void reset();
-
   /// Before all ranks write the shards of some units: puts those back, and if they have retained shared weights, waits
   /// until no rank reads them. The writes then need no copies.
-  void before_writes(const std::vector<std::shared_ptr<Unit>>& units);
+  void before_writes(const Unit::List& units);
   /// Collectives. They bracket an optimizer's step, which may then run inside a call. Elsewhere they do nothing.
   void before_step();
   void after_step();
@@ -47,9 +56,9 @@ class Root {
   void set_stepper(Stepper stepper);
   /// Reduces the gradients that earlier backwards left unsynced, in the units that now require a sync.
   void finish_gradients();
+
   /// The next pass's gathers wait for `event` instead of the whole compute stream.
   void set_post_optimizer_event(std::shared_ptr<c10::Event> event);
-
   /// On an accelerator, the stream on which shards are cast and brought to the device.
   c10::Stream cast_stream() const;
   Counters counters() const;
@@ -57,7 +66,26 @@ class Root {
   TimeSummary time_summary();
 
  private:
+  Schedule& schedule() const;
+  static std::vector<std::shared_ptr<ScheduledUnit>> states_of(const Unit::List& units);
+
+  Calls calls_;
+  std::shared_ptr<const Unit::List> units_;
+  std::vector<Overlap*> overlaps_;
+  std::shared_ptr<UnusedParts> unused_parts_;
   std::shared_ptr<Schedule> schedule_;
 };
+
+/// Which tensors were given the mark of unfilled.hpp, and which still have it. Each list has an entry for every shard
+/// of some units, in order, and a last one for all other tensors.
+struct Marks {
+  std::vector<bool> given;
+  std::vector<bool> left;
+};
+
+/// A collective, for when ranks have filled their shards on their own. Only some own a part of a small parameter, and
+/// only some may have given marks, so it returns what any rank has. Ranks may also have drawn from different seeds, so
+/// unless a mark is left and that is an error, the units that had any agree on their values.
+Marks finish_initialisation(const Unit::List& units, const Marks& own, bool left_is_error);
 
 }  // namespace shoal::fsdp
