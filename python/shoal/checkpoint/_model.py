@@ -18,11 +18,10 @@ from shoal._C.checkpoint import ShardSlice
 from shoal._torch import fsdp2, private
 from shoal._torch.dtensors import Region, local_of, region_of
 from shoal._torch.wrappers import inner_tensors, is_wrapper, skeleton_of
+from shoal.checkpoint import _engine
 from shoal.checkpoint._chunks import Chunks, chunks_of, has_chunks
-from shoal.fsdp import _checkpointing
+from shoal.checkpoint._engine import WRAPPERS, clean
 
-# What torch.compile and activation checkpointing put into names. A checkpoint does not depend on either.
-_WRAPPERS = (private.COMPILED, private.CHECKPOINTED)
 # By mesh, placements and shape, of which a model has few.
 _Regions = dict[object, Region]
 
@@ -115,13 +114,11 @@ def model_tensors(model: nn.Module) -> list[ModelTensor]:
     fsdp2.put_shards_back(model)
     items: list[ModelTensor] = []
     regions: _Regions = {}
-    for shard in _checkpointing.shards(model):
-        pieces = shard.pieces
-        if len(pieces) > 1 or pieces[0].shape != shard.parameter.shape:
-            parts = [ShardSlice([*map(clean, p.names)], tuple(p.shape), p.start, p.count, p.offset, []) for p in pieces]
-            items.append(ModelTensor(shard.parameter, parts[0].names[0], parts, True, is_flat=True, is_shoals=True))
+    for shard, parts in _engine.shards(model):
+        if len(parts) > 1 or tuple(parts[0].shape) != shard.shape:
+            items.append(ModelTensor(shard, parts[0].names[0], parts, True, is_flat=True, is_shoals=True))
         else:
-            items += _items_of(shard.parameter, [*map(clean, pieces[0].names)], True, regions, is_shoals=True)
+            items += _items_of(shard, parts[0].names, True, regions, is_shoals=True)
 
     managed = {id(item.tensor) for item in items}
     others: dict[int, tuple[torch.Tensor, list[str]]] = {}
@@ -159,7 +156,7 @@ def stateful_modules(model: nn.Module) -> dict[str, nn.Module]:
 
 def forget_passes(model: nn.Module) -> None:
     """Drops what came of the weights that a load replaces: gathered copies, and gradients, reduced or not."""
-    _checkpointing.forget_passes(model)
+    _engine.forget_passes(model)
     fsdp2.forget_passes(model)
     parameters = list(model.parameters())
     for parameter in parameters:
@@ -178,7 +175,7 @@ def original_class(module: nn.Module) -> type[nn.Module]:
 
 
 def without_wrappers(module: nn.Module) -> nn.Module:
-    inner = next((child for name, child in private.children(module).items() if name in _WRAPPERS), None)
+    inner = next((child for name, child in private.children(module).items() if name in WRAPPERS), None)
     return module if inner is None else without_wrappers(inner)
 
 
@@ -188,7 +185,7 @@ def allocate(model: nn.Module) -> None:
     device = accelerator_of(items) or torch.device("cpu")
     for prefix, module in named_modules(model):
         _compute_buffers(model, prefix, module, device)
-    _checkpointing.allocate_shards(model)
+    _engine.allocate_shards(model)
     for item in model_tensors(model):
         if item.tensor.is_meta:
             empty = torch.empty_like(item.tensor, device=device)
@@ -226,12 +223,6 @@ def _compute_buffers(model: nn.Module, prefix: str, module: nn.Module, device: t
                 f"the buffer {prefix}{key} is on the meta device and is not persistent, so nothing gives it a value. "
                 "Make it on a real device, or fill it in its module's reset_parameters()"
             )
-
-
-def clean(name: str) -> str:
-    if _WRAPPERS[0] not in name and _WRAPPERS[1] not in name:
-        return name
-    return ".".join(step for step in name.split(".") if step not in _WRAPPERS)
 
 
 def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -279,7 +270,7 @@ def _items_of(
     for path, values in sorted(inner.items(), key=lambda pair: pair[1].shape != own.shape):
         is_all = len(inner) == 1 and values.shape == own.shape and values.dtype == own.dtype
         inner_names = names if is_all else [name + path for name in names]
-        spread = tensor if is_all else _checkpointing.spread_inner(tensor, names[0], path, values)
+        spread = tensor if is_all else _engine.spread_inner(tensor, names[0], path, values)
         part = slice_of(spread, inner_names)
         item = ModelTensor(
             spread if items else tensor, inner_names[0], [part], is_parameter, is_shoals=is_shoals, inner=values

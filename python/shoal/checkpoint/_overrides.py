@@ -18,7 +18,8 @@ from shoal._torch import private
 from shoal._torch.private import tree_leaves
 from shoal._torch.dtensors import local_of
 from shoal.checkpoint._errors import CheckpointError
-from shoal.checkpoint._model import ModelTensor, by_name, clean, named_modules, stateful_modules
+from shoal.checkpoint._engine import clean
+from shoal.checkpoint._model import ModelTensor, by_name, named_modules, stateful_modules
 
 # Their overrides and hooks deal with sharding, wrappers' names and old files, none of which a checkpoint needs.
 _UNDERSTOOD = ("shoal.", "torch.nn.modules.", *private.WRAPPER_HOMES)

@@ -4,7 +4,8 @@ from collections import Counter
 from typing import NamedTuple
 
 from shoal.checkpoint._errors import CheckpointError
-from shoal.checkpoint._model import ModelTensor, clean
+from shoal.checkpoint._engine import clean
+from shoal.checkpoint._model import ModelTensor
 from shoal.checkpoint._torch_reader import Node, Path, Reader, nodes
 
 # The second is that of DDP's own state dict.

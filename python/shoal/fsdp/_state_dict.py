@@ -9,12 +9,16 @@ from torch.distributed.tensor import DTensor
 from shoal._torch import private
 from shoal._torch.dtensors import make_dtensor, whole_of
 from shoal._torch.wrappers import is_wrapper
-from shoal.fsdp._checkpointing import state_dict_name
 from shoal.fsdp._model import model_of
 from shoal.fsdp._parameters import FSDPParam
 from shoal.fsdp._uninitialised import unwatch
 from shoal.fsdp._unit import Unit, owner_of, unit_of
 from shoal.integrations.codecs.encodings import cut_shard
+
+
+def state_dict_name(name: str) -> str:
+    """Activation checkpointing's wrapper hides itself from state dicts."""
+    return name.replace(f"{private.CHECKPOINTED}.", "")
 
 
 def register_hooks(module: nn.Module) -> None:

@@ -11,9 +11,9 @@ from shoal._C import fsdp as native
 from shoal._torch import private
 from shoal._torch.dtensors import local_of, make_dtensor
 from shoal._torch.unfilled import Unfilled
-from shoal.fsdp._checkpointing import state_dict_name
 from shoal.fsdp._model import model_of
 from shoal.fsdp._parameters import FSDPParam, Place, fsdp_param_of
+from shoal.fsdp._state_dict import state_dict_name
 from shoal.fsdp._unit import Unit, unit_of, units_in
 
 

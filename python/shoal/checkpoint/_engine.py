@@ -1,40 +1,28 @@
-"""Describes a model's parameters for checkpoints, whether they are sharded by rows or flat."""
-
-from typing import NamedTuple
+"""What checkpoints ask of the sharding engine: a model's shards, whether they are cut by rows or flat."""
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from shoal._C.checkpoint import ShardSlice
 from shoal._torch import private
 from shoal._torch.dtensors import make_dtensor, make_spec
 from shoal.fsdp._model import before_writes, model_of
 from shoal.fsdp._parameters import FSDPParam, fsdp_param_at, fsdp_param_in, fsdp_param_of, keys_of
 from shoal.fsdp._unit import Unit, owner_of, units_in
 
-
-class Piece(NamedTuple):
-    """This rank's `count` elements of a parameter, from element `start` in row-major order, at `offset` in a shard.
-
-    Only a flat shard needs these. Another's placements tell its elements, which need not be consecutive.
-    """
-
-    names: tuple[str, ...]
-    shape: tuple[int, ...]
-    start: int
-    count: int  # type: ignore[assignment]
-    offset: int
+# What torch.compile and activation checkpointing put into names. A checkpoint does not depend on either.
+WRAPPERS = (private.COMPILED, private.CHECKPOINTED)
 
 
-class Shard(NamedTuple):
-    """A tensor that the optimizer steps."""
+def clean(name: str) -> str:
+    if WRAPPERS[0] not in name and WRAPPERS[1] not in name:
+        return name
+    return ".".join(step for step in name.split(".") if step not in WRAPPERS)
 
-    parameter: torch.Tensor
-    pieces: list[Piece]
 
-
-def shards(model: nn.Module) -> list[Shard]:
-    """The shards that Shoal manages. Names are keys of `model.state_dict()`."""
+def shards(model: nn.Module) -> list[tuple[torch.Tensor, list[ShardSlice]]]:
+    """The tensors that the optimizer steps. A slice's elements count only in a flat shard; others have placements."""
     for unit in _units_behind(model):
         if unit.core.is_summoned():
             raise RuntimeError("shoal: a checkpoint cannot be saved or loaded inside summon_full_params")
@@ -44,13 +32,14 @@ def shards(model: nn.Module) -> list[Shard]:
     for path, module in model.named_modules(remove_duplicate=False):
         for key, parameter in private.parameters(module).items():
             if fsdp_param := fsdp_param_at(private.parameters(module), key):
-                names.setdefault(fsdp_param, []).append(state_dict_name(f"{path}.{key}".removeprefix(".")))
+                names.setdefault(fsdp_param, []).append(clean(f"{path}.{key}".removeprefix(".")))
                 if parameter is not None:
                     found[fsdp_param] = parameter
 
-    def pieces(fsdp_param: FSDPParam) -> list[Piece]:
+    def slices(shard: FSDPParam) -> list[ShardSlice]:
         return [
-            Piece(tuple(names.get(each, each.names)), tuple(each.shape), *extent) for each, *extent in fsdp_param.slices
+            ShardSlice(names.get(each) or [*map(clean, each.names)], tuple(each.shape), first, length, offset, [])
+            for each, first, length, offset in shard.slices
         ]
 
     reached = {each for fsdp_param in found for each, *_ in fsdp_param.slices}
@@ -61,7 +50,7 @@ def shards(model: nn.Module) -> list[Shard]:
             f"shoal: {outside[0]} lies in the flat shard of a module around this {type(model).__name__}. Pass that "
             "module, or make this one a unit of its own"
         )
-    return [Shard(each, pieces(fsdp_param)) for fsdp_param, each in found.items()]
+    return [(each, slices(fsdp_param)) for fsdp_param, each in found.items()]
 
 
 def spread_inner(tensor: torch.Tensor, name: str, path: str, values: torch.Tensor) -> torch.Tensor:
@@ -78,7 +67,7 @@ def spread_inner(tensor: torch.Tensor, name: str, path: str, values: torch.Tenso
     ):
         raise TypeError(f"shoal: only shoal.fully_shard, on its own, can tell how the parts of {name} lie on the ranks")
     dim = encoding.dims[path]
-    cut = Replicate() if dim is None or values.dim() == 0 else torch.distributed.tensor.Shard(dim)
+    cut = Replicate() if dim is None or values.dim() == 0 else Shard(dim)
     placements = [cut if each.is_shard() else each for each in tensor.placements]
     spec = make_spec(tensor.device_mesh, placements, encoding.whole_shapes[path], values.dtype)
     return make_dtensor(values.detach(), spec)
@@ -97,11 +86,6 @@ def allocate_shards(model: nn.Module) -> None:
     for unit in units_in(model):
         unit.allocate_shards(in_place=True)
         model_of(unit).uninitialised.note_loaded(unit)
-
-
-def state_dict_name(name: str) -> str:
-    """Activation checkpointing's wrapper hides itself from state dicts."""
-    return name.replace(f"{private.CHECKPOINTED}.", "")
 
 
 def _units_behind(model: nn.Module) -> list[Unit]:
