@@ -15,10 +15,10 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shoal._torch import private
-from shoal._torch.private import tree_leaves
 from shoal._torch.dtensors import local_of
-from shoal.checkpoint._errors import CheckpointError
+from shoal._torch.private import tree_leaves
 from shoal.checkpoint._engine import clean
+from shoal.checkpoint._errors import CheckpointError
 from shoal.checkpoint._model import ModelTensor, by_name, named_modules, stateful_modules
 
 # Their overrides and hooks deal with sharding, wrappers' names and old files, none of which a checkpoint needs.

@@ -11,8 +11,8 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from shoal import fsdp
 from shoal._torch import private
-from shoal.checkpoint._hugging_face._skeleton import base_layer, is_pretrained
 from shoal.checkpoint._engine import allocate_shards
+from shoal.checkpoint._hugging_face._skeleton import base_layer, is_pretrained
 from shoal.checkpoint._model import ModelTensor, local, named_modules, without_wrappers
 from shoal.fsdp._parameters import fsdp_param_of
 

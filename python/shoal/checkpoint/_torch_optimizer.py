@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 
 from shoal._torch.private import tree_leaves
 from shoal.checkpoint import _optimizer, _sharded
-from shoal.checkpoint._errors import CheckpointError
 from shoal.checkpoint._engine import clean
+from shoal.checkpoint._errors import CheckpointError
 from shoal.checkpoint._model import ModelTensor
 from shoal.checkpoint._torch_reader import Node, Reader, safe
 

@@ -3,8 +3,8 @@
 from collections import Counter
 from typing import NamedTuple
 
-from shoal.checkpoint._errors import CheckpointError
 from shoal.checkpoint._engine import clean
+from shoal.checkpoint._errors import CheckpointError
 from shoal.checkpoint._model import ModelTensor
 from shoal.checkpoint._torch_reader import Node, Path, Reader, nodes
 

@@ -61,7 +61,7 @@ def locate(ranks: native.Ranks, name: str | os.PathLike[str], other_files: list[
         raise FileNotFoundError(f"{name} does not exist, and the Hub gave no model of that name ({outcome['problem']})")
     if "revision" in outcome:
         ranks.together(download)
-    return outcome.get("folder", name)
+    return str(outcome.get("folder", name))
 
 
 def holds_model(folder: str) -> bool:
