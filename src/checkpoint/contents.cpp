@@ -78,6 +78,11 @@ Incoming::Incoming(Checkpoint checkpoint, int rank, int size, bool takes_first_c
       rank_(rank),
       resized_(size != std::ssize(checkpoint_.manifest.files)),
       takes_first_copy_(takes_first_copy) {
+  const auto& files = checkpoint_.manifest.files;
+  for (int old = 0; old < std::ssize(files); ++old) {
+    if (files[old].bytes > 0) saved_ranks_.push_back(old);
+  }
+  random_source_ = choose_random_source(saved_ranks_, size, rank);
   for (const StoredTensor& tensor : checkpoint_.manifest.tensors) {
     for (const std::string& name : tensor.names) {
       by_name_[name] = &tensor;
@@ -95,10 +100,16 @@ const StoredTensor* Incoming::find_common(const std::string& name) const {
 
 const StoredTensor* Incoming::find(const std::string& name) const {
   const bool random = name.starts_with(kRandomPrefix);
-  const auto& files = checkpoint_.manifest.files;
-  if (random && (rank_ >= std::ssize(files) ? varies(name) : files[rank_].bytes == 0)) return nullptr;
-  const StoredTensor* own = (random || !resized_) && varies(name) ? find_common(own_name(rank_, name)) : nullptr;
+  const int rank = random ? random_source_.rank : rank_;
+  const StoredTensor* own = (random || !resized_) && varies(name) ? find_common(own_name(rank, name)) : nullptr;
   return own != nullptr ? own : find_common(name);
+}
+
+std::uint64_t Incoming::salt_for(const std::string& name) const {
+  // A document's tensors have its name as a prefix.
+  const auto first = varied_.lower_bound(name);
+  const bool differed = first != varied_.end() && first->starts_with(name);
+  return differed || saved_ranks_.size() == 1 ? random_source_.salt : 0;
 }
 
 const StoredTensor* Incoming::find(const std::string& name, const LocalTensor& local, const ShardSlice& slice) const {

@@ -11,6 +11,7 @@
 
 #include "checkpoint/format/blocks.hpp"
 #include "checkpoint/format/plan.hpp"
+#include "checkpoint/random_sources.hpp"
 #include "checkpoint/state.hpp"
 #include "checkpoint/tensors.hpp"
 
@@ -63,9 +64,11 @@ class Incoming {
 
   /// The value of the lowest rank that had one. Null if there is none.
   const StoredTensor* find_common(const std::string& name) const;
-  /// The value for this rank: its own in a job of the same size, and otherwise the common one. Random states stay with
-  /// their ranks in a job of any size, and a new rank gets one only if all the old ranks had the same.
+  /// The value for this rank: its own in a job of the same size, and otherwise the common one. Random states follow
+  /// choose_random_source.
   const StoredTensor* find(const std::string& name) const;
+  /// RandomSource::salt, or 0 if several ranks saved and all had the same state of that name, as all then go on to.
+  std::uint64_t salt_for(const std::string& name) const;
   /// The same for a slice. Ranks that must stay synchronized all get the common value, unless they hold the very copy
   /// that they saved.
   const StoredTensor* find(const std::string& name, const LocalTensor& local, const ShardSlice& slice) const;
@@ -94,6 +97,8 @@ class Incoming {
   int rank_;
   bool resized_;
   bool takes_first_copy_;
+  std::vector<int> saved_ranks_;
+  RandomSource random_source_;
   std::unordered_map<std::string, const StoredTensor*> by_name_;
   /// By common name, for the tensors whose copies differed.
   std::map<std::string, Copies> copies_;

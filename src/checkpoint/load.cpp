@@ -10,6 +10,7 @@
 #include "checkpoint/format/folder.hpp"
 #include "checkpoint/frozen.hpp"
 #include "checkpoint/optimizer_state.hpp"
+#include "comm/hash.hpp"
 #include "shoal/backend/label.hpp"
 
 namespace shoal::checkpoint {
@@ -87,11 +88,17 @@ class Load {
   Loaded read_all_but_model(const LoadSteps& steps) {
     is_described_anew_ |= std::ranges::any_of(state_.model, [](const auto& local) { return local.tensor.is_meta(); });
     state_ = allocated(std::move(state_), steps);
-    if (is_described_anew_) match(/*compares=*/false);
-    Loaded loaded{read_optimizers(incoming_, state_, matches_)};
+    Loaded loaded;
     for (const auto& [name, ignored] : state_.documents) {
       if (auto document = incoming_.read_document(name)) loaded.documents[name] = std::move(*document);
+      if (name.starts_with(kRandomPrefix)) loaded.salts[name] = incoming_.salt_for(name);
     }
+    if (steps.regroup && steps.regroup(loaded.documents)) {
+      state_ = steps.describe();
+      is_described_anew_ = true;
+    }
+    if (is_described_anew_) match(/*compares=*/false);
+    loaded.optimizers = read_optimizers(incoming_, state_, matches_);
     for (std::size_t index = 0; index < state_.model.size(); ++index) {
       const LocalTensor& local = state_.model[index];
       if (!is_resized(local, matches_[index])) continue;
@@ -108,8 +115,12 @@ class Load {
     for (const auto& [name, generator] : generators_of(state_)) {
       const StoredTensor* stored = incoming_.find(name);
       if (stored == nullptr) continue;
-      random_states_.emplace_back(generator, incoming_.read_whole(*stored));
-      generator.clone().set_state(random_states_.back().second);
+      const at::Tensor saved = incoming_.read_whole(*stored);
+      at::Generator trial = generator.clone();
+      trial.set_state(saved);
+      const std::uint64_t salt = incoming_.salt_for(name);
+      if (salt != 0) trial.set_current_seed(comm::Hash().add(bytes_of(saved)).add(salt).value());
+      random_states_.emplace_back(generator, salt == 0 ? saved : trial.get_state());
     }
     return loaded;
   }

@@ -26,6 +26,8 @@ struct LoadSteps {
   std::function<void()> install;
   /// See LoadOptions.
   bool takes_first_copy = false;
+  /// May be empty. It comes before `accept`, and returns whether it has changed the optimizers' groups.
+  std::function<bool(const Documents&)> regroup;
 };
 
 void load_state(const Ranks& ranks, const std::filesystem::path& path, const LoadSteps& steps);

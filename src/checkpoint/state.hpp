@@ -105,6 +105,8 @@ struct Loaded {
   std::map<std::string, at::Tensor> resized;
   /// Whether as many ranks saved as load.
   bool has_same_ranks = false;
+  /// For each document of random states. See RandomSource.
+  std::map<std::string, std::uint64_t> salts;
   /// These work only within `accept`, on the sharded tensors of the document or optimizer called `owner`. The first
   /// returns a whole one. The second has a shard filled after `accept`.
   std::function<at::Tensor(const std::string& owner, const std::string& name)> read_whole;

@@ -134,6 +134,7 @@ void bind_job_state(py::module_& module) {
       .def_readonly("documents", &Loaded::documents)
       .def_readonly("resized", &Loaded::resized)
       .def_readonly("has_same_ranks", &Loaded::has_same_ranks)
+      .def_readonly("salts", &Loaded::salts)
       .def(
           "read_whole",
           [](const Loaded& loaded, const std::string& owner, const std::string& name) {
@@ -148,7 +149,9 @@ void bind_job_state(py::module_& module) {
                        const decltype(LoadSteps::accept)& accept, const Step& install) {
         return LoadSteps{describe, untie, allocate, keeping_kind(accept), keeping_kind(install)};
       }))
-      .def_readwrite("takes_first_copy", &LoadSteps::takes_first_copy);
+      .def_readwrite("takes_first_copy", &LoadSteps::takes_first_copy)
+      .def("set_regroup",
+           [](LoadSteps& self, const decltype(LoadSteps::regroup)& step) { self.regroup = keeping_kind(step); });
 }
 
 }  // namespace

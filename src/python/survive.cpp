@@ -67,6 +67,10 @@ void bind_survive(py::module_& parent) {
   py::module_ module = parent.def_submodule("survive");
   bind_job(module);
   module.attr("DOCUMENT") = kRunName;
+  module.def("digest", [](const at::Tensor& tensor) {
+    const at::Tensor plain = tensor.cpu().resolve_conj().resolve_neg().contiguous();
+    return digest_of({static_cast<const std::byte*>(plain.const_data_ptr()), plain.nbytes()});
+  });
   py::class_<Snapshot>(module, "Snapshot")
       .def(py::init([](bool defers) { return Snapshot{.defers = defers}; }))
       .def_readwrite("state", &Snapshot::state)
@@ -77,11 +81,11 @@ void bind_survive(py::module_& parent) {
       });
   // Releasing a store's lock waits for a thread that calls Python.
   py::class_<Protection>(module, "Protection", py::release_gil_before_calling_cpp_dtor())
-      .def(py::init(
-          [](const std::optional<c10::intrusive_ptr<c10d::Backend>>& group, const std::string& folder, int redundancy) {
-            const py::gil_scoped_release unlocked;
-            return Protection(group.value_or(nullptr), {folder, redundancy});
-          }))
+      .def(py::init([](const std::optional<c10::intrusive_ptr<c10d::Backend>>& group, const std::string& folder,
+                       int redundancy, const std::optional<std::string>& name) {
+        const py::gil_scoped_release unlocked;
+        return Protection(group.value_or(nullptr), {folder, redundancy, name});
+      }))
       .def_property_readonly("is_recording", &Protection::is_recording)
       .def_property_readonly("steps_done", &Protection::steps_done)
       .def("restore", &Protection::restore, WithoutLock())

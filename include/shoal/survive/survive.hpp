@@ -7,6 +7,8 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <optional>
+#include <string>
 #include <utility>
 
 #include "shoal/checkpoint/checkpoint.hpp"
@@ -35,6 +37,8 @@ struct ProtectOptions {
   std::filesystem::path folder;
   /// Above 0, every rank sends its state to another host once in this many steps.
   int redundancy = 0;
+  /// What a recovery finds the run's state in memory by. The default is the folder.
+  std::optional<std::string> name;
 };
 
 /// A model and its optimizers, whose last whole step outlives any process. All ranks make the same calls.
@@ -58,7 +62,8 @@ class Run {
   std::shared_ptr<State> state_;
 };
 
-/// Restores the last whole step, if there is one. The optimizers and the scheduler must outlive the result.
+/// Restores the last whole step, if there is one, and ends any earlier run. The optimizers and the scheduler must
+/// outlive the result.
 Run protect(const ShardedModel& model, const Optimizers& optimizers, torch::optim::LRScheduler* scheduler = nullptr,
             const ProtectOptions& options = {});
 

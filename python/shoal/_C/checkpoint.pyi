@@ -80,6 +80,7 @@ class Loaded:
     documents: dict[str, Document]
     resized: dict[str, torch.Tensor]
     has_same_ranks: bool
+    salts: dict[str, int]
     def read_whole(self, owner: str, name: str, /) -> torch.Tensor: ...
     def fill(self, owner: str, shard: LocalTensor, /) -> None: ...
 
@@ -94,6 +95,7 @@ class LoadSteps:
         install: _Step,
         /,
     ) -> None: ...
+    def set_regroup(self, step: Callable[[dict[str, Document]], bool], /) -> None: ...
 
 class Ranks:
     @overload

@@ -1,7 +1,6 @@
 """The steps of a load that the C++ side calls back."""
 
 import functools
-import random
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import nn
 
 from shoal._C import checkpoint as native
 from shoal._torch.optimizers import step_with
-from shoal.checkpoint import _model, _optimizer, _overrides, _quantized_state, _sharded, _ties, _values
+from shoal.checkpoint import _generators, _model, _optimizer, _overrides, _quantized_state, _sharded, _ties, _values
 from shoal.checkpoint._errors import CheckpointError
 from shoal.checkpoint._hugging_face import _initial_values, _origin
 
@@ -21,6 +20,8 @@ class Loading:
         self._given = self._model = model
         self._items: list[_model.ModelTensor] = []
         self._ties: dict[str, _ties.Tie] = {}
+        # A list, if the load may bring the values of buffers that are not persistent.
+        self._unfilled: list[str] | None = None
 
     def steps(self) -> native.LoadSteps:
         return native.LoadSteps(self.describe, self.untie, self.allocate, self.accept, self.install)
@@ -47,7 +48,7 @@ class Loading:
 
     def allocate(self) -> None:
         _initial_values.fill_buffers(self._model, self._items)
-        _model.allocate(self._model)
+        _model.allocate(self._model, self._unfilled)
 
     def accept(self, loaded: native.Loaded) -> None:
         """Decodes and checks what a checkpoint holds beside the model's tensors."""
@@ -68,7 +69,8 @@ class CheckpointLoading(Loading):
         "modules",
         "state_dict",
         "origin",
-        "random/python",
+        _generators.PYTHON,
+        _generators.NUMPY,
         _quantized_state.DOCUMENT,
     )
 
@@ -78,6 +80,7 @@ class CheckpointLoading(Loading):
         self._installers: list[Callable[[], None]] = []
         self._values: dict[str, Any] = {}
         self._entries: dict[str, Any] = {}
+        self._salts: dict[str, int] = {}
         self._finish_values: Callable[[], None] = lambda: None
 
     @property
@@ -87,7 +90,7 @@ class CheckpointLoading(Loading):
     @_model.collector_paused()
     def accept(self, loaded: native.Loaded) -> None:
         placer = _sharded.Placer(loaded, self._items)
-        self._finish_values = placer.finish
+        self._finish_values, self._salts = placer.finish, loaded.salts
         self._values = {
             name: _values.decoder(saved.tensors, sharded=functools.partial(placer.value, name))(saved.text)
             for name, saved in loaded.documents.items()
@@ -114,13 +117,8 @@ class CheckpointLoading(Loading):
         _origin.restore(self._model, self._values.get("origin", {}))
         for install in self._installers:
             install()
-        generators = self._values.get("random/python", {}) if self._installers else {}
-        if "random" in generators:
-            random.setstate(generators["random"])
-        if "numpy" in generators:
-            import numpy
-
-            numpy.random.set_state(generators["numpy"])
+        if self._installers:
+            _generators.install(self._values, self._salts)
 
     def _describe_job(self) -> native.JobState:
         items, resizable = self._items, _overrides.resizable_buffers(self._model)

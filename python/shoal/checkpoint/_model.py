@@ -179,12 +179,16 @@ def without_wrappers(module: nn.Module) -> nn.Module:
     return module if inner is None else without_wrappers(inner)
 
 
-def allocate(model: nn.Module) -> None:
-    """Gives memory to whatever is on the meta device, and values to the buffers that no file will fill."""
+def allocate(model: nn.Module, unfilled: list[str] | None = None) -> None:
+    """Gives memory to whatever is on the meta device, and values to the buffers that no file will fill.
+
+    Those that nothing gives a value are an error, or with `unfilled` are named there and stay as they are.
+    """
     items = model_tensors(model)
     device = accelerator_of(items) or torch.device("cpu")
     for prefix, module in named_modules(model):
-        _compute_buffers(model, prefix, module, device)
+        names = _compute_buffers(model, prefix, module, device)
+        refuse_unfilled(names) if unfilled is None else unfilled.extend(names)
     _engine.allocate_shards(model)
     for item in model_tensors(model):
         if item.tensor.is_meta:
@@ -196,15 +200,23 @@ def allocate(model: nn.Module) -> None:
             torch.utils.swap_tensors(item.tensor, empty)
 
 
-def _compute_buffers(model: nn.Module, prefix: str, module: nn.Module, device: torch.device) -> None:
-    """Buffers that are not persistent, such as rotary frequencies, can only come from the module's own initialiser."""
+def refuse_unfilled(buffers: list[str]) -> None:
+    if buffers:
+        raise ValueError(
+            f"the buffer {buffers[0]} is on the meta device and is not persistent, so nothing gives it a value. "
+            "Make it on a real device, or fill it in its module's reset_parameters()"
+        )
+
+
+def _compute_buffers(model: nn.Module, prefix: str, module: nn.Module, device: torch.device) -> list[str]:
+    """Has the module's own initialiser fill non-persistent buffers, such as rotary frequencies. Names the rest."""
     blanks = {
         key: torch.zeros_like(buffer, device=device)
         for key, buffer in private.buffers(module).items()
         if key in private.transient_buffers(module) and buffer is not None and buffer.is_meta
     }
     if not blanks:
-        return
+        return []
     originals = dict(private.buffers(module))
     versions = {key: private.version(blank) for key, blank in blanks.items()}
     private.buffers(module).update(blanks)
@@ -215,14 +227,13 @@ def _compute_buffers(model: nn.Module, prefix: str, module: nn.Module, device: t
             pretrained[-1]._init_weights(module)
         elif callable(reset := getattr(module, "reset_parameters", None)):
             reset()
+    unfilled = []
     for key, blank in blanks.items():
         now = private.buffers(module)[key]
         if now is None or now.is_meta or (now is blank and private.version(blank) == versions[key]):
-            private.buffers(module).update(originals)
-            raise ValueError(
-                f"the buffer {prefix}{key} is on the meta device and is not persistent, so nothing gives it a value. "
-                "Make it on a real device, or fill it in its module's reset_parameters()"
-            )
+            private.buffers(module)[key] = originals[key]
+            unfilled.append(prefix + key)
+    return unfilled
 
 
 def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:

@@ -1,8 +1,6 @@
 """Describes a job for a save."""
 
 import json
-import random
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shoal._C import checkpoint as native
-from shoal.checkpoint import _model, _optimizer, _overrides, _quantized_state
+from shoal.checkpoint import _generators, _model, _optimizer, _overrides, _quantized_state
 from shoal.checkpoint._hugging_face import _export, _initial_values, _origin, _versions
 from shoal.checkpoint._hugging_face._skeleton import base_model
 from shoal.checkpoint._values import document
@@ -20,11 +18,6 @@ def extra_document(extra: Mapping[str, Any]) -> native.Document:
     if not isinstance(extra, Mapping):
         raise TypeError(f"extra must be a dict, not a {type(extra).__name__}")
     return document(dict(extra), "extra")
-
-
-def random_states() -> dict[str, Any]:
-    numpy = sys.modules.get("numpy")
-    return {"random": random.getstate()} | ({"numpy": numpy.random.get_state(legacy=False)} if numpy else {})
 
 
 def model_documents(
@@ -61,7 +54,7 @@ def describe(
     _versions.warn_if_unsupported(model, base_model(model), *_optimizer.listed(optimizer))
     items = _model.model_tensors(model)
     documents, foreign = model_documents(model, optimizer, items)
-    documents |= {"random/python": document(random_states(), "the random state"), **(more or {})}
+    documents |= {**_generators.documents(), **(more or {})}
     if extra is not None:
         documents["extra"] = extra_document(extra)
 

@@ -11,18 +11,13 @@ from shoal._C import checkpoint as native
 from shoal._C import survive as native_survive
 from shoal._torch import private
 from shoal._torch.dtensors import local_of
-from shoal.checkpoint import _loading, _model, _optimizer, _overrides, _saving
-from shoal.checkpoint._values import document
+from shoal.checkpoint import _generators, _loading, _model, _optimizer, _overrides, _saving
+from shoal.checkpoint._values import decoder, document
+from shoal.survival._changes import Changes
 
 
 def _settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
     return [_optimizer.settings_in(group) for group in optimizer.param_groups]
-
-
-def _random_states() -> dict[str, Any]:
-    version, words, spare = (states := _saving.random_states())["random"]
-    # As a tensor, because numbers are encoded one by one.
-    return states | {"random": (version, torch.tensor(words, device="cpu"), spare)}
 
 
 class Describer:
@@ -55,7 +50,7 @@ class Describer:
         if self._members is not None:
             values = values | {"settings": [_settings_of(one) for one in self._optimizers]}
         documents = self._documents | {"extra": extra, native_survive.DOCUMENT: document(values, "the run's state")}
-        documents["random/python"] = document(_random_states(), "the random state")
+        documents |= _generators.documents()
         snapshot.state = native.JobState(tensors, optimizers, documents, _model.accelerator_of(self._items[:1]))
 
     def parameters(self) -> list[torch.Tensor]:
@@ -88,15 +83,29 @@ class Describer:
 class Restoring(_loading.CheckpointLoading):
     documents = (*_loading.CheckpointLoading.documents, native_survive.DOCUMENT)
 
+    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], changes: Changes) -> None:
+        super().__init__(model, optimizers)
+        self._changes, self._unfilled = changes, []
+
+    def steps(self) -> native.LoadSteps:
+        steps = super().steps()
+        steps.set_regroup(self._regroup)
+        return steps
+
     @property
     def values(self) -> dict[str, Any]:
         return dict(self._values.get(native_survive.DOCUMENT, {}))
 
     def install(self) -> None:
-        generators = self._values.get("random/python", {})
-        if "random" in generators and isinstance((state := generators["random"])[1], torch.Tensor):
-            generators["random"] = state[0], tuple(state[1].tolist()), state[2]
         super().install()
+        device = _model.accelerator_of(self._items) or torch.device("cpu")
+        self._changes.restore(self.values.get("changes", {}), device)
         for optimizer, groups in zip(_optimizer.listed(self._optimizer), self.values.get("settings", ()), strict=False):
             for group, settings in zip(optimizer.param_groups, groups, strict=True):
                 group.update(_optimizer.placed_like(settings, group))
+
+    def _regroup(self, documents: dict[str, native.Document]) -> bool:
+        saved = documents.get(native_survive.DOCUMENT)
+        changes = decoder(saved.tensors, sharded=lambda _: None)(saved.text).get("changes", {}) if saved else {}
+        _model.refuse_unfilled([name for name in self._unfilled or () if name not in changes.get("buffers", {})])
+        return self._changes.restore_groups(changes)

@@ -18,6 +18,7 @@ from shoal._torch.shards.optimizers import has_foreign_post_hooks
 from shoal.checkpoint import CheckpointError, PendingSave, _optimizer, _saving, _stores
 from shoal.checkpoint._values import document
 from shoal.fsdp._adamw import AdamW
+from shoal.survival._changes import Changes, settings_of
 from shoal.survival._description import Describer, Restoring
 
 
@@ -28,8 +29,11 @@ def protect(
     *,
     folder: str | os.PathLike[str] | None = None,
     redundancy: int = 0,
+    name: str | None = None,
 ) -> "Run":
     """Restores the last whole step, if there is one. All ranks call it, inside a function that survives.
+
+    It ends any earlier run.
 
     Args:
         model: May be on the meta device. If nothing is restored it stays there, so initialise it afterwards.
@@ -38,6 +42,7 @@ def protect(
         folder: The path or URL where `Run.save` writes, and no other job may. Its newest checkpoint is loaded if memory
             has nothing as new.
         redundancy: Above 0, every rank sends its state to another host once in this many steps.
+        name: What a recovery finds the run's state in memory by. The default is the folder.
     """
     optimizers = _optimizer.listed(optimizer)
     if not optimizers:
@@ -48,7 +53,7 @@ def protect(
             raise TypeError(f"a scheduler needs step, state_dict and load_state_dict, unlike {type(each).__name__}")
         if isinstance(each, torch.optim.lr_scheduler.ReduceLROnPlateau):
             raise TypeError("ReduceLROnPlateau needs a metric, so step it yourself, and keep its state_dict() in extra")
-    core = native.Protection(_own_group(), os.fsencode(_stores.location(folder or "")), redundancy)
+    core = native.Protection(_own_group(), os.fsencode(_stores.location(folder or "")), redundancy, name)
     return Run(model, optimizers, schedulers, core)
 
 
@@ -74,6 +79,7 @@ class Run:
     ) -> None:
         self._model, self._optimizers, self._schedulers, self._core = _model, _optimizers, _schedulers, _core
         self._describer = Describer(_model, _optimizers)
+        self._changes = Changes(_model, _optimizers)
         self._extra: dict[str, Any] = {}
         self._versions: list[tuple[torch.Tensor, int]] = []
         self._restore()
@@ -103,6 +109,7 @@ class Run:
                     optimizer.step()
             for scheduler in self._schedulers:
                 scheduler.step()
+            self._changes.note_step()
             return self._describe(snapshot, encoded) if self._core.is_recording else snapshot
 
         written = [local_of(tensor) for tensor, version in self._versions if private.version(tensor) != version]
@@ -126,7 +133,11 @@ class Run:
         return self._core.is_recording and all(is_fused) and not has_foreign_post_hooks(self._optimizers)
 
     def _values(self) -> dict[str, Any]:
-        return {"schedulers": [scheduler.state_dict() for scheduler in self._schedulers]}
+        states = [scheduler.state_dict() for scheduler in self._schedulers]
+        return {"schedulers": states, "scheduler kinds": self._scheduler_kinds(), "changes": self._changes.values()}
+
+    def _scheduler_kinds(self) -> list[str]:
+        return [type(scheduler).__name__ for scheduler in self._schedulers]
 
     def _describe(self, snapshot: native.Snapshot, extra: native_checkpoint.Document) -> native.Snapshot:
         self._describer.describe(snapshot, extra, self._values())
@@ -141,7 +152,8 @@ class Run:
         self._versions = [(tensor, private.version(tensor)) for tensor in tensors]
 
     def _restore(self) -> None:
-        restoring = Restoring(self._model, self._optimizers)
+        restoring = Restoring(self._model, self._optimizers, self._changes)
+        given = settings_of(self._optimizers, self._schedulers)
         if not self._core.restore(restoring.steps(), self._defers()):
             return
         self._extra = restoring.extra
@@ -151,11 +163,19 @@ class Run:
             raise CheckpointError(
                 f"the restored state has {len(states)} schedulers, but protect was given {len(self._schedulers)}"
             )
+        for saved, own in zip(restoring.values.get("scheduler kinds", ()), self._scheduler_kinds(), strict=False):
+            if saved != own:
+                raise CheckpointError(
+                    f"the restored state is that of a {saved}, but protect was given a {own}. To change the schedule, "
+                    "load the checkpoint with shoal.load, and protect the run with another folder"
+                )
         for scheduler, state in zip(self._schedulers, states, strict=False):
             scheduler.load_state_dict(state)
         steps = self._extra.get("step")
         self._core.resume(
             steps if isinstance(steps, int) else None,
+            given,
+            settings_of(self._optimizers, self._schedulers),
             lambda: self._describe(native.Snapshot(self._defers()), _saving.extra_document(self._extra)),
         )
         self._note_versions()

@@ -49,6 +49,20 @@ void read_sharded(Json& value, std::vector<at::Tensor>& tensors, const Loaded& l
 
 }  // namespace
 
+std::map<std::string, std::string> describe_settings(const Optimizers& optimizers) {
+  std::map<std::string, std::string> found;
+  const std::vector<torch::optim::Optimizer*>& all = optimizers.all();
+  for (std::size_t number = 0; number < all.size(); ++number) {
+    const std::string owner = all.size() > 1 ? c10::str("optimizer ", number, ", ") : "";
+    for (std::size_t group = 0; group < all[number]->param_groups().size(); ++group) {
+      for (const auto& [key, text] : settings_as_text(*all[number], group)) {
+        found[c10::str(key, " of ", owner, "group ", group)] = text;
+      }
+    }
+  }
+  return found;
+}
+
 JobState describe_job(const ShardedModel& model, const Optimizers& optimizers) {
   JobState state{.model = describe_model(model)};
   for (auto* optimizer : optimizers.all()) state.optimizers.push_back(describe_optimizer(*optimizer, state.model));

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <map>
+#include <string>
+
 #include "checkpoint/load.hpp"
 #include "checkpoint/state.hpp"
 #include "shoal/checkpoint/checkpoint.hpp"
@@ -8,6 +11,8 @@
 namespace shoal::checkpoint {
 
 JobState describe_job(const ShardedModel& model, const Optimizers& optimizers);
+/// The optimizers' settings as text, for messages, under names such as "lr of group 0".
+std::map<std::string, std::string> describe_settings(const Optimizers& optimizers);
 Document encode_extra(const Extra& extra);
 Extra decode_extra(const Document& document);
 

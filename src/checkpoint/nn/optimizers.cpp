@@ -209,6 +209,14 @@ void refuse_python_only(const std::string& kind, const Json& settings) {
 
 }  // namespace
 
+std::map<std::string, std::string> settings_as_text(optim::Optimizer& optimizer, std::size_t group) {
+  std::map<std::string, std::string> texts;
+  for (const auto& [name, field] : class_of(optimizer).settings(optimizer.param_groups().at(group).options())) {
+    texts[name] = c10::str(std::visit([](auto* value) { return c10::IValue(*value); }, field));
+  }
+  return texts;
+}
+
 OptimizerState describe_optimizer(optim::Optimizer& optimizer, const std::vector<LocalTensor>& model) {
   const OptimizerClass type = class_of(optimizer);
   std::unordered_map<void*, std::size_t> indices;

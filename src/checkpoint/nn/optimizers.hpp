@@ -3,6 +3,8 @@
 #include <torch/optim/optimizer.h>
 
 #include <functional>
+#include <map>
+#include <string>
 #include <vector>
 
 #include "checkpoint/state.hpp"
@@ -10,6 +12,9 @@
 
 /// LibTorch's optimizers, under the names that torch.optim gives their settings and state.
 namespace shoal::checkpoint {
+
+/// For messages, by name.
+std::map<std::string, std::string> settings_as_text(torch::optim::Optimizer& optimizer, std::size_t group);
 
 OptimizerState describe_optimizer(torch::optim::Optimizer& optimizer, const std::vector<LocalTensor>& model);
 

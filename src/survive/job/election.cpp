@@ -12,6 +12,8 @@
 #include "comm/os/socket.hpp"
 #include "shoal/backend/error.hpp"
 #include "shoal/backend/group.hpp"
+#include "survive/job/environment.hpp"
+#include "survive/job/keeper_client.hpp"
 #include "survive/store/store_client.hpp"
 
 namespace shoal::survival {
@@ -23,6 +25,8 @@ constexpr const char* kVeto = "veto";
 
 std::string call_key(std::int64_t vote) { return c10::str(vote, "/call"); }
 
+std::string finished_key(std::int64_t vote, int member) { return c10::str(vote, "/finished/", member); }
+
 template <class T>
 T read_key(c10d::Store& store, const std::string& key) {
   std::optional<T> value = comm::codec::decode<T>(store.get_to_str(key));
@@ -33,10 +37,7 @@ T read_key(c10d::Store& store, const std::string& key) {
 }  // namespace
 
 Election::Election(const Launch& launch, const comm::SideChannel& channel, const std::string& host, int port)
-    : member_(launch.rank),
-      local_rank_(launch.local_rank),
-      channel_(channel),
-      own_store_(std::make_unique<StoreServer>(channel)) {
+    : member_(launch.rank), channel_(channel), own_store_(std::make_unique<StoreServer>(channel)) {
   // Strangers may write the launcher's store, so it only leads to the first rank's, which has the list of voters.
   const std::chrono::milliseconds timeout = comm::GroupOptions().timeout;
   const auto launchers = open_store(launch, timeout);
@@ -168,8 +169,21 @@ bool Election::has_fault(int watched) const {
   return comm::outcome_of_dial(probe) == ECONNREFUSED;
 }
 
-bool Election::finish(const Membership& last, const std::function<bool()>& gives_up) const try {
-  const auto key = [&](int member) { return c10::str(votes_.load(), "/finished/", member); };
+bool Election::call_roll(const Membership& awaited, const Membership& last) const {
+  std::vector<int> busy;
+  for (const auto& [member, port] : awaited) {
+    const c10::intrusive_ptr<c10d::Store> store = join(member);
+    if (!store) return false;
+    const std::string key = finished_key(votes_, member);
+    if (!store->check({key}) && store->add(key + "/named", 1) == 1) busy.push_back(rank_among(last, member));
+  }
+  if (!busy.empty()) report_busy(busy);
+  return true;
+}
+
+bool Election::finish(const Membership& last, std::chrono::milliseconds timeout,
+                      const std::function<bool()>& gives_up) const try {
+  const auto key = [&](int member) { return finished_key(votes_, member); };
   const auto tell = [&](int member) {
     const c10::intrusive_ptr<c10d::Store> store = join(member);
     if (store) store->set(key(member_), std::string("+"));
@@ -178,7 +192,8 @@ bool Election::finish(const Membership& last, const std::function<bool()>& gives
   // All tell the first, which then tells all.
   const bool is_first = member_ == last.begin()->first;
   Membership awaited = is_first ? Membership(std::next(last.begin()), last.end()) : Membership{*last.begin()};
-  if (!is_first && !tell(last.begin()->first)) return false;
+  if (!tell(last.begin()->first)) return false;
+  auto roll_call = std::chrono::steady_clock::now() + comm::bounded(timeout);
   for (auto probed = std::chrono::steady_clock::now();; std::this_thread::sleep_for(5ms)) {
     const bool is_due = std::chrono::steady_clock::now() > probed + 1s;
     const std::vector<int> alive = is_due ? answering(awaited) : std::vector<int>();
@@ -186,6 +201,12 @@ bool Election::finish(const Membership& last, const std::function<bool()>& gives
     if (awaited.empty()) break;
     const auto is_gone = [&](const auto& entry) { return std::ranges::count(alive, entry.first) == 0; };
     if (gives_up() || is_called() || (is_due && std::ranges::any_of(awaited, is_gone))) return false;
+    if (is_due && std::chrono::steady_clock::now() > roll_call) {
+      const bool all_answer = call_roll(awaited, last);
+      const auto now = std::chrono::steady_clock::now();
+      if (!all_answer && now - roll_call > timeout) return false;
+      if (all_answer) roll_call = now + comm::bounded(timeout);
+    }
     if (is_due) probed = std::chrono::steady_clock::now();
     backend::check_signals();
   }

@@ -30,15 +30,16 @@ class Election final : public Hosts {
   const Membership& first_members() const { return first_members_; }
   std::string address(int member) const override { return voters_.at(member).address; }
   bool is_local(int member) const override { return voters_.at(member).host == voters_.at(member_).host; }
-  int local_rank(int /*member*/) const override { return local_rank_; }
+  std::string host_of(int member) const override { return voters_.at(member).host; }
   /// The last member of the fullest host, since a host with no rank takes its memory with it.
   int least_missed(const Membership& members) const override;
 
   Result agree(const Membership& local, const Membership& last, std::chrono::milliseconds timeout) override;
   void veto(const std::string& why, const Membership& last) const override;
   bool has_fault(int watched) const override;
-  /// Returns true once all of `last` have called it, and false if one is lost or `gives_up` first.
-  bool finish(const Membership& last, const std::function<bool()>& gives_up) const;
+  /// Returns true once all of `last` have called it, and false if one is lost or `gives_up` first. A member that
+  /// has not answered for `timeout` is lost, and one that is only busy for so long is named.
+  bool finish(const Membership& last, std::chrono::milliseconds timeout, const std::function<bool()>& gives_up) const;
 
  private:
   struct Voter {
@@ -56,12 +57,13 @@ class Election final : public Hosts {
   std::vector<int> answering(const Membership& members) const;
   /// Writes to the store of the first of `members` on each host.
   void tell_hosts(const std::vector<int>& members, const std::string& key, const std::string& value) const;
+  /// Whether all that are `awaited` answer. If so, one rank of the job names those that are busy.
+  bool call_roll(const Membership& awaited, const Membership& last) const;
   Result meet(c10d::Store& store, const Membership& local, const Membership& last,
               std::chrono::milliseconds timeout) const;
   Result count(const std::map<std::string, Membership>& posted) const;
 
   int member_;
-  int local_rank_;
   comm::SideChannel channel_;
   std::unique_ptr<StoreServer> own_store_;
   std::vector<Voter> voters_;

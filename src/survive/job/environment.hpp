@@ -1,10 +1,10 @@
 #pragma once
 
-#include <algorithm>
 #include <iterator>
 #include <map>
 #include <string>
 
+#include "shoal/backend/launch.hpp"
 #include "survive/job/hosts.hpp"
 
 namespace shoal::survival {
@@ -13,14 +13,9 @@ inline int rank_among(const Membership& members, int member) {
   return static_cast<int>(std::distance(members.begin(), members.find(member)));
 }
 
-/// The variables of a launcher that tell `member` its place.
-inline std::map<std::string, std::string> environment_for(int member, const Membership& members, const Hosts& hosts) {
-  const auto is_local = [&](const auto& entry) { return hosts.is_local(entry.first); };
-  return {{"RANK", std::to_string(rank_among(members, member))},
-          {"WORLD_SIZE", std::to_string(members.size())},
-          {"LOCAL_RANK", std::to_string(hosts.local_rank(member))},
-          {"LOCAL_WORLD_SIZE", std::to_string(std::ranges::count_if(members, is_local))},
-          {"MASTER_ADDR", hosts.address(members.begin()->first)}};
-}
+/// The variables that tell `member` its place. `first` is what its launcher said at the job's start. Once the job has
+/// shrunk, they include that launcher's own, if they are set.
+std::map<std::string, std::string> environment_for(int member, const Membership& members, const Hosts& hosts,
+                                                   const Launch& first);
 
 }  // namespace shoal::survival

@@ -15,8 +15,7 @@ class Hosts {
 
   virtual std::string address(int /*member*/) const { return "127.0.0.1"; }
   virtual bool is_local(int /*member*/) const { return true; }
-  /// For this process. It stays with its device, so the numbers keep their gaps.
-  virtual int local_rank(int member) const { return member; }
+  virtual std::string host_of(int /*member*/) const { return {}; }
   /// The one to dismiss if there are too many.
   virtual int least_missed(const Membership& members) const { return members.rbegin()->first; }
 

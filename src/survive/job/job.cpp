@@ -1,5 +1,7 @@
 #include "survive/job/job.hpp"
 
+#include <algorithm>
+
 namespace shoal::survival {
 
 Job& Job::of_this_process() {
@@ -24,11 +26,14 @@ void Job::enter(const SurviveOptions& options, Hooks hooks) {
   session_.is_inside = true;
   session_.options = options;
   session_.hooks = std::move(hooks);
-  session_.step = 0;
+  session_.progress = {};
 }
 
 Action Job::counted(Action action) {
-  if (action == Action::Run) steps_noted_ = names_given_ = 0;
+  if (action != Action::Run) return action;
+  uses_of_name_.clear();
+  runs_ = 0;
+  recorder_.reset();
   return action;
 }
 
@@ -39,18 +44,27 @@ void Job::end() {
   ++functions_done_;
 }
 
-const KeeperClient* Job::keeper() {
+KeeperClient* Job::keeper() {
   if (launcher_restarts_ranks()) connect();
   return recovery_ && recovery_->can_restore() ? recovery_->keeper() : nullptr;
 }
 
-std::string Job::next_name() {
-  recovery_->note_groups_made();
-  return c10::str(functions_done_, '.', names_given_++);
+std::int64_t Job::begin_run() {
+  if (const std::shared_ptr<Recorder> earlier = std::exchange(recorder_, {}).lock()) earlier->seal();
+  return ++current_run_;
 }
 
-void Job::retain(const std::string& name, std::shared_ptr<void> memory) {
-  session_.retained[name].push_back(std::move(memory));
+std::string Job::key_for(const std::string& name) {
+  recovery_->note_groups_made();
+  ++runs_;
+  steps_noted_ = 0;
+  note_step(0);
+  return c10::str(functions_done_, '.', uses_of_name_[name]++, '.', name);
+}
+
+void Job::retain(const std::string& key, std::shared_ptr<Recorder> recorder) {
+  recorder_ = recorder;
+  session_.retained[key].push_back(std::move(recorder));
 }
 
 void Job::watch(const c10::intrusive_ptr<c10d::Backend>& backend) {
@@ -58,9 +72,10 @@ void Job::watch(const c10::intrusive_ptr<c10d::Backend>& backend) {
 }
 
 void Job::note_step(std::int64_t step) {
-  // A run's first two are enough to show that the job has got further, should no rank be left to say so.
-  if (steps_noted_++ < 2 && recovery_) recovery_->keeper()->send(protocol::StepDone{step});
-  session_.step = step;
+  recovery_->note_step();
+  // A run's start and first two records show that the job has got further, should no rank be left to say so.
+  if (steps_noted_++ < 3) recovery_->keeper()->send(protocol::Advanced{{runs_, step}});
+  session_.progress = std::max(session_.progress, {runs_, step});
 }
 
 }  // namespace shoal::survival

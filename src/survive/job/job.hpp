@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
 #include <utility>
 
 #include "survive/job/recovery.hpp"
+#include "survive/memory/recorder.hpp"
 
 namespace shoal::survival {
 
@@ -24,13 +26,16 @@ class Job {
   void end();
 
   /// Null if memory that is protected now could never be restored.
-  const KeeperClient* keeper();
-  /// A name for the next state that is protected, which is the same in every run of the function.
-  std::string next_name();
-  /// Keeps `memory` alive, since a record may have tensors in it.
-  void retain(const std::string& name, std::shared_ptr<void> memory);
+  KeeperClient* keeper();
+  /// Ends the last run that was protected, since a job has one at a time, and returns the number of the new one.
+  std::int64_t begin_run();
+  bool is_current(std::int64_t run) const { return run == current_run_; }
+  /// What the keeper knows the next state by. It is the same in every run of the function.
+  std::string key_for(const std::string& name);
+  /// Keeps the current run's recorder alive, since a record may have tensors in it.
+  void retain(const std::string& key, std::shared_ptr<Recorder> recorder);
   /// All but the last.
-  void release_earlier(const std::string& name) { session_.retained[name] = {session_.retained[name].back()}; }
+  void release_earlier(const std::string& key) { session_.retained[key] = {session_.retained[key].back()}; }
   /// A fault ends the calls of this backend too.
   void watch(const c10::intrusive_ptr<c10d::Backend>& backend);
   void note_step(std::int64_t step);
@@ -49,7 +54,11 @@ class Job {
   std::unique_ptr<Recovery> recovery_;
   comm::OwnerProcess connected_in_;
   int functions_done_ = 0;
-  int names_given_ = 0;
+  std::int64_t current_run_ = 0;
+  // In this run of the function.
+  std::weak_ptr<Recorder> recorder_;
+  std::map<std::string, int> uses_of_name_;
+  std::int64_t runs_ = 0;
   std::int64_t steps_noted_ = 0;
 };
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "backend/recovery.hpp"
+#include "comm/hash.hpp"
 #include "comm/os/procfs.hpp"
 #include "shoal/backend/group.hpp"
 #include "survive/job/election.hpp"
@@ -22,38 +23,73 @@ constexpr const char* kTorchrunMark = "TORCHELASTIC_RESTART_COUNT";
 /// Hosts that are simulated on one machine have a keeper each.
 std::string host_suffix() { return c10::str('/', std::hash<std::string>()(comm::environment_value("SHOAL_HOST"))); }
 
-/// A rank may be the child of a wrapper script, which has the rank's variables, as the agent does not.
-pid_t find_agent() {
+/// The process that torchrun's agent started. That may be a wrapper script, which has the rank's variables, as the
+/// agent does not.
+comm::ProcessStatus find_worker() {
   const std::string mark = c10::str(kTorchrunMark, '=', comm::environment_value(kTorchrunMark));
   for (const comm::ProcessStatus& process : comm::ancestry_of(getpid())) {
-    if (process.parent <= 1 || std::ranges::count(comm::environment_of(process.parent), mark) == 0)
-      return process.parent;
+    if (process.parent <= 1 || std::ranges::count(comm::environment_of(process.parent), mark) == 0) return process;
   }
-  return 0;
+  return {};
 }
 
-/// torchrun's agents restart every rank. The keeper lasts as long as its host's agent.
+Origin origin_of(const Launch& launch, pid_t worker) {
+  // Each launch of an agent has a folder of its own, in which each attempt has one.
+  const std::string errors = comm::environment_value("TORCHELASTIC_ERROR_FILE");
+  const std::size_t attempt = errors.rfind("/attempt_");
+  comm::Hash job;
+  job.add(comm::environment_value("TORCHELASTIC_RUN_ID")).add(attempt == errors.npos ? "" : errors.substr(0, attempt));
+  // A worker's own arguments change when it is restarted by multiprocessing.
+  if (worker != getpid()) {
+    for (const std::string& argument : comm::arguments_of(getpid())) job.add(argument);
+  }
+  return {std::to_string(job.value()), unique_name_of(worker), launch.local_rank, launch.attempt};
+}
+
+/// torchrun's agents restart every rank. The keeper lasts as long as its host's agent. It must never be destroyed,
+/// because it is called at the exit.
 class UnderTorchrun final : public Recovery {
  public:
-  UnderTorchrun(Session& session, const Launch& launch, pid_t agent)
-      : keeper_(address_for(agent), dial_or_start_keeper(address_for(agent), agent), {launch.rank}) {
+  UnderTorchrun(Session& session, const Launch& launch, const comm::ProcessStatus& worker)
+      : keeper_("agent/" + unique_name_of(worker.parent) + host_suffix(), worker.parent,
+                {.member = launch.rank, .origin = origin_of(launch, worker.id)}) {
     session.loss = keeper_.welcome().loss;
-    if (session.loss.what.empty() && launch.attempt > 0) {
+    if (session.loss.what.empty() && launch.attempt > 0 && keeper_.welcome().is_first) {
       session.loss = {"the ranks were restarted, and a host's keeper is new", monotonic_now()};
     }
+    on_exit([](int status, void* self) { static_cast<UnderTorchrun*>(self)->note_exit(status); }, this);
   }
 
+  Action begin() override {
+    note_groups_made();
+    return Action::Run;
+  }
   Action fail(const Failure& failure) override {
     keeper_.send(protocol::Leave{failure.summary()});
     return Action::Rethrow;
   }
+  Action finish() override {
+    keeper_.send(protocol::AtWork{false});
+    return Action::Done;
+  }
+  void note_groups_made() override {
+    note_step();
+    keeper_.send(protocol::AtWork{true});
+  }
+  /// No thread listens here.
+  void note_step() override {
+    if (!keeper_.has_ended()) keeper_.listen(0ms);
+  }
   bool can_restore() const override { return true; }
-  const KeeperClient* keeper() const override { return &keeper_; }
+  KeeperClient* keeper() override { return &keeper_; }
 
  private:
-  static std::string address_for(pid_t agent) { return "agent/" + unique_name_of(agent) + host_suffix(); }
+  void note_exit(int status) {
+    if (status == 0 && owner_.is_this_process()) keeper_.send(protocol::Leave{});
+  }
 
   KeeperClient keeper_;
+  comm::OwnerProcess owner_;
 };
 
 /// `shoal run` is the keeper of the job's only host, and may have spares.
@@ -68,7 +104,7 @@ std::unique_ptr<Recovery> under_shoal_run(Session& session, const std::string& a
     socket = protocol::dial(address);
   }
   // A spare that was forked has no other tie to the launcher.
-  auto keeper = std::make_unique<KeeperClient>(address, std::move(socket), hello, /*dies_with_keeper=*/true);
+  auto keeper = std::make_unique<KeeperClient>(address, std::move(socket), hello);
   return std::make_unique<Regrouping>(session, std::move(keeper), hello.member, /*vote_poll=*/-1ms);
 }
 
@@ -76,7 +112,9 @@ std::unique_ptr<Recovery> under_shoal_run(Session& session, const std::string& a
 class AmongRanks final : public Regrouping {
  public:
   AmongRanks(Session& session, const Launch& launch)
-      : Regrouping(session, join_keeper(launch), launch.rank, /*vote_poll=*/500ms), launch_(launch) {}
+      : Regrouping(session, join_keeper(launch), launch.rank, /*vote_poll=*/500ms) {
+    launch_ = launch;
+  }
 
   Action begin() override {
     if (election_) return Regrouping::begin();
@@ -102,15 +140,14 @@ class AmongRanks final : public Regrouping {
       store->set("job", std::to_string(job));
     }
     const std::string address = "job/" + store->get_to_str("job") + host_suffix();
-    return std::make_unique<KeeperClient>(address, dial_or_start_keeper(address, 0), protocol::Hello{launch.rank});
+    return std::make_unique<KeeperClient>(address, /*launcher=*/0, protocol::Hello{launch.rank});
   }
 
   bool wait_for_other_hosts() override {
     aborter_.disarm();
-    return election_->finish(members_, [this] { return keeper_->has_news(); });
+    return election_->finish(members_, backend::latest_timeout(), [this] { return keeper_->has_news(); });
   }
 
-  Launch launch_;
   std::shared_ptr<Election> election_;
 };
 
@@ -119,7 +156,7 @@ class AmongRanks final : public Regrouping {
 bool launcher_restarts_ranks() { return !comm::environment_value(kTorchrunMark).empty(); }
 
 std::unique_ptr<Recovery> choose_recovery(Session& session) {
-  if (launcher_restarts_ranks()) return std::make_unique<UnderTorchrun>(session, read_launch(), find_agent());
+  if (launcher_restarts_ranks()) return std::make_unique<UnderTorchrun>(session, read_launch(), find_worker());
   for (const comm::ProcessStatus& process : comm::ancestry_of(getppid())) {
     const std::string address = launcher_address(process.id);
     if (Descriptor socket = protocol::dial(address)) return under_shoal_run(session, address, std::move(socket));

@@ -3,6 +3,7 @@
 #include <sys/types.h>
 
 #include <cstdint>
+#include <cstdio>
 #include <functional>
 #include <map>
 #include <memory>
@@ -47,11 +48,11 @@ struct Session {
   bool is_inside = false;
   SurviveOptions options;
   Hooks hooks;
-  std::int64_t step = 0;
+  Progress progress;
 
   /// Its `what` is empty once the recovery has been reported.
   Loss loss;
-  /// By the state's name. A record may have tensors in it.
+  /// By the state's key. A record may have tensors in it.
   std::map<std::string, std::vector<std::shared_ptr<void>>> retained;
 };
 
@@ -68,11 +69,19 @@ class Recovery {
   virtual void watch(const c10::intrusive_ptr<c10d::Backend>& /*backend*/) {}
   /// From now until the next run, the function's groups will notice a death.
   virtual void note_groups_made() {}
+  virtual void note_step() {}
 
   /// Whether memory that is protected now could ever be restored. If so, there is a keeper.
   virtual bool can_restore() const { return false; }
-  virtual const KeeperClient* keeper() const { return nullptr; }
+  virtual KeeperClient* keeper() { return nullptr; }
 };
+
+/// Prints the line about a recovery, unless nothing was lost.
+inline void report_recovery(const Loss& loss, const std::string& source, int ranks) {
+  if (loss.what.empty()) return;
+  std::fprintf(stderr, "shoal: %s; going on from %s on %d rank%s, after %.2f s\n", loss.what.c_str(), source.c_str(),
+               ranks, ranks == 1 ? "" : "s", static_cast<double>(monotonic_now() - loss.since) / 1e9);
+}
 
 /// Finds out what launched this process, and joins its host's keeper. A spare may return in a fork of the process, and
 /// gives null if it was never needed.

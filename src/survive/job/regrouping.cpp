@@ -1,7 +1,6 @@
 #include "survive/job/regrouping.hpp"
 
 #include <algorithm>
-#include <cstdio>
 #include <cstdlib>
 #include <utility>
 
@@ -39,16 +38,20 @@ Action Regrouping::fail(const Failure& failure) {
 }
 
 Action Regrouping::finish() {
-  // A function that protects nothing has had no earlier moment for this.
-  if (const Loss loss = std::exchange(session_.loss, {}); !loss.what.empty() && member_ == members_.begin()->first) {
-    std::fprintf(stderr, "shoal: %s; the function was run again from its start\n", loss.what.c_str());
-  }
-  if (!wait_for_other_hosts() || std::holds_alternative<protocol::Alarm>(arrive(Reason::Finished, 0, {}))) {
+  report_rerun();
+  if (!wait_for_other_hosts() ||
+      std::holds_alternative<protocol::Alarm>(arrive(Reason::Finished, 0, backend::latest_timeout()))) {
     return regroup(Reason::Fault, backend::latest_timeout());
   }
   // After a stop, the rank that caused it ends the job.
   session_.retained.clear();
   return Action::Done;
+}
+
+void Regrouping::report_rerun() {
+  const Loss loss = std::exchange(session_.loss, {});
+  if (member_ == members_.begin()->first)
+    report_recovery(loss, "the function's start", static_cast<int>(members_.size()));
 }
 
 void Regrouping::end() {
@@ -57,7 +60,7 @@ void Regrouping::end() {
 }
 
 protocol::Message Regrouping::arrive(Reason reason, int port, std::chrono::milliseconds timeout) {
-  keeper_->send(protocol::Arrive{reason, port, session_.step, session_.options.tries, timeout.count()});
+  keeper_->send(protocol::Arrive{reason, port, session_.progress, session_.options.tries, timeout.count()});
   return keeper_->take(/*wants_alarm=*/reason == Reason::Finished);
 }
 
@@ -95,7 +98,9 @@ Action Regrouping::regroup(Reason reason, std::chrono::milliseconds timeout, boo
     if (session_.loss.since != Loss().since && session_.loss.what.empty()) {
       session_.loss.what = cause_.empty() ? "the ranks lost touch" : cause_;
     }
-    if (const std::optional<Action> action = take_rank(members)) return *action;
+    const std::optional<Action> action = take_rank(members);
+    if (action == Action::Run && local.progress.runs == 0) report_rerun();
+    if (action) return *action;
   }
 }
 
@@ -129,10 +134,14 @@ std::optional<Action> Regrouping::take_rank(const Membership& members) {
     return Action::Dismissed;
   }
   const Hooks& hooks = session_.hooks;
-  for (const auto& [name, value] : environment_for(member_, members_, *hosts_)) {
+  for (const auto& [name, value] : environment_for(member_, members_, *hosts_, launch_)) {
     hooks.set_variable ? hooks.set_variable(name, value) : void(setenv(name.c_str(), value.c_str(), 1));
   }
-  keeper_->send(protocol::NewRank{rank_among(members_, member_)});
+  std::vector<int> neighbours;
+  for (const auto& [member, port] : members_) {
+    if (hosts_->is_local(member)) neighbours.push_back(member);
+  }
+  keeper_->take_rank(rank_among(members_, member_), std::move(neighbours));
 
   const auto [first, port] = *members_.begin();
   stores_.choose(/*is_used=*/member_ == first);

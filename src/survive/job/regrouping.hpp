@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include "shoal/backend/launch.hpp"
 #include "survive/job/group_aborter.hpp"
 #include "survive/job/hosts.hpp"
 #include "survive/job/recovery.hpp"
@@ -27,7 +28,7 @@ class Regrouping : public Recovery {
   void watch(const c10::intrusive_ptr<c10d::Backend>& backend) override { aborter_.watch(backend); }
   void note_groups_made() override { watched_member_ = kNoMember; }
   bool can_restore() const override { return session_.is_inside; }
-  const KeeperClient* keeper() const override { return keeper_.get(); }
+  KeeperClient* keeper() override { return keeper_.get(); }
 
  protected:
   /// Returns the keeper's answer.
@@ -45,10 +46,14 @@ class Regrouping : public Recovery {
   std::shared_ptr<Hosts> hosts_ = std::make_shared<Hosts>();
   StoreHost stores_;
   Membership members_;
+  /// What the launcher said at the job's start, unless that is `shoal run`.
+  Launch launch_;
   GroupAborter aborter_;
 
  private:
   void give_groups_up();
+  /// For a function that restores nothing, which would otherwise say so.
+  void report_rerun();
   Membership agree(const Membership& local, std::chrono::milliseconds timeout);
 
   int member_;

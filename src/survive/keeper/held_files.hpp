@@ -1,12 +1,16 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
+#include <memory>
+#include <mutex>
 #include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "comm/os/memory.hpp"
 #include "survive/keeper/protocol.hpp"
 
 namespace shoal::survival {
@@ -29,25 +33,40 @@ class HeldFiles {
   std::map<Key, Descriptor> files_;
 };
 
-/// A rank's side of that, for the files under one name. Each call returns false, or nothing, if the keeper is gone.
+/// A rank's side of that, for the files under one name. While there is no keeper, the calls only take note.
 class HeldFilesClient {
  public:
-  HeldFilesClient(const std::string& keeper_address, std::string name)
-      : socket_(protocol::dial(keeper_address)), name_(std::move(name)) {}
+  using File = std::shared_ptr<const comm::Mapping>;
+  /// Returns once the socket can be read, or throws.
+  using Await = std::function<void(const Descriptor&)>;
 
-  bool hold(std::int64_t generation, std::span<const int> files) const;
-  bool release(std::uint64_t inode) const { return ask(Kind::Release, static_cast<std::int64_t>(inode)); }
-  bool keep_only(std::int64_t generation) const { return ask(Kind::KeepOnly, generation); }
+  HeldFilesClient(std::string keeper_address, std::string name, Await await)
+      : address_(std::move(keeper_address)),
+        name_(std::move(name)),
+        await_(std::move(await)),
+        socket_(protocol::dial(address_)) {}
+
+  void hold(std::int64_t generation, std::span<const File> files);
+  void release(std::uint64_t inode);
+  void keep_only(std::int64_t generation);
   /// By inode.
-  std::map<std::uint64_t, Descriptor> list() const;
+  std::map<std::uint64_t, Descriptor> list();
+  /// Hands a new keeper all that the last one held, and that this process still maps. Any thread may call it.
+  void reconnect();
 
  private:
   using Kind = protocol::FileRequest::Kind;
 
-  bool ask(Kind kind, std::int64_t number, std::span<const int> files = {}) const;
+  void ask(Kind kind, std::int64_t number, std::span<const int> files = {}) const;
 
-  Descriptor socket_;
+  std::string address_;
   std::string name_;
+  Await await_;
+
+  std::mutex mutex_;
+  Descriptor socket_;
+  /// By generation and inode.
+  std::map<std::pair<std::int64_t, std::uint64_t>, File::weak_type> held_;
 };
 
 std::uint64_t inode_of(const Descriptor& file);

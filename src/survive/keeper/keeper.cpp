@@ -1,6 +1,7 @@
 #include "survive/keeper/keeper.hpp"
 
 #include <poll.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <csignal>
@@ -33,7 +34,7 @@ Keeper::Keeper(Descriptor listener, Launcher* launcher, int members)
 }
 
 void Keeper::serve(std::chrono::milliseconds timeout, int other) {
-  for (const auto& due : {deadline_, start_overdue_, suspicion_ends_, forks_overdue_}) {
+  for (const auto& due : {deadline_, start_overdue_, roll_call_, suspicion_ends_, forks_overdue_}) {
     if (due) timeout = std::clamp(std::chrono::ceil<std::chrono::milliseconds>(*due - Clock::now()), 0ms, timeout);
   }
   std::vector<pollfd> polled{{other, POLLIN, 0}, {listener_.get(), POLLIN, 0}};
@@ -65,15 +66,15 @@ void Keeper::on_message(Client& client, const Message& message, std::vector<Desc
   if (const auto* hello = std::get_if<Hello>(&message)) on_hello(client, *hello);
   if (const auto* arrival = std::get_if<Arrive>(&message)) on_arrive(client, *arrival);
   if (std::holds_alternative<Suspect>(message)) on_suspect(client);
-  if (const auto* done = std::get_if<StepDone>(&message)) note_step(done->step);
+  if (const auto* resume = std::get_if<Resume>(&message)) on_resume(client, *resume);
+  if (const auto* leave = std::get_if<Leave>(&message)) on_leave(client, *leave);
+  if (const auto* advanced = std::get_if<Advanced>(&message)) note_progress(advanced->progress);
+  if (const auto* at_work = std::get_if<AtWork>(&message)) client.is_at_work = at_work->is_so;
+  if (std::holds_alternative<Ping>(message)) send(client.socket, Pong{});
+  if (std::holds_alternative<Pong>(message)) client.owes_pong = false;
   if (const auto* taken = std::get_if<NewRank>(&message)) {
     client.rank = taken->rank;
     if (launcher_ != nullptr) launcher_->ranked(client.process, client.member, client.rank);
-  }
-  if (const auto* leave = std::get_if<Leave>(&message)) {
-    client.role = Role::None;
-    if (loss_.what.empty() && !leave->why.empty()) note_loss(leave->why);
-    if (is_guarding_ && !leave->why.empty()) stop(leave->why);
   }
   if (const auto* request = std::get_if<FileRequest>(&message)) {
     // Ranks that were restarted have recovered.
@@ -90,20 +91,54 @@ void Keeper::on_hello(Client& client, const Hello& hello) {
     launcher_->adopt(client.process, hello.fork_id);
     forks_pending_ -= std::min<std::size_t>(forks_pending_, 1);
   }
-  send(client.socket, Welcome{identity_, loss_});
+  using Verdict = Ownership::Verdict;
+  const Verdict verdict = hello.origin ? ownership_.admit(*hello.origin) : Verdict::First;
+  client.is_at_work = hello.origin.has_value();
+  if (verdict == Verdict::OtherJob) loss_ = {};
+  send(client.socket, Welcome{identity_, loss_, getpid(), verdict == Verdict::First});
+  if (verdict == Verdict::OtherJob) held_files_.clear();
   if (client.role != Role::Member && finished_ > 0) send(client.socket, Done{});
+}
+
+void Keeper::on_resume(Client& client, const Resume& resume) {
+  client.rank = resume.rank;
+  if (alarmed_) send(client.socket, Alarm{});
+  if (resume.neighbours.empty() || std::exchange(has_proceeded_, true)) return;
+  is_guarding_ = resume.is_guarded;
+  unclaimed_.insert(resume.neighbours.begin(), resume.neighbours.end());
+  for (const Client& each : clients_) unclaimed_.erase(each.member);
+}
+
+void Keeper::on_leave(Client& client, const Leave& leave) {
+  client.role = Role::None;
+  if (leave.why.empty()) {
+    client.is_at_work = false;
+    // All have exited with 0, so no launcher will start them again.
+    const bool is_last = std::ranges::find(clients_, Role::Member, &Client::role) == clients_.end();
+    if (is_last && !is_guarding_ && loss_.what.empty()) held_files_.clear();
+    return;
+  }
+  if (loss_.what.empty()) note_loss(leave.why);
+  if (is_guarding_) stop(leave.why);
 }
 
 void Keeper::on_arrive(Client& client, const Arrive& arrival) {
   if (!stopped_.empty()) return void(send(client.socket, Stop{stopped_}));
   client.arrival = arrival.reason;
   client.port = arrival.port;
-  note_step(arrival.step);
+  note_progress(arrival.progress);
   client.is_between_functions = false;
   tries_ = arrival.tries;
   is_guarding_ |= client.role == Role::Member;
   const auto due = Clock::now() + comm::bounded(std::max(std::chrono::milliseconds(arrival.timeout_ms), 0ms));
   if (arrival.reason == Reason::Start && client.role == Role::Member && !start_overdue_) start_overdue_ = due;
+  if (arrival.reason == Reason::Finished && !roll_call_ && !alarmed_) {
+    between_roll_calls_ = due - Clock::now();
+    roll_call_ = due;
+    for (Client& each : clients_) {
+      each.owes_pong = each.role == Role::Member && !each.arrival && send(each.socket, Ping{});
+    }
+  }
   if (arrival.reason != Reason::Fault) return;
   deadline_ = std::min(deadline_.value_or(due), due);
   raise_alarm();
@@ -117,13 +152,14 @@ void Keeper::on_suspect(const Client& client) {
   suspect_ = client.rank;
 }
 
-void Keeper::note_step(std::int64_t step) {
-  if (step > step_) faults_at_step_ = 0;
-  step_ = std::max(step_, step);
+void Keeper::note_progress(const Progress& progress) {
+  if (progress > progress_) faults_at_step_ = 0;
+  progress_ = std::max(progress_, progress);
 }
 
 void Keeper::disconnect(Client& client) {
   client.socket = {};
+  if (client.is_at_work) ownership_.note_interruption();
   if (std::exchange(client.role, Role::None) != Role::Member) return;
   // The rank's next program may come here too.
   if (client.is_between_functions && launcher_ != nullptr) return void(unclaimed_.insert(client.member));
@@ -142,7 +178,7 @@ void Keeper::vacate_unclaimed(int member) {
 }
 
 void Keeper::raise_alarm() {
-  suspicion_ends_.reset();
+  suspicion_ends_ = roll_call_ = std::nullopt;
   if (!std::exchange(alarmed_, true)) tell(Role::Member, Alarm{});
 }
 
@@ -155,7 +191,7 @@ void Keeper::tell(Role role, const Message& message) {
 void Keeper::stop(const std::string& why) {
   if (!stopped_.empty()) return;
   stopped_ = why;
-  deadline_ = start_overdue_ = suspicion_ends_ = forks_overdue_ = std::nullopt;
+  deadline_ = start_overdue_ = roll_call_ = suspicion_ends_ = forks_overdue_ = std::nullopt;
   tell(Role::Member, Stop{why});
 }
 
@@ -164,6 +200,7 @@ void Keeper::decide() {
   if (suspicion_ends_ && Clock::now() >= *suspicion_ends_) return stop(comm::rank_text(suspect_) + " raised an error");
   if (start_overdue_ && Clock::now() >= *start_overdue_)
     return stop(absentee() + " did not reach shoal.survive in time");
+  if (roll_call_ && Clock::now() >= *roll_call_) call_roll();
   const bool overdue = deadline_ && Clock::now() >= *deadline_;
   if (overdue) kill_absentees();
 
@@ -182,10 +219,12 @@ void Keeper::decide() {
   if (finished > 0) return finished == members ? finish() : void();
   if (alarmed_ && faults_at_step_ + 1 >= tries_) {
     return stop((loss_.what.empty() ? "the ranks lost touch" : loss_.what) + ", and step " +
-                std::to_string(static_cast<std::uint64_t>(step_) + 1) + " has now been tried " +
+                std::to_string(static_cast<std::uint64_t>(progress_.step) + 1) + " has now been tried " +
                 std::to_string(tries_) + " times");
   }
-  if (fill_vacancies() || overdue) proceed();
+  const bool is_full = fill_vacancies();
+  if (!is_full && overdue) note_loss("no spare answered in time");
+  if (is_full || overdue) proceed();
 }
 
 std::string Keeper::absentee() const {
@@ -202,6 +241,25 @@ void Keeper::kill_absentees() {
     if (client.role == Role::Member && !has_arrived(client) && client.process > 0)
       client.killed = kill(client.process, SIGKILL) == 0;
   }
+  // These were the last keeper's, and have not found this one.
+  while (launcher_ == nullptr && !unclaimed_.empty()) vacate_unclaimed(*unclaimed_.begin());
+}
+
+void Keeper::call_roll() {
+  roll_call_ = Clock::now() + between_roll_calls_;
+  Busy busy;
+  for (Client& client : clients_) {
+    if (client.role != Role::Member || client.arrival) continue;
+    if (client.owes_pong) {
+      client.killed = client.process > 0 && kill(client.process, SIGKILL) == 0;
+    } else {
+      busy.ranks.push_back(client.rank);
+      client.owes_pong = send(client.socket, Ping{});
+    }
+  }
+  const auto waiting = std::ranges::find(clients_, std::optional(Reason::Finished), &Client::arrival);
+  if (!busy.ranks.empty() && waiting != clients_.end()) send(waiting->socket, busy);
+  if (launcher_ == nullptr && !unclaimed_.empty()) raise_alarm();
 }
 
 bool Keeper::fill_vacancies() {
@@ -236,7 +294,7 @@ void Keeper::proceed() {
     client.arrival.reset();
     members[client.member] = client.port;
   }
-  tell(Role::Member, Proceed{members, std::exchange(loss_, {})});
+  tell(Role::Member, Proceed{members, std::exchange(loss_, {}), progress_});
   has_proceeded_ = true;
   is_guarding_ = std::ranges::find(clients_, Role::Member, &Client::role) != clients_.end();
   faults_at_step_ += std::exchange(alarmed_, false) ? 1 : 0;
@@ -247,7 +305,9 @@ void Keeper::proceed() {
 void Keeper::finish() {
   is_guarding_ = false;
   ++finished_;
-  step_ = faults_at_step_ = 0;
+  progress_ = {};
+  faults_at_step_ = 0;
+  roll_call_.reset();
   for (Client& client : clients_) {
     client.arrival.reset();
     client.is_between_functions = true;

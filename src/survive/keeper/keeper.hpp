@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "survive/keeper/held_files.hpp"
+#include "survive/keeper/ownership.hpp"
 #include "survive/keeper/protocol.hpp"
 
 namespace shoal::survival {
@@ -62,13 +63,18 @@ class Keeper {
     int port = 0;
     bool killed = false;
     bool is_between_functions = false;
+    bool owes_pong = false;
+    /// See protocol::AtWork.
+    bool is_at_work = false;
   };
 
   void on_message(Client& client, const protocol::Message& message, std::vector<Descriptor> files);
   void on_hello(Client& client, const protocol::Hello& hello);
+  void on_resume(Client& client, const protocol::Resume& resume);
+  void on_leave(Client& client, const protocol::Leave& leave);
   void on_arrive(Client& client, const protocol::Arrive& arrival);
   void on_suspect(const Client& client);
-  void note_step(std::int64_t step);
+  void note_progress(const Progress& progress);
   void disconnect(Client& client);
   void note_loss(const std::string& what) { loss_.add({what, monotonic_now()}); }
   void raise_alarm();
@@ -81,6 +87,8 @@ class Keeper {
   void decide();
   std::string absentee() const;
   void kill_absentees();
+  /// At the function's end, where a rank may take any time as long as it answers.
+  void call_roll();
   /// False while it waits for a spare.
   bool fill_vacancies();
   void proceed();
@@ -91,6 +99,7 @@ class Keeper {
   std::string identity_;
   std::list<Client> clients_;
   HeldFiles held_files_;
+  Ownership ownership_;
 
   std::set<int> unclaimed_;
   std::set<int> vacant_;
@@ -104,13 +113,15 @@ class Keeper {
   Loss loss_;
   std::optional<Clock::time_point> deadline_;
   std::optional<Clock::time_point> start_overdue_;
+  std::optional<Clock::time_point> roll_call_;
+  Clock::duration between_roll_calls_{};
   std::optional<Clock::time_point> suspicion_ends_;
   int suspect_ = 0;
   std::optional<Clock::time_point> forks_overdue_;
   std::size_t forks_pending_ = 0;
   std::int64_t last_fork_id_ = 0;
 
-  std::int64_t step_ = 0;
+  Progress progress_;
   std::int64_t faults_at_step_ = 0;
   std::int64_t tries_ = 1;
 };

@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <compare>
 #include <cstdint>
 #include <limits>
 #include <map>
@@ -37,6 +38,28 @@ struct Loss {
   void add(const Loss& more);
 };
 
+/// How far a function has come.
+struct Progress {
+  /// How many runs it has protected.
+  std::int64_t runs = 0;
+  /// Of the last of them.
+  std::int64_t step = 0;
+  auto fields() { return std::tie(runs, step); }
+
+  auto operator<=>(const Progress&) const = default;
+};
+
+/// Where a process comes from, under a launcher that restarts all ranks.
+struct Origin {
+  /// The same after a restart.
+  std::string job;
+  /// The process that the launcher started, which may be a script that runs several jobs.
+  std::string wrapper;
+  int local_rank = 0;
+  int attempt = 0;
+  auto fields() { return std::tie(job, wrapper, local_rank, attempt); }
+};
+
 namespace protocol {
 
 // From a rank or a spare.
@@ -45,7 +68,18 @@ struct Hello {
   int member = kNoMember;
   bool can_fork = false;
   std::int64_t fork_id = 0;  ///< Of the Fork that made it.
-  auto fields() { return std::tie(member, can_fork, fork_id); }
+  std::optional<Origin> origin;
+  auto fields() { return std::tie(member, can_fork, fork_id, origin); }
+};
+
+/// Follows the Hello to a keeper that replaces another.
+struct Resume {
+  int rank = 0;
+  /// The host's members.
+  std::vector<int> neighbours;
+  /// Whether they are inside a function that survives.
+  bool is_guarded = false;
+  auto fields() { return std::tie(rank, neighbours, is_guarded); }
 };
 
 enum class Reason : std::uint8_t { Start, Fault, Finished };
@@ -55,10 +89,10 @@ constexpr bool is_valid(Reason reason) { return reason <= Reason::Finished; }
 struct Arrive {
   Reason reason = Reason::Start;
   int port = 0;
-  std::int64_t step = 0;
+  Progress progress;
   int tries = 1;
   std::int64_t timeout_ms = 0;  ///< For the others to arrive.
-  auto fields() { return std::tie(reason, port, step, tries, timeout_ms); }
+  auto fields() { return std::tie(reason, port, progress, tries, timeout_ms); }
 };
 
 /// Its own code raised. It gets Alarm if that may be the work of a fault, and otherwise Stop.
@@ -69,9 +103,15 @@ struct NewRank {
   auto fields() { return std::tie(rank); }
 };
 
-struct StepDone {
-  std::int64_t step = 0;
-  auto fields() { return std::tie(step); }
+struct Advanced {
+  Progress progress;
+  auto fields() { return std::tie(progress); }
+};
+
+/// Where nothing arrives, because the launcher restarts the ranks: it has work under way, or has come to its end.
+struct AtWork {
+  bool is_so = true;
+  auto fields() { return std::tie(is_so); }
 };
 
 /// Its end is then no death.
@@ -85,7 +125,10 @@ struct Leave {
 struct Welcome {
   std::string identity;
   Loss loss;
-  auto fields() { return std::tie(identity, loss); }
+  pid_t process = 0;
+  /// No process has come from that origin's local rank before.
+  bool is_first = false;
+  auto fields() { return std::tie(identity, loss, process, is_first); }
 };
 
 /// Give the groups up, and arrive.
@@ -94,7 +137,8 @@ struct Alarm {};
 struct Proceed {
   Membership members;
   Loss loss;
-  auto fields() { return std::tie(members, loss); }
+  Progress progress;
+  auto fields() { return std::tie(members, loss, progress); }
 };
 
 struct Stop {
@@ -104,11 +148,22 @@ struct Stop {
 
 struct Done {};
 
+/// These ranks answer, but have kept the others waiting at the function's end for the job's timeout.
+struct Busy {
+  std::vector<int> ranks;
+  auto fields() { return std::tie(ranks); }
+};
+
 /// The files are the new process's output and errors.
 struct Fork {
   std::int64_t fork_id = 0;
   auto fields() { return std::tie(fork_id); }
 };
+
+// Both ways.
+
+struct Ping {};
+struct Pong {};
 
 /// About the memory files under a name, on a connection of its own. It is answered by Done.
 struct FileRequest {
@@ -125,8 +180,8 @@ struct FileRequest {
 };
 constexpr bool is_valid(FileRequest::Kind kind) { return kind <= FileRequest::Kind::KeepOnly; }
 
-using Message = std::variant<Hello, Arrive, Suspect, NewRank, StepDone, Leave, Welcome, Alarm, Proceed, Stop, Done,
-                             Fork, FileRequest>;
+using Message = std::variant<Hello, Resume, Arrive, Suspect, NewRank, Advanced, AtWork, Leave, Welcome, Alarm, Proceed,
+                             Stop, Done, Busy, Fork, Ping, Pong, FileRequest>;
 
 /// Empty if another process has the name.
 Descriptor listen_on(const std::string& name);

@@ -90,7 +90,7 @@ class Record {
   /// Nothing if the file is no record.
   static std::optional<Record> open(std::shared_ptr<comm::Mapping> file);
 
-  const comm::Mapping& file() const { return *file_; }
+  std::shared_ptr<const comm::Mapping> file() const { return file_; }
   std::uint64_t inode() const { return inode_; }
   Header& header() const { return *reinterpret_cast<Header*>(file_->data()); }
   Contents& contents() const { return header().contents; }

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/from_blob.h>
 
+#include <algorithm>
 #include <cstring>
 #include <map>
 #include <utility>
@@ -45,6 +46,7 @@ void Recorder::copy_from_now_on(StateTensor& tracked) {
 }
 
 void Recorder::prepare(bool defers, const std::vector<at::Tensor>& written) {
+  tensor_files_.drop_fork_copies();
   const std::optional<Record>& last = records_.at(newest_);
   if (!last) return;
   std::set<const void*> addresses;
@@ -142,11 +144,11 @@ void Recorder::write(std::int64_t step, Snapshot snapshot) {
   locate_tensors(snapshot.defers);
   const std::vector<Update> updates = divide(snapshot.batches);
 
-  std::vector<int> files;
+  std::vector<HeldFilesClient::File> files;
   for (const auto& [inode, file] : tensor_files_.files()) {
-    if (handed_over_.insert(inode).second) files.push_back(file->file().get());
+    if (handed_over_.insert(inode).second) files.push_back(file);
   }
-  hand_over(files);
+  held_files_->hold(generation_, files);
   const std::size_t next = 1 - newest_;
   fill(records_.at(next), updates, /*copies_all=*/false);
   newest_ = next;
@@ -164,6 +166,43 @@ void Recorder::commit() {
   finish_update(record, tensor_files_.files());
   for (const at::Tensor& parameter : std::exchange(updated_, {})) parameter.unsafeGetTensorImpl()->bump_version();
   gradients_.clear();
+}
+
+void Recorder::seal() {
+  const std::optional<Record>& last = records_.at(newest_);
+  if (!last || last->header().state != RecordState::Committed || !last->header().settled) return;
+  if (!last->has_any_in_place() || !is_intact(*last, tensor_files_.files())) return;
+  Record::Contents contents = last->contents();
+  std::vector<Location> locations(last->locations().begin(), last->locations().end());
+  for (Location& location : locations) {
+    if (std::exchange(location.inode, 0) == 0) continue;
+    location.offset = contents.bytes;
+    contents.bytes += static_cast<std::int64_t>(comm::round_up(location.bytes, kAlignment));
+  }
+  contents.updates = {};
+
+  std::optional<Record>& next = records_.at(1 - newest_);
+  make_room(next, contents.bytes);
+  const Record& whole = next.value();
+  std::copy(last->at(Record::kHeaderBytes), last->at(last->contents().bytes), whole.at(Record::kHeaderBytes));
+  whole.contents() = contents;
+  std::ranges::copy(locations, whole.locations().begin());
+  for (std::size_t index = 0; index < locations.size(); ++index) {
+    const Location& old = last->locations()[index];
+    if (old.inode != 0)
+      std::ranges::copy(bytes_at(old, *last, tensor_files_.files()), whole.at(locations[index].offset));
+  }
+  whole.header().settled = true;
+  whole.header().state = RecordState::Committed;
+  last->header().state = RecordState::Empty;
+  newest_ = 1 - newest_;
+
+  for (const std::uint64_t inode : std::exchange(handed_over_, {})) held_files_->release(inode);
+  tensor_files_.forget_files();
+  tensor_of_.clear();
+  tensors_.clear();
+  listings_ = {};
+  kept_alive_ = {};
 }
 
 void Recorder::write_whole(std::optional<Record>& record) { fill(record, {}, /*copies_all=*/true); }
@@ -219,22 +258,15 @@ void Recorder::make_room(std::optional<Record>& record, std::int64_t bytes) {
   // Pages that are never touched cost nothing.
   constexpr std::int64_t kSlack = std::int64_t{1} << 20;
   if (record) record->header().state = RecordState::Empty;
-  if (!record || static_cast<std::int64_t>(record->file().bytes()) < bytes) {
-    if (record) held_files_.release(record->inode());
+  if (!record || static_cast<std::int64_t>(record->file()->bytes()) < bytes) {
+    if (record) held_files_->release(record->inode());
     record.reset();
     record = Record::make(bytes + bytes / 4 + kSlack);
     comm::make_present(record->at(0), bytes, /*for_writing=*/true);
-    hand_over(std::array{record->file().file().get()});
+    held_files_->hold(generation_, std::array{record->file()});
   }
   record->header().progress = 0;
   record->header().settled = false;
-}
-
-void Recorder::hand_over(std::span<const int> files) {
-  if (has_keeper_ && !held_files_.hold(generation_, files)) {
-    has_keeper_ = false;
-    TORCH_WARN("shoal: this host's keeper has ended, so the job will not survive the death of a rank.");
-  }
 }
 
 }  // namespace shoal::survival

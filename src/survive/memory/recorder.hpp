@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -29,13 +30,13 @@ struct Snapshot {
 /// Writes a rank's records. It takes turns between two, so that the last whole one is never touched.
 class Recorder {
  public:
-  Recorder(HeldFilesClient held_files, int rank, int ranks)
+  Recorder(std::shared_ptr<HeldFilesClient> held_files, int rank, int ranks)
       : held_files_(std::move(held_files)), rank_(rank), ranks_(ranks) {}
   ~Recorder() { tensor_files_.keep_contents(); }
   Recorder(const Recorder&) = delete;
   Recorder& operator=(const Recorder&) = delete;
 
-  const HeldFilesClient& held_files() const { return held_files_; }
+  HeldFilesClient& held_files() { return *held_files_; }
   TensorFiles& tensor_files() { return tensor_files_; }
   /// `always_copied` has the names of tensors that must be copied.
   void begin_generation(std::int64_t generation, std::set<std::string> always_copied);
@@ -46,6 +47,8 @@ class Recorder {
   void write(std::int64_t step, Snapshot snapshot);
   /// Once all ranks have written. Does the rest of the update.
   void commit();
+  /// Ends the run. Its last record gets a copy of what it has in place, so that the program may go on to write that.
+  void seal();
 
   /// Makes `record` a copy of the last one, with nothing in place.
   void write_whole(std::optional<Record>& record);
@@ -69,14 +72,12 @@ class Recorder {
   /// The last record has a tensor in place that is no longer as it says.
   void invalidate_last();
   void fill(std::optional<Record>& record, const std::vector<Update>& updates, bool copies_all);
-  void hand_over(std::span<const int> files);
 
-  HeldFilesClient held_files_;
+  std::shared_ptr<HeldFilesClient> held_files_;
   int rank_;
   int ranks_;
   std::int64_t generation_ = 0;
   std::int64_t step_ = 0;
-  bool has_keeper_ = true;
 
   TensorFiles tensor_files_;
   std::set<std::uint64_t> handed_over_;

@@ -27,12 +27,12 @@ bool is_overtaken(const Record& record, const std::map<std::uint64_t, Record>& a
 
 }  // namespace
 
-Restorer::Restorer(const checkpoint::Ranks& ranks, comm::Communicator& group, const HeldFilesClient& held_files,
+Restorer::Restorer(const checkpoint::Ranks& ranks, comm::Communicator& group, Recorder& recorder,
                    std::vector<std::string> hosts)
-    : ranks_(ranks), group_(group), hosts_(std::move(hosts)) {
+    : ranks_(ranks), group_(group), tensor_files_(recorder.tensor_files()), hosts_(std::move(hosts)) {
   std::vector<FoundRecord> own;
   ranks.together([&] {
-    for (const auto& [inode, file] : held_files.list()) {
+    for (const auto& [inode, file] : recorder.held_files().list()) {
       files_[inode] = comm::Mapping::of(file, /*keeps_file=*/true);
       if (auto record = Record::open(files_[inode])) records_.emplace(inode, std::move(*record));
     }
@@ -90,7 +90,7 @@ std::shared_ptr<std::byte> Restorer::adopt(const Record& record, std::size_t ent
   if (location.inode == 0) return nullptr;
   std::byte* data = bytes_at(location, record, files_).data();
   comm::make_present(data, location.bytes, /*for_writing=*/true);
-  return {files_.at(location.inode), data};
+  return tensor_files_.guard({files_.at(location.inode), data}, location.bytes);
 }
 
 bool Restorer::load(const Candidate& candidate, const checkpoint::LoadSteps& steps) {

@@ -9,9 +9,8 @@
 
 #include "checkpoint/recovery.hpp"
 #include "shoal/comm/communicator.hpp"
-#include "survive/keeper/held_files.hpp"
 #include "survive/memory/candidates.hpp"
-#include "survive/memory/record.hpp"
+#include "survive/memory/recorder.hpp"
 
 namespace shoal::survival {
 
@@ -19,7 +18,7 @@ namespace shoal::survival {
 /// a record only by finishing its update, so a fault in here loses nothing. All ranks make the same calls.
 class Restorer {
  public:
-  Restorer(const checkpoint::Ranks& ranks, comm::Communicator& group, const HeldFilesClient& held_files,
+  Restorer(const checkpoint::Ranks& ranks, comm::Communicator& group, Recorder& recorder,
            std::vector<std::string> hosts);
 
   /// Above that of every record.
@@ -40,6 +39,7 @@ class Restorer {
 
   const checkpoint::Ranks& ranks_;
   comm::Communicator& group_;
+  TensorFiles& tensor_files_;
   std::vector<std::string> hosts_;
   Files files_;
   std::map<std::uint64_t, Record> records_;

@@ -18,15 +18,40 @@ bool is_plain(const at::Tensor& tensor) {
 
 bool can_move(const at::Tensor& tensor) { return is_plain(tensor) && fsdp::can_relocate(tensor); }
 
-at::Tensor allocate_in(Pages& pages, at::IntArrayRef shape, at::ScalarType dtype) {
+}  // namespace
+
+std::shared_ptr<std::byte> TensorFiles::guard(std::shared_ptr<std::byte> block, std::size_t bytes) {
+  auto fork_guard = std::make_shared<fsdp::ForkGuard>(std::vector{std::span(block.get(), bytes)},
+                                                      std::vector<fsdp::ForkGuard::Bytes>());
+  fork_guards_.push_back(fork_guard);
+  // The guard must end before the block does.
+  std::byte* const data = block.get();
+  return {data, [block = std::move(block), fork_guard = std::move(fork_guard)](std::byte* /*data*/) mutable {
+            fork_guard = nullptr;
+            block = nullptr;
+          }};
+}
+
+void TensorFiles::drop_fork_copies() {
+  std::erase_if(fork_guards_, [](const std::weak_ptr<fsdp::ForkGuard>& each) {
+    const std::shared_ptr<fsdp::ForkGuard> fork_guard = each.lock();
+    if (fork_guard) fork_guard->drop_copy();
+    return !fork_guard;
+  });
+}
+
+void TensorFiles::forget_files() {
+  files_.clear();
+  gradient_buffers_.clear();
+}
+
+at::Tensor TensorFiles::allocate_in(Pages& pages, at::IntArrayRef shape, at::ScalarType dtype) {
   const auto bytes = static_cast<std::size_t>(c10::multiply_integers(shape)) * c10::elementSize(dtype);
   if (bytes == 0) return at::empty(shape, dtype);
-  const std::shared_ptr<std::byte> memory = pages.allocate(bytes);
+  const std::shared_ptr<std::byte> memory = guard(pages.allocate(bytes), bytes);
   const auto keep = [memory](void* /*data*/) {};
   return at::from_blob(memory.get(), shape, keep, at::TensorOptions(dtype));
 }
-
-}  // namespace
 
 at::Tensor TensorFiles::allocate(at::IntArrayRef shape, at::ScalarType dtype) {
   return allocate_in(state_pages_, shape, dtype);

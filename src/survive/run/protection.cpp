@@ -24,7 +24,7 @@ void step_barrier(const checkpoint::Ranks& ranks, std::int64_t step) {
 }  // namespace
 
 struct Protection::Memory {
-  Memory(HeldFilesClient held_files, const std::vector<std::string>& hosts, int rank)
+  Memory(std::shared_ptr<HeldFilesClient> held_files, const std::vector<std::string>& hosts, int rank)
       : recorder(std::move(held_files), rank, static_cast<int>(hosts.size())), backup(recorder, hosts, rank) {}
 
   Recorder recorder;
@@ -36,12 +36,13 @@ Protection::Protection(const c10::intrusive_ptr<c10d::Backend>& group, ProtectOp
   TORCH_CHECK_VALUE(options_.redundancy >= 0, "redundancy must be a number of steps, or 0, not ", options_.redundancy);
   folder_lock_ = checkpoint::reserve_folder(ranks_, options_.folder);
   Job& job = Job::of_this_process();
-  const KeeperClient* keeper = group ? job.keeper() : nullptr;
+  number_ = job.begin_run();
+  KeeperClient* keeper = group ? job.keeper() : nullptr;
   hosts_ = ranks_.all_gather(keeper != nullptr ? keeper->welcome().identity : "");
   if (keeper != nullptr && std::ranges::count(hosts_, "") == 0) {
-    name_ = job.next_name();
-    memory_ = std::make_shared<Memory>(HeldFilesClient(keeper->address(), name_), hosts_, ranks_.rank());
-    job.retain(name_, memory_);
+    key_ = job.key_for(ranks_.broadcast(options_.name.value_or(options_.folder.string())));
+    memory_ = std::make_shared<Memory>(keeper->held_files(key_), hosts_, ranks_.rank());
+    job.retain(key_, {memory_, &memory_->recorder});
   }
   if (!ranks_.leads()) return;
   if (!memory_ && ranks_.size() > 1) {
@@ -63,22 +64,31 @@ bool Protection::restore(checkpoint::LoadSteps steps, bool defers) {
       return state;
     };
   }
-  const std::optional<std::string> on_disk = checkpoint::read_newest_document(ranks_, options_.folder, kStepsName, "0");
+  std::optional<std::string> on_disk;
+  std::optional<CheckpointError> folder_error;
+  try {
+    on_disk = checkpoint::read_newest_document(ranks_, options_.folder, kStepsName, "0");
+  } catch (const CheckpointError& error) {
+    folder_error = error;
+  }
   const std::int64_t steps_on_disk = std::stoll(on_disk.value_or("0"));
   std::string loss;
   if (memory_) {
     const auto group = backend::communicator_of(*ranks_.backend());
-    Restorer restorer(ranks_, *group, memory_->recorder.held_files(), hosts_);
+    Restorer restorer(ranks_, *group, memory_->recorder, hosts_);
     std::optional<std::int64_t> restored;
     backend::with_torch_errors([&] { restored = restorer.restore(steps_on_disk, steps); });
     generation_ = restorer.next_generation();
     memory_->recorder.begin_generation(generation_, restorer.always_copied());
     if (restored) {
       steps_done_ = *restored;
+      if (folder_error && ranks_.leads())
+        TORCH_WARN("shoal.protect has the state in memory, but ", folder_error->what());
       return true;
     }
     loss = restorer.loss();
   }
+  if (folder_error) throw CheckpointError(*folder_error);
   if (on_disk) {
     checkpoint::load_state(ranks_, options_.folder, steps);
     steps_done_ = steps_on_disk;
@@ -94,7 +104,8 @@ bool Protection::restore(checkpoint::LoadSteps steps, bool defers) {
   return false;
 }
 
-void Protection::resume(std::optional<std::int64_t> steps, const std::function<Snapshot()>& describe) {
+void Protection::resume(std::optional<std::int64_t> steps, const Settings& given, const Settings& restored,
+                        const std::function<Snapshot()>& describe) {
   if (steps_done_ == 0) {
     if (!steps) {
       throw CheckpointError(
@@ -105,11 +116,20 @@ void Protection::resume(std::optional<std::int64_t> steps, const std::function<S
     steps_done_ = *steps;
   }
   if (memory_) record(describe(), /*backs_up=*/true);
-  report(c10::str("step ", steps_done_, source_));
+  const std::string source = c10::str("step ", steps_done_, source_);
+  // What memory holds was set by this very job.
+  if (report(source) || source_.empty() || !ranks_.leads()) return;
+  std::string overridden;
+  for (const auto& [name, value] : given) {
+    const auto found = restored.find(name);
+    if (found != restored.end() && found->second != value)
+      overridden += c10::str("; ", name, " is ", found->second, " there, not ", value);
+  }
+  std::fprintf(stderr, "shoal: going on from %s%s\n", source.c_str(), overridden.c_str());
 }
 
-void Protection::report(const std::string& source) const {
-  if (!memory_) return;
+bool Protection::report(const std::string& source) const {
+  if (!memory_) return false;
   // Under torchrun only some hosts know who was lost. Their clocks differ, so they tell how long ago that was.
   Loss own = Job::of_this_process().take_loss();
   own.since = monotonic_now() - own.since;
@@ -120,15 +140,17 @@ void Protection::report(const std::string& source) const {
       earliest = {told.what, monotonic_now() - told.since};
     }
   }
-  if (earliest.what.empty() || !ranks_.leads()) return;
-  std::fprintf(stderr, "shoal: %s; going on from %s on %d rank%s, after %.2f s\n", earliest.what.c_str(),
-               source.c_str(), ranks_.size(), ranks_.size() == 1 ? "" : "s",
-               static_cast<double>(monotonic_now() - earliest.since) / 1e9);
+  if (ranks_.leads()) report_recovery(earliest, source, ranks_.size());
+  return !earliest.what.empty();
 }
 
 void Protection::step(bool defers, const std::vector<at::Tensor>& written, const std::function<Snapshot()>& advance) {
   TORCH_CHECK(!is_broken_, "An earlier step of this run raised an error half way. Let that error end the function ",
               "that survives, or call protect again.");
+  TORCH_CHECK(
+      Job::of_this_process().is_current(number_),
+      "This run ended when protect was called again, since a death between the steps of two runs would restore ",
+      "them at different steps. Protect one module that holds all the models, with all their optimizers.");
   is_broken_ = true;
   if (memory_) memory_->recorder.prepare(defers, written);
   Snapshot snapshot = advance();
@@ -160,7 +182,7 @@ void Protection::record(Snapshot snapshot, bool backs_up) {
     step_barrier(ranks_, steps_done_);
   }
   recorder.held_files().keep_only(generation_);
-  job.release_earlier(name_);
+  job.release_earlier(key_);
 }
 
 std::function<void()> Protection::save(const checkpoint::Describe& describe, int keep_last, bool in_background) const {

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -20,6 +21,9 @@ namespace shoal::survival {
 inline constexpr const char* kStepsName = "run/steps";
 inline constexpr const char* kRunName = "run/values";
 
+/// The settings that a program chose for its optimizers and schedulers, as text and by name.
+using Settings = std::map<std::string, std::string>;
+
 /// What the two languages' runs have in common. All ranks make the same calls.
 class Protection {
  public:
@@ -33,8 +37,10 @@ class Protection {
   /// Loads the last whole step from memory or from the folder. Returns false if the job has none. Otherwise resume()
   /// must follow. With `defers`, optimizer state is read straight into memory files.
   bool restore(checkpoint::LoadSteps steps, bool defers);
-  /// Protects the restored state in its new place. `steps` counts only for a checkpoint that no run wrote.
-  void resume(std::optional<std::int64_t> steps, const std::function<Snapshot()>& describe);
+  /// Protects the restored state in its new place. `steps` counts only for a checkpoint that no run wrote. The
+  /// settings are those before restore() and after it.
+  void resume(std::optional<std::int64_t> steps, const Settings& given, const Settings& restored,
+              const std::function<Snapshot()>& describe);
 
   /// `advance` steps the optimizers and the scheduler, and describes the result. See Recorder::prepare for the rest.
   void step(bool defers, const std::vector<at::Tensor>& written, const std::function<Snapshot()>& advance);
@@ -46,12 +52,14 @@ class Protection {
   struct Memory;
 
   void record(Snapshot snapshot, bool backs_up);
-  void report(const std::string& source) const;
+  /// Returns whether there was a recovery to report.
+  bool report(const std::string& source) const;
 
   checkpoint::Ranks ranks_;
   ProtectOptions options_;
   std::shared_ptr<void> folder_lock_;
-  std::string name_;
+  std::int64_t number_ = 0;
+  std::string key_;
   std::vector<std::string> hosts_;
   std::shared_ptr<Memory> memory_;
   std::int64_t generation_ = 0;

@@ -58,6 +58,12 @@ struct Run::State {
     return state;
   }
 
+  survival::Settings settings() const {
+    survival::Settings found = checkpoint::describe_settings(optimizers);
+    if (scheduler != nullptr) std::erase_if(found, [](const auto& entry) { return entry.first.starts_with("lr of"); });
+    return found;
+  }
+
   std::vector<at::Tensor> written() const {
     std::vector<at::Tensor> found;
     const std::vector<at::Tensor> parameters = model.parameters();
@@ -88,6 +94,7 @@ Run protect(const ShardedModel& model, const Optimizers& optimizers, torch::opti
   const auto state =
       std::make_shared<Run::State>(Run::State{model, optimizers, scheduler, {own_group(model.world()), options}});
   checkpoint::Documents documents{{checkpoint::kExtraName, {}}, {kRunName, {}}};
+  const survival::Settings given = state->settings();
   if (state->protection.restore(checkpoint::steps_to_load(model, optimizers, documents), state->defers())) {
     const auto read = [&](const char* name) {
       return documents.contains(name) ? checkpoint::decode_extra(documents.at(name)) : Extra();
@@ -103,7 +110,7 @@ Run protect(const ShardedModel& model, const Optimizers& optimizers, torch::opti
                         "The state that was restored has no scheduler of LibTorch's, but protect was given one.");
       SchedulerCount::of(*scheduler) = static_cast<unsigned>(*count);
     }
-    state->protection.resume(number(state->extra, "step"),
+    state->protection.resume(number(state->extra, "step"), given, state->settings(),
                              [&] { return survival::Snapshot{.state = state->describe(), .defers = state->defers()}; });
     state->note_versions();
   }

@@ -10,7 +10,7 @@ set(sources types.cpp kernels/baseline.cpp kernels/kernels.cpp kernels/scalar.cp
             transport/tls/encryption.cpp transport/tls/identity.cpp transport/tls/openssl.cpp
             transport/tls/session.cpp)
 list(TRANSFORM sources PREPEND "${root}/src/comm/")
-set(survival keeper/keeper.cpp keeper/protocol.cpp keeper/held_files.cpp store/table.cpp)
+set(survival keeper/keeper.cpp keeper/protocol.cpp keeper/held_files.cpp keeper/ownership.cpp store/table.cpp)
 list(TRANSFORM survival PREPEND "${root}/src/survive/")
 set_source_files_properties(${survival} PROPERTIES UNITY_GROUP survival)
 set_source_files_properties(${sources} PROPERTIES UNITY_GROUP comm)

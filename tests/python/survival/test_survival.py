@@ -2,9 +2,7 @@
 
 import os
 import signal
-import socket
 import time
-from datetime import timedelta
 from pathlib import Path
 
 import lessons
@@ -14,70 +12,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from trainings import CLOSE, STEPS, Training, check, data_parallel, hybrid, run
 
 import harness
 import shoal
 from namespaces import UnavailableError, network
-
-STEPS = 7
-CLOSE = {"rtol": 1e-4, "atol": 1e-5}
-
-
-def run(body, size, hosts=None, **arguments):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        job = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(server.getsockname()[1])}
-
-    def env(rank):
-        return job | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-
-    return harness.run(body, size, backend=None, env=env, hosts=hosts, **arguments)
-
-
-def data_parallel(model):
-    return lessons.shard(model), dist.get_rank(), dist.get_world_size()
-
-
-class Training:
-    """`faults` has what happens to a rank of the first world before a step: {(rank, step): action}."""
-
-    def __init__(
-        self, faults, *, spread=data_parallel, optimizer=lessons.adamw, backend="shoal", timeout=60, **options
-    ):
-        self.faults, self.spread, self.optimizer, self.options = faults, spread, optimizer, options
-        self.backend, self.timeout, self.starts = backend, timedelta(seconds=timeout), []
-
-    def between(self, model):
-        pass
-
-    def outcome(self, model):
-        return lessons.weights_of(model)
-
-    def after(self, run):
-        pass
-
-    def __call__(self, seat):
-        dist.init_process_group(self.backend, timeout=self.timeout)
-        model, share, shares = self.spread(lessons.make_model())
-        optimizer = self.optimizer([each for each in model.parameters() if each.requires_grad])
-        self.faults.pop((seat, f"run {len(self.starts)}"), lambda: None)()
-        run = shoal.protect(model, optimizer, lessons.schedule(optimizer), **self.options)
-        self.starts.append((run.steps_done, dist.get_world_size()))
-        assert run.extra == ({"after": run.steps_done - 1} if run.steps_done else {})
-        for step in range(run.steps_done, STEPS):
-            self.between(model)
-            self.faults.pop((seat, step), lambda: None)()
-            lessons.backward(model, step, share, shares)
-            run.step({"after": step})
-            self.after(run)
-        return self.starts, self.outcome(model)
-
-
-def check(results, starts, **reference):
-    survivors = [each for each in results if each is not None]
-    assert [each[0] for each in survivors] == [starts] * starts[-1][1]
-    for _, weights in survivors:
-        torch.testing.assert_close(weights, lessons.alone(STEPS, **reference), **CLOSE)
-
 
 OPTIMIZERS = {
     "adamw": lessons.adamw,
@@ -141,14 +80,6 @@ def test_other_engines_and_backends(backend, engine):
     undisturbed = run(shoal.survive(Probed({}, spread=spread, backend=backend)), 2)
     assert results[0][0] == [(0, 3), (3, 2)]
     torch.testing.assert_close(results[0][1], undisturbed[0][1], **CLOSE)
-
-
-def hybrid(model):
-    return lessons.shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size() // 2, 2))), *data_shares()
-
-
-def data_shares():
-    return dist.get_rank(), dist.get_world_size()
 
 
 def tensor_parallel(model):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import signal
 import socket
@@ -119,3 +120,16 @@ def test_two_programs_in_a_row_have_the_whole_world():
         ["shoal", "run", "-n", "2", "sh", "-c", f"{program} && {program}"], capture_output=True, timeout=120, check=True
     )
     assert done.stdout.count(b"2 rank(s)") == 2
+
+
+def test_the_next_job_of_a_sweep_under_torchrun_starts_afresh(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    sweep = f'for job in 0 1; do {shlex.join(JOB)} "$0/$job" $((6 - 3 * job)) 0 shoal -1 || exit; done'
+    for job in "01":
+        (tmp_path / job).mkdir()
+    done = launch([*torchrun, f"--master-port={port}", "--no-python", "sh", "-c", sweep, tmp_path])
+    assert done.returncode == 0, done.stderr
+    assert [(tmp_path / f"1/bits-{rank}").read_text() for rank in range(2)] == expected_bits("shoal", 3, 2)
+    assert "going on from" not in done.stderr

@@ -50,7 +50,7 @@ INTERFACES = """
     src/comm/os/ src/comm/codec.hpp src/comm/digest.hpp src/comm/hash.hpp src/comm/text.hpp
     src/comm/group/side_channel.hpp src/comm/transport/buffered_connection.hpp
     src/backend/recovery.hpp
-    src/fsdp/runtime/relocation.hpp src/fsdp/nn/fused_batch.hpp
+    src/fsdp/runtime/relocation.hpp src/fsdp/runtime/fork_guard.hpp src/fsdp/nn/fused_batch.hpp
     src/checkpoint/load.hpp src/checkpoint/save.hpp src/checkpoint/recovery.hpp src/checkpoint/nn/job.hpp
     src/survive/keeper/
 """
