@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from shoal import fsdp  # Before its parts under _torch, which import it back.
 from shoal._backend import find_backend
 from shoal._C import checkpoint as native_checkpoint
 from shoal._C import survive as native
@@ -17,7 +18,6 @@ from shoal._torch.dtensors import local_of
 from shoal._torch.shards.optimizers import has_foreign_post_hooks
 from shoal.checkpoint import CheckpointError, PendingSave, _optimizer, _saving, _stores
 from shoal.checkpoint._values import document
-from shoal.fsdp._adamw import AdamW
 from shoal.survival._changes import Changes, settings_of
 from shoal.survival._description import Describer, Restoring
 
@@ -103,7 +103,7 @@ class Run:
         def advance() -> native.Snapshot:
             snapshot = native.Snapshot(defers)
             for optimizer in self._optimizers:
-                if defers and isinstance(optimizer, AdamW):
+                if defers and isinstance(optimizer, fsdp.AdamW):
                     optimizer._step_into(snapshot.defer)
                 else:
                     optimizer.step()
@@ -129,7 +129,7 @@ class Run:
 
     def _defers(self) -> bool:
         """A hook after the step would see the old weights."""
-        is_fused = (type(each) is AdamW and each._can_defer() for each in self._optimizers)
+        is_fused = (type(each) is fsdp.AdamW and each._can_defer() for each in self._optimizers)
         return self._core.is_recording and all(is_fused) and not has_foreign_post_hooks(self._optimizers)
 
     def _values(self) -> dict[str, Any]:

@@ -60,3 +60,15 @@ def test_importing_leaves_the_default_backends_alone():
 def test_every_public_name_exists():
     assert all(hasattr(shoal, name) for name in shoal.__all__)
     assert not hasattr(shoal, "no_such_name")
+
+
+def test_any_layer_may_be_used_first():
+    program = """
+import os, shoal, torch.distributed.fsdp
+for name in ("survive", "save", "AdamW"):
+    if os.fork() == 0:
+        getattr(shoal, name)
+        os._exit(0)
+    assert os.wait()[1] == 0, name
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=300)
