@@ -48,7 +48,7 @@ struct Parts : ParallelModule {
     const Group& experts = mesh["expert"].group;
     const int data_ranks = mesh["data"].group.size() * experts.size();
     Tensor loss = torch::zeros({}, torch::kDouble);
-    for (const auto& [part, spec] : declarations().parts) {
+    for (const auto& [part, spec, origin] : declarations().parts) {
       for (int batch = 0; batch < kBatches; ++batch) {
         const int owner = batch % data_ranks;
         const bool sees_all = spec.placements()[0].is_shard();

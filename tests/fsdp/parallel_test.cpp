@@ -348,6 +348,16 @@ TEST(Parallel, MistakesAreRefused) {
     refuses(placed({Placement::shard(0), {{"tensor"}}}), {"'tensor'", "data axes"});
     expect_error([&] { fully_shard(module, world); }, {"axis 'tensor' of another mesh"});
 
+    const nn::Embedding table(kVocabulary, kWidth);
+    nn::Linear head(kWidth, kVocabulary);
+    head->weight = table->weight;
+    const ColumnParallelLinear tied(head, mesh["tensor"]);
+    for (const nn::Sequential& both :
+         {nn::Sequential(table, tied), nn::Sequential(VocabParallelEmbedding(table, mesh["tensor"]), tied)}) {
+      expect_error([&] { fully_shard(both, mesh, {.shard_axes = {"data"}}); },
+                   {"'0.weight' and '1.weight'", "logits()"});
+    }
+
     const auto model = fully_shard(module, mesh, {.shard_axes = {"data"}});
     expect_error([&] { Muon(model, model.parameters()); }, {"'a.norm.weight'", "no matrix"});
     expect_error([&] { Adafactor(model, module->parameters()); }, {"not among"});

@@ -71,7 +71,8 @@ class RowParallelLinearImpl : public ParallelModule {
 };
 TORCH_MODULE(RowParallelLinear);
 
-/// Divides the vocabulary, which is its inner side. It takes no `max_norm` and no `scale_grad_by_freq`.
+/// Divides the vocabulary, which is its inner side. Every rank must get a row. It takes no `max_norm` and no
+/// `scale_grad_by_freq`.
 class VocabParallelEmbeddingImpl : public ParallelModule {
  public:
   VocabParallelEmbeddingImpl(const torch::nn::Embedding& whole, const MeshAxis& axis,
@@ -99,8 +100,8 @@ struct ParallelCrossEntropyOptions {
 };
 
 /// Cross entropy from logits whose last dimension is this rank's part of `classes`, with no gathering of them.
-/// `targets` has their other dimensions, and is the same on all ranks. So is the result, which is at least float32.
-at::Tensor parallel_cross_entropy(const at::Tensor& logits, const at::Tensor& targets, const Group& group,
+/// `labels` has their other dimensions, and is the same on all ranks. So is the result, which is at least float32.
+at::Tensor parallel_cross_entropy(const at::Tensor& logits, const at::Tensor& labels, const Group& group,
                                   std::int64_t classes, const ParallelCrossEntropyOptions& options = {});
 
 }  // namespace shoal

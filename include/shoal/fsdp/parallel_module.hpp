@@ -17,8 +17,15 @@ namespace shoal {
 /// tells fully_shard how to reduce the gradients, and lets clipping, optimizers and checkpoints see whole parameters.
 class ParallelModule : public torch::nn::Module {
  public:
+  struct Part {
+    at::Tensor tensor;
+    TensorSpec spec;
+    /// What it was cut from.
+    c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> whole;
+  };
+
   struct Declarations {
-    std::vector<std::pair<at::Tensor, TensorSpec>> parts;
+    std::vector<Part> parts;
     std::vector<std::pair<at::Tensor, MeshAxis>> partial_gradients;
     std::vector<MeshAxis> same_data;
   };

@@ -25,6 +25,8 @@ Place = tuple[dict[str, Any], str]
 
 # By the id of a tensor, or the id of a dictionary with a key. A value holds what it is found by, so ids stay valid.
 _registry: weakref.WeakValueDictionary[object, FSDPParam] = weakref.WeakValueDictionary()
+#: Summoned parameters that tensor parallelism has cut, by id. Writes must reach them as they do shards.
+summoned_parts: dict[int, DTensor] = {}
 _by_layout: dict[object, weakref.WeakSet[FSDPParam]] = {}
 
 
@@ -174,8 +176,10 @@ def _layout(tensor: DTensor) -> object:
 
 
 def shards_like(tensor: DTensor) -> list[DTensor]:
-    """Those with its shape, mesh and placements."""
-    return [each.sharded for each in _by_layout.get(_layout(tensor), ()) if each.sharded is not None]
+    """Those with its shape, mesh and placements, and such summoned parts."""
+    layout = _layout(tensor)
+    shards = [each.sharded for each in _by_layout.get(layout, ()) if each.sharded is not None]
+    return shards + [each for each in summoned_parts.values() if _layout(each) == layout]
 
 
 def is_real(tensor: DTensor) -> bool:

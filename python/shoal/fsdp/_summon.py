@@ -12,7 +12,7 @@ from shoal._torch import private
 from shoal._torch.dtensors import local_of, make_dtensor
 from shoal._torch.unfilled import Unfilled
 from shoal.fsdp._model import model_of
-from shoal.fsdp._parameters import FSDPParam, Place, fsdp_param_of
+from shoal.fsdp._parameters import FSDPParam, Place, fsdp_param_of, summoned_parts
 from shoal.fsdp._state_dict import state_dict_name
 from shoal.fsdp._unit import Unit, unit_of, units_in
 
@@ -59,12 +59,15 @@ def summon(
                     shown[each] = copy if each.codec else _as_parameter(each, copy, purpose)
         places = {each: each.held_places() for each in shown}
         _put(places, shown)
+        summoned_parts.update({id(each): each for each in shown.values() if type(each) is DTensor})
         yield
         if substitutes is None:
             values = [
                 [_found(each, shown.get(each), places.get(each, [])) for each in unit.parameters] for unit in units
             ]
     finally:
+        for value in shown.values():
+            summoned_parts.pop(id(value), None)
         _put(places, {each: each.sharded for each in places})
         summons.end(values)
 

@@ -52,6 +52,7 @@ void mark_ignored(std::vector<ModuleTree::Leaf>& parameters, const std::vector<a
 void read_declarations(const std::vector<ModuleTree::Node>& nodes, std::vector<ModuleTree::Leaf>& parameters) {
   std::unordered_map<const c10::TensorImpl*, ModuleTree::Leaf*> leaves;
   for (ModuleTree::Leaf& leaf : parameters) leaves[leaf.tensor.unsafeGetTensorImpl()] = &leaf;
+  auto by_origin = leaves;
   for (const ModuleTree::Node& node : nodes) {
     const auto* parallel = dynamic_cast<const ParallelModule*>(node.module);
     if (parallel == nullptr) continue;
@@ -60,7 +61,15 @@ void read_declarations(const std::vector<ModuleTree::Node>& nodes, std::vector<M
       if (found != leaves.end()) return *found->second;
       throw std::invalid_argument("Module '" + node.name + "' declares a tensor that is not a parameter of the model.");
     };
-    for (const auto& [tensor, spec] : parallel->declarations().parts) leaf_of(tensor).part = spec;
+    for (const auto& [tensor, spec, whole] : parallel->declarations().parts) {
+      ModuleTree::Leaf& leaf = leaf_of(tensor);
+      leaf.part = spec;
+      const ModuleTree::Leaf& first = *by_origin.try_emplace(whole._unsafe_get_target(), &leaf).first->second;
+      if (&first == &leaf || !(first.tensor.requires_grad() || tensor.requires_grad())) continue;
+      throw std::invalid_argument("Parameters '" + first.names.front() + "' and '" + leaf.names.front() +
+                                  "' come from one tensor, and would train apart. For a tied output layer, use the "
+                                  "embedding's logits(). To untie them, give one layer a clone.");
+    }
     for (const auto& [tensor, axis] : parallel->declarations().partial_gradients) {
       leaf_of(tensor).partial_axes.push_back(axis.name);
     }

@@ -109,8 +109,12 @@ at::Tensor VocabParallelEmbeddingImpl::logits(const at::Tensor& hidden) const {
 
 // The ranks exchange three numbers for each target: their highest logit, their sum of exponentials relative to that,
 // and the target's logit if it is theirs.
-at::Tensor parallel_cross_entropy(const at::Tensor& logits, const at::Tensor& targets, const Group& group,
+at::Tensor parallel_cross_entropy(const at::Tensor& logits, const at::Tensor& labels, const Group& group,
                                   std::int64_t classes, const ParallelCrossEntropyOptions& options) {
+  if (!c10::isIntegralType(labels.scalar_type(), /*includeBool=*/false)) {
+    throw std::invalid_argument(c10::str("The labels must be integers, not ", labels.scalar_type(), "."));
+  }
+  const at::Tensor targets = labels.to(c10::kLong);
   const bool all_have_classes =
       classes > 0 && options.block > 0 && owned_rows(classes, group.size(), group.size() - 1, options.block).count > 0;
   const Range own = all_have_classes ? owned_rows(classes, group.size(), group.rank(), options.block) : Range();

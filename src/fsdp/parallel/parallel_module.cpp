@@ -12,7 +12,7 @@ at::Tensor ParallelModule::register_part(const std::string& name, const at::Tens
   }
   TensorSpec spec(Mesh(axes), placements, whole.sizes().vec());
   at::Tensor part = register_parameter(name, spec.local_part(whole), whole.requires_grad());
-  declarations_.parts.emplace_back(part, std::move(spec));
+  declarations_.parts.push_back({part, std::move(spec), decltype(Part::whole)(whole.getIntrusivePtr())});
   return part;
 }
 

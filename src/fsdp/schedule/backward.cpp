@@ -319,6 +319,7 @@ void Backward::hold(Run& run, ScheduledUnit& unit) {
   check_not_summoned(unit);
   state_.pass.prepare(unit, Purpose::Backward);
   if (unit.controls.unshard_in_backward) unit.weights->make_present();
+  state_.residency.end_prefetch(unit);
   ++unit.holds;
   run.holds.push_back(state_.recorder.begin_span(unit, run.recording, at::sequence_number::peek(), true));
 }

@@ -85,6 +85,7 @@ void Forward::begin_call(Call& call) {
 Hold Forward::hold(ScheduledUnit& unit, const Call& call, std::uint64_t node) {
   state_.pass.prepare(unit, call.backward_depth == 0 ? call.purpose : Purpose::Backward);
   unit.weights->make_present();
+  state_.residency.end_prefetch(unit);
   if (unit.holds == 0 && call.backward_depth == 0) {
     unit.merge_requires_grad();
     if (unit.options.writes_weights) {

@@ -247,6 +247,7 @@ bool Pass::retains(const ScheduledUnit& unit) const {
 
 void Pass::put_back(ScheduledUnit& unit, bool failed) const {
   Attempts attempt;
+  residency_.end_prefetch(unit);
   // Ranks must agree on this even if only some have failed.
   const bool needs_guard = retains(unit);
   if (needs_guard && !failed && !unit.is_pinned() && kind_ == Kind::Forward && calls_ == Calls::EachUnit)

@@ -11,7 +11,7 @@
 namespace shoal::fsdp {
 namespace {
 
-constexpr std::int64_t kMaxPrefetches = 2;
+constexpr std::size_t kMaxPrefetches = 2;
 /// Enough for the root, the unit that runs and the next one.
 constexpr std::size_t kBuffersKeptByReshard = 3;
 
@@ -95,7 +95,10 @@ void Residency::expect_order(std::span<const std::size_t> order) {
 
 void Residency::prefetch(ScheduledUnit& unit) {
   if (unit.phase != Phase::Running) return;
-  if (unit.options.limit_all_gathers && context_.prefetches_in_flight >= kMaxPrefetches) return;
+  if (unit.options.limit_all_gathers && prefetched_.size() >= kMaxPrefetches) return;
+  const ScheduledUnit& leader = unit.leader();
+  const bool is_kept = leader.is_pinned() || (leader.awaits_backward && leader.keeps_weights());
+  if (leader.holds == 0 && !is_kept) prefetched_.insert(leader.index);
   for (ScheduledUnit* member : unit.with_companions()) {
     if (member->phase == Phase::Running) member->weights->prefetch();
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -36,6 +37,8 @@ class Residency {
   /// Starts the gather of a running unit, unless too many are in flight.
   void prefetch(ScheduledUnit& unit);
   void prefetch(const ScheduledUnit::Links& links);
+  /// The unit is held, or its pass has ended, so it no longer counts as in flight.
+  void end_prefetch(const ScheduledUnit& unit) { prefetched_.erase(unit.leader().index); }
 
   void pin(ScheduledUnit& unit);
   void end_retention(ScheduledUnit& unit);
@@ -54,6 +57,9 @@ class Residency {
   Calls calls_;
   /// For each unit, once a forward has shown their order.
   std::vector<std::size_t> turns_;
+  /// Leaders that were prefetched and are not yet used. All ranks must reach the limit together, so this includes those
+  /// that need no gather here, as where this rank's part of the experts is empty.
+  std::set<std::size_t> prefetched_;
 };
 
 }  // namespace shoal::fsdp

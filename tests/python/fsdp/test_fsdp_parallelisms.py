@@ -251,6 +251,57 @@ def test_mixture_of_experts_with_expert_parallelism(mode, route):
     run(body, mode, 4)
 
 
+@both_residencies
+def test_ranks_with_no_expert_prefetch_as_the_others_do(mode):
+    class OneExpert(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(1, 6, 6))
+
+        def forward(self, x):
+            if not isinstance(self.weight, DTensor):
+                return x @ self.weight[0]
+            # Two ranks hold the expert, and the other two nothing.
+            dist.all_reduce(twice := x @ self.weight.to_local().sum(0))
+            return twice / 2
+
+    def body():
+        reference = nn.Sequential(OneExpert(), nn.Linear(6, 6), nn.Linear(6, 6))
+        model, sparse = copy.deepcopy(reference), make_mesh((("shard", 2), ("expert", 2)))
+        model[0].weight = nn.Parameter(distribute_tensor(model[0].weight.detach(), sparse["expert"], [Shard(0)]))
+        shoal.fully_shard(model[0], mesh=sparse["shard"], shard_placement_fn=lambda _: Shard(1))
+        for module in (model[1], model[2], model):
+            shoal.fully_shard(module)
+        model.set_modules_to_forward_prefetch(list(model))
+        with torch.no_grad():
+            torch.testing.assert_close(model(batch(0, 0, (3, 6))), reference(batch(0, 0, (3, 6))))
+
+    run(body, mode, 4)
+
+
+def test_edits_of_a_summoned_tensor_parallel_weight():
+    edits = (
+        lambda weight: weight.__setitem__(3, 0),
+        lambda weight: weight[5].fill_(2),
+        lambda weight: weight.chunk(4)[3].neg_(),
+        nn.init.normal_,
+        lambda weight: setattr(weight, "data", weight.data * 2),
+    )
+
+    def body():
+        mesh, reference = make_mesh(TWO_BY_TWO), nn.Linear(4, 8)
+        model = parallelize_module(copy.deepcopy(reference), mesh["tensor"], ColwiseParallel())
+        shoal.fully_shard(model, mesh=mesh["shard"])
+        for edit in edits:
+            with torch.no_grad(), shoal.summon_full_params(model):
+                for each in (model, reference):
+                    torch.manual_seed(1)
+                    edit(each.weight)
+            torch.testing.assert_close(whole(model.weight), reference.weight, rtol=0, atol=0)
+
+    run(body, "shared", 4)
+
+
 @pytest.mark.skipif(not hasattr(_fsdp_common, "ShardPlacementResult"), reason="needs a mesh for each parameter")
 @both_residencies
 def test_a_unit_on_two_meshes_is_copied_unsharded_and_accumulates_as_one(mode):

@@ -180,10 +180,11 @@ def test_ranks_draw_their_own_numbers_after_the_first_host_is_lost():
             return draws()
 
     training = Drawing({(0, 3): lessons.die, (1, 3): lessons.die}, spread=hybrid)
-    results = run(shoal.survive(training), 4, [0, 0, 1, 1], doomed=[0, 1])
-    for rank in (2, 3):
-        lessons.seed(rank)
-        assert results[rank][1] == draws()
+    results = run(shoal.survive(training), 6, [0, 0, 1, 1, 2, 2], doomed=[0, 1])
+    # The new ranks 2 and 3 go on with the generators of those numbers, and the other two take what is left.
+    for (_, drawn), old_rank in zip(results[2:], (4, 5, 2, 3), strict=True):
+        lessons.seed(old_rank)
+        assert drawn == draws()
 
 
 @pytest.mark.parametrize("savers", [1, 2])

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from shoal._torch import patches, private
 from shoal._torch.dtensors import give_data
-from shoal.fsdp._parameters import FSDPParam, all_shards, fsdp_param_in, fsdp_param_of
+from shoal.fsdp._parameters import FSDPParam, all_shards, fsdp_param_in, fsdp_param_of, summoned_parts
 
 _TENSOR_DATA: Any = torch.Tensor.data
 
@@ -58,7 +58,10 @@ def _set_data(tensor: DTensor, value: torch.Tensor) -> None:
         fsdp_param, what = role
         if tensor is fsdp_param.whole:
             raise RuntimeError(f"shoal: {what} {fsdp_param.names[0]}, a DTensor, cannot be assigned to during forward")
-        fsdp_param.check_fits(value, what)
+        if id(tensor) not in summoned_parts:
+            fsdp_param.check_fits(value, what)
+        elif not isinstance(value, DTensor) or private.spec(value) != private.spec(tensor):
+            raise RuntimeError(f"shoal: {what} {fsdp_param.names[0]} must be a DTensor with its shape and placements")
         if tensor.requires_grad and not (value.is_floating_point() or value.is_complex()):
             raise RuntimeError(f"shoal: {what} {fsdp_param.names[0]} needs a floating dtype, not {value.dtype}")
     give_data(tensor, value)
