@@ -44,7 +44,7 @@ class Model:
                     unit.find_late_codecs()
             # Before the first pass, only some ranks may have called to_empty().
             if is_first or self.uninitialised:
-                self.uninitialised.finish(self.named_modules(), self.units)
+                self.uninitialised.finish(list(self.named_modules()), self.units)
             self.core.start()
         self.is_ready = True
         return self.core

@@ -6,7 +6,7 @@ They are filled with a mark, so that one that nobody wrote is named instead of t
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -115,7 +115,7 @@ class Uninitialised:
             shard.__class__ = DTensor
         self._watched = []
 
-    def finish(self, named_modules: Iterable[tuple[str, nn.Module]], units: Sequence[Unit]) -> None:
+    def finish(self, named_modules: Sequence[tuple[str, nn.Module]], units: Sequence[Unit]) -> None:
         """A collective. Ranks have the same shards, but each may have other buffers and ignored parameters."""
         shards = [shard for unit in units for shard in unit.shards]
         others = [
@@ -130,7 +130,9 @@ class Uninitialised:
         is_strict = not units[0].settings.stands_in
         given, left = native.finish_initialisation([unit.core for unit in units], given, left, is_strict)
         if any(left):
-            names = sorted(name for shard, flag in zip(shards, left, strict=False) if flag for name in shard.names)
+            names = [name for shard, flag in zip(shards, left, strict=False) if flag for name in shard.names]
+            order = {path: position for position, (path, _) in enumerate(named_modules)}
+            names.sort(key=lambda name: order.get(name.rpartition(".")[0], 0))
             error = never_initialised(names + (others or ["another rank's buffers or ignored parameters"] * left[-1]))
             if is_strict:
                 raise error
