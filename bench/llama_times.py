@@ -37,7 +37,7 @@ def train(name: str, tokens: Path) -> None:
         batch = windows[torch.randint(len(windows), (BATCH,)).chunk(2)[dist.get_rank()]]
         logits = model(batch[:, :-1], use_cache=False).logits
         loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.param_groups[0]["lr"] = RATE * min(step / 5, 1)
         optimizer.step()
