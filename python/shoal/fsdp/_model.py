@@ -39,7 +39,7 @@ class Model:
             return self.core
         with torch.inference_mode(False):
             if is_first := not self.core.is_started():
-                self._name_units()
+                self.name_units()
                 for unit in self.units:
                     unit.find_late_codecs()
             # Before the first pass, only some ranks may have called to_empty().
@@ -63,7 +63,7 @@ class Model:
         for fsdp_param in (each for unit in self.units for each in unit.members()):
             fsdp_param.names = names.get(fsdp_param, fsdp_param.names)
 
-    def _name_units(self) -> None:
+    def name_units(self) -> None:
         paths: dict[nn.Module, str] = {}
         for path, module in self.named_modules():
             paths.setdefault(module, path)

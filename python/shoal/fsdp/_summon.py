@@ -40,6 +40,9 @@ def summon(
     if substitutes is None:
         units = dict.fromkeys(each for named in units for each in named.with_lenders())
     units = [unit for unit in units if not unit.core.is_summoned()]
+    for model in dict.fromkeys(map(model_of, units)):
+        if purpose == native.Summoning.WRITE and not model.core.is_started():
+            model.name_units()
     for unit in units:
         if purpose in (native.Summoning.READ, native.Summoning.WRITE) and any(each.codec for each in unit.parameters):
             model_of(unit).start()

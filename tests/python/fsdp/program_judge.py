@@ -11,7 +11,8 @@ from program_ranks import Stuck
 from program_sides import NEEDS_SHARDS, Plain
 from program_writer import NAMES, Layout
 
-NAMES_A_PARAMETER = re.compile("|".join(map(re.escape, (*NAMES, "extra.weight", "_flat_param_"))))
+# A layer that is sharded after the root is a root of its own, so its parameter is just "weight".
+NAMES_A_PARAMETER = re.compile("|".join(map(re.escape, (*NAMES, "extra.weight", "unsharded weight,", "_flat_param_"))))
 BEGINNING = ("model, optimizer = build()",)
 # Brings out what a program has left wrong behind the scenes.
 ENDING = (

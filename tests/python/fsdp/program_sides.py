@@ -75,6 +75,11 @@ def _mean_over_ranks(gradient):
     return total / dist.get_world_size()
 
 
+def _reduce_by_hand(layer, *_):
+    if layer.weight.requires_grad and not layer.weight._backward_hooks:
+        layer.weight.register_hook(_mean_over_ranks)
+
+
 @functools.cache
 def _compiled(statement):
     return compile(statement, "<program>", "exec")
@@ -199,7 +204,9 @@ class Plain:
         if self.layout.by_name:
             raise Skip  # Named directly, Shoal refuses a trainable parameter that no unit has.
         if self._parts > 1:
-            layer.weight.register_hook(_mean_over_ranks)
+            _reduce_by_hand(layer)
+            # A load with `assign` brings a new parameter.
+            layer.register_load_state_dict_post_hook(_reduce_by_hand)
         return layer
 
     def like(self, parameter, seed, inside_larger=False, transposed=False):

@@ -265,6 +265,21 @@ def test_shards_may_be_cast_before_a_backward_that_computes_in_a_dtype_of_its_ow
     run(body, mode)
 
 
+def test_a_cast_of_a_layer_with_a_tied_weight_reaches_the_parameters_that_the_root_keeps():
+    def body():
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        model[1].weight = model[0].weight
+        shoal.fully_shard(model[0])
+        shoal.fully_shard(model)
+        with torch.no_grad():
+            model(torch.ones(4))
+        model[1].double()
+        model.reshard()
+        assert [each.dtype for each in model[1].parameters()] == [torch.float64] * 2
+
+    run(body)
+
+
 @with_mirrors
 def test_ranks_may_take_their_losses_in_different_numbers_of_chunks(mode):
     def work(model, rank, step):

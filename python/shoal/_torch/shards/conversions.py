@@ -97,6 +97,9 @@ def _apply_to_inner(module: nn.Module, fn: Callable[[torch.Tensor], Any], recurs
         # Such as `model.head.to(device)` in a loss, which goes on to use the whole parameters.
         with _hiding_parameters([module]):
             return private.apply(type(module))(module, fn, recurse)
+    # With a tie, they have several owners.
+    for owner in dict.fromkeys(map(owner_of, held)):
+        owner.settle()
     with apply_to_shards(owner_of(held[0]), module, fn, recurse) if held else nullcontext():
         return private.apply(type(module))(module, fn, recurse)
 
