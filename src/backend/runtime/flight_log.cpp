@@ -19,6 +19,7 @@
 #include <set>
 #include <thread>
 #include <tuple>
+#include <vector>
 #endif
 
 namespace shoal::backend {
@@ -74,6 +75,28 @@ void show_tensors(at::TensorList tensors, std::vector<c10::ScalarType>& dtypes,
   }
 }
 
+/// Entries never die. If each call allocated its own, those small blocks would land between autograd's large ones and
+/// keep them from merging, so that the heap grew with every step. They are therefore made many at a time.
+void add_entry(Recorder& recorder) {
+  constexpr std::size_t kBatch = 2048;
+  constexpr std::size_t kRoomForText = 112;
+  static std::mutex mutex;
+  static auto& spare = *new std::vector<Recorder::Entry>();
+  const std::scoped_lock lock(mutex);
+  if (spare.empty()) {
+    spare.resize(std::min(kBatch, recorder.max_entries_));
+    for (Recorder::Entry& entry : spare) {
+      entry.profiling_name_.reserve(kRoomForText);
+      std::get<1>(entry.pg_name_).reserve(kRoomForText / 2);
+      entry.input_dtypes_.reserve(16);
+      entry.output_dtypes_.reserve(16);
+    }
+  }
+  if (recorder.entries_.empty()) recorder.entries_.reserve(std::min(kBatch, recorder.max_entries_));
+  recorder.entries_.push_back(std::move(spare.back()));
+  spare.pop_back();
+}
+
 }  // namespace
 
 FlightLog::FlightLog(const std::string& backend, int rank_in_job, bool of_the_job) {
@@ -118,7 +141,7 @@ FlightEntry FlightLog::record(const Call& call) {
   made.index_ = std::exchange(recorder.next_, recorder.next_ + 1 == recorder.max_entries_ ? 0 : recorder.next_ + 1);
   made.id_ = recorder.id_++;
   made.epoch_ = recorder.reset_epoch_;
-  if (made.index_ == recorder.entries_.size()) recorder.entries_.emplace_back();
+  if (made.index_ == recorder.entries_.size()) add_entry(recorder);
 
   Recorder::Entry& entry = recorder.entries_[made.index_];
   entry.id_ = made.id_;

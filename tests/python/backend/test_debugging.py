@@ -1,5 +1,6 @@
 """torch's tools for a job that is stuck: the flight recorder, its pages, and TORCH_DISTRIBUTED_DEBUG=DETAIL."""
 
+import ctypes
 import json
 import os
 import pickle
@@ -184,6 +185,25 @@ def test_a_call_shows_once_beside_a_backend_that_torch_records(name):
         return [entry["profiling_name"] for entry in dump(name)["entries"]]
 
     assert switch.run(body) == [[f"{name}:all_reduce"]] * 2
+
+
+@needs_recorder
+def test_filling_the_recorder_leaves_no_blocks_to_fragment_the_heap():
+    class HeapCounts(ctypes.Structure):
+        _fields_ = [("before", ctypes.c_size_t * 7), ("bytes_in_use", ctypes.c_size_t), ("after", ctypes.c_size_t * 2)]
+
+    def body(_):
+        counts, tensor, used = ctypes.CDLL(None).mallinfo2, torch.zeros(1), []
+        counts.restype = HeapCounts
+        for calls in (100, 1500):
+            for _ in range(calls):
+                dist.all_reduce(tensor)
+            used.append(counts().bytes_in_use)
+        return used[1] - used[0], len(dump("shoal")["entries"])
+
+    for growth, entries in harness.run(body, 2):
+        assert entries >= 1600
+        assert growth < 16 * 1500  # Half of malloc's least block for each call.
 
 
 @pytest.mark.parametrize("backend", ["gloo", "shoal"])
