@@ -20,7 +20,6 @@ import transformers
 import shoal
 
 STEPS, BATCH, CONTEXT, RATE = 6, 4, 64, 1e-4
-HELD_OUT = 8 * (CONTEXT + 1)
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples/llama.py"
 
 
@@ -30,7 +29,9 @@ def train(name: str, tokens: Path) -> None:
     for unit in (*model.model.layers, model):
         shoal.fully_shard(unit)
     optimizer = shoal.AdamW(model.parameters())
-    windows = torch.frombuffer(bytearray(tokens.read_bytes()), dtype=torch.int64)[:-HELD_OUT].unfold(0, CONTEXT + 1, 1)
+    text, length = torch.frombuffer(bytearray(tokens.read_bytes()), dtype=torch.int64), CONTEXT + 1
+    held_out = min(max(len(text) // length // 10, 1), 8) * length
+    windows = text[:-held_out].unfold(0, length, 1)
     torch.manual_seed(0)
     for step in range(1, STEPS + 1):
         started = time.perf_counter()
