@@ -33,7 +33,7 @@ build: ## Build everything, with tests and the Python package, in build/dev
 	@scripts/build.sh dev
 
 test: build ## Run the C++ and Python tests
-	@$(CTEST) build/dev
+	@$(CTEST) build/dev --parallel 2
 	@$(WITH_DEV) "$$PYTHON" -m pytest
 
 test-streams: ## Run only the tests on the simulated accelerator

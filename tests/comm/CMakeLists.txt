@@ -1,5 +1,10 @@
 shoal_add_test(comm_tests shoal::comm)
 target_compile_options(comm_tests PRIVATE -O1 -ffp-contract=off)
+if(SHOAL_SANITIZE STREQUAL thread)
+  # These take a third of the time, on paths whose threads the smaller layouts already exercise.
+  set_tests_properties(comm_tests PROPERTIES ENVIRONMENT
+                       "GTEST_FILTER=-*.ManyWindowsAtEveryHostCount:*.SixtyFourRanks:*.SeveralWideLevels")
+endif()
 
 # The same tests run on every transport, which the environment chooses: in short form by default, and whole with
 # `ctest -C whole`, less those that are `unfit` for it.
