@@ -42,7 +42,6 @@ WIDTH = 1024
 BYTES_PER_PARAMETER = 12
 COPY_BYTES = 16 << 20
 COPY_THREADS = 8
-# The fastest of those that docs/performance.md lists.
 TORCH_WRITER: dict[str, Any] = {"thread_count": 16, "sync_files": False}
 TORCH_READER: dict[str, Any] = {"max_batch_bytes": 32 << 20}
 
