@@ -103,7 +103,11 @@ TEST_P(Faults, AStallWarnsOnceThenNamesTheRankThatNeverEntered) {
       GetParam(),
       [&](Communicator& group) {
         sum_of_ranks(group, 3, {.label = "earlier"});
-        if (group.rank() == 2) reported.arrive_and_wait();
+        if (group.rank() == 2) {
+          reported.arrive_and_wait();
+          // Until the report has reached it, its barrier can still succeed, since all others did enter.
+          for (int tries = 0; !group.error() && tries < 30'000; ++tries) std::this_thread::sleep_for(1ms);
+        }
         const auto error = error_of([&] { group.run(Barrier{}, {.timeout = 600ms}); });
         expect_report(error, ErrorKind::Timeout, {2}, {"never entered call 2", "its last call was call 1", "earlier"});
         if (group.rank() != 2) reported.arrive_and_wait();
