@@ -13,7 +13,7 @@ ACROSS_HOSTS := FSDP_TEST_HOSTS=1 "$$PYTHON" -m pytest tests/python/backend test
 .PHONY: help demo demo-llama build stress lint format bench sources clean
 .PHONY: test test-streams test-gpu test-sanitizers test-install test-launchers test-families test-published test-programs
 .PHONY: test-hosts test-transports test-layouts test-engine-asan test-frameworks test-kills
-.PHONY: test-oldest test-s3 bench-s3 test-verbs
+.PHONY: test-oldest test-s3 bench-s3 test-verbs test-tsan-large
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -66,6 +66,11 @@ test-kills: build ## Kill ranks at 1,000 random moments, and compare the bits wi
 test-sanitizers: ## Run the tests of comm under ThreadSanitizer and AddressSanitizer
 	@scripts/setup.sh test
 	@for preset in tsan asan; do scripts/build.sh $$preset; $(CTEST) build/$$preset; done
+
+test-tsan-large: ## Run comm's largest layouts under ThreadSanitizer
+	@scripts/setup.sh test
+	@scripts/build.sh tsan
+	@$(CTEST) build/tsan -C whole -R comm_large
 
 test-layouts: build ## Train and resume in 2,100 pairs of random meshes and placements, against one process
 	@$(WITH_DEV) FSDP_TEST_LAYOUTS=300 "$$PYTHON" -m pytest tests/python/fsdp/test_fsdp_layouts.py

@@ -1,9 +1,11 @@
 shoal_add_test(comm_tests shoal::comm)
 target_compile_options(comm_tests PRIVATE -O1 -ffp-contract=off)
 if(SHOAL_SANITIZE STREQUAL thread)
-  # These take a third of the time, on paths whose threads the smaller layouts already exercise.
-  set_tests_properties(comm_tests PROPERTIES ENVIRONMENT
-                       "GTEST_FILTER=-*.ManyWindowsAtEveryHostCount:*.SixtyFourRanks:*.SeveralWideLevels")
+  # These take a third of the time, so they have a target of their own: `make test-tsan-large`.
+  set(large "*.ManyWindowsAtEveryHostCount:*.SixtyFourRanks:*.SeveralWideLevels")
+  set_tests_properties(comm_tests PROPERTIES ENVIRONMENT "GTEST_FILTER=-${large}")
+  add_test(NAME comm_large COMMAND comm_tests --gtest_filter=${large} CONFIGURATIONS whole)
+  set_tests_properties(comm_large PROPERTIES TIMEOUT 900)
 endif()
 
 # The same tests run on every transport, which the environment chooses: in short form by default, and whole with
