@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
+#include <memory>
 #include <numeric>
 #include <random>
 
@@ -153,17 +155,18 @@ TEST_P(Messages, ARendezvousThatDoesNotFitItsReceiveFailsBothEnds) {
 
 /// Rank 0 sends in a new group, and aborts that after `pause`. Returns the error of this rank's end of the message.
 std::optional<Error> give_up_after(std::chrono::microseconds pause, Communicator& world, std::size_t bytes) {
+  // Its pages cost nothing until they are written.
+  const std::unique_ptr<void, decltype(&std::free)> data(std::calloc(bytes, 1), std::free);
   const auto group = world.split({0, 1});
-  std::vector<char> data(bytes);
   std::optional<Error> error;
   world.run(Barrier{});
   if (world.rank() == 0) {
-    const Request send = send_bytes(*group, data, 1, 0);
+    const Request send = group->send({data.get(), bytes}, DataType::Byte, 1, 0);
     std::this_thread::sleep_for(pause);
     group->abort();
     error = error_of([&] { send.wait(); });
   } else if (bytes > kCredits) {
-    error = error_of([&] { receive_bytes(*group, data, 0, 0).wait(); });
+    error = error_of([&] { group->receive({data.get(), bytes}, DataType::Byte, 0, 0).wait(); });
   }
   for (int tries = 0; !group->error() && tries < 30'000; ++tries) std::this_thread::sleep_for(1ms);
   expect_report(group->error(), ErrorKind::Aborted, {0});
@@ -177,9 +180,11 @@ TEST_P(Messages, OneGivenUpHalfwayLeavesTheConnectionWhole) {
     std::atomic<bool> cut_off = false;
     run_job(GetParam(), [&](Communicator& world) {
       std::optional<Error> error;
-      // The sender gives up ever sooner, until the message has not got through by then.
+      // On busy cores the message can get through before the sender runs again. The smaller is then given up ever
+      // sooner, and the larger grows until no time slice is long enough for it.
       for (int attempt = 0; attempt < 20 && !cut_off; ++attempt) {
-        error = give_up_after(3000us / (1 << attempt), world, bytes);
+        error = bytes > kCredits ? give_up_after(3ms, world, bytes << std::min(attempt, 5))
+                                 : give_up_after(3000us / (1 << attempt), world, bytes);
         if (world.rank() == 0) cut_off = error.has_value();
         EXPECT_EQ(sum_of_ranks(world, 300'000), 3);
       }
