@@ -18,6 +18,7 @@
 #include "shoal/fsdp/grad_scaler.hpp"
 #include "shoal/fsdp/matrix_optimizers.hpp"
 #include "shoal/fsdp/mesh.hpp"
+#include "shoal/fsdp/microbatches.hpp"
 #include "shoal/fsdp/options.hpp"
 #include "shoal/fsdp/parallel_layers.hpp"
 #include "shoal/fsdp/parallel_module.hpp"

@@ -100,6 +100,7 @@ class Backend final : public c10d::Backend, public FastPaths {
   WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                           const c10d::ReduceScatterOptions& options) override;
   WorkPtr reduce_shards(std::vector<ShardReduction> shards, at::ScalarType dtype, double scale, bool async) override;
+  WorkPtr add_shards_in_order(std::vector<ShardReduction> shards, at::ScalarType dtype, bool async) override;
 
   // sparse.cpp
   WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
@@ -154,6 +155,7 @@ class Backend final : public c10d::Backend, public FastPaths {
 #endif
 
  private:
+  WorkPtr scatter_shards(std::vector<ShardReduction> shards, at::ScalarType dtype, comm::ReduceScatterList call, bool async);
   using CallPtr = c10::intrusive_ptr<Work>;
   /// Hands a call to comm, which ends it through the completion.
   using Start = std::function<comm::Request(comm::Communicator&, const comm::CallOptions&, comm::Completion)>;

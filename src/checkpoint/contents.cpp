@@ -105,11 +105,13 @@ const StoredTensor* Incoming::find(const std::string& name) const {
   return own != nullptr ? own : find_common(name);
 }
 
+bool Incoming::differs(const std::string& document) const {
+  const auto first = varied_.lower_bound(document + '/');
+  return varies(document) || (first != varied_.end() && first->starts_with(document + '/'));
+}
+
 std::uint64_t Incoming::salt_for(const std::string& name) const {
-  // A document's tensors have its name as a prefix.
-  const auto first = varied_.lower_bound(name);
-  const bool differed = first != varied_.end() && first->starts_with(name);
-  return differed || saved_ranks_.size() == 1 ? random_source_.salt : 0;
+  return differs(name) || saved_ranks_.size() == 1 ? random_source_.salt : 0;
 }
 
 const StoredTensor* Incoming::find(const std::string& name, const LocalTensor& local, const ShardSlice& slice) const {

@@ -61,6 +61,8 @@ class Incoming {
   bool resized() const { return resized_; }
   /// Whether some ranks saved values of their own under this name.
   bool varies(const std::string& name) const { return varied_.contains(name); }
+  /// The same for a document, with its tensors.
+  bool differs(const std::string& document) const;
 
   /// The value of the lowest rank that had one. Null if there is none.
   const StoredTensor* find_common(const std::string& name) const;

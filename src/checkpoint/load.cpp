@@ -91,6 +91,7 @@ class Load {
     Loaded loaded;
     for (const auto& [name, ignored] : state_.documents) {
       if (auto document = incoming_.read_document(name)) loaded.documents[name] = std::move(*document);
+      if (incoming_.differs(name)) loaded.differing.insert(name);
       if (name.starts_with(kRandomPrefix)) loaded.salts[name] = incoming_.salt_for(name);
     }
     if (steps.regroup && steps.regroup(loaded.documents)) {

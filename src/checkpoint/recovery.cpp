@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <iterator>
 #include <map>
+#include <mutex>
 #include <utility>
 
 #include "checkpoint/draft.hpp"
@@ -77,6 +78,24 @@ Describe adopting(Describe describe, const MemoryCheckpoint& source, const std::
 Listing list_tensors(const JobState& state) { return list_with(add_tensors, state); }
 
 Listing list_documents(const JobState& state) { return list_with(add_documents, state); }
+
+Documents generator_states(const std::optional<at::Device>& accelerator) {
+  Documents states;
+  for (auto& [name, generator] : generators_of({.accelerator = accelerator})) {
+    const std::scoped_lock lock(generator.mutex());
+    states[name] = {"{}", {generator.get_state()}};
+  }
+  return states;
+}
+
+void set_generator_states(const std::optional<at::Device>& accelerator, const Documents& states) {
+  for (auto& [name, generator] : generators_of({.accelerator = accelerator})) {
+    const std::scoped_lock lock(generator.mutex());
+    if (states.contains(name)) generator.set_state(states.at(name).tensors.at(0));
+  }
+}
+
+bool is_generator(const std::string& document) { return document.starts_with(kRandomPrefix); }
 
 std::string complete_index(std::span<const std::string_view> indexes,
                            const std::function<std::string_view(std::size_t entry, const std::string& name)>& bytes) {

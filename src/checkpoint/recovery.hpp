@@ -34,6 +34,12 @@ Listing list_tensors(const JobState& state);
 /// The documents, and the generators' states as they are now.
 Listing list_documents(const JobState& state);
 
+/// Those of torch, on the CPU and on `accelerator`, as documents of one tensor each.
+Documents generator_states(const std::optional<at::Device>& accelerator);
+/// Of those that `states` has.
+void set_generator_states(const std::optional<at::Device>& accelerator, const Documents& states);
+bool is_generator(const std::string& document);
+
 /// Joins one rank's indexes, and adds what they need to know of the bytes. Entries are numbered through all of them.
 std::string complete_index(std::span<const std::string_view> indexes,
                            const std::function<std::string_view(std::size_t entry, const std::string& name)>& bytes);

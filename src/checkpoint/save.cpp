@@ -185,7 +185,22 @@ std::vector<std::shared_ptr<BackgroundSave>> take_saves(const Ranks* ranks) {
   return taken;
 }
 
+void check_at_exit() {
+  // glibc lets a handler call exit again, which runs the remaining handlers and takes the new status.
+  [[maybe_unused]] static const int registered = ::on_exit(
+      [](int status, void* /*unused*/) {
+        if (!end_background_saves() && status == 0) std::exit(1);  // NOLINT(concurrency-mt-unsafe)
+      },
+      nullptr);
+}
+
 }  // namespace
+
+void report_failed_save(const std::string& problem) {
+  std::fprintf(stderr, "shoal: a save failed: %s\n", problem.c_str());
+  background_saves().has_untold_failure = true;
+  check_at_exit();
+}
 
 void finish_background_save(const Ranks& ranks) {
   for (const auto& save : take_saves(&ranks)) {
@@ -218,12 +233,7 @@ std::function<void()> start_saving_state(const Ranks& ranks, const fs::path& roo
   finish_background_save(ranks);
   const Label label("starting an asynchronous save");
   auto save = std::make_shared<BackgroundSave>(ranks, Draft(ranks, root, describe, keep_last, /*copy=*/true));
-  // glibc lets a handler call exit again, which runs the remaining handlers and takes the new status.
-  [[maybe_unused]] static const int registered = ::on_exit(
-      [](int status, void* /*unused*/) {
-        if (!end_background_saves() && status == 0) std::exit(1);  // NOLINT(concurrency-mt-unsafe)
-      },
-      nullptr);
+  check_at_exit();
   const std::scoped_lock lock(background_saves().mutex);
   background_saves().all.push_back(save);
   return [ranks, save] { save->wait(ranks); };

@@ -26,6 +26,8 @@ std::function<void()> start_saving_state(const Ranks& ranks, const std::filesyst
 void finish_background_save(const Ranks& ranks);
 /// After a fault: waits only for this rank's own files.
 void abandon_background_saves();
+/// For the error of a save that has no caller to get it. It is printed, and the process will exit with 1.
+void report_failed_save(const std::string& problem);
 /// For the end of the process: lets all saves end, without the groups. Returns false if any failed and no caller was
 /// told, and the process then exits with 1.
 bool end_background_saves();

@@ -105,6 +105,8 @@ struct Loaded {
   std::map<std::string, at::Tensor> resized;
   /// Whether as many ranks saved as load.
   bool has_same_ranks = false;
+  /// The documents in which the ranks that saved had different values.
+  std::set<std::string> differing;
   /// For each document of random states. See RandomSource.
   std::map<std::string, std::uint64_t> salts;
   /// These work only within `accept`, on the sharded tensors of the document or optimizer called `owner`. The first

@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "checkpoint/format/fail.hpp"
+#include "fsdp/runtime/write_watch.hpp"
 
 namespace shoal::checkpoint {
 namespace {
@@ -157,12 +158,15 @@ std::set<at::ScalarType> with_lossy_conversions(at::ScalarType dtype) {
 Sink Filler::sink(const at::Tensor& tensor, std::int64_t offset, at::ScalarType dtype) {
   if (is_plain_memory(tensor) && tensor.scalar_type() == dtype) {
     if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+    fsdp::announce_write(tensor, fsdp::Write::Replaces);
     return [tensor, start = offset * tensor.element_size()](std::int64_t done, std::string_view bytes) {
       TORCH_INTERNAL_ASSERT(start + done + bytes.size() <= tensor.nbytes());
       std::memcpy(static_cast<char*>(tensor.mutable_data_ptr()) + start + done, bytes.data(), bytes.size());
     };
   }
   at::Tensor target = tensor.detach();
+  // Other threads write it.
+  fsdp::announce_write(target, fsdp::Write::Replaces);
   if (!target.is_contiguous()) target = staged_.emplace_back(target, target.contiguous()).second;
   return [flat = target.view(-1), offset, dtype](std::int64_t done, std::string_view bytes) {
     const auto width = static_cast<std::int64_t>(c10::elementSize(dtype));

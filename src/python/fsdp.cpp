@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "fsdp/gradients/factored.hpp"
+#include "fsdp/model/microbatches.hpp"
 #include "fsdp/model/model.hpp"
 #include "fsdp/model/summons.hpp"
 #include "fsdp/model/unit_choice.hpp"
@@ -266,6 +267,17 @@ void bind_model(py::module_& module) {
       .def("cast_stream", &Model::cast_stream)
       .def("counters", &Model::counters, Unlocked())
       .def("time_summary", &Model::time_summary, Unlocked());
+  using fsdp::Microbatches;
+  py::class_<Microbatches>(module, "Microbatches", py::release_gil_before_calling_cpp_dtor())
+      .def(py::init([](const std::vector<Model*>& models, const std::vector<at::Tensor>& plain,
+                       const std::optional<Group>& world, std::int64_t count, std::uint64_t seed) {
+             const py::gil_scoped_release unlocked;
+             return std::make_unique<Microbatches>(models, plain, world, count, seed);
+           }),
+           py::keep_alive<1, 2>())
+      .def("next", &Microbatches::next, Unlocked())
+      .def("seed_of", &Microbatches::seed_of)
+      .def("end", &Microbatches::end, Unlocked());
 }
 
 void bind_functions(py::module_& module) {

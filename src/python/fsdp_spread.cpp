@@ -140,6 +140,7 @@ void bind_spread_tensors(py::module_& module) {
   module.def("unscale_gradients", &fsdp::unscale_gradients, unlocked);
   py::class_<fsdp::SpreadGradients>(module, "SpreadGradients").def(py::init<Groups, Tensors>());
   module.def("gradient_norm", &fsdp::gradient_norm, unlocked);
+  module.def("takes_norms_exactly", &fsdp::takes_norms_exactly);
   module.def("check_copies", &fsdp::check_copies, unlocked);
 
   py::class_<fsdp::SteppedShard>(module, "SteppedShard")

@@ -1,35 +1,51 @@
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
 
-#include <array>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
-#include <vector>
 
 #include "python/bindings.hpp"
 #include "survive/job/job.hpp"
-#include "survive/run/protection.hpp"
+#include "survive/run/loop.hpp"
 
 namespace shoal::python {
 namespace {
 
 namespace py = pybind11;
 using namespace survival;
-using Tensors = std::vector<at::Tensor>;
 using WithoutLock = py::call_guard<py::gil_scoped_release>;
 
-/// Takes over the lists that Adam's `_init_group` made, and counts the step.
-void defer_group(Snapshot& snapshot, fsdp::AdamSettings settings, const std::array<Tensors, 6>& lists) {
-  const auto& [parameters, gradients, averages, squares, maxima, counts] = lists;
-  for (std::size_t index = 0; index < parameters.size(); ++index) {
-    settings.step = counts[index].add_(1).item<std::int64_t>();
-    snapshot.batches.push_back(
-        {settings, {parameters[index]}, {gradients[index]}, {averages[index]}, {squares[index]}});
-    if (!maxima.empty()) snapshot.batches.back().maxima = {maxima[index]};
+class PythonFront final : public Front {
+ public:
+  Snapshot describe() override { PYBIND11_OVERRIDE_PURE(Snapshot, Front, describe); }
+  checkpoint::JobState describe_for_save(bool trainable_only, bool is_after_turn) override {
+    PYBIND11_OVERRIDE_PURE(checkpoint::JobState, Front, describe_for_save, trainable_only, is_after_turn);
   }
-}
+  checkpoint::LoadSteps steps_to_load() override { PYBIND11_OVERRIDE_PURE(checkpoint::LoadSteps, Front, steps_to_load); }
+  void reinstall(bool with_objects) override { PYBIND11_OVERRIDE_PURE(void, Front, reinstall, with_objects); }
+  void forget_load() override { PYBIND11_OVERRIDE_PURE(void, Front, forget_load); }
+  Settings settings() override { PYBIND11_OVERRIDE_PURE(Settings, Front, settings); }
+  std::optional<std::int64_t> step_in_extra() override {
+    PYBIND11_OVERRIDE_PURE(std::optional<std::int64_t>, Front, step_in_extra);
+  }
+  Gradients gradients() override { PYBIND11_OVERRIDE_PURE(Gradients, Front, gradients); }
+  void set_gradients(const Gradients& gradients) override {
+    PYBIND11_OVERRIDE_PURE(void, Front, set_gradients, gradients);
+  }
+  bool has_unsynced_gradients() override { PYBIND11_OVERRIDE_PURE(bool, Front, has_unsynced_gradients); }
+  checkpoint::Documents positions(bool all) override {
+    PYBIND11_OVERRIDE_PURE(checkpoint::Documents, Front, positions, all);
+  }
+  void set_positions(const checkpoint::Documents& positions) override {
+    PYBIND11_OVERRIDE_PURE(void, Front, set_positions, positions);
+  }
+  void step() override { PYBIND11_OVERRIDE_PURE(void, Front, step); }
+  std::int64_t count_steps() override { PYBIND11_OVERRIDE_PURE(std::int64_t, Front, count_steps); }
+  void report_forwards(bool reports) override { PYBIND11_OVERRIDE_PURE(void, Front, report_forwards, reports); }
+};
 
 void bind_job(py::module_& module) {
   py::enum_<Action>(module, "Action")
@@ -67,34 +83,30 @@ void bind_survive(py::module_& parent) {
   py::module_ module = parent.def_submodule("survive");
   bind_job(module);
   module.attr("DOCUMENT") = kRunName;
-  module.def("digest", [](const at::Tensor& tensor) {
-    const at::Tensor plain = tensor.cpu().resolve_conj().resolve_neg().contiguous();
-    return digest_of({static_cast<const std::byte*>(plain.const_data_ptr()), plain.nbytes()});
-  });
-  py::class_<Snapshot>(module, "Snapshot")
-      .def(py::init([](bool defers) { return Snapshot{.defers = defers}; }))
-      .def_readwrite("state", &Snapshot::state)
-      .def_readwrite("is_new", &Snapshot::is_new)
-      .def("defer", [](Snapshot& self, double lr, double beta1, double beta2, double decay, double eps, bool maximize,
-                       const std::array<Tensors, 6>& lists) {
-        defer_group(self, {lr, beta1, beta2, decay, eps, maximize}, lists);
-      });
+  module.attr("STATE_PREFIX") = kStatePrefix;
+  module.attr("BUFFER_PREFIX") = kBufferPrefix;
+  module.def("digest", [](const checkpoint::Document& document) { return digest_of(document); });
+  module.def("check_restorable", check_restorable);
+  py::class_<Snapshot>(module, "Snapshot").def(py::init<checkpoint::JobState, bool>());
+  py::class_<Front, PythonFront>(module, "Front").def(py::init());
   // Releasing a store's lock waits for a thread that calls Python.
-  py::class_<Protection>(module, "Protection", py::release_gil_before_calling_cpp_dtor())
+  py::class_<Loop>(module, "Loop", py::release_gil_before_calling_cpp_dtor())
       .def(py::init([](const std::optional<c10::intrusive_ptr<c10d::Backend>>& group, const std::string& folder,
                        int redundancy, const std::optional<std::string>& name) {
         const py::gil_scoped_release unlocked;
-        return Protection(group.value_or(nullptr), {folder, redundancy, name});
+        return std::make_unique<Loop>(group.value_or(nullptr), ProtectOptions{folder, redundancy, name});
       }))
-      .def_property_readonly("is_recording", &Protection::is_recording)
-      .def_property_readonly("steps_done", &Protection::steps_done)
-      .def("restore", &Protection::restore, WithoutLock())
-      .def("resume", &Protection::resume, WithoutLock())
-      .def("step", &Protection::step, WithoutLock())
+      .def_property_readonly("steps_done", &Loop::steps_done)
+      .def("start", &Loop::start, WithoutLock())
+      .def("begin_loop", &Loop::begin_loop, WithoutLock())
+      .def("next_turn", &Loop::next_turn, WithoutLock())
+      .def("leave_loop", &Loop::leave_loop, WithoutLock())
+      .def("step", &Loop::step, WithoutLock())
+      .def("before_forward", &Loop::before_forward, WithoutLock())
       .def(
           "save",
-          [](const Protection& self, const checkpoint::Describe& describe, int keep_last, bool in_background) {
-            return Waiter{self.save(describe, keep_last, in_background)};
+          [](Loop& self, Front& front, int keep_last, bool trainable_only, bool in_background) {
+            return Waiter{self.save(front, {keep_last, trainable_only}, in_background)};
           },
           WithoutLock());
 }

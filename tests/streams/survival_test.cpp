@@ -64,7 +64,7 @@ void survive_on_device(int seat, bool is_bare, const at::Tensor& batches, const 
     if (run.steps_done() > 0) {
       EXPECT_EQ(run.extra().at("next").toInt(), run.steps_done());
     }
-    for (std::int64_t step = run.steps_done(); step < kAllSteps; ++step) {
+    for (const std::int64_t step : run.steps(kAllSteps)) {
       if (seat == 0 && step == kFatalStep) raise(SIGKILL);
       model.forward(batches[step].chunk(world.size())[world.rank()].to(sim::device())).backward();
       run.step({{"next", step + 1}});

@@ -38,8 +38,8 @@ Outcome train_on_mesh(const Group& world, bool protects, const std::function<voi
   if (protects) run = protect(model, {muon, adafactor});
   Outcome outcome{run ? run->steps_done() : 0};
   for (std::int64_t step = outcome.first_step; step < batches.size(0); ++step) {
-    before_step(step);
     model(batches[step]).square().mean().backward();
+    before_step(step);
     if (run) {
       run->step();
     } else {

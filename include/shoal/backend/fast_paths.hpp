@@ -44,6 +44,9 @@ class FastPaths {
   /// thread and the work is complete on return. The work holds the tensors until it completes.
   virtual c10::intrusive_ptr<c10d::Work> reduce_shards(std::vector<ShardReduction> shards, at::ScalarType dtype,
                                                        double scale, bool async) = 0;
+  /// The same on one host and with no scale, but adds the ranks' inputs to the outputs one after another.
+  virtual c10::intrusive_ptr<c10d::Work> add_shards_in_order(std::vector<ShardReduction> shards, at::ScalarType dtype,
+                                                             bool async) = 0;
 };
 
 }  // namespace shoal

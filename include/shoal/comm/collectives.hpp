@@ -106,6 +106,9 @@ struct ReduceScatterList {
   double scale = 1.0;
   /// Float16, BFloat16, Float32 and Float64 inputs can each give any of those types. By default, `type`.
   std::optional<DataType> output_type;
+  /// Adds the ranks' inputs to the output one after another, and rounds to its type each time. Several calls then give
+  /// the bits of one with more ranks. It takes a plain floating sum with no factors, on one host.
+  bool one_by_one = false;
 };
 
 /// `outputs` is used on the root alone and has one block for each rank, of any size.

@@ -24,6 +24,10 @@ class Optimizer;
 
 namespace shoal {
 
+namespace fsdp {
+class Model;
+}
+
 /// How one parameter is sharded. What a ParallelModule has kept of it is cut again.
 struct ShardPlacement {
   // NOLINTNEXTLINE(google-explicit-constructor): a placement function may return a plain Placement.
@@ -131,6 +135,10 @@ class ShardedModel {
   Counters counters() const;
   /// Covers the time since the previous call.
   TimeSummary time_summary() const;
+  /// Has `action` run before each forward pass, in place of any earlier one. A protected run uses it. Local.
+  void set_before_forward(std::function<void()> action) const;
+  /// Whether a backward without sync has left gradients that the shards do not have yet. Local.
+  bool has_unsynced_gradients() const;
 
  protected:
   /// Runs `body` as a forward pass.
@@ -139,6 +147,10 @@ class ShardedModel {
   at::Tensor cast_output(const at::Tensor& tensor) const;
 
  private:
+  friend class MicrobatchRange;
+  fsdp::Model& engine() const;
+  std::vector<at::Tensor> trained_outside_units() const;
+
   struct State;
   std::shared_ptr<State> state_;
 };

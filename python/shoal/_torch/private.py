@@ -165,7 +165,6 @@ unscale_gradients: _Method = Member(
     "torch.amp:GradScaler", "_unscale_grads_", "self", "optimizer", "inv_scale", "found_inf", "allow_fp16"
 )
 step_pre_hooks: Member[dict[int, Any]] = Member(_OPTIMIZER, "_optimizer_step_pre_hooks")
-step_post_hooks: Member[dict[int, Any]] = Member(_OPTIMIZER, "_optimizer_step_post_hooks")
 STATE_DICT_HOOKS = [
     Member(_OPTIMIZER, f"_optimizer_{call}_{time}_hooks").name
     for call in ("state_dict", "load_state_dict")
@@ -199,7 +198,6 @@ _GLOBALS = {
     "unsafe_view": need("torch:ops.aten._unsafe_view"),
     "untransformed": need("torch._C:_functorch.get_unwrapped"),
     "global_pre_hooks": need("torch.optim.optimizer:_global_optimizer_pre_hooks"),
-    "global_post_hooks": need("torch.optim.optimizer:_global_optimizer_post_hooks"),
     # Process groups
     "c10d_bindings": need("torch._C._distributed_c10d"),
     "default_group": need(f"{_C10D}:_get_default_group"),

@@ -8,6 +8,7 @@ from shoal.fsdp._api import fully_shard, replicate
 from shoal.fsdp._early_steps import backward_and_step
 from shoal.fsdp._grad_scaler import GradScaler
 from shoal.fsdp._materialize import materialize
+from shoal.fsdp._microbatches import microbatches
 from shoal.fsdp._module import FSDPModule, register_fsdp_forward_method
 from shoal.fsdp._statistics import Statistics, TimeSummary, statistics, time_summary
 from shoal.fsdp._summon import summon_full_params
@@ -24,6 +25,7 @@ __all__ = [
     "backward_and_step",
     "fully_shard",
     "materialize",
+    "microbatches",
     "register_fsdp_forward_method",
     "replicate",
     "statistics",

@@ -11,12 +11,17 @@ from shoal.fsdp._casts import cast, map_tensors
 from shoal.fsdp._model import Model, model_of
 from shoal.fsdp._unit import Unit
 
+# Each is told of a unit's first module and its arguments, before the unit is called. It may remove itself.
+before_calls: list[Callable[[torch.nn.Module, tuple[Any, ...]], None]] = []
+
 
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
 def run_forward(unit: Unit, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Unlike module hooks, this encloses the user's hooks, and sees KeyboardInterrupt."""
     if unit.core.is_summoned():
         return function(*args, **kwargs)
+    if before_calls:
+        _announce(unit, (*args, *kwargs.values()))
     model: Model = unit.model  # type: ignore[assignment]
     is_root = unit is model.units[0]
     core = model.core if model.is_ready else _start(model)
@@ -37,6 +42,12 @@ def run_forward(unit: Unit, function: Callable[..., Any], args: tuple[Any, ...],
     if is_root or unit.has_guests:
         _show_guests(model)
     return output if unit.settings.mp_policy.output_dtype is None else _cast_output(unit, output)
+
+
+@untraced
+def _announce(unit: Unit, arguments: tuple[Any, ...]) -> None:
+    for action in before_calls.copy():
+        action(unit.modules[0], arguments)
 
 
 @untraced

@@ -3,17 +3,20 @@
 Only changes are kept. All else is left as the program builds it anew, since it may depend on the rank or on the world.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from shoal._C import checkpoint as native_checkpoint
 from shoal._C import survive as native
 from shoal._torch import private
 from shoal._torch.dtensors import local_of
 from shoal.checkpoint import CheckpointError, _model, _optimizer
+from shoal.fsdp._parameters import fsdp_param_of
+from shoal.survival._objects import fresh
 
 # A module's table of parameters or buffers, and a key in it. The tensor that is there may be replaced.
 _Slot = tuple[dict[str, Any], str]
@@ -23,20 +26,22 @@ def _fingerprint(buffer: torch.Tensor | None) -> object:
     if buffer is None:
         return None
     own = local_of(buffer)
-    return own.shape, own.dtype, None if own.is_meta else native.digest(own.detach().to_dense())
+    return own.shape, own.dtype, own.is_meta, native.digest(native_checkpoint.Document("", [own]))
 
 
 class Changes:
-    """Which modules train, which parameters need gradients, the optimizers' groups, and non-persistent buffers."""
+    """Which modules train, which parameters need gradients, their dtypes, the optimizers' groups, and non-persistent buffers."""
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers = optimizers
         self._modules = dict(_model.named_modules(_model.unwrap(model)))
         self._parameters: dict[str, _Slot] = {}
+        self._all_buffers: dict[str, _Slot] = {}
         self._buffers: dict[str, _Slot] = {}
         for prefix, module in self._modules.items():
             parameters, buffers = private.parameters(module), private.buffers(module)
             self._parameters |= {prefix + key: (parameters, key) for key in parameters}
+            self._all_buffers |= {prefix + key: (buffers, key) for key in buffers}
             self._buffers |= {
                 prefix + key: (buffers, key) for key in buffers.keys() & private.transient_buffers(module)
             }
@@ -46,12 +51,15 @@ class Changes:
         self._fingerprints = {name: _fingerprint(table[key]) for name, (table, key) in self._buffers.items()}
         self._members: list[list[list[int]]] = []
         self._settings: dict[str, Any] = {}
+        # The ids of the modules that were in evaluation mode at the last step. Before the first, any may train so.
+        self.evaluating = set(map(id, self._modules.values()))
 
     def note_step(self) -> None:
         """A save that follows must not take the modes of an evaluation for the training's."""
         for kind, flags in self._flags().items():
             first = self._first_flags[kind]
             self._settings[kind] = {} if flags == first else dict(flags.items() - first.items())
+        self.evaluating = {id(module) for module in self._modules.values() if not module.training}
         members = [[list(map(id, group["params"])) for group in each.param_groups] for each in self._optimizers]
         if members != self._members:
             self._members, self._settings["groups"] = members, list(self._changed_groups())
@@ -86,20 +94,60 @@ class Changes:
             table[key].requires_grad_(needs)
         for name, saved in values.get("buffers", {}).items():
             table, key = self._find(self._buffers, name)
-            del self._fingerprints[name]
+            self._fingerprints.pop(name, None)
             if saved is None or table[key] is None or table[key].is_meta:
                 table[key] = saved if saved is None else saved.to(device)
-            elif (table[key].shape, table[key].dtype) == (saved.shape, saved.dtype):
-                table[key].detach().copy_(saved)
             else:
-                table[key] = saved.to(table[key].device)
+                self.set_buffer(name, saved)
         self.note_step()
 
-    def _flags(self) -> dict[str, dict[str, bool]]:
-        tensors = ((name, table.get(key)) for name, (table, key) in self._parameters.items())
+    def plain_buffers(self) -> dict[str, torch.Tensor]:
+        buffers = ((name, table.get(key)) for name, (table, key) in self._all_buffers.items())
+        return {name: each for name, each in buffers if type(each) is torch.Tensor}
+
+    def set_buffer(self, name: str, saved: torch.Tensor) -> None:
+        table, key = self._all_buffers[name]
+        if (table[key].shape, table[key].dtype) == (saved.shape, saved.dtype):
+            table[key].detach().copy_(saved)
+        else:
+            table[key] = saved.to(table[key].device)
+
+    def restore_dtypes(self, values: Mapping[str, Any]) -> bool:
+        """Comes before the weights are loaded. Returns whether there were any."""
+        if not (changed := values.get("dtype")):
+            return False
+        wanted = self._flags()["dtype"] | changed
+        # A module comes before its children, which it casts too.
+        for name, (table, key) in self._parameters.items():
+            if name in wanted and table[key].dtype != wanted[name]:
+                self._modules[name.removesuffix(key)].to(wanted[name])
+        return True
+
+    def hold(self) -> Callable[[], None]:
+        """Returns how to put all of it back as it is now, and the groups' settings too."""
+        flags, device = self._flags(), torch.device("cpu")
+        buffers = {name: fresh(table.get(key), clones=True) for name, (table, key) in self._buffers.items()}
+        fingerprints = {name: _fingerprint(buffer) for name, buffer in buffers.items()}
+        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        settings = [fresh(_optimizer.settings_in(group), clones=True) for group in groups]
+
+        def put_back() -> None:
+            now = {name: _fingerprint(table.get(key)) for name, (table, key) in self._buffers.items()}
+            changed = {name: fresh(buffers[name], clones=True) for name in now if now[name] != fingerprints[name]}
+            present = self._flags()
+            self.restore({kind: dict(flags[kind].items() - present[kind].items()) for kind in flags} | {"buffers": changed}, device)
+            for group, own in zip(groups, settings, strict=True):
+                group.update(_optimizer.placed_like(fresh(own, clones=True), group))
+
+        return put_back
+
+    def _flags(self) -> dict[str, dict[str, Any]]:
+        slots = self._parameters.items()
+        tensors = [(name, tensor) for name, (table, key) in slots if (tensor := table.get(key)) is not None]
         return {
             "training": {name: module.training for name, module in self._modules.items()},
-            "requires_grad": {name: tensor.requires_grad for name, tensor in tensors if tensor is not None},
+            "requires_grad": {name: tensor.requires_grad for name, tensor in tensors},
+            "dtype": {name: (found.sharded if (found := fsdp_param_of(tensor)) and found.sharded is not None else tensor).dtype for name, tensor in tensors},
         }
 
     def _groups(self) -> list[list[list[str | None]]]:

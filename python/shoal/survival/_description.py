@@ -1,6 +1,6 @@
 """Describes a job after each step, and loads it back. Most steps change no tensor's identity, and cost little."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,9 +11,10 @@ from shoal._C import checkpoint as native
 from shoal._C import survive as native_survive
 from shoal._torch import private
 from shoal._torch.dtensors import local_of
-from shoal.checkpoint import _generators, _loading, _model, _optimizer, _overrides, _saving
+from shoal.checkpoint import _loading, _model, _optimizer, _overrides, _saving
 from shoal.checkpoint._values import decoder, document
 from shoal.survival._changes import Changes
+from shoal.survival._objects import Objects
 
 
 def _settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
@@ -23,19 +24,18 @@ def _settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
 class Describer:
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         self._model, self._optimizers = _model.unwrap(model), optimizers
-        self._items: list[_model.ModelTensor] = []
+        self.items: list[_model.ModelTensor] = []
         self._documents: dict[str, native.Document] = {}
         # Everything that the last full description refers to, or None if it does not keep.
         self._members: list[Any] | None = None
         self._tables: list[dict[Any, Any]] = []
         self._layout: list[Any] = []
 
-    def describe(self, snapshot: native_survive.Snapshot, extra: native.Document, values: dict[str, Any]) -> None:
+    def describe(self, more: dict[str, native.Document], values: dict[str, Any]) -> native_survive.Snapshot:
         """`values` are the run's own."""
         tensors, optimizers = [], []
-        snapshot.is_new = not self._is_unchanged()
-        if snapshot.is_new:
-            items = self._items = _model.model_tensors(self._model)
+        if is_new := not self._is_unchanged():
+            items = self.items = _model.model_tensors(self._model)
             self._documents = _saving.model_documents(self._model, self._optimizers, items)[0]
             self._members = None
             if keeps := self._keeps():
@@ -49,17 +49,13 @@ class Describer:
             optimizers = [_optimizer.describe(one, items, with_values=True, live=keeps) for one in self._optimizers]
         if self._members is not None:
             values = values | {"settings": [_settings_of(one) for one in self._optimizers]}
-        documents = self._documents | {"extra": extra, native_survive.DOCUMENT: document(values, "the run's state")}
-        documents |= _generators.documents()
-        snapshot.state = native.JobState(tensors, optimizers, documents, _model.accelerator_of(self._items[:1]))
-
-    def parameters(self) -> list[torch.Tensor]:
-        """As of the last description."""
-        return [item.tensor for item in self._items if item.is_parameter and item.inner is None]
+        documents = self._documents | more | {native_survive.DOCUMENT: document(values, "the run's state")}
+        state = native.JobState(tensors, optimizers, documents, _model.accelerator_of(self.items[:1]))
+        return native_survive.Snapshot(state, is_new)
 
     def _keeps(self) -> bool:
         """Whether all state lies in tensors that a description can refer to."""
-        if any(item.inner is not None for item in self._items) or self._documents.keys() - {"origin"}:
+        if any(item.inner is not None for item in self.items) or self._documents.keys() - {"origin"}:
             return False
         values = (value for one in self._optimizers for state in one.state.values() for value in state.values())
         return (
@@ -81,11 +77,17 @@ class Describer:
 
 
 class Restoring(_loading.CheckpointLoading):
-    documents = (*_loading.CheckpointLoading.documents, native_survive.DOCUMENT)
-
-    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], changes: Changes) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        changes: Changes,
+        objects: Objects,
+        install_rest: Callable[["Restoring"], None],
+    ) -> None:
         super().__init__(model, optimizers)
-        self._changes, self._unfilled = changes, []
+        self.documents = (*self.documents, native_survive.DOCUMENT, *objects.names)
+        self._changes, self._objects, self._install_rest, self._unfilled = changes, objects, install_rest, []
 
     def steps(self) -> native.LoadSteps:
         steps = super().steps()
@@ -96,16 +98,22 @@ class Restoring(_loading.CheckpointLoading):
     def values(self) -> dict[str, Any]:
         return dict(self._values.get(native_survive.DOCUMENT, {}))
 
+    def accept(self, loaded: native.Loaded) -> None:
+        self._objects.check(loaded)
+        super().accept(loaded)
+
     def install(self) -> None:
         super().install()
+        self._objects.accept(self._values)
         device = _model.accelerator_of(self._items) or torch.device("cpu")
         self._changes.restore(self.values.get("changes", {}), device)
         for optimizer, groups in zip(_optimizer.listed(self._optimizer), self.values.get("settings", ()), strict=False):
             for group, settings in zip(optimizer.param_groups, groups, strict=True):
                 group.update(_optimizer.placed_like(settings, group))
+        self._install_rest(self)
 
     def _regroup(self, documents: dict[str, native.Document]) -> bool:
         saved = documents.get(native_survive.DOCUMENT)
         changes = decoder(saved.tensors, sharded=lambda _: None)(saved.text).get("changes", {}) if saved else {}
         _model.refuse_unfilled([name for name in self._unfilled or () if name not in changes.get("buffers", {})])
-        return self._changes.restore_groups(changes)
+        return self._changes.restore_dtypes(changes) | self._changes.restore_groups(changes)

@@ -1,25 +1,18 @@
 """A model and its optimizers, whose last whole step outlives any process."""
 
-import functools
+import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import nn
 
-from shoal import fsdp  # Before its parts under _torch, which import it back.
 from shoal._backend import find_backend
-from shoal._C import checkpoint as native_checkpoint
 from shoal._C import survive as native
 from shoal._torch import private
-from shoal._torch.dtensors import local_of
-from shoal._torch.shards.optimizers import has_foreign_post_hooks
-from shoal.checkpoint import CheckpointError, PendingSave, _optimizer, _saving, _stores
-from shoal.checkpoint._values import document
-from shoal.survival._changes import Changes, settings_of
-from shoal.survival._description import Describer, Restoring
+from shoal.checkpoint import PendingSave, _optimizer, _stores
+from shoal.survival._front import Front
 
 
 def protect(
@@ -27,6 +20,7 @@ def protect(
     optimizer: _optimizer.Optimizers,
     scheduler: Any = None,
     *,
+    state: Mapping[str, Any] | None = None,
     folder: str | os.PathLike[str] | None = None,
     redundancy: int = 0,
     name: str | None = None,
@@ -39,6 +33,7 @@ def protect(
         model: May be on the meta device. If nothing is restored it stays there, so initialise it afterwards.
         optimizer: One or several. With `shoal.AdamW` on the CPU the state is not copied.
         scheduler: None, one or several, each with `step`, `state_dict` and `load_state_dict`.
+        state: More objects to keep, by name: generators, and anything with `state_dict` and `load_state_dict`.
         folder: The path or URL where `Run.save` writes, and no other job may. Its newest checkpoint is loaded if memory
             has nothing as new.
         redundancy: Above 0, every rank sends its state to another host once in this many steps.
@@ -51,10 +46,10 @@ def protect(
     for each in schedulers:
         if not all(hasattr(each, name) for name in ("step", "state_dict", "load_state_dict")):
             raise TypeError(f"a scheduler needs step, state_dict and load_state_dict, unlike {type(each).__name__}")
-        if isinstance(each, torch.optim.lr_scheduler.ReduceLROnPlateau):
-            raise TypeError("ReduceLROnPlateau needs a metric, so step it yourself, and keep its state_dict() in extra")
-    core = native.Protection(_own_group(), os.fsencode(_stores.location(folder or "")), redundancy, name)
-    return Run(model, optimizers, schedulers, core)
+    front = Front(model, optimizers, schedulers, {} if state is None else state)
+    front.loop = native.Loop(_own_group(), os.fsencode(_stores.location(folder or "")), redundancy, name)
+    front.loop.start(front)
+    return Run(front)
 
 
 def _own_group() -> Any:
@@ -67,115 +62,66 @@ def _own_group() -> Any:
     return find_backend(group)
 
 
+class Turns:
+    """What `Run.steps` returns. It has a length, for progress bars."""
+
+    def __init__(self, _front: Front, _limit: int) -> None:
+        self._front, self._limit = _front, _limit
+        self._started: Iterator[int] | None = None
+
+    def __len__(self) -> int:
+        return max(self._limit - self._front.loop.steps_done, 0)
+
+    def __iter__(self) -> Iterator[int]:
+        # The `for` is its only owner, so it ends as soon as the loop is left.
+        return self._started or _turns(self._front, self._limit)
+
+    def __next__(self) -> int:
+        self._started = iter(self)
+        return next(self._started)
+
+
+def _turns(front: Front, limit: int) -> Iterator[int]:
+    number = front.loop.begin_loop(front, limit)
+    try:
+        while front.loop.next_turn(front, number):
+            yield front.loop.steps_done
+            front.check_turn()
+    finally:
+        front.loop.leave_loop(front, number)
+
+
 class Run:
     """What `protect` returns. All ranks make the same calls."""
 
-    def __init__(
-        self,
-        _model: nn.Module,
-        _optimizers: list[torch.optim.Optimizer],
-        _schedulers: list[Any],
-        _core: native.Protection,
-    ) -> None:
-        self._model, self._optimizers, self._schedulers, self._core = _model, _optimizers, _schedulers, _core
-        self._describer = Describer(_model, _optimizers)
-        self._changes = Changes(_model, _optimizers)
-        self._extra: dict[str, Any] = {}
-        self._versions: list[tuple[torch.Tensor, int]] = []
-        self._restore()
+    def __init__(self, _front: Front) -> None:
+        self._front, self._loop = _front, _front.loop
 
     @property
     def steps_done(self) -> int:
-        return self._core.steps_done
+        return self._loop.steps_done
 
     @property
     def extra(self) -> dict[str, Any]:
-        """What the last whole step was given."""
-        return self._extra
+        """What the last whole step was given. A turn of `steps` may change it. It may hold what a checkpoint's does."""
+        return self._front.extra
+
+    def steps(self, limit: int) -> Turns:
+        """Yields `steps_done`, up to `limit`. After a fault all ranks have made a whole turn of the loop, or none of it."""
+        return Turns(self._front, operator.index(limit))
 
     def step(self, extra: Mapping[str, Any] | None = None) -> None:
-        """Steps the optimizers and schedulers and clears the gradients. After a fault all ranks have done so, or none.
-
-        `extra` may hold what a checkpoint's does.
-        """
-        encoded, defers = _saving.extra_document({} if extra is None else extra), self._defers()
-
-        def advance() -> native.Snapshot:
-            snapshot = native.Snapshot(defers)
-            for optimizer in self._optimizers:
-                if defers and isinstance(optimizer, fsdp.AdamW):
-                    optimizer._step_into(snapshot.defer)
-                else:
-                    optimizer.step()
-            for scheduler in self._schedulers:
-                scheduler.step()
-            self._changes.note_step()
-            return self._describe(snapshot, encoded) if self._core.is_recording else snapshot
-
-        written = [local_of(tensor) for tensor, version in self._versions if private.version(tensor) != version]
-        self._core.step(defers, written, advance)
-        self._extra = dict(extra or {})
-        for optimizer in self._optimizers:
-            optimizer.zero_grad()
-        self._note_versions()
+        """Steps the optimizers and schedulers and clears the gradients. Outside `steps` it also counts a step."""
+        self._front.prepare_step(extra)
+        self._loop.step(self._front)
 
     def save(self, *, keep_last: int = 1, trainable_only: bool = False) -> None:
-        """Adds a checkpoint of the last step to the folder, as `shoal.save` would. Call it before the next forward."""
-        self._core.save(functools.partial(self._describe_for_save, trainable_only), keep_last, False)
+        """Adds a checkpoint to the folder, as `shoal.save` would.
+
+        Inside a turn of `steps` it is made as that turn ends. After `step`, call it before the next forward.
+        """
+        self._loop.save(self._front, keep_last, trainable_only, False)
 
     def async_save(self, *, keep_last: int = 1, trainable_only: bool = False) -> PendingSave:
-        """As `save`, but returns once this rank's shards are copied."""
-        return PendingSave(self._core.save(functools.partial(self._describe_for_save, trainable_only), keep_last, True))
-
-    def _defers(self) -> bool:
-        """A hook after the step would see the old weights."""
-        is_fused = (type(each) is fsdp.AdamW and each._can_defer() for each in self._optimizers)
-        return self._core.is_recording and all(is_fused) and not has_foreign_post_hooks(self._optimizers)
-
-    def _values(self) -> dict[str, Any]:
-        states = [scheduler.state_dict() for scheduler in self._schedulers]
-        return {"schedulers": states, "scheduler kinds": self._scheduler_kinds(), "changes": self._changes.values()}
-
-    def _scheduler_kinds(self) -> list[str]:
-        return [type(scheduler).__name__ for scheduler in self._schedulers]
-
-    def _describe(self, snapshot: native.Snapshot, extra: native_checkpoint.Document) -> native.Snapshot:
-        self._describer.describe(snapshot, extra, self._values())
-        return snapshot
-
-    def _describe_for_save(self, trainable_only: bool) -> native_checkpoint.JobState:
-        own = {native.DOCUMENT: document(self._values(), "the scheduler's state")}
-        return _saving.describe(self._model, self._optimizers, self._extra, trainable_only, own)
-
-    def _note_versions(self) -> None:
-        tensors = (tensor for each in self._describer.parameters() for tensor in (each, local_of(each)))
-        self._versions = [(tensor, private.version(tensor)) for tensor in tensors]
-
-    def _restore(self) -> None:
-        restoring = Restoring(self._model, self._optimizers, self._changes)
-        given = settings_of(self._optimizers, self._schedulers)
-        if not self._core.restore(restoring.steps(), self._defers()):
-            return
-        self._extra = restoring.extra
-        # A checkpoint from shoal.save usually has these two in its extra.
-        states = restoring.values.get("schedulers", [self._extra["scheduler"]] if "scheduler" in self._extra else [])
-        if self._schedulers and len(states) != len(self._schedulers):
-            raise CheckpointError(
-                f"the restored state has {len(states)} schedulers, but protect was given {len(self._schedulers)}"
-            )
-        for saved, own in zip(restoring.values.get("scheduler kinds", ()), self._scheduler_kinds(), strict=False):
-            if saved != own:
-                raise CheckpointError(
-                    f"the restored state is that of a {saved}, but protect was given a {own}. To change the schedule, "
-                    "load the checkpoint with shoal.load, and protect the run with another folder"
-                )
-        for scheduler, state in zip(self._schedulers, states, strict=False):
-            scheduler.load_state_dict(state)
-        steps = self._extra.get("step")
-        self._core.resume(
-            steps if isinstance(steps, int) else None,
-            given,
-            settings_of(self._optimizers, self._schedulers),
-            lambda: self._describe(native.Snapshot(self._defers()), _saving.extra_document(self._extra)),
-        )
-        self._note_versions()
+        """As `save`, but the training goes on once this rank's shards are copied."""
+        return PendingSave(self._loop.save(self._front, keep_last, trainable_only, True))

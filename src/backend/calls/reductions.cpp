@@ -124,7 +124,15 @@ Backend::WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tens
 
 Backend::WorkPtr Backend::reduce_shards(std::vector<ShardReduction> shards, at::ScalarType dtype, double scale,
                                         bool async) {
-  comm::ReduceScatterList call{.type = to_data_type(dtype), .scale = scale};
+  return scatter_shards(std::move(shards), dtype, {.type = to_data_type(dtype), .scale = scale}, async);
+}
+
+Backend::WorkPtr Backend::add_shards_in_order(std::vector<ShardReduction> shards, at::ScalarType dtype, bool async) {
+  return scatter_shards(std::move(shards), dtype, {.type = to_data_type(dtype), .one_by_one = true}, async);
+}
+
+Backend::WorkPtr Backend::scatter_shards(std::vector<ShardReduction> shards, at::ScalarType dtype,
+                                         comm::ReduceScatterList call, bool async) {
   Tensors outputs;
   outputs.reserve(shards.size());
   for (const ShardReduction& shard : shards) {

@@ -137,6 +137,10 @@ class Planner {
     begin(CallKind::ReduceScatter, call.type, 0);
     const DataType output_type = call.output_type.value_or(call.type);
     set_reduction(call.reduction, output_type, call.scale);
+    require(!call.one_by_one || (call.reduction.op == ReduceOp::Sum && call.reduction.premultiply == 1.0 &&
+                                 call.scale == 1.0 && is_castable(output_type)),
+            "only a floating sum with no factors can be added one by one");
+    plan_.weighted.formula.one_by_one = call.one_by_one;
     sign_sizes(call.parts, &ReduceScatterList::Part::inputs, [&](const auto& /*part*/) { return call.type; });
     plan_.outputs.open();
     for (const ReduceScatterList::Part& part : call.parts) {

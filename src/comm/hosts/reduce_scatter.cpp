@@ -2,6 +2,8 @@
 // all: the agreement, then one hop for each level, in which a host sends and receives b (h - 1) / h in all. Between
 // unequal hosts there is a hop more, and no link carries more than b.
 
+#include <stdexcept>
+
 #include "comm/choice.hpp"
 #include "comm/hosts/lane_reducer.hpp"
 
@@ -9,6 +11,7 @@ namespace shoal::comm {
 
 void reduce_scatter(Cluster& cluster, Watch& watch, const ExtentLists& inputs, const ExtentLists& output,
                     const WeightedFormula& weighted) {
+  if (weighted.formula.one_by_one) throw std::invalid_argument("ranks are added one by one only within a host");
   const Formulas formulas(weighted);
   const std::size_t bytes = formulas.widen(bytes_in(inputs.all()));
   if (ride_on_agreement(bytes, 1, cluster.topology.hosts(), cluster.host.chunk_bytes)) {

@@ -8,6 +8,8 @@ namespace shoal::comm {
 namespace {
 
 alignas(64) constexpr std::array<std::byte, 4096> kZeros = {};
+/// Of an output that is added to several times.
+constexpr std::size_t kNearestCacheBytes = 8192;
 
 }  // namespace
 
@@ -50,7 +52,8 @@ void ExtentKernels::reduce(const Formula& formula, const ExtentLists& inputs, co
   for (std::size_t left = inputs.bytes(0); left > 0;) {
     // The longest run that is contiguous in the output and in every input.
     const bool by_block = non_temporal && !output.peek(SIZE_MAX).accumulate;
-    const std::size_t most = by_block ? block_bytes_at(output.peek(SIZE_MAX).data) : SIZE_MAX;
+    std::size_t most = by_block ? block_bytes_at(output.peek(SIZE_MAX).data) : SIZE_MAX;
+    if (formula.one_by_one) most = std::min(most, kNearestCacheBytes);
     std::size_t bytes = std::min(left, output.peek(most).bytes / output_size * input_size);
     for (int k = 0; k < inputs.size(); ++k) {
       const Extent next = cursors_[k].peek(bytes);
@@ -60,9 +63,11 @@ void ExtentKernels::reduce(const Formula& formula, const ExtentLists& inputs, co
     for (Cursor& cursor : cursors_) cursor.take(bytes);
     const std::size_t count = bytes / input_size;
     const Extent target = output.take(count * output_size);
-    comm::reduce(kernels_, formula,
-                 {pointers_.data(), inputs.size(), factors, by_block ? block_.data() : target.data, nullptr, count,
-                  target.accumulate});
+    std::byte* const sum = by_block ? block_.data() : target.data;
+    for (int k = 0; formula.one_by_one && k < inputs.size(); ++k)
+      comm::reduce(kernels_, formula, {&pointers_[k], 1, nullptr, sum, nullptr, count, k > 0 || target.accumulate});
+    if (!formula.one_by_one)
+      comm::reduce(kernels_, formula, {pointers_.data(), inputs.size(), factors, sum, nullptr, count, target.accumulate});
     if (by_block) kernels_.copy_non_temporal(target.data, block_.data(), target.bytes);
     left -= bytes;
   }

@@ -15,6 +15,8 @@ struct Formula {
   ReduceOp op = ReduceOp::Sum;
   int divisor = 1;
   double scale = 1.0;
+  /// See ReduceScatterList. Only ExtentKernels looks at it.
+  bool one_by_one = false;
 };
 
 struct Operands {

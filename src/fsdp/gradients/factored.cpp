@@ -187,6 +187,7 @@ FactoringLimits& factoring_limits() {
 }
 
 bool may_factor(const UnitState& unit, std::size_t piece) {
+  if (unit.controls.sums_in_order) return false;
   const Layout& layout = unit.store.layout();
   const Piece& place = layout.pieces[piece];
   const c10::ScalarType dtype = unit.store.compute_dtype(place.segment);

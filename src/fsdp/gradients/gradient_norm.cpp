@@ -9,17 +9,22 @@
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
+#include <atomic>
+#include <cmath>
 #include <optional>
 #include <span>
 #include <stdexcept>
 
 #include "comm/digest.hpp"
+#include "fsdp/gradients/exact_norm.hpp"
 #include "fsdp/runtime/agreement.hpp"
 #include "fsdp/runtime/collectives.hpp"
 #include "fsdp/runtime/tensors.hpp"
 
 namespace shoal::fsdp {
 namespace {
+
+std::atomic<bool> norms_are_exact = false;
 
 at::Tensor local_norm(std::span<const at::Tensor> tensors, double norm_type, c10::Device device) {
   std::vector<at::Tensor> norms{at::zeros({}, at::TensorOptions(device).dtype(c10::kDouble))};
@@ -66,6 +71,10 @@ std::vector<SpreadGradients> merged(const std::vector<SpreadGradients>& listed) 
 
 }  // namespace
 
+void take_norms_exactly() { norms_are_exact = true; }
+
+bool takes_norms_exactly() { return norms_are_exact; }
+
 void check_copies(const std::vector<SpreadGradients>& sets, const std::vector<Group>& across, c10::Device device,
                   const std::string& message) {
   const PlainOps plain;
@@ -81,6 +90,12 @@ void check_copies(const std::vector<SpreadGradients>& sets, const std::vector<Gr
 at::Tensor gradient_norm(const std::vector<SpreadGradients>& sets, double norm_type, c10::Device device) {
   if (!(norm_type > 0)) throw std::invalid_argument(c10::str("The norm's type must be positive, not ", norm_type, "."));
   const PlainOps plain;
+  // A maximum is exact anyway.
+  if (norms_are_exact && device.is_cpu() && std::isfinite(norm_type)) {
+    ExactNorm norm(norm_type);
+    for (const auto& [groups, locals] : merged(sets)) norm.add(locals, groups);
+    return at::full({}, norm.value(), c10::kDouble);
+  }
   Collectives collectives(device);
   // A norm of norms is the norm of the whole. Gathering them, unlike a maximum, keeps NaN on every backend.
   std::vector<at::Tensor> norms;

@@ -25,4 +25,8 @@ at::Tensor gradient_norm(const std::vector<SpreadGradients>& sets, double norm_t
 void check_copies(const std::vector<SpreadGradients>& sets, const std::vector<Group>& across, c10::Device device,
                   const std::string& message);
 
+/// From now on, gradient_norm on the CPU is an ExactNorm.
+void take_norms_exactly();
+bool takes_norms_exactly();
+
 }  // namespace shoal::fsdp

@@ -10,6 +10,7 @@
 #include "fsdp/gradients/partial_sums.hpp"
 #include "fsdp/runtime/heap.hpp"
 #include "fsdp/runtime/tensors.hpp"
+#include "fsdp/runtime/write_watch.hpp"
 #include "fsdp/unit/interleaving.hpp"
 #include "fsdp/unit/unit_state.hpp"
 
@@ -186,12 +187,16 @@ void Gradients::renew_buffer(std::size_t piece, Counters& counters) {
 
 Gradients::Target Gradients::target(std::size_t piece, Counters& counters) {
   Slot& slot = slots_[piece];
+  const Shard& shard = unit_.store.shards()[piece];
+  if (unit_.controls.sums_in_order) {
+    TORCH_CHECK(!std::exchange(slot.is_in_round, true), "The gradient of '", name_of(shard), "' is reduced twice in one ",
+                "microbatch, so the order of its sum would depend on the ranks. Add the losses, and call backward once.");
+    TORCH_CHECK(takes_plain_gradient(shard), "'", name_of(shard), "' has a hook on its gradient, or is not contiguous, ",
+                "which microbatches does not take: the hook would see other sums on other numbers of ranks.");
+  }
   if (slot.target.defined()) return {slot.target, true};
 
-  const Shard& shard = unit_.store.shards()[piece];
-  if (const at::Tensor& grad = shard.parameter.grad(); grad.defined()) {
-    slot.target = unit_.adapter->unwrap_gradient(GradientOf::Shard, piece, grad).local;
-  }
+  slot.target = of_shard(piece);
   slot.target_is_grad = slot.target.defined() && takes_plain_gradient(shard) && slot.target.layout() == c10::kStrided &&
                         slot.target.is_contiguous() && slot.target.scalar_type() == gradient_dtype(shard) &&
                         slot.target.sizes() == shard.local.sizes();
@@ -200,6 +205,7 @@ Gradients::Target Gradients::target(std::size_t piece, Counters& counters) {
     renew_buffer(piece, counters);
     slot.target = slot.buffer;
   }
+  announce_write(slot.target, slot.target_is_grad ? Write::Changes : Write::Replaces);
   return {slot.target, slot.target_is_grad};
 }
 
@@ -223,6 +229,15 @@ std::optional<Delivery> Gradients::publish(std::size_t piece, bool used_by_any_r
   if (!slot.wrapped.defined()) slot.wrapped = unit_.adapter->wrap_gradient(GradientOf::Shard, piece, slot.buffer);
   shard.parameter.mutable_grad() = slot.wrapped;
   return Delivery{shard.parameter, {}};
+}
+
+void Gradients::begin_round() {
+  for (Slot& slot : slots_) slot.is_in_round = false;
+}
+
+at::Tensor Gradients::of_shard(std::size_t piece) const {
+  const at::Tensor& grad = unit_.store.shards()[piece].parameter.grad();
+  return grad.defined() ? unit_.adapter->unwrap_gradient(GradientOf::Shard, piece, grad).local : grad;
 }
 
 void Gradients::publish_zeros(std::size_t piece) const {
@@ -296,9 +311,7 @@ void Gradients::drop_unsynced(std::size_t piece, const std::vector<std::size_t>&
 
 void Gradients::zero(std::size_t piece, const std::vector<std::size_t>& parameters) {
   drop_unsynced(piece, parameters, /*set_to_none=*/false);
-  const at::Tensor& grad = unit_.store.shards()[piece].parameter.grad();
-  if (grad.defined())
-    zero_parts(unit_.adapter->unwrap_gradient(GradientOf::Shard, piece, grad).local, piece, parameters);
+  zero_parts(of_shard(piece), piece, parameters);
 }
 
 void Gradients::clear(std::size_t piece, const std::vector<std::size_t>& parameters) {

@@ -78,6 +78,10 @@ class Gradients {
   /// Hands the target, if there is one, to the shard, unless no rank used the piece.
   std::optional<Delivery> publish(std::size_t piece, bool used_by_any_rank);
   void publish_zeros(std::size_t piece) const;
+  /// The shard's grad as a plain tensor, if it has one.
+  at::Tensor of_shard(std::size_t piece) const;
+  /// Of microbatches. Each piece may be reduced once in it.
+  void begin_round();
 
   /// Lets go of the buffers of the published gradients, so that each is freed with its grad. Otherwise they serve
   /// again.
@@ -117,6 +121,7 @@ class Gradients {
     bool expected = false;
     bool lent = false;
     bool is_wide = false;
+    bool is_in_round = false;
     /// A failure has lost gradients that waited for a sync, and the user has not cleared the rest.
     bool is_lost = false;
   };

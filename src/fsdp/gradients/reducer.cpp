@@ -41,6 +41,19 @@ void copy_into_rows(const at::Tensor& rows, std::int64_t first, const at::Tensor
   }
 }
 
+void deliver_block(const at::Tensor& block, const at::Tensor& local, bool accumulate) {
+  if (local.device() != block.device()) {
+    // Adding on the device spares the host a wait for every unit.
+    at::Tensor sum = block.to(local.scalar_type());
+    if (accumulate) sum.add_(local.to(block.device(), /*non_blocking=*/true));
+    local.copy_(sum, /*non_blocking=*/true);
+  } else if (accumulate) {
+    local.add_(block);
+  } else {
+    local.copy_(block);
+  }
+}
+
 }  // namespace
 
 std::vector<bool> Reducer::find_wanted(const UnitState& unit, const std::vector<at::Tensor>& whole,
@@ -96,7 +109,8 @@ void Reducer::launch(std::vector<ReductionBatch> batches) {
     if (unit.controls.all_reduce_hook && unit.controls.force_sum_reduction && batch.dtype != c10::kHalf) {
       batch.late_scale = std::exchange(batch.scale, 1);
     }
-    if (FastPaths* paths = unit.fast_reduction()) {
+    const bool exchanges = batch.is_in_order && (unit.hosts.apart || unit.mesh.replicas || !c10::isFloatingType(batch.dtype));
+    if (FastPaths* paths = exchanges ? nullptr : unit.fast_reduction()) {
       make_room(unit);
       scatter_in_place(batch, *paths);
     } else {
@@ -162,15 +176,15 @@ void Reducer::allocate_output(Running& batch) {
   }
   // With no shards to scatter to, gradients are packed straight into the output.
   const StreamRole first_user = unit.mesh.shard ? StreamRole::Reduce : StreamRole::Compute;
-  batch.output_buffer =
-      context_.reduced.take(bytes_of(batch.numel, batch.sum_dtype), first_user, unit.buffer_allocator());
-  batch.output = carve(batch.output_buffer.bytes, 0, {batch.numel}, batch.sum_dtype);
+  const std::int64_t numel = batch.numel * (batch.is_in_order ? unit.mesh.shard_size() : 1);
+  batch.output_buffer = context_.reduced.take(bytes_of(numel, batch.sum_dtype), first_user, unit.buffer_allocator());
+  batch.output = carve(batch.output_buffer.bytes, 0, {numel}, batch.sum_dtype);
 }
 
 void Reducer::scatter_in_place(Running& batch, FastPaths& paths) {
   const UnitState& unit = batch.unit();
   const Group& group = unit.mesh.scatter_group();
-  const bool direct = !unit.mesh.replicas && !unit.controls.all_reduce_hook && !rounds_for_targets(batch);
+  const bool direct = batch.is_in_order || (!unit.mesh.replicas && !unit.controls.all_reduce_hook && !rounds_for_targets(batch));
   if (!direct) allocate_output(batch);
 
   std::vector<ShardReduction> reductions;
@@ -195,6 +209,7 @@ void Reducer::scatter_in_place(Running& batch, FastPaths& paths) {
   const double scale = std::exchange(batch.scale, 1);
   const bool async = context_.collectives.overlaps(group);
   batch.pending = context_.collectives.start(group, batch.label("reduce"), [&] {
+    if (batch.is_in_order) return paths.add_shards_in_order(std::move(reductions), batch.dtype, async);
     return paths.reduce_shards(std::move(reductions), batch.dtype, scale, async);
   });
 }
@@ -245,6 +260,8 @@ void Reducer::scatter_packed(Running& batch) {
   if (const auto& custom = unit.controls.custom_reduce_scatter()) {
     const auto run = [&] { return custom->run(batch.output, batch.input, group); };
     batch.pending = context_.collectives.start(group, batch.label("reduce"), run);
+  } else if (batch.is_in_order) {
+    batch.pending = context_.collectives.all_to_all(group, batch.label("reduce"), as_bytes(batch.output), as_bytes(batch.input), {}, {});
   } else {
     batch.pending = context_.collectives.reduce_scatter(group, batch.label("reduce"), batch.output, batch.input);
   }
@@ -277,6 +294,9 @@ void Reducer::sum_replicas(Running& batch) {
   const std::string label = batch.label("sum the replicas of");
   if (const auto& custom = unit.controls.custom_all_reduce()) {
     batch.pending = collectives.start(group, label, [&] { return custom->run(batch.output, batch.output, group); });
+  } else if (batch.is_in_order) {
+    const at::Tensor own = std::exchange(batch.output, at::empty({group.size() * batch.output.numel()}, batch.output.options()));
+    batch.pending = collectives.all_gather(group, label, {batch.output}, {own}, collectives.overlaps(group));
   } else {
     batch.pending =
         collectives.all_reduce(group, label, batch.output, c10d::ReduceOp::SUM, collectives.overlaps(group));
@@ -288,17 +308,9 @@ void Reducer::deliver(const Running& batch) const {
   if (batch.late_scale != 1) batch.output.mul_(batch.late_scale);
   for (const ReductionBatch::Part& part : batch.parts) {
     const auto& [local, accumulate] = part.target;
-    const at::Tensor block =
-        carve(batch.output, bytes_of(part.offset, batch.sum_dtype), local.sizes(), batch.sum_dtype);
-    if (local.device() != block.device()) {
-      // Adding on the device spares the host a wait for every unit.
-      at::Tensor sum = block.to(local.scalar_type());
-      if (accumulate) sum.add_(local.to(block.device(), /*non_blocking=*/true));
-      local.copy_(sum, /*non_blocking=*/true);
-    } else if (accumulate) {
-      local.add_(block);
-    } else {
-      local.copy_(block);
+    for (std::int64_t start = 0; start < (batch.is_in_order ? batch.output.numel() : 1); start += batch.numel) {
+      const std::int64_t offset = bytes_of(start + part.offset, batch.sum_dtype);
+      deliver_block(carve(batch.output, offset, local.sizes(), batch.sum_dtype), local, accumulate || start > 0);
     }
   }
 }

@@ -64,7 +64,9 @@ std::string ReductionBatch::label(std::string_view action) const {
 
 ReductionBatch empty_batch(const UnitState& unit, std::size_t segment, bool is_wide) {
   const c10::ScalarType dtype = unit.reduce_dtype(segment);
-  return {.dtype = !is_wide && may_stay_narrow(unit, segment) ? unit.store.compute_dtype(segment) : dtype,
+  const c10::ScalarType sent = !is_wide && may_stay_narrow(unit, segment) ? unit.store.compute_dtype(segment) : dtype;
+  if (unit.controls.sums_in_order) return {.dtype = sent, .sum_dtype = sent, .is_in_order = true};
+  return {.dtype = sent,
           .sum_dtype = dtype,
           .scale = 1 / divide_factor(unit),
           .deferred = unit.mesh.replicas && !unit.controls.requires_all_reduce};
@@ -80,7 +82,9 @@ bool is_reduced_plainly(const UnitState& unit) {
          !adapts_gradients(unit);
 }
 
-bool may_regroup(const UnitState& unit) { return unit.hosts.apart && is_reduced_plainly(unit); }
+bool may_regroup(const UnitState& unit) {
+  return unit.hosts.apart && !unit.controls.sums_in_order && is_reduced_plainly(unit);
+}
 
 void add_to_batches(std::vector<ReductionBatch>& batches, Gradients& gradients, const std::vector<at::Tensor>& whole,
                     const std::vector<bool>& wanted, bool deferred, Counters& counters) {

@@ -39,6 +39,8 @@ struct ReductionBatch {
   double scale = 1;
   /// The sum over replicas is put off.
   bool deferred = false;
+  /// No rank sums. Each owner gets all ranks' parts, and adds them to the targets in the order of the ranks.
+  bool is_in_order = false;
 };
 
 /// With no parts yet. Unless `is_wide`, they may travel in the dtype of their weights.

@@ -110,6 +110,48 @@ void Model::finish_gradients() {
   if (schedule_) schedule_->finish_gradients();
 }
 
+void Model::check_spans(int rank, int ranks) const {
+  for (const auto& unit : schedule().units()) {
+    const UnitGroups& mesh = unit->mesh;
+    TORCH_CHECK_VALUE(mesh.shard_size() * mesh.replica_count() == ranks && mesh.data_size() == ranks &&
+                          mesh.replica_rank() * mesh.shard_size() + mesh.shard_rank() == rank,
+                      "microbatches needs every unit to be sharded or replicated over all ", ranks, " ranks, in their ",
+                      "order, and ", unit->title(), " is not. Tensor, expert and pipeline parallelism are outside it.");
+    TORCH_CHECK_VALUE(!unit->options.writes_weights, "microbatches does not take writes_weights, which ", unit->title(),
+                      " has: a microbatch would see other weights on other numbers of ranks.");
+    TORCH_CHECK(!unit->gradients.has_unsynced(), "microbatches found gradients of ", unit->title(),
+                " that wait for a sync.");
+  }
+}
+
+void Model::begin_round() {
+  for (const auto& unit : schedule().units()) {
+    unit->controls.sums_in_order = true;
+    unit->gradients.begin_round();
+  }
+}
+
+void Model::end_rounds() noexcept {
+  schedule_->set_relay(nullptr);
+  for (const auto& unit : schedule_->units()) unit->controls.sums_in_order = false;
+  try {
+    schedule_->end_replay();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the error that cut the replay off is on its way.
+  }
+}
+
+void Model::set_relay(Relay relay) { schedule().set_relay(std::move(relay)); }
+
+void Model::replay(const Event& event) { schedule().replay(event); }
+
+void Model::for_each_gradient(const std::function<void(const at::Tensor&)>& visit) const {
+  const PlainOps plain;
+  for (const auto& unit : schedule().units()) {
+    const CurrentShards current(*unit);
+    for (std::size_t piece = 0; piece < unit->store.shards().size(); ++piece) visit(unit->gradients.of_shard(piece));
+  }
+}
+
 void Model::set_post_optimizer_event(std::shared_ptr<c10::Event> event) {
   schedule().set_post_optimizer_event(std::move(event));
 }

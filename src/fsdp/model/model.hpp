@@ -8,6 +8,7 @@
 
 #include "fsdp/model/unit.hpp"
 #include "fsdp/schedule/calls.hpp"
+#include "fsdp/schedule/events.hpp"
 #include "shoal/fsdp/statistics.hpp"
 
 namespace shoal::fsdp {
@@ -56,6 +57,17 @@ class Model {
   void set_stepper(Stepper stepper);
   /// Reduces the gradients that earlier backwards left unsynced, in the units that now require a sync.
   void finish_gradients();
+
+  // These six serve Microbatches, once the model has started.
+
+  /// Throws unless every unit is sharded or replicated over all `ranks`, in their order.
+  void check_spans(int rank, int ranks) const;
+  void begin_round();
+  void end_rounds() noexcept;
+  void set_relay(Relay relay);
+  void replay(const Event& event);
+  /// Between passes, with each shard's as a plain tensor, or an undefined one.
+  void for_each_gradient(const std::function<void(const at::Tensor&)>& visit) const;
 
   /// The next pass's gathers wait for `event` instead of the whole compute stream.
   void set_post_optimizer_event(std::shared_ptr<c10::Event> event);

@@ -83,6 +83,7 @@ struct ShardedModel::State {
   fsdp::Model model;
   std::vector<fsdp::ModelShard> shards;
   std::unordered_map<const c10::TensorImpl*, const fsdp::ModelShard*> by_tensor;
+  std::function<void()> before_forward;
 };
 
 ShardedModel::ShardedModel(std::shared_ptr<torch::nn::Module> module, const Group& world, const ShardOptions& options)
@@ -202,7 +203,27 @@ Counters ShardedModel::counters() const { return state_->model.counters(); }
 
 TimeSummary ShardedModel::time_summary() const { return state_->model.time_summary(); }
 
+void ShardedModel::set_before_forward(std::function<void()> action) const {
+  state_->before_forward = std::move(action);
+}
+
+bool ShardedModel::has_unsynced_gradients() const {
+  return std::ranges::any_of(state_->units, &fsdp::Unit::has_unsynced_gradients);
+}
+
+fsdp::Model& ShardedModel::engine() const { return state_->model; }
+
+std::vector<at::Tensor> ShardedModel::trained_outside_units() const {
+  std::vector<at::Tensor> found;
+  for (const fsdp::ModelShard& each : state_->shards) {
+    if (each.is_ignored && each.shard.parameter.requires_grad()) found.push_back(each.shard.parameter);
+  }
+  return found;
+}
+
 void ShardedModel::run_pass(const std::function<void()>& body) const {
+  // It may replace itself.
+  if (const std::function<void()> action = state_->before_forward) action();
   fsdp::Unit& unit = *state_->units.front();
   state_->model.enter(unit);
   try {

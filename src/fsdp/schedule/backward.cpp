@@ -49,6 +49,7 @@ struct Backward::Run final : StepOrder::Follower {
   std::shared_ptr<StepOrder> order;
   State state = State::Planned;
   Recorder::Recordings sources;
+  bool follows_forward = false;
   std::vector<Step> steps;
   EarlyReductions early;
   FactoredReductions factored;
@@ -101,6 +102,7 @@ void Backward::plan(Run& run, const Graph& graph, Recorder::Recordings recording
   std::vector<const Recording*> sources;
   for (const auto& recording : run.sources) {
     sources.push_back(recording.get());
+    run.follows_forward |= recording->occasion == Occasion::Forward;
     run.one_thread &= recording->thread == sources.front()->thread;
   }
   run.steps = plan_backward(sources, /*reduce=*/graph.whole, std::bind_front(&Graph::has_function, &graph));
@@ -191,6 +193,8 @@ void Backward::open(Run& run) {
   TORCH_CHECK(run.state != Run::State::Over,
               "The sharded model was reset, or used by another thread, during its backward.");
   if (std::exchange(run.state, Run::State::Open) == Run::State::Open) return;
+  for (const Step& step : run.steps) state_.tell(Event::Plan, step.unit, static_cast<std::uint64_t>(step.action));
+  state_.tell(Event::Begin, c10::GradMode::is_enabled() ? 1 : 0, run.follows_forward ? 1 : 0);
   if (c10::GradMode::is_enabled()) run.recording = state_.recorder.begin(Occasion::Backward);
   runs_.push_back(&run);
   state_.pass.open(Pass::Kind::Backward);
@@ -202,13 +206,11 @@ void Backward::open(Run& run) {
   for (const auto& unit : units_) {
     if (unit->weights) ever_used.push_back(unit->index);
   }
-  const auto is_forward = [](const auto& recording) { return recording->occasion == Occasion::Forward; };
-  const bool follows_forward = std::ranges::any_of(run.sources, is_forward);
   // A loss that used only what an evaluation has kept may be one of several.
   std::vector<ScheduledUnit*> kept;
   for (const auto& unit : units_) {
-    if (!follows_forward && unit->retention == Retention::Kept && !unit->awaits_backward) kept.push_back(unit.get());
-    unit->awaits_backward |= follows_forward;
+    if (!run.follows_forward && unit->retention == Retention::Kept && !unit->awaits_backward) kept.push_back(unit.get());
+    unit->awaits_backward |= run.follows_forward;
   }
   state_.pass.prepare(ever_used, Purpose::Backward);
   for (ScheduledUnit* unit : kept) {
@@ -261,6 +263,7 @@ void Backward::before_operation(Run& run, std::uint64_t number, std::uint64_t th
       ScheduledUnit& unit = units_[recording->spans[index].unit];
       if (!recording->spans[index].covers(number) || unit.holds > 0) continue;
       open(run);
+      tell(Event::HoldOutOfTurn, run, unit.index);
       const PlainOps plain;
       hold(run, unit);
     }
@@ -270,7 +273,7 @@ void Backward::before_operation(Run& run, std::uint64_t number, std::uint64_t th
 void Backward::before_accumulation(Run& run, ScheduledUnit& unit) {
   open(run);
   check_not_summoned(unit);
-  unit.gradients.unreduced = true;
+  if (!std::exchange(unit.gradients.unreduced, true)) state_.tell(Event::Accumulate, unit.index);
 }
 
 void Backward::before_site(Run& run, FactoredReductions::Site& site, const at::Tensor& gradient) {
@@ -286,6 +289,7 @@ void Backward::before_site(Run& run, FactoredReductions::Site& site, const at::T
 
 void Backward::run_step(Run& run) {
   open(run);
+  tell(Event::TakeStep, run);
   const Step step = run.steps[run.next_step++];
   ScheduledUnit& unit = units_[step.unit];
   const auto reduces_later = [&](const Run* outer) { return outer != &run && outer->will_reduce(step.unit); };
@@ -365,6 +369,7 @@ void Backward::finish(Run& run) {
     run.catch_up(std::nullopt);
     lock.lock();
     open(run);
+    tell(Event::Finish, run);
     leave(run);
     if (depth() == 1) {
       const PlainOps plain;
@@ -393,6 +398,37 @@ void Backward::run_empty(std::shared_ptr<Backward> self) {
   run.owner->finish(run);
 }
 
+void Backward::tell(Event::Kind kind, const Run& run, std::size_t unit) const {
+  state_.tell(kind, unit, 0, std::ranges::find(runs_, &run) - runs_.begin());
+}
+
+void Backward::replay(std::shared_ptr<Backward> self, const Event& event) {
+  Backward& backward = *self;
+  if (event.kind == Event::Accumulate) return void(backward.units_[event.unit].gradients.unreduced = true);
+  const bool is_new = event.kind == Event::Plan || event.kind == Event::Begin;
+  if (is_new && backward.replayed_.size() == backward.depth()) {
+    backward.replayed_.push_back(std::make_shared<Run>(std::move(self)));
+    backward.replayed_.back()->holds_left.assign(backward.units_.size(), 0);
+  }
+  const std::shared_ptr<Run> run = is_new ? backward.replayed_.back() : backward.replayed_.at(event.run);
+  const c10::AutoGradMode grad_mode(event.kind == Event::Begin && event.unit != 0);
+  if (event.kind == Event::Plan) {
+    const Step& step = run->steps.emplace_back(Step{static_cast<Action>(event.value), static_cast<std::size_t>(event.unit)});
+    run->holds_left[step.unit] += step.action == Action::Hold ? 1 : 0;
+  } else if (event.kind == Event::Begin) {
+    run->follows_forward = event.value != 0;
+    backward.open(*run);
+  } else if (event.kind == Event::TakeStep) {
+    backward.run_step(*run);
+  } else if (event.kind == Event::HoldOutOfTurn) {
+    const PlainOps plain;
+    backward.hold(*run, backward.units_[event.unit]);
+  } else {
+    std::erase(backward.replayed_, run);
+    backward.finish(*run);
+  }
+}
+
 void Backward::abandon(Run& run) noexcept {
   const std::lock_guard lock(state_.mutex);
   if (std::exchange(run.state, Run::State::Over) != Run::State::Open) return;
@@ -413,6 +449,7 @@ void Backward::abandon(Run& run) noexcept {
 
 void Backward::abandon_all() noexcept {
   while (!runs_.empty()) abandon(*runs_.back());
+  replayed_.clear();
 }
 
 }  // namespace shoal::fsdp

@@ -24,6 +24,7 @@ class Backward {
                                       bool may_step);
   /// A backward with no nodes, which reduces what earlier ones left unsynced.
   static void run_empty(std::shared_ptr<Backward> self);
+  static void replay(std::shared_ptr<Backward> self, const Event& event);
   /// How many are running.
   std::size_t depth() const { return runs_.size(); }
   void abandon_all() noexcept;
@@ -33,6 +34,7 @@ class Backward {
 
   void plan(Run& run, const Graph& graph, Recorder::Recordings recordings, bool may_step) const;
   void open(Run& run);
+  void tell(Event::Kind kind, const Run& run, std::size_t unit = 0) const;
   void check_same_shards(const Run& run) const;
   void before_operation(Run& run, std::uint64_t number, std::uint64_t thread);
   void before_accumulation(Run& run, ScheduledUnit& unit);
@@ -49,6 +51,8 @@ class Backward {
   UnitTree& units_;
   /// Outermost first.
   std::vector<Run*> runs_;
+  /// Those that no autograd owns. The last may still be planned.
+  std::vector<std::shared_ptr<Run>> replayed_;
 };
 
 }  // namespace shoal::fsdp

@@ -29,6 +29,8 @@ Forward::Forward(ScheduleState& state, const Backward& backward)
       touch_watch_(units_.storage_owners(), [this](std::span<const std::size_t> touched) { touch(touched); }) {}
 
 void Forward::enter(const ScheduledUnit& unit) {
+  state_.tell(Event::Enter, unit.index,
+              c10::GradMode::is_enabled() ? Event::WithGrad : (inside_custom_function() ? Event::InFunction : Event::NoGrad));
   Call call{.unit = unit.index, .backward_depth = backward_.depth()};
   call.purpose = c10::GradMode::is_enabled() ? Purpose::Training : Purpose::Evaluation;
   call.in_function = call.backward_depth == 0 && inside_custom_function();
@@ -169,6 +171,10 @@ void Forward::end_call(bool failed) {
 void Forward::leave(const ScheduledUnit& unit, bool failed) {
   // A reset has ended the call already.
   if (std::ranges::find(calls_, unit.index, &Call::unit) == calls_.end()) return;
+  try {
+    state_.tell(Event::Leave, unit.index, failed ? 1 : 0);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the group reports its failure again when used.
+  }
   while (calls_.back().unit != unit.index) end_call(/*failed=*/true);
   const std::exception_ptr cause = touch_watch_.take_error();
   end_call(failed || cause);
@@ -208,11 +214,9 @@ void Forward::touch(std::span<const std::size_t> touched) {
 
   // Nothing says when a module returns. It has, once an op needs a unit that does not lie inside it.
   for (std::size_t position = call.touched.size(); position-- > 0;) {
-    const Hold held = call.touched[position];
-    const std::size_t leader = units_[held.unit].leader().index;
+    const std::size_t leader = units_[call.touched[position].unit].leader().index;
     if (std::ranges::any_of(call.needed, [&](std::size_t unit) { return units_.is_within(unit, leader); })) continue;
-    call.touched.erase(call.touched.begin() + static_cast<std::ptrdiff_t>(position));
-    release(held, /*failed=*/false);
+    release_touched(position);
   }
   for (const std::size_t unit : touched) {
     std::vector<std::size_t> missing;
@@ -221,10 +225,35 @@ void Forward::touch(std::span<const std::size_t> touched) {
     }
     for (const std::size_t next : missing) {
       for (ScheduledUnit* member : units_[next].with_companions()) {
-        if (!needs_no_hold(member->index)) call.touched.push_back(hold(*member, call, node));
+        if (!needs_no_hold(member->index)) hold_touched(*member, node);
       }
     }
   }
+}
+
+void Forward::hold_touched(ScheduledUnit& unit, std::uint64_t node) {
+  state_.tell(Event::Touch, unit.index, at::sequence_number::peek() - node);
+  calls_.back().touched.push_back(hold(unit, calls_.back(), node));
+}
+
+void Forward::release_touched(std::size_t position) {
+  state_.tell(Event::Untouch, 0, position);
+  std::vector<Hold>& touched = calls_.back().touched;
+  const Hold held = touched.at(position);
+  touched.erase(touched.begin() + static_cast<std::ptrdiff_t>(position));
+  release(held, /*failed=*/false);
+}
+
+void Forward::replay(const Event& event) {
+  ScheduledUnit& unit = units_[event.unit];
+  if (event.kind == Event::Leave) return leave(unit, event.value != 0);
+  if (event.kind == Event::Enter) {
+    const c10::AutoGradMode grad_mode(event.value == Event::WithGrad);
+    const c10::AutoFwGradMode forward_mode(event.value != Event::InFunction);
+    return enter(unit);
+  }
+  const PlainOps plain;
+  event.kind == Event::Touch ? hold_touched(unit, at::sequence_number::peek() - event.value) : release_touched(event.value);
 }
 
 }  // namespace shoal::fsdp

@@ -20,6 +20,7 @@ class Forward {
   void enter(const ScheduledUnit& unit);
   void leave(const ScheduledUnit& unit, bool failed);
   void abandon_all();
+  void replay(const Event& event);
 
  private:
   struct Call {
@@ -46,6 +47,8 @@ class Forward {
   void prefetch_after(const ScheduledUnit& unit);
   void release(const Hold& held, bool failed);
   void touch(std::span<const std::size_t> touched);
+  void hold_touched(ScheduledUnit& unit, std::uint64_t node);
+  void release_touched(std::size_t position);
   void arm_touch_watch();
 
   ScheduleState& state_;

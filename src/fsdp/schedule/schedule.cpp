@@ -55,6 +55,16 @@ void Schedule::enter(const ScheduledUnit& unit) {
   forward_.enter(unit);
 }
 
+void Schedule::replay(const Event& event) {
+  const std::lock_guard lock(state_.mutex);
+  has_replayed_ = true;
+  event.kind < Event::Plan ? forward_.replay(event) : Backward::replay(shared_backward(), event);
+}
+
+void Schedule::end_replay() {
+  if (std::exchange(has_replayed_, false) && state_.pass.depth() > 0) reset();
+}
+
 void Schedule::leave(const ScheduledUnit& unit, bool failed) {
   const auto lock = lock_for(unit);
   forward_.leave(unit, failed);
@@ -171,7 +181,7 @@ bool Schedule::leave_for_later(const Graph& graph, const Recorder::Recordings& s
       ScheduledUnit& unit = units()[index];
       const CurrentShards current(unit);
       unit.decoys.take(/*takes_gradients=*/true);
-      unit.gradients.unreduced = true;
+      if (!std::exchange(unit.gradients.unreduced, true)) state_.tell(Event::Accumulate, index);
     }
   } catch (const std::exception&) {
     return false;  // A pass meets the same error, where it can be thrown.

@@ -36,6 +36,10 @@ class Schedule final : public BackwardObserver, public std::enable_shared_from_t
   void after_step();
   void set_stepper(Stepper stepper);
   void finish_gradients();
+  void set_relay(Relay relay) { state_.relay = std::move(relay); }
+  void replay(const Event& event);
+  /// Abandons what a replay has left open.
+  void end_replay();
   void set_after_backward(std::function<void()> action) { state_.after_backward = std::move(action); }
   void set_post_optimizer_event(Marker event) { state_.pass.set_post_optimizer_event(std::move(event)); }
 
@@ -59,6 +63,7 @@ class Schedule final : public BackwardObserver, public std::enable_shared_from_t
   Backward backward_{state_};
   Forward forward_{state_, backward_};
   bool retired_ = false;
+  bool has_replayed_ = false;
   std::atomic<bool> next_backward_steps_ = false;
 };
 

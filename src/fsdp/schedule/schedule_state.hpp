@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "fsdp/schedule/events.hpp"
 #include "fsdp/schedule/gradient_flow.hpp"
 #include "fsdp/schedule/pass.hpp"
 #include "fsdp/schedule/recorder.hpp"
@@ -20,6 +21,11 @@ struct ScheduleState {
         residency(units, context, recorder, calls),
         pass(units, context, residency, calls) {}
 
+  /// Comes before what it tells of.
+  void tell(Event::Kind kind, std::size_t unit = 0, std::uint64_t value = 0, std::size_t run = 0) const {
+    if (relay) relay({kind, static_cast<std::int64_t>(unit), static_cast<std::int64_t>(value), static_cast<std::int64_t>(run)});
+  }
+
   /// For all of it. Autograd's threads call in as well as the user's.
   std::recursive_mutex mutex;
   UnitTree units;
@@ -30,6 +36,7 @@ struct ScheduleState {
   GradientFlow gradients{units, context, pass};
   /// Runs when a backward has ended, and the shards have the gradients that it reduced.
   std::function<void()> after_backward;
+  Relay relay;
 };
 
 }  // namespace shoal::fsdp

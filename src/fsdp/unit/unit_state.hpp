@@ -32,6 +32,8 @@ struct AllControls : UnitControls {
   bool stands_in = false;
   /// Ranks that have no gradient for a parameter take part in its sums over OuterSpec::axes.
   bool may_be_unused = false;
+  /// Its gradients are summed as Microbatches describes.
+  bool sums_in_order = false;
   /// May replace the whole gradients, as Gradients::take_whole gives them, just before they are reduced.
   std::function<void(const UnitState&, std::vector<at::Tensor>&)> rework_gradients;
 };

@@ -57,7 +57,6 @@ void Backup::start(comm::Communicator& group) {
     recorder_.make_room(turns.at(turn_), contents.bytes);
     const Record copy = turns.at(turn_).value();
     copy.contents() = contents;
-    copy.header().settled = true;
     const auto seal = [copy](const comm::Outcome& outcome) {
       if (!outcome.error) copy.header().state = RecordState::Committed;
     };

@@ -27,8 +27,7 @@ std::vector<Candidate> find_candidates(const std::vector<FoundRecord>& found, co
   std::map<std::pair<std::int64_t, std::int64_t>, Candidate, std::greater<>> by_age;
   for (FoundRecord each : found) {
     if (each.rank == kInvalidRank) continue;
-    Candidate& candidate = by_age[{each.generation, each.step}];
-    candidate.generation = each.generation;
+    Candidate& candidate = by_age[{each.generation, each.serial}];
     candidate.step = each.step;
     candidate.ranks = each.ranks;
     candidate.is_committed |= each.is_committed;
@@ -45,13 +44,13 @@ std::vector<Candidate> find_candidates(const std::vector<FoundRecord>& found, co
 }
 
 std::string describe_loss(const std::vector<FoundRecord>& found) {
-  const auto age = [](const FoundRecord& each) { return std::tuple(each.is_committed, each.generation, each.step); };
+  const auto age = [](const FoundRecord& each) { return std::tuple(each.is_committed, each.generation, each.serial); };
   const auto newest = std::ranges::max_element(found, {}, age);
   if (newest == found.end() || !newest->is_committed) return "";
   std::vector<int> missing;
   for (int rank = 0; rank < newest->ranks; ++rank) {
     const auto is_it = [&](const FoundRecord& each) {
-      return each.rank == rank && each.generation == newest->generation && each.step == newest->step;
+      return each.rank == rank && each.generation == newest->generation && each.serial == newest->serial;
     };
     if (std::ranges::none_of(found, is_it)) missing.push_back(rank);
   }

@@ -16,18 +16,18 @@ inline constexpr int kInvalidRank = -1;
 struct FoundRecord {
   std::uint64_t inode = 0;
   std::int64_t generation = 0;
+  std::int64_t serial = 0;
   std::int64_t step = 0;
   int rank = 0;
   int ranks = 0;
   bool is_committed = false;
   /// A rank of the present job on that host.
   int seen_by = 0;
-  auto fields() { return std::tie(inode, generation, step, rank, ranks, is_committed, seen_by); }
+  auto fields() { return std::tie(inode, generation, serial, step, rank, ranks, is_committed, seen_by); }
 };
 
-/// The records of one step.
+/// The records of one moment.
 struct Candidate {
-  std::int64_t generation = 0;
   std::int64_t step = 0;
   int ranks = 0;
   bool is_committed = false;

@@ -25,7 +25,7 @@ struct Pages::FreeList {
     if (!owner_process.is_this_process()) return;
     const std::lock_guard lock(mutex);
     if (keeps_contents) return;
-    madvise(block.data, bytes, MADV_REMOVE);
+    give_back({block.data, bytes});
     by_size.emplace(bytes, block);
   }
 
@@ -43,7 +43,7 @@ void Pages::keep_contents() {
   free_list_->keeps_contents = true;
 }
 
-std::shared_ptr<std::byte> Pages::allocate(std::size_t bytes) {
+std::shared_ptr<std::byte> Pages::allocate(std::size_t bytes, bool is_sparse) {
   // Pages that are never touched cost nothing.
   constexpr std::size_t kFileBytes = std::size_t{1} << 30;
   bytes = comm::round_up(bytes, comm::page_bytes());
@@ -56,8 +56,24 @@ std::shared_ptr<std::byte> Pages::allocate(std::size_t bytes) {
     }
     block = {file_, file_->data() + std::exchange(used_, used_ + bytes)};
   }
-  comm::make_present(block.data, bytes, /*for_writing=*/true);
+  if (!is_sparse) comm::make_present(block.data, bytes, /*for_writing=*/true);
   return {block.data, [block, bytes, free_list = free_list_](std::byte* /*data*/) { free_list->give(block, bytes); }};
+}
+
+std::shared_ptr<std::byte> Scratch::take(std::size_t bytes) {
+  auto entry = idle_.extract(bytes);
+  std::shared_ptr<std::byte> block = entry ? std::move(entry.mapped()) : pages_.allocate(bytes, is_sparse_);
+  std::byte* const data = block.get();
+  return {data, [this, bytes, block = std::move(block)](std::byte* /*data*/) mutable {
+            idle_.emplace(bytes, std::move(block));
+          }};
+}
+
+void give_back(std::span<std::byte> bytes) {
+  void* first = bytes.data();
+  std::size_t count = bytes.size();
+  if (std::align(comm::page_bytes(), comm::page_bytes(), first, count) != nullptr)
+    madvise(first, count - count % comm::page_bytes(), MADV_REMOVE);
 }
 
 }  // namespace shoal::survival

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstddef>
+#include <map>
 #include <memory>
+#include <span>
 
 #include "comm/os/memory.hpp"
 
@@ -13,8 +15,8 @@ class Pages {
  public:
   Pages();
 
-  /// Throws std::system_error if no file can be made.
-  std::shared_ptr<std::byte> allocate(std::size_t bytes);
+  /// Throws std::system_error if no file can be made. A sparse block gets its pages as they are touched.
+  std::shared_ptr<std::byte> allocate(std::size_t bytes, bool is_sparse = false);
   /// From now on a dropped block keeps its contents, since a later generation may have taken it over.
   void keep_contents();
 
@@ -25,5 +27,23 @@ class Pages {
   std::size_t used_ = 0;
   std::shared_ptr<FreeList> free_list_;
 };
+
+/// For blocks that most turns need again. One that is dropped keeps its pages until drop_idle().
+class Scratch {
+ public:
+  explicit Scratch(bool is_sparse) : is_sparse_(is_sparse) {}
+
+  /// It must be dropped before this object is.
+  std::shared_ptr<std::byte> take(std::size_t bytes);
+  void drop_idle() { idle_.clear(); }
+
+ private:
+  bool is_sparse_;
+  Pages pages_;
+  std::multimap<std::size_t, std::shared_ptr<std::byte>> idle_;
+};
+
+/// Returns the pages that lie wholly in `bytes`, of a memory file, to the system.
+void give_back(std::span<std::byte> bytes);
 
 }  // namespace shoal::survival

@@ -36,8 +36,10 @@ std::string_view Record::index(std::size_t listing) const {
   return {text.data(), text.size()};
 }
 
-bool Record::has_any_in_place() const {
-  return std::ranges::any_of(locations(), [](const Location& location) { return location.inode != 0; });
+Location Record::location_of(std::size_t entry) const {
+  const Entry& own = entries()[entry];
+  const Location base = own.region == Entry::kCopied ? Location{} : regions()[own.region].home();
+  return {base.inode, base.offset + own.offset, own.bytes};
 }
 
 std::span<std::byte> bytes_at(const Location& location, const Record& record, const Files& files) {
@@ -45,10 +47,15 @@ std::span<std::byte> bytes_at(const Location& location, const Record& record, co
   return {start + location.offset, static_cast<std::size_t>(location.bytes)};
 }
 
-std::uint64_t digest_of(std::span<const std::byte> bytes) {
+std::uint64_t digest_of(std::span<const std::byte> bytes, std::byte* copy) {
   constexpr std::int64_t kGrain = 1 << 20;
   const auto of_part = [&](std::int64_t first, std::int64_t end, comm::Digest sum) {
-    return sum.add(bytes.subspan(first, end - first), first);
+    for (; first < end; first += kTileBytes) {
+      const std::span<const std::byte> tile = bytes.subspan(first, std::min(kTileBytes, end - first));
+      if (copy != nullptr) std::ranges::copy(tile, copy + first);
+      sum.add(tile, first);
+    }
+    return sum;
   };
   const auto add = [](comm::Digest sum, const comm::Digest& more) { return sum += more; };
   return at::parallel_reduce(0, std::ssize(bytes), kGrain, comm::Digest(), of_part, add).folded();

@@ -13,11 +13,11 @@
 #include <string_view>
 
 #include "comm/os/memory.hpp"
-#include "fsdp/nn/fused_batch.hpp"
+#include "survive/memory/reversal.hpp"
 
-/// A *record* is one rank's state after one step, in a memory file that the keeper holds. It has a copy of each tensor,
-/// or says in which other file the tensor lies *in place*. It may also carry the update that turns those tensors into
-/// the step's: whoever finds it can then finish the step, however far the rank had come.
+/// A *record* is one rank's state between two turns of its loop, in a memory file that the keeper holds. It has a copy
+/// of each tensor, or says in which other file the tensor lies *in place*. As the next turn changes those, the record
+/// learns where their old values have gone, and which updates to take back.
 ///
 /// Only processes of one build and one job ever read it, so the format is these structs.
 namespace shoal::survival {
@@ -27,25 +27,53 @@ struct Location {
   std::uint64_t inode = 0;
   std::int64_t offset = 0;
   std::int64_t bytes = 0;
-  /// Of bytes in place, by digest_of.
+};
+
+/// A tensor in place. Before a write that is no logged update, it moves to a copy.
+struct Region {
+  Location live;
+  Location copy;
+  bool has_moved = false;
+  /// By digest_of, once all updates are taken back.
   std::uint64_t digest = 0;
-  /// The tensor has been written outside the update, so no later record may leave it in place.
+
+  const Location& home() const { return has_moved ? copy : live; }
+  /// A death leaves it at one or the other.
+  void move_to(const Location& filled) {
+    copy = filled;
+    std::atomic_ref<bool>{has_moved}.store(true);
+  }
+};
+
+/// The bytes of an entry of a checkpoint::Listing.
+struct Entry {
+  static constexpr int kCopied = -1;
+
+  int region = kCopied;
+  /// In the region, or in the record's file.
+  std::int64_t offset = 0;
+  std::int64_t bytes = 0;
+  /// The tensor has been written unannounced, so no later record may leave it in place.
   bool must_copy = false;
 };
 
 /// AdamW's step of one parameter.
 struct Update {
-  enum Operand : std::uint8_t { Parameter, Average, Square, Maximum, Gradient };
-  std::array<Location, Gradient + 1> operands;
+  std::array<int, kChangedOperands> regions{};
+  Region gradient;
+  /// See reversal.hpp.
+  Location codes;
   c10::ScalarType dtype = c10::kFloat;
   fsdp::AdamSettings settings;
+  /// It is the first of a call, and so starts a chunk.
+  bool is_first = false;
 };
 
 enum class RecordState : std::uint8_t {
   Empty,      ///< Half written, or outdated.
-  Written,    ///< Whole, and no update has begun.
+  Written,    ///< Whole.
   Committed,  ///< All ranks have written theirs.
-  Invalid,    ///< It was committed, and then a tensor in place was written.
+  Invalid,    ///< It was committed, and has turned out to lack something.
 };
 
 class Record {
@@ -56,18 +84,21 @@ class Record {
   };
 
   struct Contents {
-    /// Counts the job's recoveries.
+    /// Counts the job's recoveries, and the records since the last. Two may follow the same step.
     std::int64_t generation = 0;
+    std::int64_t serial = 0;
     std::int64_t step = 0;
     int rank = 0;
     int ranks = 0;
-    /// Of each operand, in one chunk of the update.
+    /// Of each operand, in one chunk of an update.
     std::int64_t chunk_bytes = 0;
-    /// Of two checkpoint::Listings. `locations` has one for each entry of both.
+    /// Of two checkpoint::Listings. `entries` has one for each of both.
     std::array<Section, 2> indexes;
-    Section locations;
+    Section entries;
+    Section regions;
+    /// Has room for an update of all regions.
     Section updates;
-    /// The old values of the chunk that is being updated.
+    /// The old values of the chunk that is half done.
     Section undo;
     std::int64_t bytes = 0;
   };
@@ -75,10 +106,9 @@ class Record {
   struct Header {
     std::uint64_t magic = 0;
     std::atomic<RecordState> state;
-    /// Twice the number of chunks that are done, and one more while the next is half done.
+    std::atomic<std::size_t> update_count;
+    /// Twice the number of chunks that are updated, and one more while the next is half done.
     std::atomic<std::int64_t> progress;
-    /// The update is done, and the locations have their digests.
-    std::atomic<bool> settled;
     Contents contents;
   };
 
@@ -96,10 +126,12 @@ class Record {
   Contents& contents() const { return header().contents; }
   std::byte* at(std::int64_t offset) const { return file_->data() + offset; }
 
-  std::span<Location> locations() const { return array<Location>(contents().locations); }
-  std::span<Update> updates() const { return array<Update>(contents().updates); }
+  std::span<Entry> entries() const { return array<Entry>(contents().entries); }
+  std::span<Region> regions() const { return array<Region>(contents().regions); }
+  std::span<Update> room_for_updates() const { return array<Update>(contents().updates); }
+  std::span<Update> updates() const { return room_for_updates().first(header().update_count); }
   std::string_view index(std::size_t listing) const;
-  bool has_any_in_place() const;
+  Location location_of(std::size_t entry) const;
 
  private:
   explicit Record(std::shared_ptr<comm::Mapping> file);
@@ -118,7 +150,7 @@ using Files = std::map<std::uint64_t, std::shared_ptr<comm::Mapping>>;
 
 std::span<std::byte> bytes_at(const Location& location, const Record& record, const Files& files);
 
-/// Of all the bytes, to tell when a tensor has been written by a route that moves no version counter.
-std::uint64_t digest_of(std::span<const std::byte> bytes);
+/// Of all the bytes, to tell when a tensor has been written unannounced. With `copy` it also copies them there.
+std::uint64_t digest_of(std::span<const std::byte> bytes, std::byte* copy = nullptr);
 
 }  // namespace shoal::survival

@@ -7,6 +7,7 @@
 #include <map>
 #include <utility>
 
+#include "shoal/checkpoint/error.hpp"
 #include "survive/memory/update.hpp"
 
 namespace shoal::survival {
@@ -15,6 +16,10 @@ namespace {
 using checkpoint::Listing;
 
 constexpr std::size_t kAlignment = 64;
+
+at::Tensor elements_of(const Listing::Entry& source) {
+  return source.tensor.detach().reshape(-1).narrow(0, source.range.first, source.range.count);
+}
 
 void copy_source(const Listing::Entry& source, std::byte* to) {
   constexpr std::int64_t kFewElements = 1 << 16;
@@ -25,52 +30,57 @@ void copy_source(const Listing::Entry& source, std::byte* to) {
     const auto* from = static_cast<const std::byte*>(tensor.const_data_ptr()) + first * tensor.element_size();
     std::memcpy(to, from, count * tensor.element_size());
   } else {
-    at::from_blob(to, {count}, tensor.scalar_type()).copy_(tensor.detach().reshape(-1).narrow(0, first, count));
+    at::from_blob(to, {count}, tensor.scalar_type()).copy_(elements_of(source));
   }
 }
 
+/// Returns whether it had other bytes.
+bool overwrite(const Listing::Entry& target, std::span<std::byte> bytes) {
+  const at::Tensor present = elements_of(target).cpu().resolve_conj().resolve_neg().contiguous();
+  if (bytes.empty() || std::memcmp(present.const_data_ptr(), bytes.data(), bytes.size()) == 0) return false;
+  const at::Tensor whole = target.tensor.detach().contiguous();
+  whole.view(-1)
+      .narrow(0, target.range.first, target.range.count)
+      .copy_(at::from_blob(bytes.data(), {target.range.count}, whole.scalar_type()));
+  if (!target.tensor.is_contiguous()) target.tensor.detach().copy_(whole);
+  return true;
+}
+
+Record::Section take(Record::Contents& contents, std::size_t bytes) {
+  const Record::Section section{contents.bytes, static_cast<std::int64_t>(bytes)};
+  contents.bytes += static_cast<std::int64_t>(comm::round_up(bytes, kAlignment));
+  return section;
+}
+
 }  // namespace
+
+Recorder::Recorder(std::shared_ptr<HeldFilesClient> held_files, int rank, int ranks)
+    : held_files_(std::move(held_files)), rank_(rank), ranks_(ranks), tensor_files_([this](HeldFilesClient::File file) {
+        held_files_->hold(generation_, std::array{std::move(file)});
+      }) {}
 
 void Recorder::begin_generation(std::int64_t generation, std::set<std::string> always_copied) {
   generation_ = generation;
   always_copied_ = std::move(always_copied);
 }
 
-void Recorder::invalidate_last() {
-  if (const std::optional<Record>& last = records_.at(newest_)) last->header().state = RecordState::Invalid;
-}
-
-void Recorder::copy_from_now_on(StateTensor& tracked) {
-  always_copied_.insert(tracked.name);
-  tracked.location.reset();
-}
-
-void Recorder::prepare(bool defers, const std::vector<at::Tensor>& written) {
-  tensor_files_.drop_fork_copies();
-  const std::optional<Record>& last = records_.at(newest_);
-  if (!last) return;
-  std::set<const void*> addresses;
-  for (const at::Tensor& tensor : written) addresses.insert(tensor.const_data_ptr());
-  const std::span<const Location> locations = last->locations();
-  for (std::size_t index = 0; index < tensor_of_.size(); ++index) {
-    StateTensor* tracked = tensor_of_[index];
-    if (locations[index].inode == 0 || tracked == nullptr) continue;
-    const bool changed = addresses.contains(tracked->tensor.const_data_ptr()) ||
-                         digest_of(bytes_at(locations[index], *last, tensor_files_.files())) != locations[index].digest;
-    if (changed) copy_from_now_on(*tracked);
-    if (changed || (!defers && !tracked->is_frozen)) invalidate_last();
-  }
-}
-
 void Recorder::adopt(const checkpoint::JobState& state) {
   listings_[0] = checkpoint::list_tensors(state);
+  std::size_t count = state.model.size();
+  for (const checkpoint::OptimizerState& optimizer : state.optimizers) {
+    for (const auto& [index, own] : optimizer.states) count += own.elementwise.size();
+  }
   tensors_.clear();
-  for (const checkpoint::LocalTensor& local : state.model) {
-    if (local.is_parameter) tensors_.push_back({local.tensor, {}, !local.tensor.requires_grad()});
+  tensors_.reserve(count);
+  std::map<std::size_t, const StateTensor*> parameters;
+  for (std::size_t index = 0; index < state.model.size(); ++index) {
+    if (state.model[index].is_parameter) parameters[index] = &tensors_.emplace_back(StateTensor{state.model[index].tensor});
   }
   for (const checkpoint::OptimizerState& optimizer : state.optimizers) {
     for (const auto& [index, own] : optimizer.states) {
-      for (const auto& [key, tensor] : own.elementwise) tensors_.push_back({tensor});
+      for (const auto& [key, tensor] : own.elementwise) {
+        if (parameters.contains(index)) tensors_.push_back({tensor, parameters[index]});
+      }
     }
   }
   std::map<const void*, StateTensor*> by_identity;
@@ -84,173 +94,208 @@ void Recorder::adopt(const checkpoint::JobState& state) {
   }
 }
 
-void Recorder::locate_tensors(bool defers) {
-  for (StateTensor& tracked : tensors_) {
-    const bool may_stay = (defers || tracked.is_frozen) && !always_copied_.contains(tracked.name);
-    tracked.location = may_stay ? tensor_files_.put(tracked.tensor) : std::nullopt;
-  }
+bool Recorder::must_copy(const StateTensor& tracked) const {
+  return always_copied_.contains(tracked.name) || (tracked.owner != nullptr && must_copy(*tracked.owner));
 }
 
-std::vector<Update> Recorder::divide(const std::vector<fsdp::FusedBatch>& batches) {
-  std::multimap<const void*, StateTensor*> by_address;
+std::vector<Region> Recorder::place_tensors(Journal& next) {
+  // A write that follows an update unannounced also shows at the next update, but then this record has been wrong.
+  constexpr int kWaryRecords = 2;
+  tensor_files_.drop_fork_copies();
+  std::vector<Region> regions;
   for (StateTensor& tracked : tensors_) {
-    if (tracked.location) by_address.emplace(tracked.tensor.const_data_ptr(), &tracked);
+    tracked.region = Entry::kCopied;
+    if (tracked.name.empty() || must_copy(tracked)) continue;
+    if (tracked.owner != nullptr && tracked.owner->region == Entry::kCopied) continue;
+    const std::optional<Location> location = tensor_files_.put(tracked.tensor);
+    if (!location) continue;
+    const std::uint64_t digest = journal() != nullptr ? journal()->check(tracked.tensor, records_written_ < kWaryRecords)
+                                                      : digest_of(extent_of(tracked.tensor));
+    if (must_copy(tracked) || !next.add(tracked.tensor, tracked.name, tracked.owner == nullptr, digest)) continue;
+    tracked.region = static_cast<int>(regions.size());
+    regions.push_back({.live = *location, .digest = digest});
   }
-  std::set<const void*> in_last_record;
-  for (const at::Tensor& tensor : kept_alive_.at(newest_)) in_last_record.insert(tensor.const_data_ptr());
-
-  std::vector<Update> updates;
-  for (const fsdp::FusedBatch& batch : batches) {
-    for (std::size_t index = 0; index < batch.parameters.size(); ++index) {
-      const at::Tensor& parameter = batch.parameters[index];
-      const at::Tensor& gradient = batch.gradients[index];
-      if (parameter.numel() == 0) continue;
-      std::vector<at::Tensor> changed{parameter, batch.averages[index], batch.squares[index]};
-      if (!batch.maxima.empty()) changed.push_back(batch.maxima[index]);
-
-      Update update{.dtype = parameter.scalar_type(), .settings = batch.settings};
-      bool stays = gradient.dtype() == parameter.dtype() && gradient.numel() == parameter.numel();
-      for (std::size_t operand = 0; operand < changed.size() && stays; ++operand) {
-        const at::Tensor& tensor = changed[operand];
-        const auto found = by_address.find(tensor.const_data_ptr());
-        stays = found != by_address.end() && found->second->location && tensor.is_contiguous() &&
-                tensor.dtype() == parameter.dtype() && found->second->tensor.nbytes() == parameter.nbytes();
-        if (stays) update.operands.at(operand) = *found->second->location;
-      }
-      if (stays) {
-        Location& location = update.operands[Update::Gradient];
-        gradients_.push_back(tensor_files_.put_gradient(gradient, parameter.const_data_ptr(), location));
-        updated_.push_back(parameter);
-        updates.push_back(update);
-        continue;
-      }
-      for (const at::Tensor& tensor : changed) {
-        const auto [first, end] = by_address.equal_range(tensor.const_data_ptr());
-        for (auto entry = first; entry != end; ++entry) copy_from_now_on(*entry->second);
-        if (in_last_record.contains(tensor.const_data_ptr())) invalidate_last();
-      }
-      fsdp::FusedBatch now{batch.settings, {parameter}, {gradient}, {changed[1]}, {changed[2]}};
-      if (!batch.maxima.empty()) now.maxima = {changed[3]};
-      fsdp::step_batch(now);
-    }
-  }
-  return updates;
+  return regions;
 }
 
-void Recorder::write(std::int64_t step, Snapshot snapshot) {
-  step_ = step;
+void Recorder::survey(const Snapshot& snapshot) {
+  const fsdp::Unobserved own_writes;
+  if (snapshot.is_new) adopt(snapshot.state);
+  auto first = std::make_unique<Journal>(tensor_files_, always_copied_);
+  place_tensors(*first);
+  journals_.at(newest_) = std::move(first);
+}
+
+void Recorder::write(std::int64_t serial, std::int64_t step, const Snapshot& snapshot) {
+  const fsdp::Unobserved own_writes;
   if (snapshot.is_new) adopt(snapshot.state);
   listings_[1] = checkpoint::list_documents(snapshot.state);
-  locate_tensors(snapshot.defers);
-  const std::vector<Update> updates = divide(snapshot.batches);
-
-  std::vector<HeldFilesClient::File> files;
-  for (const auto& [inode, file] : tensor_files_.files()) {
-    if (handed_over_.insert(inode).second) files.push_back(file);
+  auto next = std::make_unique<Journal>(tensor_files_, always_copied_);
+  const std::vector<Region> regions = place_tensors(*next);
+  std::optional<Record>& record = records_.at(1 - newest_);
+  fill(record, {generation_, serial, step, rank_, ranks_, choose_chunk_bytes()}, regions);
+  next->attach(record.value());
+  newest_ = 1 - newest_;
+  journals_.at(newest_) = std::move(next);
+  names_.clear();
+  for (const Listing& listing : listings_) {
+    if (records_written_ == 0) std::ranges::transform(listing.entries, std::back_inserter(names_), &Listing::Entry::name);
   }
-  held_files_->hold(generation_, files);
-  const std::size_t next = 1 - newest_;
-  fill(records_.at(next), updates, /*copies_all=*/false);
-  newest_ = next;
-  kept_alive_.at(next).clear();
-  for (const StateTensor& tracked : tensors_) {
-    if (tracked.location) kept_alive_.at(next).push_back(tracked.tensor.variable_data());
-  }
+  listings_[1] = {};
+  ++records_written_;
 }
 
 void Recorder::commit() {
-  const Record& record = records_.at(newest_).value();
-  record.header().state = RecordState::Committed;
+  all_written_.reset();
+  const std::optional<Record>& record = records_.at(newest_);
+  if (!record || record->header().state != RecordState::Written) return;
+  record->header().state = RecordState::Committed;
   if (const std::optional<Record>& older = records_.at(1 - newest_)) older->header().state = RecordState::Empty;
-  kept_alive_.at(1 - newest_).clear();
-  finish_update(record, tensor_files_.files());
-  for (const at::Tensor& parameter : std::exchange(updated_, {})) parameter.unsafeGetTensorImpl()->bump_version();
-  gradients_.clear();
+  tensor_files_.copies().drop_idle();
+  tensor_files_.codes().drop_idle();
+  journals_.at(1 - newest_).reset();
+}
+
+void Recorder::release_older_for(std::span<const std::byte> written) {
+  Journal* const older = journals_.at(1 - newest_).get();
+  if (older == nullptr || !older->needs(written)) return;
+  // A rank that is far behind may be waiting for this one.
+  constexpr std::chrono::seconds kPatience{1};
+  try {
+    if (const auto request = std::exchange(all_written_, std::nullopt); request && request->wait_for(kPatience))
+      return commit();
+  } catch (const comm::Error&) {
+    // The next call of the job's will say so.
+  }
+  older->before_write(written);
+}
+
+void Recorder::before_write(const at::Tensor& tensor, fsdp::Write write) {
+  if (journal() == nullptr) return;
+  const std::span<const std::byte> written = extent_of(tensor);
+  release_older_for(written);
+  journal()->before_write(written);
+  const bool were_carried = spent_gradients_.are_carried();
+  spent_gradients_.before_write(tensor, write);
+  const std::optional<Record>& record = records_.at(newest_);
+  if (record && spent_gradients_.are_carried() != were_carried) record->header().state = RecordState::Invalid;
+}
+
+void Recorder::step(const fsdp::FusedBatch& batch) {
+  if (journal() == nullptr) return fsdp::step_batch(batch);
+  for (const auto list : fsdp::FusedBatch::kLists) {
+    for (const at::Tensor& tensor : batch.*list) release_older_for(extent_of(tensor));
+  }
+  if (!journals_.at(1 - newest_)) return journal()->step(batch);
+  // Logging would use the gradients' buffers again, which the older record still needs.
+  for (const auto list : fsdp::FusedBatch::kLists) {
+    for (const at::Tensor& tensor : batch.*list) journal()->before_write(extent_of(tensor));
+  }
+  fsdp::step_batch(batch);
+}
+
+bool Recorder::revert(const Snapshot& snapshot) {
+  if (snapshot.is_new) adopt(snapshot.state);
+  const Record& record = records_.at(newest_).value();
+  const auto refuse = [](const std::string& what) {
+    throw CheckpointError(CheckpointError::Kind::Unfit, what + " since protect restored it, so the job cannot go on as it "
+                                                               "was. Make such changes before protect, or only in a run "
+                                                               "whose steps_done is 0");
+  };
+  if (!record.updates().empty()) journal()->detach();
+  if (!rewind(record, tensor_files_.files())) refuse("the state has been written through NumPy or a raw pointer");
+  std::map<std::string, std::size_t> entries;
+  for (std::size_t entry = 0; entry < names_.size(); ++entry) entries[names_[entry]] = entry;
+  bool has_changed = false;
+  const std::array listings{listings_[0], checkpoint::list_documents(snapshot.state)};
+  for (const Listing& listing : listings) {
+    const bool is_document = &listing != listings.data();
+    for (std::size_t index = 0; index < listing.entries.size(); ++index) {
+      const Listing::Entry& target = listing.entries[index];
+      const auto found = entries.find(target.name);
+      const auto bytes =
+          found == entries.end() ? std::span<std::byte>() : bytes_at(record.location_of(found->second), record, tensor_files_.files());
+      const StateTensor* tracked = is_document ? nullptr : tensor_of_[index];
+      if (std::ssize(bytes) == target.range.count * target.tensor.element_size()) {
+        has_changed |= overwrite(target, bytes) && tracked != nullptr;
+      } else if (tracked != nullptr) {
+        refuse(target.name + " has been added, or has changed its size,");
+      }
+    }
+  }
+  return has_changed;
 }
 
 void Recorder::seal() {
-  const std::optional<Record>& last = records_.at(newest_);
-  if (!last || last->header().state != RecordState::Committed || !last->header().settled) return;
-  if (!last->has_any_in_place() || !is_intact(*last, tensor_files_.files())) return;
-  Record::Contents contents = last->contents();
-  std::vector<Location> locations(last->locations().begin(), last->locations().end());
-  for (Location& location : locations) {
-    if (std::exchange(location.inode, 0) == 0) continue;
-    location.offset = contents.bytes;
-    contents.bytes += static_cast<std::int64_t>(comm::round_up(location.bytes, kAlignment));
+  const fsdp::Unobserved own_writes;
+  std::set<std::uint64_t> needed;
+  for (std::size_t turn = 0; turn < records_.size(); ++turn) {
+    if (!journals_.at(turn)) continue;
+    journals_.at(turn)->detach();
+    if (const std::optional<Record>& record = records_.at(turn)) {
+      for (const Region& region : record->regions()) needed.insert(region.home().inode);
+    }
   }
-  contents.updates = {};
-
-  std::optional<Record>& next = records_.at(1 - newest_);
-  make_room(next, contents.bytes);
-  const Record& whole = next.value();
-  std::copy(last->at(Record::kHeaderBytes), last->at(last->contents().bytes), whole.at(Record::kHeaderBytes));
-  whole.contents() = contents;
-  std::ranges::copy(locations, whole.locations().begin());
-  for (std::size_t index = 0; index < locations.size(); ++index) {
-    const Location& old = last->locations()[index];
-    if (old.inode != 0)
-      std::ranges::copy(bytes_at(old, *last, tensor_files_.files()), whole.at(locations[index].offset));
-  }
-  whole.header().settled = true;
-  whole.header().state = RecordState::Committed;
-  last->header().state = RecordState::Empty;
-  newest_ = 1 - newest_;
-
-  for (const std::uint64_t inode : std::exchange(handed_over_, {})) held_files_->release(inode);
-  tensor_files_.forget_files();
+  for (const std::uint64_t inode : tensor_files_.keep_only(needed)) held_files_->release(inode);
   tensor_of_.clear();
   tensors_.clear();
   listings_ = {};
-  kept_alive_ = {};
 }
 
-void Recorder::write_whole(std::optional<Record>& record) { fill(record, {}, /*copies_all=*/true); }
+void Recorder::write_whole(std::optional<Record>& record) {
+  const Record& last = records_.at(newest_).value();
+  Record::Contents contents = last.contents();
+  std::vector<Region> regions;
+  for (const Region& region : last.regions())
+    regions.push_back({.live = {0, take(contents, region.live.bytes).offset, region.live.bytes}, .digest = region.digest});
+  make_room(record, contents.bytes);
+  const Record& whole = record.value();
+  std::copy(last.at(Record::kHeaderBytes), last.at(last.contents().bytes), whole.at(Record::kHeaderBytes));
+  whole.contents() = contents;
+  std::ranges::copy(regions, whole.regions().begin());
+  for (std::size_t index = 0; index < regions.size(); ++index) {
+    const std::span<const std::byte> bytes = bytes_at(last.regions()[index].home(), last, tensor_files_.files());
+    std::ranges::copy(bytes, whole.at(regions[index].live.offset));
+  }
+}
 
-void Recorder::fill(std::optional<Record>& record, const std::vector<Update>& updates, bool copies_all) {
-  Record::Contents contents{generation_, step_, rank_, ranks_, updates.empty() ? 0 : choose_chunk_bytes()};
+void Recorder::fill(std::optional<Record>& record, Record::Contents contents, const std::vector<Region>& regions) {
   contents.bytes = Record::kHeaderBytes;
-  const auto take = [&](std::size_t bytes) {
-    const Record::Section section{contents.bytes, static_cast<std::int64_t>(bytes)};
-    contents.bytes += static_cast<std::int64_t>(comm::round_up(bytes, kAlignment));
-    return section;
-  };
-  contents.undo = take(kChangedOperands * contents.chunk_bytes);
-  std::vector<Location> locations;
+  contents.undo = take(contents, regions.empty() ? 0 : kChangedOperands * contents.chunk_bytes);
+  std::vector<Entry> entries;
   std::vector<const Listing::Entry*> sources;
   for (const Listing& listing : listings_) {
     for (const Listing::Entry& source : listing.entries) {
       const StateTensor* tracked = sources.size() < tensor_of_.size() ? tensor_of_[sources.size()] : nullptr;
       const std::int64_t width = source.tensor.element_size();
-      Location& location = locations.emplace_back(Location{.bytes = source.range.count * width});
-      if (tracked != nullptr && tracked->location && !copies_all) {
-        location.inode = tracked->location->inode;
-        location.offset = tracked->location->offset + source.range.first * width;
+      Entry& entry = entries.emplace_back(Entry{.bytes = source.range.count * width});
+      if (tracked != nullptr && tracked->region != Entry::kCopied) {
+        entry.region = tracked->region;
+        entry.offset = source.range.first * width;
       } else {
-        location.offset = take(location.bytes).offset;
-        location.must_copy = tracked != nullptr && always_copied_.contains(tracked->name);
+        entry.offset = take(contents, entry.bytes).offset;
+        entry.must_copy = tracked != nullptr && always_copied_.contains(tracked->name);
       }
       sources.push_back(&source);
     }
   }
-  contents.locations = take(std::span(locations).size_bytes());
-  contents.updates = take(std::span(updates).size_bytes());
-  contents.indexes = {take(listings_[0].index.size()), take(listings_[1].index.size())};
+  contents.entries = take(contents, std::span(entries).size_bytes());
+  contents.regions = take(contents, std::span(regions).size_bytes());
+  contents.updates = take(contents, regions.size() / kChangedOperands * sizeof(Update));
+  contents.indexes = {take(contents, listings_[0].index.size()), take(contents, listings_[1].index.size())};
 
   make_room(record, contents.bytes);
   const Record& filled = record.value();
   filled.contents() = contents;
-  std::ranges::copy(locations, filled.locations().begin());
-  std::ranges::copy(updates, filled.updates().begin());
+  std::ranges::copy(entries, filled.entries().begin());
+  std::ranges::copy(regions, filled.regions().begin());
   for (std::size_t list = 0; list < listings_.size(); ++list) {
     const std::string& index = listings_.at(list).index;
     std::memcpy(filled.at(contents.indexes.at(list).offset), index.data(), index.size());
   }
-  for (std::size_t index = 0; index < locations.size(); ++index) {
-    if (locations[index].inode == 0) copy_source(*sources[index], filled.at(locations[index].offset));
+  for (std::size_t index = 0; index < entries.size(); ++index) {
+    if (entries[index].region == Entry::kCopied) copy_source(*sources[index], filled.at(entries[index].offset));
   }
-  // Without an update the digests can be taken now.
-  if (updates.empty()) finish_update(filled, tensor_files_.files());
   filled.header().state = RecordState::Written;
 }
 
@@ -266,7 +311,7 @@ void Recorder::make_room(std::optional<Record>& record, std::int64_t bytes) {
     held_files_->hold(generation_, std::array{record->file()});
   }
   record->header().progress = 0;
-  record->header().settled = false;
+  record->header().update_count = 0;
 }
 
 }  // namespace shoal::survival

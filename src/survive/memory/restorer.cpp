@@ -15,16 +15,6 @@ std::string_view as_text(std::span<const std::byte> bytes) {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }
 
-/// Its tensors in place have been overwritten by the rank's next step.
-bool is_overtaken(const Record& record, const std::map<std::uint64_t, Record>& all) {
-  const auto overtakes = [&own = record.contents()](const auto& entry) {
-    const Record::Header& other = entry.second.header();
-    return other.state != RecordState::Empty && other.progress > 0 && other.contents.generation == own.generation &&
-           other.contents.rank == own.rank && other.contents.step > own.step;
-  };
-  return record.has_any_in_place() && std::ranges::any_of(all, overtakes);
-}
-
 }  // namespace
 
 Restorer::Restorer(const checkpoint::Ranks& ranks, comm::Communicator& group, Recorder& recorder,
@@ -39,9 +29,9 @@ Restorer::Restorer(const checkpoint::Ranks& ranks, comm::Communicator& group, Re
     if (std::ranges::find(hosts_, hosts_[ranks.rank()]) - hosts_.begin() != ranks.rank()) return;
     for (const auto& [inode, record] : records_) {
       const RecordState state = record.header().state;
-      if (state == RecordState::Empty || is_overtaken(record, records_)) continue;
+      if (state == RecordState::Empty) continue;
       const Record::Contents& contents = record.contents();
-      own.push_back({inode, contents.generation, contents.step, contents.rank, contents.ranks,
+      own.push_back({inode, contents.generation, contents.serial, contents.step, contents.rank, contents.ranks,
                      state != RecordState::Written, ranks.rank()});
       // That it was committed still shows that the job had something to lose.
       if (state == RecordState::Invalid) own.back().rank = kInvalidRank;
@@ -57,7 +47,7 @@ std::int64_t Restorer::next_generation() const {
 
 std::string Restorer::loss() const {
   const std::string what = describe_loss(found_);
-  return what + (found_written_ && !what.empty() ? ", since tensors were written after that step" : "");
+  return what + (found_written_ && !what.empty() ? ", since tensors were changed in a way that Shoal could not see" : "");
 }
 
 std::optional<std::int64_t> Restorer::restore(std::int64_t earliest, const checkpoint::LoadSteps& steps) {
@@ -72,13 +62,10 @@ std::map<int, std::string> Restorer::read_indexes(const Candidate& candidate) {
   for (const auto& [rank, each] : candidate.records) {
     if (each.seen_by != ranks_.rank()) continue;
     const Record& record = records_.at(each.inode);
-    if (!is_intact(record, files_)) continue;
-    record.header().state = RecordState::Committed;
-    finish_update(record, files_);
+    if (!rewind(record, files_)) continue;
     const auto bytes = [&](std::size_t entry, const std::string& name) {
-      const Location& location = record.locations()[entry];
-      if (location.must_copy) always_copied_.insert(name);
-      return as_text(bytes_at(location, record, files_));
+      if (record.entries()[entry].must_copy) always_copied_.insert(name);
+      return as_text(bytes_at(record.location_of(entry), record, files_));
     };
     indexes[rank] = checkpoint::complete_index(std::array{record.index(0), record.index(1)}, bytes);
   }
@@ -86,22 +73,14 @@ std::map<int, std::string> Restorer::read_indexes(const Candidate& candidate) {
 }
 
 std::shared_ptr<std::byte> Restorer::adopt(const Record& record, std::size_t entry) const {
-  const Location& location = record.locations()[entry];
-  if (location.inode == 0) return nullptr;
+  const Location location = record.location_of(entry);
+  if (location.inode == 0 || record.regions()[record.entries()[entry].region].has_moved) return nullptr;
   std::byte* data = bytes_at(location, record, files_).data();
   comm::make_present(data, location.bytes, /*for_writing=*/true);
   return tensor_files_.guard({files_.at(location.inode), data}, location.bytes);
 }
 
 bool Restorer::load(const Candidate& candidate, const checkpoint::LoadSteps& steps) {
-  // Finishing an update ends the step before it, which is the one to use unless this one is whole.
-  const auto is_sound = [&](const auto& entry) {
-    return entry.second.seen_by != ranks_.rank() || is_intact(records_.at(entry.second.inode), files_);
-  };
-  if (!candidate.is_committed) {
-    const auto verdicts = ranks_.all_gather(std::ranges::all_of(candidate.records, is_sound));
-    if (std::ranges::count(verdicts, false) > 0) return false;
-  }
   std::map<int, std::string> own;
   ranks_.together([&] { own = read_indexes(candidate); });
   always_copied_ = ranks_.unite(always_copied_);
@@ -112,10 +91,11 @@ bool Restorer::load(const Candidate& candidate, const checkpoint::LoadSteps& ste
     intact += some.size();
   }
   found_written_ |= intact < candidate.records.size();
+  if (intact < candidate.records.size() && !candidate.is_committed) return false;
 
   const auto find = [&](const EntryRange& range) {
     const Record& record = records_.at(candidate.records.at(static_cast<int>(range.rank)).inode);
-    const auto bytes = bytes_at(record.locations()[range.entry], record, files_);
+    const auto bytes = bytes_at(record.location_of(range.entry), record, files_);
     const auto wanted = bytes.subspan(range.bytes.first, range.bytes.count);
     if (wanted.size() > comm::page_bytes()) comm::make_present(wanted.data(), wanted.size(), /*for_writing=*/false);
     return std::span<const std::byte>(wanted);

@@ -15,7 +15,7 @@
 namespace shoal::survival {
 
 /// Loads a job from the records that its keepers hold, as from a checkpoint, so the job may have any layout. It changes
-/// a record only by finishing its update, so a fault in here loses nothing. All ranks make the same calls.
+/// a record only by taking its updates back, so a fault in here loses nothing. All ranks make the same calls.
 class Restorer {
  public:
   Restorer(const checkpoint::Ranks& ranks, comm::Communicator& group, Recorder& recorder,

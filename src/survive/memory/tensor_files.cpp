@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <c10/core/CPUAllocator.h>
 #include <c10/util/accumulate.h>
 #include <malloc.h>
 
@@ -16,7 +17,14 @@ bool is_plain(const at::Tensor& tensor) {
          !tensor.is_conj() && !tensor.is_neg();
 }
 
-bool can_move(const at::Tensor& tensor) { return is_plain(tensor) && fsdp::can_relocate(tensor); }
+/// Pinned memory has another allocator.
+bool can_move(const at::Tensor& tensor) {
+  return is_plain(tensor) && fsdp::can_relocate(tensor) && tensor.storage().allocator() == c10::GetCPUAllocator();
+}
+
+std::span<const std::byte> bytes_of(const at::Tensor& tensor) {
+  return {static_cast<const std::byte*>(tensor.const_data_ptr()), tensor.nbytes()};
+}
 
 }  // namespace
 
@@ -40,9 +48,16 @@ void TensorFiles::drop_fork_copies() {
   });
 }
 
-void TensorFiles::forget_files() {
-  files_.clear();
+std::vector<std::uint64_t> TensorFiles::keep_only(const std::set<std::uint64_t>& kept) {
   gradient_buffers_.clear();
+  copies_.drop_idle();
+  codes_.drop_idle();
+  std::vector<std::uint64_t> dropped;
+  for (const auto& [inode, file] : files_) {
+    if (!kept.contains(inode)) dropped.push_back(inode);
+  }
+  for (const std::uint64_t inode : dropped) files_.erase(inode);
+  return dropped;
 }
 
 at::Tensor TensorFiles::allocate_in(Pages& pages, at::IntArrayRef shape, at::ScalarType dtype) {
@@ -57,17 +72,18 @@ at::Tensor TensorFiles::allocate(at::IntArrayRef shape, at::ScalarType dtype) {
   return allocate_in(state_pages_, shape, dtype);
 }
 
-std::optional<Location> TensorFiles::find(const at::Tensor& tensor) {
-  const auto* data = static_cast<const std::byte*>(tensor.const_data_ptr());
-  const auto bytes = static_cast<std::int64_t>(tensor.nbytes());
+std::optional<Location> TensorFiles::locate(std::span<const std::byte> bytes) {
+  const std::byte* const data = bytes.data();
   for (const auto& [inode, file] : files_) {
-    if (data >= file->data() && data < file->data() + file->bytes()) return Location{inode, data - file->data(), bytes};
+    if (data >= file->data() && data < file->data() + file->bytes())
+      return Location{inode, data - file->data(), std::ssize(bytes)};
   }
-  const auto file = comm::Mapping::holding(data, tensor.nbytes());
+  const auto file = comm::Mapping::holding(data, bytes.size());
   if (!file) return std::nullopt;
   const std::uint64_t inode = inode_of(file->file());
   files_[inode] = file;
-  return Location{inode, data - file->data(), bytes};
+  hold_(file);
+  return Location{inode, data - file->data(), std::ssize(bytes)};
 }
 
 void TensorFiles::relocate(const at::Tensor& tensor, const at::Tensor& buffer) {
@@ -86,27 +102,22 @@ std::optional<Location> TensorFiles::put(const at::Tensor& tensor) {
     moved_since_trim_ += tensor.nbytes();
     relocate(tensor, allocate(tensor.sizes(), tensor.scalar_type()));
   }
-  return find(tensor);
+  return locate(bytes_of(tensor));
 }
 
-at::Tensor TensorFiles::put_gradient(const at::Tensor& gradient, const void* parameter, Location& location) {
-  at::Tensor in_file = gradient;
-  if (!is_plain(gradient) || !find(gradient)) {
-    at::Tensor& buffer = gradient_buffers_[parameter];
-    // The user may have kept the last one.
-    if (!buffer.defined() || buffer.storage().use_count() > 1 || buffer.sizes() != gradient.sizes() ||
-        buffer.dtype() != gradient.dtype()) {
-      buffer = allocate_in(gradient_pages_, gradient.sizes(), gradient.scalar_type());
-      moved_since_trim_ += gradient.nbytes();
-    }
-    can_move(gradient) ? relocate(gradient, buffer) : void(buffer.copy_(gradient.detach()));
-    in_file = buffer;
+at::Tensor TensorFiles::put_gradient(const at::Tensor& gradient, const void* parameter) {
+  at::Tensor& buffer = gradient_buffers_[parameter];
+  // Holding the gradient itself would keep the engine from using it again.
+  if (buffer.defined() && buffer.const_data_ptr() == gradient.const_data_ptr() && buffer.nbytes() == gradient.nbytes())
+    return buffer;
+  // The user may have kept the last one.
+  if (!buffer.defined() || buffer.storage().use_count() > 1 || buffer.sizes() != gradient.sizes() ||
+      buffer.dtype() != gradient.dtype()) {
+    buffer = allocate_in(gradient_pages_, gradient.sizes(), gradient.scalar_type());
+    moved_since_trim_ += gradient.nbytes();
   }
-  const std::optional<Location> found = find(in_file);
-  TORCH_CHECK(found, "shoal: a memory file for the gradients cannot be made. See ulimit -n and ulimit -f.");
-  location = *found;
-  location.digest = digest_of({static_cast<const std::byte*>(in_file.const_data_ptr()), in_file.nbytes()});
-  return in_file;
+  can_move(gradient) ? relocate(gradient, buffer) : void(buffer.copy_(gradient.detach()));
+  return buffer;
 }
 
 }  // namespace shoal::survival

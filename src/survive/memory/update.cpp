@@ -4,8 +4,9 @@
 #include <ATen/ops/from_blob.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
-#include <vector>
+#include <mutex>
 
 namespace shoal::survival {
 namespace {
@@ -15,116 +16,195 @@ namespace {
 constexpr std::int64_t kCutBytes = 1024;
 
 struct Segment {
-  const Update* update = nullptr;
+  std::size_t update = 0;
   std::int64_t offset = 0;
   std::int64_t bytes = 0;
+  /// Among the old values of its chunk.
+  std::int64_t undo_offset = 0;
 };
 
 using Chunk = std::vector<Segment>;
 
-bool can_share_call(const Update& first, const Update& second) {
-  const auto has_maximum = [](const Update& update) { return update.operands[Update::Maximum].bytes > 0; };
-  return first.dtype == second.dtype && first.settings == second.settings && has_maximum(first) == has_maximum(second);
-}
-
-std::vector<Chunk> cut_into_chunks(std::span<const Update> updates, std::int64_t chunk_bytes) {
+std::vector<Chunk> cut_into_chunks(const Record& record, std::size_t first) {
+  const std::span<const Update> updates = record.updates();
+  const std::int64_t chunk_bytes = record.contents().chunk_bytes;
   std::vector<Chunk> chunks;
-  std::int64_t room = 0;
-  for (const Update& update : updates) {
-    const std::int64_t bytes = update.operands[Update::Parameter].bytes;
+  std::int64_t used = chunk_bytes;
+  for (std::size_t update = first; update < updates.size(); ++update) {
+    if (updates[update].is_first) used = chunk_bytes;
+    const std::int64_t bytes = updates[update].gradient.live.bytes;
     for (std::int64_t offset = 0; offset < bytes;) {
-      if (room == 0 || !can_share_call(*chunks.back().back().update, update)) {
-        chunks.emplace_back();
-        room = chunk_bytes;
-      }
-      const std::int64_t taken = std::min(bytes - offset, room);
-      chunks.back().push_back({&update, offset, taken});
+      if (used == chunk_bytes) chunks.emplace_back(), used = 0;
+      const std::int64_t taken = std::min(bytes - offset, chunk_bytes - used);
+      chunks.back().push_back({update, offset, taken, used});
       offset += taken;
-      room -= static_cast<std::int64_t>(comm::round_up(taken, kCutBytes));
+      used += static_cast<std::int64_t>(comm::round_up(taken, kCutBytes));
     }
   }
   return chunks;
 }
 
-void copy_bytes(std::byte* to, const std::byte* from, std::int64_t bytes) {
-  constexpr std::int64_t kGrain = 32 << 10;
-  at::parallel_for(0, bytes, kGrain, [&](std::int64_t first, std::int64_t end) {
-    std::memcpy(to + first, from + first, static_cast<std::size_t>(end - first));
-  });
-}
+/// Update::codes has the codes, then for each cut where the escapes of a tile that begins there lie, then the escapes.
+struct CodeLayout {
+  CodeLayout(std::int64_t bytes, c10::ScalarType dtype)
+      : starts(static_cast<std::int64_t>(comm::round_up(bytes / c10::elementSize(dtype), sizeof(std::int64_t)))),
+        escapes(starts + (bytes / kCutBytes + 1) * static_cast<std::int64_t>(sizeof(std::int64_t))) {}
+
+  std::int64_t starts;
+  std::int64_t escapes;
+};
+
+/// A part of a segment, which one thread takes.
+struct PlacedTile : Tile {
+  std::size_t update = 0;
+  std::int64_t offset = 0;
+  std::size_t bytes = 0;
+  std::byte* block = nullptr;
+  std::int64_t* escapes_start = nullptr;
+};
 
 class Updater {
  public:
   Updater(const Record& record, const Files& files) : record_(record), files_(files) {}
 
-  void exchange_with_undo(const Chunk& chunk, bool back) const {
-    std::byte* kept = record_.at(record_.contents().undo.offset);
-    for (const Segment& segment : chunk) {
-      for (std::size_t operand = 0; operand < kChangedOperands; ++operand) {
-        if (segment.update->operands.at(operand).bytes == 0) continue;
-        std::byte* live = address(segment, operand);
-        back ? copy_bytes(live, kept, segment.bytes) : copy_bytes(kept, live, segment.bytes);
-        kept += segment.bytes;
-      }
+  PlacedTile place(const Segment& segment, std::int64_t from, std::int64_t most) const {
+    const Update& update = record_.updates()[segment.update];
+    const auto width = static_cast<std::int64_t>(c10::elementSize(update.dtype));
+    const std::int64_t offset = segment.offset + from;
+    const std::int64_t bytes = std::min(most, segment.bytes - from);
+    PlacedTile tile{{update.dtype, update.settings, bytes / width}, segment.update, offset};
+    tile.bytes = static_cast<std::size_t>(bytes);
+    const Record::Contents& contents = record_.contents();
+    std::byte* undo = record_.at(contents.undo.offset) + segment.undo_offset + from;
+    for (std::size_t operand = 0; operand < kChangedOperands; ++operand, undo += contents.chunk_bytes) {
+      tile.before.at(operand) = undo;
+      tile.after.at(operand) = start_of(record_.regions()[update.regions.at(operand)].home()) + offset;
     }
+    tile.gradient = start_of(update.gradient.home()) + offset;
+    tile.block = start_of(update.codes);
+    tile.codes = reinterpret_cast<std::uint8_t*>(tile.block) + offset / width;
+    const CodeLayout layout(update.gradient.live.bytes, update.dtype);
+    tile.escapes_start = reinterpret_cast<std::int64_t*>(tile.block + layout.starts) + offset / kCutBytes;
+    return tile;
+  }
+
+  std::vector<PlacedTile> tiles_of(const Chunk& chunk) const {
+    std::vector<PlacedTile> tiles;
+    for (const Segment& segment : chunk) {
+      for (std::int64_t from = 0; from < segment.bytes; from += kTileBytes)
+        tiles.push_back(place(segment, from, kTileBytes));
+    }
+    return tiles;
   }
 
   void compute(const Chunk& chunk) const {
-    fsdp::FusedBatch batch{chunk.front().update->settings};
-    const std::array lists{&batch.parameters, &batch.averages, &batch.squares, &batch.maxima, &batch.gradients};
+    fsdp::FusedBatch batch{record_.updates()[chunk.front().update].settings};
     for (const Segment& segment : chunk) {
-      const c10::ScalarType dtype = segment.update->dtype;
-      const auto count = segment.bytes / static_cast<std::int64_t>(c10::elementSize(dtype));
-      for (std::size_t operand = 0; operand < lists.size(); ++operand) {
-        if (segment.update->operands.at(operand).bytes == 0) continue;
-        lists.at(operand)->push_back(at::from_blob(address(segment, operand), {count}, dtype));
-      }
+      const PlacedTile whole = place(segment, 0, segment.bytes);
+      const auto over = [&](const std::byte* data) {
+        return at::from_blob(const_cast<std::byte*>(data), {whole.count}, whole.dtype);
+      };
+      batch.parameters.push_back(over(whole.after[0]));
+      batch.averages.push_back(over(whole.after[1]));
+      batch.squares.push_back(over(whole.after[2]));
+      batch.gradients.push_back(over(whole.gradient));
     }
     fsdp::step_batch(batch);
   }
 
  private:
-  std::byte* address(const Segment& segment, std::size_t operand) const {
-    return bytes_at(segment.update->operands.at(operand), record_, files_).data() + segment.offset;
-  }
+  std::byte* start_of(const Location& location) const { return bytes_at(location, record_, files_).data(); }
 
   const Record& record_;
   const Files& files_;
 };
 
+template <class Visit>
+void in_parallel(const std::vector<PlacedTile>& tiles, Visit visit) {
+  at::parallel_for(0, std::ssize(tiles), 2, [&](std::int64_t first, std::int64_t end) {
+    std::for_each(tiles.begin() + first, tiles.begin() + end, visit);
+  });
+}
+
+bool has_all_files(const Record& record, const Files& files) {
+  const auto is_there = [&](const Location& location) { return location.inode == 0 || files.contains(location.inode); };
+  return std::ranges::all_of(record.regions(), is_there, &Region::home) &&
+         std::ranges::all_of(record.updates(), [&](const Update& update) {
+           return is_there(update.gradient.home()) && is_there(update.codes);
+         });
+}
+
 }  // namespace
 
 std::int64_t choose_chunk_bytes() {
-  constexpr std::int64_t kForEachThread = 128 << 10;
+  constexpr std::int64_t kForEachThread = 64 << 10;
   return kForEachThread * at::get_num_threads();
 }
 
-void finish_update(const Record& record, const Files& files) {
-  Record::Header& header = record.header();
-  if (header.settled) return;
-  const std::vector<Chunk> chunks = cut_into_chunks(record.updates(), record.contents().chunk_bytes);
-  const Updater updater(record, files);
-  for (std::int64_t index = header.progress / 2; index < std::ssize(chunks); ++index) {
-    updater.exchange_with_undo(chunks[index], /*back=*/header.progress % 2 == 1);
-    header.progress = 2 * index + 1;
-    updater.compute(chunks[index]);
-    header.progress = 2 * index + 2;
-  }
-  for (Location& location : record.locations()) {
-    if (location.inode != 0) location.digest = digest_of(bytes_at(location, record, files));
-  }
-  header.settled = true;
+std::int64_t room_for_codes(std::int64_t bytes, c10::ScalarType dtype) {
+  return CodeLayout(bytes, dtype).escapes + static_cast<std::int64_t>(kChangedOperands) * bytes;
 }
 
-bool is_intact(const Record& record, const Files& files) {
-  const auto is_there = [&](const Location& location) { return location.inode == 0 || files.contains(location.inode); };
-  const auto is_same = [&](const Location& location) {
-    return is_there(location) &&
-           (location.inode == 0 || digest_of(bytes_at(location, record, files)) == location.digest);
+std::vector<UpdateResult> make_updates(const Record& record, const Files& files, std::size_t first) {
+  std::vector<UpdateResult> results;
+  for (const Update& update : record.updates().subspan(first))
+    results.push_back({.code_bytes = CodeLayout(update.gradient.live.bytes, update.dtype).escapes});
+  std::mutex mutex;
+  const auto digest = [](const PlacedTile& tile, std::size_t operand, std::byte* copy) {
+    return comm::Digest().add({copy != nullptr ? copy : tile.after.at(operand), tile.bytes}, tile.offset);
   };
-  if (record.header().settled) return std::ranges::all_of(record.locations(), is_same);
-  const auto has_gradient = [&](const Update& update) { return is_same(update.operands[Update::Gradient]); };
-  return std::ranges::all_of(record.locations(), is_there) && std::ranges::all_of(record.updates(), has_gradient);
+  const Updater updater(record, files);
+  for (const Chunk& chunk : cut_into_chunks(record, first)) {
+    const std::vector<PlacedTile> tiles = updater.tiles_of(chunk);
+    in_parallel(tiles, [&](const PlacedTile& tile) {
+      for (std::size_t operand = 0; operand < kChangedOperands; ++operand) {
+        std::memcpy(tile.before.at(operand), tile.after.at(operand), tile.bytes);
+        const comm::Digest part = digest(tile, operand, tile.before.at(operand));
+        const std::lock_guard lock(mutex);
+        results[tile.update - first].before.at(operand) += part;
+      }
+    });
+    ++record.header().progress;
+    updater.compute(chunk);
+    in_parallel(tiles, [&](const PlacedTile& tile) {
+      std::array<std::byte, kChangedOperands * kTileBytes> escapes;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+      const std::int64_t escaped = encode_step(tile, escapes.data());
+      const std::array parts{digest(tile, 0, nullptr), digest(tile, 1, nullptr), digest(tile, 2, nullptr)};
+      {
+        const std::lock_guard lock(mutex);
+        UpdateResult& result = results[tile.update - first];
+        for (std::size_t operand = 0; operand < kChangedOperands; ++operand)
+          result.after.at(operand) += parts.at(operand);
+        *tile.escapes_start = std::exchange(result.code_bytes, result.code_bytes + escaped);
+      }
+      std::memcpy(tile.block + *tile.escapes_start, escapes.data(), escaped);
+    });
+    ++record.header().progress;
+  }
+  return results;
+}
+
+bool rewind(const Record& record, const Files& files) {
+  if (!has_all_files(record, files)) return false;
+  Record::Header& header = record.header();
+  const std::vector<Chunk> chunks = cut_into_chunks(record, 0);
+  const Updater updater(record, files);
+  while (header.progress > 0) {
+    const std::vector<PlacedTile> tiles = updater.tiles_of(chunks.at((header.progress - 1) / 2));
+    if (header.progress % 2 == 0) {
+      in_parallel(tiles, [](const PlacedTile& tile) { decode_step(tile, tile.block + *tile.escapes_start); });
+      --header.progress;
+    }
+    in_parallel(tiles, [](const PlacedTile& tile) {
+      for (std::size_t operand = 0; operand < kChangedOperands; ++operand)
+        std::memcpy(tile.after.at(operand), tile.before.at(operand), tile.bytes);
+    });
+    --header.progress;
+  }
+  header.update_count = 0;
+  return std::ranges::all_of(record.regions(), [&](const Region& region) {
+    return digest_of(bytes_at(region.home(), record, files)) == region.digest;
+  });
 }
 
 }  // namespace shoal::survival

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <numeric>
 #include <utility>
 
 #include "backend/recovery.hpp"
 #include "checkpoint/recovery.hpp"
-#include "shoal/backend/group.hpp"
 #include "shoal/backend/label.hpp"
 #include "shoal/checkpoint/error.hpp"
 #include "survive/job/job.hpp"
@@ -16,9 +16,17 @@
 namespace shoal::survival {
 namespace {
 
-void step_barrier(const checkpoint::Ranks& ranks, std::int64_t step) {
-  const Label label(c10::str("protecting step ", step));
-  Group(ranks.backend()).barrier();
+constexpr std::chrono::years kNever{1};
+constexpr const char* kStepsName = "run/steps";
+
+/// A barrier that returns the bits that any rank has set.
+std::uint8_t meet(const checkpoint::Ranks& ranks, std::int64_t step, std::uint8_t bits = 0) {
+  const std::string label = c10::str("protecting step ", step);
+  backend::with_torch_errors([&] {
+    backend::communicator_of(*ranks.backend())
+        ->run(comm::AllReduce{&bits, &bits, 1, comm::DataType::UInt8, {comm::ReduceOp::BitOr}}, {label});
+  });
+  return bits;
 }
 
 }  // namespace
@@ -43,6 +51,9 @@ Protection::Protection(const c10::intrusive_ptr<c10d::Backend>& group, ProtectOp
     key_ = job.key_for(ranks_.broadcast(options_.name.value_or(options_.folder.string())));
     memory_ = std::make_shared<Memory>(keeper->held_files(key_), hosts_, ranks_.rank());
     job.retain(key_, {memory_, &memory_->recorder});
+    std::vector<int> all(ranks_.size());
+    std::iota(all.begin(), all.end(), 0);
+    backend::with_torch_errors([&] { aside_ = backend::communicator_of(*group)->split(all, {.timeout = kNever}); });
   }
   if (!ranks_.leads()) return;
   if (!memory_ && ranks_.size() > 1) {
@@ -53,9 +64,18 @@ Protection::Protection(const c10::intrusive_ptr<c10d::Backend>& group, ProtectOp
   }
 }
 
-bool Protection::restore(checkpoint::LoadSteps steps, bool defers) {
+Protection::~Protection() {
+  if (aside_ && unsettled_) aside_->abort("the run has ended");
+}
+
+Recorder* Protection::recorder() const { return memory_ ? &memory_->recorder : nullptr; }
+
+bool Protection::is_current() const { return Job::of_this_process().is_current(number_); }
+
+std::optional<Protection::Restored> Protection::restore(checkpoint::LoadSteps steps) {
   const Label label("restoring the last step");
-  if (memory_ && defers) {
+  if (memory_) {
+    fsdp::observe_steps(std::shared_ptr<Recorder>(memory_, recorder()));
     steps.describe = [describe = std::move(steps.describe), &tensor_files = memory_->recorder.tensor_files()] {
       checkpoint::JobState state = describe();
       state.allocate_state = [&](at::IntArrayRef shape, at::ScalarType dtype) {
@@ -71,29 +91,27 @@ bool Protection::restore(checkpoint::LoadSteps steps, bool defers) {
   } catch (const CheckpointError& error) {
     folder_error = error;
   }
-  const std::int64_t steps_on_disk = std::stoll(on_disk.value_or("0"));
+  steps_on_disk_ = std::stoll(on_disk.value_or("0"));
   std::string loss;
   if (memory_) {
     const auto group = backend::communicator_of(*ranks_.backend());
     Restorer restorer(ranks_, *group, memory_->recorder, hosts_);
     std::optional<std::int64_t> restored;
-    backend::with_torch_errors([&] { restored = restorer.restore(steps_on_disk, steps); });
+    // A checkpoint is saved before its step's record. Making that step again also makes what followed the save.
+    backend::with_torch_errors([&] { restored = restorer.restore(steps_on_disk_ - 1, steps); });
     generation_ = restorer.next_generation();
     memory_->recorder.begin_generation(generation_, restorer.always_copied());
     if (restored) {
-      steps_done_ = *restored;
       if (folder_error && ranks_.leads())
         TORCH_WARN("shoal.protect has the state in memory, but ", folder_error->what());
-      return true;
+      return Restored{*restored};
     }
     loss = restorer.loss();
   }
   if (folder_error) throw CheckpointError(*folder_error);
   if (on_disk) {
-    checkpoint::load_state(ranks_, options_.folder, steps);
-    steps_done_ = steps_on_disk;
-    source_ = " in " + options_.folder.string();
-    return true;
+    load_folder(steps);
+    return Restored{steps_on_disk_, /*is_from_folder=*/true};
   }
   if (!loss.empty()) {
     throw CheckpointError(CheckpointError::Kind::Damaged,
@@ -101,29 +119,22 @@ bool Protection::restore(checkpoint::LoadSteps steps, bool defers) {
                                    "To survive the loss of a host, give shoal.protect a redundancy or a folder"));
   }
   report("the start");
-  return false;
+  return std::nullopt;
 }
 
-void Protection::resume(std::optional<std::int64_t> steps, const Settings& given, const Settings& restored,
-                        const std::function<Snapshot()>& describe) {
-  if (steps_done_ == 0) {
-    if (!steps) {
-      throw CheckpointError(
-          CheckpointError::Kind::Unfit,
-          c10::str("the checkpoint in ", options_.folder.string(),
-                   " does not say how many steps it has behind it: no run saved it, and its extra has no \"step\""));
-    }
-    steps_done_ = *steps;
-  }
-  if (memory_) record(describe(), /*backs_up=*/true);
-  const std::string source = c10::str("step ", steps_done_, source_);
+void Protection::load_folder(const checkpoint::LoadSteps& steps) const {
+  checkpoint::load_state(ranks_, options_.folder, steps);
+}
+
+void Protection::announce(const Restored& restored, const Settings& given, const Settings& found) const {
+  const std::string source =
+      c10::str("step ", restored.steps, restored.is_from_folder ? " in " + options_.folder.string() : "");
   // What memory holds was set by this very job.
-  if (report(source) || source_.empty() || !ranks_.leads()) return;
+  if (report(source) || !restored.is_from_folder || !ranks_.leads()) return;
   std::string overridden;
   for (const auto& [name, value] : given) {
-    const auto found = restored.find(name);
-    if (found != restored.end() && found->second != value)
-      overridden += c10::str("; ", name, " is ", found->second, " there, not ", value);
+    if (found.contains(name) && found.at(name) != value)
+      overridden += c10::str("; ", name, " is ", found.at(name), " there, not ", value);
   }
   std::fprintf(stderr, "shoal: going on from %s%s\n", source.c_str(), overridden.c_str());
 }
@@ -144,53 +155,50 @@ bool Protection::report(const std::string& source) const {
   return !earliest.what.empty();
 }
 
-void Protection::step(bool defers, const std::vector<at::Tensor>& written, const std::function<Snapshot()>& advance) {
-  TORCH_CHECK(!is_broken_, "An earlier step of this run raised an error half way. Let that error end the function ",
-              "that survives, or call protect again.");
-  TORCH_CHECK(
-      Job::of_this_process().is_current(number_),
-      "This run ended when protect was called again, since a death between the steps of two runs would restore ",
-      "them at different steps. Protect one module that holds all the models, with all their optimizers.");
-  is_broken_ = true;
-  if (memory_) memory_->recorder.prepare(defers, written);
-  Snapshot snapshot = advance();
-  ++steps_done_;
-  if (memory_) {
-    record(std::move(snapshot),
-           options_.redundancy > 0 && (is_first_record_ || steps_done_ % options_.redundancy == 0));
-  } else {
-    for (const fsdp::FusedBatch& batch : snapshot.batches) fsdp::step_batch(batch);
-  }
-  is_broken_ = false;
+void Protection::write(std::int64_t step, const Snapshot* snapshot, bool goes_on) {
+  unsettled_ = {step, snapshot != nullptr};
+  if (++serial_; snapshot != nullptr) memory_->recorder.write(serial_, step, *snapshot);
+  if (!goes_on) return;
+  comm::Request all_written = aside_->start(comm::Barrier{});
+  if (snapshot != nullptr) memory_->recorder.commit_after(std::move(all_written));
 }
 
-void Protection::record(Snapshot snapshot, bool backs_up) {
-  Recorder& recorder = memory_->recorder;
+bool Protection::settle(bool flag) {
+  constexpr std::uint8_t kFlag = 1;
+  constexpr std::uint8_t kUnwritten = 2;
+  if (!unsettled_) return false;
+  const auto [step, is_written] = *unsettled_;
   Backup& backup = memory_->backup;
-  backs_up = backs_up && options_.redundancy > 0 && backup.has_buddy();
-  recorder.write(steps_done_, std::move(snapshot));
+  const bool is_first = !last_backed_up_;
+  const int every = backup.has_buddy() ? options_.redundancy : 0;
+  const bool backs_up = every > 0 && (is_first || step / every > *last_backed_up_ / every);
   if (backs_up) backend::with_torch_errors([&] { backup.finish(); });
-  step_barrier(ranks_, steps_done_);
-  recorder.commit();
-  Job& job = Job::of_this_process();
-  job.note_step(steps_done_);
-  if (backs_up) backend::with_torch_errors([&] { backup.start(*backend::communicator_of(*ranks_.backend())); });
-  if (!std::exchange(is_first_record_, false)) return;
+  const std::uint8_t bits = meet(ranks_, step, (flag ? kFlag : 0) | (is_written ? 0 : kUnwritten));
+  unsettled_.reset();
+  if (is_written) memory_->recorder.commit();
+  if (bits != 0) return (bits & kFlag) != 0;
 
+  if (backs_up || is_first) last_backed_up_ = step;
+  if (backs_up) backend::with_torch_errors([&] { backup.start(*backend::communicator_of(*ranks_.backend())); });
+  if (!is_first) return false;
   if (backs_up) {
     backend::with_torch_errors([&] { backup.finish(); });
-    step_barrier(ranks_, steps_done_);
+    meet(ranks_, step);
   }
-  recorder.held_files().keep_only(generation_);
-  job.release_earlier(key_);
+  memory_->recorder.held_files().keep_only(generation_);
+  Job::of_this_process().release_earlier(key_);
+  return false;
 }
 
-std::function<void()> Protection::save(const checkpoint::Describe& describe, int keep_last, bool in_background) const {
-  TORCH_CHECK_VALUE(!options_.folder.empty(), "This run cannot save, because protect was given no folder.");
-  TORCH_CHECK(steps_done_ > 0 && !is_broken_, "This run has no whole step to save.");
+void Protection::note_step(std::int64_t step) const {
+  if (memory_) Job::of_this_process().note_step(step);
+}
+
+std::function<void()> Protection::save(std::int64_t steps, const checkpoint::Describe& describe, int keep_last,
+                                       bool in_background) const {
   const auto with_steps = [&] {
     checkpoint::JobState state = describe();
-    state.documents[kStepsName] = {std::to_string(steps_done_)};
+    state.documents[kStepsName] = {std::to_string(steps)};
     return state;
   };
   if (in_background) return checkpoint::start_saving_state(ranks_, options_.folder, with_steps, keep_last);

@@ -1,6 +1,7 @@
 """A job whose ranks die at random moments. Usage: killed_job.py FOLDER STEPS KILLS OPTIMIZER IMMORTAL_RANK
 
-A rank dies by a timer's signal, which ends it at any instruction. Each run of the function adds a line to FOLDER/log.
+A rank dies by a timer's signal, which ends it at any instruction. Each step adds a line to FOLDER/log. With
+TEST_TURNS set, the loop is one of `run.steps`.
 """
 
 import contextlib
@@ -20,8 +21,8 @@ import shoal
 
 WIDTH = 320  # The update then has many chunks.
 OPTIMIZERS = {
-    "shoal": lambda parameters: shoal.AdamW(parameters, 1e-3, amsgrad=True),
-    "fused": lambda parameters: torch.optim.AdamW(parameters, 1e-3, amsgrad=True, fused=True),
+    "shoal": lambda parameters: shoal.AdamW(parameters, 1e-3),
+    "fused": lambda parameters: torch.optim.AdamW(parameters, 1e-3, fused=True),
     "sgd": lambda parameters: torch.optim.SGD(parameters, 1e-2, momentum=0.9),
 }
 
@@ -85,7 +86,7 @@ def train(folder, steps, kind, reaper):
     run = shoal.protect(model, optimizer, scheduler)
     reaper.recovery, first = min(time.perf_counter() - began, 0.3), run.steps_done
     offset, step_time, update_time = run.extra.get("offset", 0), 0.01, 0.002
-    for step in range(first, steps):
+    for step in run.steps(steps) if os.environ.get("TEST_TURNS") else range(first, steps):
         began = time.perf_counter()
         reaper.visit("step", step, 1.5 * step_time)
         offset = lessons.noisy_backward(model, offset)
@@ -94,7 +95,7 @@ def train(folder, steps, kind, reaper):
         run.step(extra={"offset": offset})
         step_time, update_time = (min(time.perf_counter() - since, 0.05) for since in (began, middle))
         with (folder / "log").open("a") as log:
-            line = {"rank": dist.get_rank(), "step": run.steps_done, "first": first}
+            line = {"rank": dist.get_rank(), "step": step + 1, "first": first}
             if step == first and dist.get_rank() == reaper.immortal:
                 line |= {"own": resources("self"), "launcher": resources(os.getppid())}
             log.write(json.dumps(line) + "\n")

@@ -136,7 +136,7 @@ def test_a_damaged_folder_does_not_block_memory(tmp_path):
         lessons.die()
 
     training = Training({(1, 4): damage_and_die}, folder=tmp_path)
-    training.after = lambda protected: protected.steps_done == 2 and (protected.save(), dist.barrier())
+    training.after = lambda protected: protected.steps_done == 1 and protected.save()
     check(run(shoal.survive(training), 3, doomed=[1]), [(0, 3), (4, 2)])
 
 

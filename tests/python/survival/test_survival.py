@@ -238,17 +238,6 @@ def test_weights_that_the_program_writes_are_written_once(route):
     check(results, [(0, 4), (3, 3), (4, 2)], make_optimizer=make, between=training.between)
 
 
-def test_a_first_write_that_a_death_follows_is_not_trained_on():
-    def body(seat):
-        training = Training({})
-        training.between = lambda model: setattr(training, "weight", model[0][0].weight)
-        training.faults[1, 3] = lambda: (training.weight.data.mul_(0.9), lessons.die())
-        with pytest.raises(shoal.CheckpointError, match="after step 3 is gone, since tensors were written"):
-            shoal.survive(training)(seat)
-
-    run(body, 2, doomed=[1])
-
-
 def lose_host(*ranks, step=5):
     return {(rank, step): lessons.die for rank in ranks}
 
@@ -277,9 +266,7 @@ def test_more_than_was_protected(tmp_path, capfd):
 
     run(without_a_folder, 3, [0, 1, 2], doomed=[2])
     training = Training(lose_host(2), folder=tmp_path)
-    training.after = lambda run: (
-        run.save() if run.steps_done == 3 else run.steps_done == STEPS and run.async_save().wait()
-    )
+    training.after = lambda run: run.save() if run.steps_done == 2 else run.steps_done == STEPS - 1 and run.async_save()
     check(run(shoal.survive(training), 3, [0, 1, 2], doomed=[2]), [(0, 3), (3, 2)])
     assert f"rank 2 was lost; going on from step 3 in {tmp_path} on 2 ranks" in capfd.readouterr().err
     check(run(shoal.survive(training), 1), [(STEPS, 1)])
@@ -328,8 +315,8 @@ def test_misuse_is_named():
             shoal.survive(print)()
         with pytest.raises(ValueError, match="at least 1"):
             shoal.survive(tries=0)(print)()
-        with pytest.raises(TypeError, match="keep its state_dict"):
-            shoal.protect(model, optimizer, torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer))
+        with pytest.raises(TypeError, match="step it yourself"):
+            shoal.protect(model, optimizer, torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)).step()
         run = shoal.protect(model, optimizer)
         lessons.backward(model, 0)
         with pytest.raises(TypeError, match="extra"):

@@ -55,7 +55,7 @@ class Training:
         run = shoal.protect(model, optimizer, lessons.schedule(optimizer), **self.options)
         self.starts.append((run.steps_done, dist.get_world_size()))
         assert run.extra == ({"after": run.steps_done - 1} if run.steps_done else {})
-        for step in range(run.steps_done, STEPS):
+        for step in run.steps(STEPS):
             self.between(model)
             self.faults.pop((seat, step), lambda: None)()
             lessons.backward(model, step, share, shares)

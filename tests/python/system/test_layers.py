@@ -38,7 +38,8 @@ ORDER = {
         python/shoal/fsdp/_mesh.py python/shoal/integrations/spmd_types.py python/shoal/fsdp/_placing.py
         python/shoal/integrations/codecs python/shoal/integrations/custom_comms.py python/shoal/fsdp
         python/shoal/_torch/shards/matrix_optimizers.py python/shoal/integrations python/shoal/_torch/shards
-        python/shoal/fsdp/_early_steps.py python/shoal/fsdp/_module.py python/shoal/fsdp/_api.py
+        python/shoal/fsdp/_early_steps.py python/shoal/fsdp/_microbatches.py
+        python/shoal/fsdp/_module.py python/shoal/fsdp/_api.py
         python/shoal/fsdp/__init__.py
 
         python/shoal/checkpoint/ python/shoal/survival python/shoal/__init__.py python
@@ -50,7 +51,8 @@ INTERFACES = """
     src/comm/os/ src/comm/codec.hpp src/comm/digest.hpp src/comm/hash.hpp src/comm/text.hpp
     src/comm/group/side_channel.hpp src/comm/transport/buffered_connection.hpp
     src/backend/recovery.hpp
-    src/fsdp/runtime/relocation.hpp src/fsdp/runtime/fork_guard.hpp src/fsdp/nn/fused_batch.hpp
+    src/fsdp/runtime/relocation.hpp src/fsdp/runtime/fork_guard.hpp src/fsdp/runtime/write_watch.hpp
+    src/fsdp/runtime/fused_batch.hpp src/fsdp/runtime/fused_route.hpp
     src/checkpoint/load.hpp src/checkpoint/save.hpp src/checkpoint/recovery.hpp src/checkpoint/nn/job.hpp
     src/survive/keeper/
 """

@@ -43,16 +43,24 @@ def _total_norm(
     stock: Callable[..., Any], tensors: _Tensors, norm_type: float = 2.0, *args: Any, **kwargs: Any
 ) -> torch.Tensor:
     tensors = _listed(tensors)
-    if not (_are_ours(tensors) and float(norm_type) > 0):
+    if not ((_are_ours(tensors) or _need_exact_norm(tensors)) and float(norm_type) > 0):
         return stock(tensors, norm_type, *args, **kwargs)  # type: ignore[no-any-return]
     meshes = list(dict.fromkeys(each.device_mesh for each in tensors if isinstance(each, DTensor)))
-    mesh, device = meshes[0], device_of(meshes[0])
-    _check_copies(tensors, meshes, device)
+    device = device_of(meshes[0]) if meshes else tensors[0].device
+    if meshes:
+        _check_copies(tensors, meshes, device)
     norm = native.gradient_norm(_describe(tensors, device), float(norm_type), device)
     dtype = functools.reduce(torch.promote_types, {each.dtype.to_real() for each in tensors})
     # The norm of that one number is itself. This applies the other arguments.
     norm = stock([norm.to(tensors[0].device, kwargs.get("dtype") or dtype)], torch.inf, *args, **kwargs)
-    return make_dtensor(norm, make_spec(mesh, [Replicate()] * mesh.ndim, (), norm.dtype))
+    return make_dtensor(norm, make_spec(meshes[0], [Replicate()] * meshes[0].ndim, (), norm.dtype)) if meshes else norm
+
+
+def _need_exact_norm(tensors: list[torch.Tensor]) -> bool:
+    """With microbatches, one process that shards nothing has the same bits too."""
+    if torch.compiler.is_compiling() or not tensors or not native.takes_norms_exactly():
+        return False
+    return all(type(each) is torch.Tensor and each.is_cpu and not each.requires_grad for each in tensors)
 
 
 def _describe(tensors: list[torch.Tensor], device: torch.device) -> list[native.SpreadGradients]:

@@ -67,11 +67,6 @@ def has_foreign_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return any(hook not in (_before_step, catch_up) for hook in shared) or bool(private.step_pre_hooks(optimizer))
 
 
-def has_foreign_post_hooks(optimizers: list[torch.optim.Optimizer]) -> bool:
-    shared = private.global_post_hooks.values()
-    return any(hook is not _after_step for hook in shared) or any(private.step_post_hooks(each) for each in optimizers)
-
-
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 

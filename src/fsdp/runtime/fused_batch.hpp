@@ -1,8 +1,8 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <torch/optim/optimizer.h>
 
+#include <array>
 #include <cstdint>
 #include <vector>
 
@@ -30,11 +30,12 @@ struct FusedBatch {
   std::vector<at::Tensor> squares;
   /// Empty without AMSGrad.
   std::vector<at::Tensor> maxima;
+
+  /// In the kernel's order.
+  static constexpr std::array kLists{&FusedBatch::parameters, &FusedBatch::gradients, &FusedBatch::averages,
+                                     &FusedBatch::squares, &FusedBatch::maxima};
 };
 
-bool fits_fused_kernel(const torch::optim::Optimizer& adamw);
-/// The first half of a step: makes the state that is missing, and counts the step in it.
-std::vector<FusedBatch> begin_step(torch::optim::Optimizer& adamw);
 void step_batch(const FusedBatch& batch);
 
 }  // namespace shoal::fsdp
