@@ -13,7 +13,7 @@ ACROSS_HOSTS := FSDP_TEST_HOSTS=1 "$$PYTHON" -m pytest tests/python/backend test
 .PHONY: help demo demo-llama build stress lint format bench sources clean
 .PHONY: test test-streams test-gpu test-sanitizers test-install test-launchers test-families test-published test-programs
 .PHONY: test-hosts test-transports test-layouts test-engine-asan test-frameworks test-kills
-.PHONY: test-oldest test-s3 bench-s3 test-verbs test-tsan-large
+.PHONY: test-oldest test-s3 bench-s3 test-verbs test-tsan-large test-same-bits
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -62,6 +62,10 @@ test-verbs: ## Run comm's conformance tests over libfabric's verbs provider, on 
 
 test-kills: build ## Kill ranks at 1,000 random moments, and compare the bits with an undisturbed run's
 	@$(WITH_DEV) SURVIVAL_TEST_KILLS=1000 "$$PYTHON" -m pytest tests/python/survival -k test_kills
+	@$(WITH_DEV) SURVIVAL_TEST_PROGRAM_KILLS=1000 "$$PYTHON" -m pytest -s tests/python/survival/test_killed_programs.py
+
+test-same-bits: build ## Train three stock models with microbatches in 300 random layouts, and compare their hashes
+	@$(WITH_DEV) FSDP_TEST_SAME_BITS=100 "$$PYTHON" -m pytest tests/python/fsdp/test_fsdp_microbatches.py
 
 test-sanitizers: ## Run the tests of comm under ThreadSanitizer and AddressSanitizer
 	@scripts/setup.sh test

@@ -6,6 +6,7 @@ Sections that are not run keep their earlier results.
 import argparse
 import dataclasses
 import functools
+import itertools
 import json
 import math
 import os
@@ -17,6 +18,7 @@ from statistics import geometric_mean
 from typing import Any
 
 import collectives
+import microbatches
 import mpis
 import survival
 import switch
@@ -116,11 +118,31 @@ def redundancy() -> Results:
 
 
 def kills() -> Results:
-    runs = launch(survival.progress)
-    done = [{name: max((number for _, number in curve), default=0) for name, curve in run.items()} for run in runs]
-    shares = [{name: count / run["Undisturbed"] for name, count in run.items()} for run in done]
+    saves, seeds = survival.best_interval(survival.SECONDS / survival.KILLS), itertools.count()
+    print(f"The checkpoints are saved every {saves} steps.")
+    runs = launch(lambda: survival.progress(next(seeds), saves))
+    calm = [{name: way["undisturbed"] for name, way in run.items()} for run in runs]
+    curves = [{name: way["curve"] for name, way in run.items()} for run in runs]
+    killed = [{name: curve[-1][1] / survival.SECONDS for name, curve in run.items()} for run in curves]
+    shares = [{name: rate / own[name] for name, rate in run.items()} for run, own in zip(killed, calm, strict=True)]
     middle = sorted(range(len(runs)), key=lambda index: shares[index]["Shoal"])[len(runs) // 2]
-    return {"shares": spreads("share of the steps", shares), "curves": runs[middle]}
+    return {
+        "undisturbed": spreads("steps a second, undisturbed", calm),
+        "killed": spreads("steps a second, killed", killed),
+        "shares": spreads("killed over undisturbed", shares),
+        "curves": curves[middle],
+    }
+
+
+def recovery_memory() -> Results:
+    runs = {way: launch(functools.partial(survival.recovery_memory, way)) for way in ("memory", "shrinking")}
+    return {way: beside(f"{way}, MiB", each, "training") for way, each in runs.items()}
+
+
+def same_bits() -> Results:
+    jobs = {f"{name}, {hosts} host(s)": (SHAPES[name], hosts) for name in ("wide", "batch") for hosts in (1, 2)}
+    runs = {job: launch(functools.partial(microbatches.times, *given)) for job, given in jobs.items()}
+    return {job: beside(f"{job}, ms", each, microbatches.PLAIN) for job, each in runs.items()}
 
 
 def peaks(engines: Iterable[str], workload: Workload, ranks: int) -> dict[str, float]:
@@ -170,7 +192,8 @@ def main() -> None:
         "pause": lambda: spreads("seconds from a kill", launch(survival.pause)),
         "protection": protection,
         "redundancy": redundancy,
-        "throughput": lambda: beside("steps", launch(survival.throughput), "Undisturbed"),
+        "recovery-memory": recovery_memory,
+        "same-bits": same_bits,
         "kills": kills,
         "memory": lambda: memory(MODELS, ["FSDP2 on Gloo", "Shoal"], 2) | memory(MODELS, ["Shoal"], 4),
         "wide-memory": lambda: memory({"wide": SHAPES["wide"]}, [*RIVALS, "Shoal, gathered", "Shoal", IN_BACKWARD], 2),

@@ -90,7 +90,7 @@ def draw(results: dict[str, Any], folder: Path) -> None:
         axes = panels("kills", 1, 1)[0, 0]
         for name, curve in results["kills"]["curves"].items():
             axes.step(*zip(*curve, strict=True), where="post", color=COLOURS[name], label=name)
-        axes.set(title="A rank is killed every 15 s", xlabel="seconds", ylabel="steps done")
+        axes.set(title="Ranks are killed at random moments", xlabel="seconds", ylabel="steps done")
 
     for name, figure in figures.items():
         for axes in figure.axes:

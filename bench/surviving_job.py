@@ -1,6 +1,6 @@
 """Trains the wide GPT from the meta device until it is stopped, and logs when each step begins and ends.
 
-usage: surviving_job.py FOLDER memory|checkpoints|nothing
+usage: surviving_job.py FOLDER memory|shrinking|checkpoints STEPS_BETWEEN_CHECKPOINTS
 """
 
 import contextlib
@@ -17,7 +17,7 @@ import shoal
 from architectures import SHAPES, VOCABULARY, Gpt
 
 SHAPE = SHAPES["wide"]
-STEPS_BETWEEN_CHECKPOINTS = 25
+STEPS_BETWEEN_CHECKPOINTS = int(sys.argv[3])
 
 
 def train(folder: Path, *, in_memory: bool) -> None:
@@ -37,24 +37,21 @@ def train(folder: Path, *, in_memory: bool) -> None:
         torch.manual_seed(0)
         shoal.materialize(model)
     (folder / f"process-{dist.get_rank()}").write_text(str(os.getpid()))
-    for step in range(done + 1, 10**6):
+    for step in (each + 1 for each in (range(done, 10**6) if run is None else run.steps(10**6))):
         began = time.monotonic()
         text = torch.randint(VOCABULARY, (SHAPE.sequences, SHAPE.tokens + 1))
         functional.cross_entropy(model(text[:, :-1]).flatten(end_dim=1), text[:, 1:].flatten()).backward()
-        if run is not None:
-            run.step()
-        else:
-            optimizer.step()
-            optimizer.zero_grad()
-            if step % STEPS_BETWEEN_CHECKPOINTS == 0 and sys.argv[2] == "checkpoints":
-                shoal.async_save(folder / "run", model, optimizer, {"step": step})
+        optimizer.step()
+        optimizer.zero_grad()
+        if run is None and STEPS_BETWEEN_CHECKPOINTS and step % STEPS_BETWEEN_CHECKPOINTS == 0:
+            shoal.async_save(folder / "run", model, optimizer, {"step": step})
         if dist.get_rank() == 0:
             with (folder / "log").open("a") as log:
                 log.write(f"{step} {began} {time.monotonic()}\n")
 
 
 if __name__ == "__main__":
-    if sys.argv[2] == "memory":
+    if sys.argv[2] != "checkpoints":
         shoal.survive(train)(Path(sys.argv[1]), in_memory=True)
     else:
         train(Path(sys.argv[1]), in_memory=False)

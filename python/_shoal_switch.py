@@ -1,4 +1,4 @@
-"""What every `import torch` runs. It lies outside the package, so that without SHOAL_REPLACE that is not loaded."""
+"""What every `import torch` runs. It lies outside the package, which is loaded only if a variable asks for it."""
 
 import os
 
@@ -14,7 +14,7 @@ def on_import_of_torch() -> None:
         from _shoal_store import narrow_stores
 
         narrow_stores()
-    if not os.environ.get("SHOAL_REPLACE"):
+    if not os.environ.get("SHOAL_REPLACE") and os.environ.get("SHOAL_PROTECT", "0") in ("", "0"):
         return
     try:
         from shoal import _replace

@@ -74,7 +74,7 @@ missing_python_packages() {
     test) modules+=(pytest safetensors transformers accelerate peft torchao spmd_types psutil s3fs moto flask_cors) ;;
     lint) modules+=(pytest safetensors transformers accelerate peft torchao spmd_types matplotlib ruff mypy) ;;
     launchers) modules+=(pytest) ;;
-    bench) modules+=(safetensors matplotlib transformers accelerate torchft s3fs) ;;
+    bench) modules+=(safetensors matplotlib transformers accelerate torchft s3fs psutil) ;;
     *) fail "unknown goal $goal" ;;
   esac
   # torchft 0.2 needs a class that later versions of OpenTelemetry lack.

@@ -9,7 +9,7 @@ import torch  # noqa: F401
 from shoal._torch import version as _version  # noqa: F401
 
 # isort: split
-from shoal import _backend, _replace
+from shoal import _backend, _protect, _replace
 from shoal._backend import describe, label, split_group
 from shoal._build import VERSION as __version__
 from shoal._C import AbortedError, MismatchError, Options, PeerLostError, TimedOutError
@@ -82,6 +82,7 @@ _private.check()
 _optimizers.watch_new()
 _backend.register()
 _replace.follow_environment()
+_protect.follow_environment()
 
 _CHECKPOINT_NAMES = ("CheckpointError", "PendingSave", "async_save", "export", "load", "load_pretrained", "save")
 _SURVIVAL_NAMES = ("Run", "protect", "survive")

@@ -155,7 +155,8 @@ class Backend final : public c10d::Backend, public FastPaths {
 #endif
 
  private:
-  WorkPtr scatter_shards(std::vector<ShardReduction> shards, at::ScalarType dtype, comm::ReduceScatterList call, bool async);
+  WorkPtr scatter_shards(std::vector<ShardReduction> shards, at::ScalarType dtype, comm::ReduceScatterList call,
+                         bool async);
   using CallPtr = c10::intrusive_ptr<Work>;
   /// Hands a call to comm, which ends it through the completion.
   using Start = std::function<comm::Request(comm::Communicator&, const comm::CallOptions&, comm::Completion)>;

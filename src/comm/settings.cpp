@@ -27,6 +27,7 @@ constexpr auto kVariables = std::to_array<std::string_view>({
     "SHOAL_ISA",
     "SHOAL_KEY_FILE",
     "SHOAL_PEER_TIMEOUT",
+    "SHOAL_PROTECT",
     "SHOAL_REPLACE",
     "SHOAL_SHARED_WEIGHTS",
     "SHOAL_SOCKET_IFNAME",

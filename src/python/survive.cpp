@@ -24,7 +24,9 @@ class PythonFront final : public Front {
   checkpoint::JobState describe_for_save(bool trainable_only, bool is_after_turn) override {
     PYBIND11_OVERRIDE_PURE(checkpoint::JobState, Front, describe_for_save, trainable_only, is_after_turn);
   }
-  checkpoint::LoadSteps steps_to_load() override { PYBIND11_OVERRIDE_PURE(checkpoint::LoadSteps, Front, steps_to_load); }
+  checkpoint::LoadSteps steps_to_load() override {
+    PYBIND11_OVERRIDE_PURE(checkpoint::LoadSteps, Front, steps_to_load);
+  }
   void reinstall(bool with_objects) override { PYBIND11_OVERRIDE_PURE(void, Front, reinstall, with_objects); }
   void forget_load() override { PYBIND11_OVERRIDE_PURE(void, Front, forget_load); }
   Settings settings() override { PYBIND11_OVERRIDE_PURE(Settings, Front, settings); }
@@ -98,6 +100,7 @@ void bind_survive(py::module_& parent) {
       }))
       .def_property_readonly("steps_done", &Loop::steps_done)
       .def("start", &Loop::start, WithoutLock())
+      .def("count_from", &Loop::count_from)
       .def("begin_loop", &Loop::begin_loop, WithoutLock())
       .def("next_turn", &Loop::next_turn, WithoutLock())
       .def("leave_loop", &Loop::leave_loop, WithoutLock())

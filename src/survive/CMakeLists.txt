@@ -3,8 +3,9 @@ target_link_libraries(shoal_survive PUBLIC shoal::checkpoint PRIVATE ${CMAKE_DL_
                       $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 shoal_use_precompiled(shoal_survive library)
 set_target_properties(shoal_survive PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 6)
-# Its estimates must have the same bits in vectors as one by one.
-set_source_files_properties(memory/reversal.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON SKIP_PRECOMPILE_HEADERS ON
+# These run over all state in every step. The estimates must have the same bits in vectors as one by one.
+set_source_files_properties(memory/reversal.cpp memory/quick_digest.cpp PROPERTIES
+                            SKIP_UNITY_BUILD_INCLUSION ON SKIP_PRECOMPILE_HEADERS ON
                             COMPILE_OPTIONS "-O3;-ffp-contract=off;-fno-math-errno;-fno-trapping-math;-fopenmp-simd")
 
 # The keeper's own program has these files too.

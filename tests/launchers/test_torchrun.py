@@ -75,7 +75,7 @@ def test_a_replacement_host_is_given_the_state_of_the_lost_one(hosts: Hosts) -> 
     (hosts.folder / "doomed").unlink()
     # An agent is known by its host's name and its process id, and the new one must not pass for the old.
     output = "".join(map(hosts.output_of, [survivor, hosts.start(1, f"sleep 0 && {command}")]))
-    assert re.search(r"going on from step [46] on 2 ranks", output), output
+    assert re.search(r"going on from step [24] on 2 ranks", output), output
     bits = [sorted(re.findall(r"bits \d \w+", text)) for text in (undisturbed, output)]
     assert len(bits[0]) == 2
     assert bits[0] == bits[1]

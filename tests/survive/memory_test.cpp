@@ -32,8 +32,13 @@ class UpdateOfRandomTensors {
     for (Update& update : record_.updates()) {
       if (kind.is_first = actual_.empty() || chance_() % 2 == 0; kind.is_first) {
         kind.dtype = std::array{at::kFloat, at::kFloat, at::kBFloat16, at::kHalf, at::kDouble}.at(chance_() % 5);
-        kind.settings = {0.1,  chance_() % 5 == 0 ? 0 : 0.9, 0.99, 0.01,
-                         1e-8, chance_() % 2 == 0,           static_cast<std::int64_t>(1 + chance_() % 9)};
+        kind.settings = {0.1,
+                         chance_() % 5 == 0 ? 0 : 0.9,
+                         0.99,
+                         0.01,
+                         1e-8,
+                         chance_() % 2 == 0,
+                         static_cast<std::int64_t>(1 + chance_() % 9)};
       }
       add(update = kind);
     }
@@ -157,8 +162,13 @@ TEST(Update, OfATrainingNeedsAboutAByteForEachElement) {
     const fsdp::AdamSettings settings{1e-3, 0.9, 0.999, 0.1, 1e-8, false, step};
     fsdp::step_batch({settings, {now[0]}, {gradient}, {now[1]}, {now[2]}});
     const auto at = [](const at::Tensor& tensor) { return static_cast<std::byte*>(tensor.data_ptr()); };
-    const Tile tile{at::kFloat,   settings,    kCount, {at(before[0]), at(before[1]), at(before[2])},
-                    {at(now[0]), at(now[1]), at(now[2])}, at(gradient), codes.data()};
+    const Tile tile{at::kFloat,
+                    settings,
+                    kCount,
+                    {at(before[0]), at(before[1]), at(before[2])},
+                    {at(now[0]), at(now[1]), at(now[2])},
+                    at(gradient),
+                    codes.data()};
     EXPECT_LT(encode_step(tile, escapes.data()), step < 10 ? 12 * kCount : kCount / 4) << "at step " << step;
   }
 }

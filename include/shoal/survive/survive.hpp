@@ -96,7 +96,8 @@ class Run {
   /// What the last whole step was given. A turn may change it.
   Extra& extra() const;
 
-  /// Add a checkpoint to the folder: inside a turn as that ends, and otherwise of the last step, before the next forward.
+  /// Add a checkpoint to the folder: inside a turn as that ends, and otherwise of the last step, before the next
+  /// forward.
   void save(const SaveOptions& options = {}) const;
   PendingSave async_save(const SaveOptions& options = {}) const;
 

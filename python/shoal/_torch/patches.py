@@ -14,6 +14,7 @@ from shoal._torch.private import find, need
 
 IMPORT, SWITCH = "`import shoal`", "`SHOAL_REPLACE`"
 GLOO, FSDP = "`SHOAL_REPLACE=gloo`", "`SHOAL_REPLACE=fsdp`"
+PROTECT = "`SHOAL_PROTECT`"
 GROUP, SURVIVE = "The first group", "Inside `shoal.survive`"
 SHARD, NO_SYNC, STEP = (
     "The first sharded model",
@@ -101,6 +102,15 @@ ACCELERATE = _list(
 SENTENCE_TRAINERS = _list(
     FSDP, "They save and resume a sharded model", f"{_TRAINER}._save", f"{_TRAINER}._load_from_checkpoint"
 )
+TRAINER = _list(
+    PROTECT, "Until it returns, its steps and saves pass through Shoal", "transformers.trainer:Trainer.train"
+)
+LIGHTNINGS = [
+    _list(
+        PROTECT, f"The same in `{package}`, and for its reading of batches", f"{package}.trainer.trainer:Trainer._run"
+    )
+    for package in ("lightning.pytorch", "pytorch_lightning")
+]
 DATA = _list(
     SHARD, "DTensor ignores an assignment, and a write must be seen", f"{_DTENSOR}.data", "torch.nn:Parameter.data"
 )

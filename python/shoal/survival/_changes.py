@@ -135,7 +135,10 @@ class Changes:
             now = {name: _fingerprint(table.get(key)) for name, (table, key) in self._buffers.items()}
             changed = {name: fresh(buffers[name], clones=True) for name in now if now[name] != fingerprints[name]}
             present = self._flags()
-            self.restore({kind: dict(flags[kind].items() - present[kind].items()) for kind in flags} | {"buffers": changed}, device)
+            self.restore(
+                {kind: dict(flags[kind].items() - present[kind].items()) for kind in flags} | {"buffers": changed},
+                device,
+            )
             for group, own in zip(groups, settings, strict=True):
                 group.update(_optimizer.placed_like(fresh(own, clones=True), group))
 
@@ -147,7 +150,12 @@ class Changes:
         return {
             "training": {name: module.training for name, module in self._modules.items()},
             "requires_grad": {name: tensor.requires_grad for name, tensor in tensors},
-            "dtype": {name: (found.sharded if (found := fsdp_param_of(tensor)) and found.sharded is not None else tensor).dtype for name, tensor in tensors},
+            "dtype": {
+                name: (
+                    found.sharded if (found := fsdp_param_of(tensor)) and found.sharded is not None else tensor
+                ).dtype
+                for name, tensor in tensors
+            },
         }
 
     def _groups(self) -> list[list[list[str | None]]]:

@@ -30,6 +30,8 @@ class Describer:
         self._members: list[Any] | None = None
         self._tables: list[dict[Any, Any]] = []
         self._layout: list[Any] = []
+        # Of this rank's part of each tensor among them. They stay behind if that is given other data.
+        self._aliases: list[torch.Tensor] = []
 
     def describe(self, more: dict[str, native.Document], values: dict[str, Any]) -> native_survive.Snapshot:
         """`values` are the run's own."""
@@ -44,7 +46,8 @@ class Describer:
                     for m in self._model.modules()
                     for t in (private.parameters(m), private.buffers(m), private.children(m))
                 ]
-                self._members, self._layout = self._survey()
+                self._members, self._layout, owns = self._survey()
+                self._aliases = [own.detach() for own in owns]
             tensors = [item.describe() for item in items]
             optimizers = [_optimizer.describe(one, items, with_values=True, live=keeps) for one in self._optimizers]
         if self._members is not None:
@@ -64,16 +67,24 @@ class Describer:
             and all(isinstance(value, torch.Tensor | int | float | None) for value in values)
         )
 
-    def _survey(self) -> tuple[list[Any], list[Any]]:
+    def _survey(self) -> tuple[list[Any], list[Any], list[torch.Tensor]]:
         members = [each for table in self._tables for each in table.values()]
         for optimizer in self._optimizers:
             members += [each for group in optimizer.param_groups for each in (group, *group["params"])]
             members += [value for state in optimizer.state.values() for value in state.values()]
-        owns = [(each.requires_grad, local_of(each)) for each in members if isinstance(each, torch.Tensor)]
-        return members, [*map(id, members), *((trained, own.data_ptr(), own.numel()) for trained, own in owns)]
+        tensors = [each for each in members if isinstance(each, torch.Tensor)]
+        owns = list(map(local_of, tensors))
+        return (
+            members,
+            [*map(id, members), *(each.requires_grad for each in tensors), *(own.dtype for own in owns)],
+            owns,
+        )
 
     def _is_unchanged(self) -> bool:
-        return self._members is not None and self._survey()[1] == self._layout
+        if self._members is None:
+            return False
+        _, layout, owns = self._survey()
+        return layout == self._layout and all(map(torch.Tensor.is_set_to, owns, self._aliases))
 
 
 class Restoring(_loading.CheckpointLoading):

@@ -154,7 +154,9 @@ class Front(native.Front):
         if not all_kinds:
             return _generators.documents()
         buffers = self._changes.plain_buffers().items()
-        return self._documents() | {native.BUFFER_PREFIX + name: native_checkpoint.Document("{}", [each]) for name, each in buffers}
+        return self._documents() | {
+            native.BUFFER_PREFIX + name: native_checkpoint.Document("{}", [each]) for name, each in buffers
+        }
 
     def set_positions(self, positions: dict[str, native_checkpoint.Document]) -> None:
         values = {name: decoder(saved.tensors)(saved.text) for name, saved in positions.items()}

@@ -154,6 +154,10 @@ def _abort_groups() -> None:
 def _destroy_groups() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
+    # Accelerate would take its groups for granted in the next run.
+    if accelerate := sys.modules.get("accelerate.state"):
+        accelerate.AcceleratorState._reset_state(reset_partial_state=True)
+        accelerate.GradientState._reset_state()
     # A failure inside init_process_group leaves it advanced, and groups are named after it.
     private.world.group_count = 0
     # Gloo's peers wait until its last user is gone, and the failed run's frames still hold the model.

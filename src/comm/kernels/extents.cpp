@@ -67,7 +67,8 @@ void ExtentKernels::reduce(const Formula& formula, const ExtentLists& inputs, co
     for (int k = 0; formula.one_by_one && k < inputs.size(); ++k)
       comm::reduce(kernels_, formula, {&pointers_[k], 1, nullptr, sum, nullptr, count, k > 0 || target.accumulate});
     if (!formula.one_by_one)
-      comm::reduce(kernels_, formula, {pointers_.data(), inputs.size(), factors, sum, nullptr, count, target.accumulate});
+      comm::reduce(kernels_, formula,
+                   {pointers_.data(), inputs.size(), factors, sum, nullptr, count, target.accumulate});
     if (by_block) kernels_.copy_non_temporal(target.data, block_.data(), target.bytes);
     left -= bytes;
   }

@@ -67,7 +67,8 @@ void ExactNorm::add(std::span<const at::Tensor> locals, std::span<const Group> g
     }
   }
   Collectives collectives(c10::kCPU);
-  for (const Group& group : groups) collectives.wait(collectives.all_reduce(group, "find the norm of the gradients", bins));
+  for (const Group& group : groups)
+    collectives.wait(collectives.all_reduce(group, "find the norm of the gradients", bins));
   bins_.add_(bins);
 }
 

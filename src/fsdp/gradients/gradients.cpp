@@ -189,9 +189,11 @@ Gradients::Target Gradients::target(std::size_t piece, Counters& counters) {
   Slot& slot = slots_[piece];
   const Shard& shard = unit_.store.shards()[piece];
   if (unit_.controls.sums_in_order) {
-    TORCH_CHECK(!std::exchange(slot.is_in_round, true), "The gradient of '", name_of(shard), "' is reduced twice in one ",
-                "microbatch, so the order of its sum would depend on the ranks. Add the losses, and call backward once.");
-    TORCH_CHECK(takes_plain_gradient(shard), "'", name_of(shard), "' has a hook on its gradient, or is not contiguous, ",
+    TORCH_CHECK(
+        !std::exchange(slot.is_in_round, true), "The gradient of '", name_of(shard), "' is reduced twice in one ",
+        "microbatch, so the order of its sum would depend on the ranks. Add the losses, and call backward once.");
+    TORCH_CHECK(takes_plain_gradient(shard), "'", name_of(shard),
+                "' has a hook on its gradient, or is not contiguous, ",
                 "which microbatches does not take: the hook would see other sums on other numbers of ranks.");
   }
   if (slot.target.defined()) return {slot.target, true};

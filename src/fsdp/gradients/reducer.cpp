@@ -109,7 +109,8 @@ void Reducer::launch(std::vector<ReductionBatch> batches) {
     if (unit.controls.all_reduce_hook && unit.controls.force_sum_reduction && batch.dtype != c10::kHalf) {
       batch.late_scale = std::exchange(batch.scale, 1);
     }
-    const bool exchanges = batch.is_in_order && (unit.hosts.apart || unit.mesh.replicas || !c10::isFloatingType(batch.dtype));
+    const bool exchanges =
+        batch.is_in_order && (unit.hosts.apart || unit.mesh.replicas || !c10::isFloatingType(batch.dtype));
     if (FastPaths* paths = exchanges ? nullptr : unit.fast_reduction()) {
       make_room(unit);
       scatter_in_place(batch, *paths);
@@ -184,7 +185,8 @@ void Reducer::allocate_output(Running& batch) {
 void Reducer::scatter_in_place(Running& batch, FastPaths& paths) {
   const UnitState& unit = batch.unit();
   const Group& group = unit.mesh.scatter_group();
-  const bool direct = batch.is_in_order || (!unit.mesh.replicas && !unit.controls.all_reduce_hook && !rounds_for_targets(batch));
+  const bool direct =
+      batch.is_in_order || (!unit.mesh.replicas && !unit.controls.all_reduce_hook && !rounds_for_targets(batch));
   if (!direct) allocate_output(batch);
 
   std::vector<ShardReduction> reductions;
@@ -261,7 +263,8 @@ void Reducer::scatter_packed(Running& batch) {
     const auto run = [&] { return custom->run(batch.output, batch.input, group); };
     batch.pending = context_.collectives.start(group, batch.label("reduce"), run);
   } else if (batch.is_in_order) {
-    batch.pending = context_.collectives.all_to_all(group, batch.label("reduce"), as_bytes(batch.output), as_bytes(batch.input), {}, {});
+    batch.pending = context_.collectives.all_to_all(group, batch.label("reduce"), as_bytes(batch.output),
+                                                    as_bytes(batch.input), {}, {});
   } else {
     batch.pending = context_.collectives.reduce_scatter(group, batch.label("reduce"), batch.output, batch.input);
   }
@@ -295,7 +298,8 @@ void Reducer::sum_replicas(Running& batch) {
   if (const auto& custom = unit.controls.custom_all_reduce()) {
     batch.pending = collectives.start(group, label, [&] { return custom->run(batch.output, batch.output, group); });
   } else if (batch.is_in_order) {
-    const at::Tensor own = std::exchange(batch.output, at::empty({group.size() * batch.output.numel()}, batch.output.options()));
+    const at::Tensor own =
+        std::exchange(batch.output, at::empty({group.size() * batch.output.numel()}, batch.output.options()));
     batch.pending = collectives.all_gather(group, label, {batch.output}, {own}, collectives.overlaps(group));
   } else {
     batch.pending =

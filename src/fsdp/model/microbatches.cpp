@@ -2,8 +2,10 @@
 
 #include <ATen/Context.h>
 #include <ATen/SequenceNumber.h>
+#include <ATen/ops/add.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
+#include <ATen/ops/zeros.h>
 
 #include <array>
 #include <mutex>
@@ -38,7 +40,8 @@ Microbatches::Microbatches(std::vector<Model*> models, std::vector<at::Tensor> p
     device_ = model->units().front()->options().device.value();
   }
   if (!plain_.empty()) device_ = plain_.front().device();
-  if (ranks_ > 1) Collectives(device_).barrier(*world_, c10::str("begin ", count, " microbatches with the seed ", seed));
+  if (ranks_ > 1)
+    Collectives(device_).barrier(*world_, c10::str("begin ", count, " microbatches with the seed ", seed));
   round_all_elements_alike();
   take_norms_exactly();
   scale_gradients(static_cast<double>(count));
@@ -108,7 +111,8 @@ void Microbatches::send(std::int64_t model, const Event& event) {
   last_node_ = std::max(now, last_node_);
   const std::array<std::int64_t, kMessageFields> fields{model, nodes, event.kind, event.unit, event.value, event.run};
   std::vector message{at::tensor(fields, at::TensorOptions(c10::kLong)).to(device_)};
-  for (int idle = first_idle_.value(); idle < ranks_; ++idle) world_.value().backend()->send(message, idle, kEventTag)->wait();
+  for (int idle = first_idle_.value(); idle < ranks_; ++idle)
+    world_.value().backend()->send(message, idle, kEventTag)->wait();
 }
 
 void Microbatches::replay() {
@@ -122,7 +126,8 @@ void Microbatches::replay() {
     }
     const std::int64_t* const field = fields.const_data_ptr<std::int64_t>();
     if (field[0] == kRoundEnds) return;
-    TORCH_CHECK(field[0] != kLoopLeft, "Rank 0 has left the loop over microbatches in its last round, by an error or a ",
+    TORCH_CHECK(field[0] != kLoopLeft,
+                "Rank 0 has left the loop over microbatches in its last round, by an error or a ",
                 "break, while this rank had no microbatch and was waiting for that round to end.");
     for (std::int64_t node = 0; node < field[1]; ++node) at::sequence_number::get_and_increment();
     models_.at(field[0])->replay({static_cast<Event::Kind>(field[2]), field[3], field[4], field[5]});
@@ -131,9 +136,14 @@ void Microbatches::replay() {
 
 void Microbatches::scale_gradients(double factor) const {
   const c10::NoGradGuard no_grad;
-  const auto scale = [factor](const at::Tensor& gradient) {
-    // The zeros that an idle rank adds would turn -0 into 0 only in some layouts.
-    if (gradient.defined()) gradient.is_sparse() ? gradient.mul_(factor) : gradient.mul_(factor).add_(0);
+  const auto scale = [factor](at::Tensor gradient) {
+    if (!gradient.defined()) return;
+    // Adding 0 turns -0 into 0, as the zeros of an idle rank do in some layouts. Narrow types would round the factor.
+    if (gradient.is_sparse() || gradient.element_size() < 4) {
+      gradient.is_sparse() ? gradient.mul_(factor) : gradient.mul_(factor).add_(0);
+    } else {
+      at::add_out(gradient, at::zeros({}, gradient.options()), gradient, factor);
+    }
   };
   for (const Model* model : models_) model->for_each_gradient(scale);
   for (const at::Tensor& parameter : plain_) scale(parameter.grad());

@@ -12,8 +12,8 @@
 
 namespace shoal::fsdp {
 
-/// Deals a step's microbatches out in *rounds*, one to each rank, so that the gradients have the same bits on any number
-/// of ranks. All ranks make the same calls.
+/// Deals a step's microbatches out in *rounds*, one to each rank, so that the gradients have the same bits on any
+/// number of ranks. All ranks make the same calls.
 ///
 /// Each shard adds a round's gradients to its sum one by one, in the order of the ranks and so of the indices. The sum
 /// is divided at the end. A rank that has no microbatch in the last round replays rank 0's calls of the engine.

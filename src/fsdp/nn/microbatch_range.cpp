@@ -8,7 +8,8 @@ namespace {
 
 std::int64_t versions_of_buffers(const torch::nn::Module& module) {
   std::int64_t sum = 0;
-  for (const at::Tensor& buffer : module.buffers()) sum += buffer.defined() && !buffer.is_inference() ? buffer._version() : 0;
+  for (const at::Tensor& buffer : module.buffers())
+    sum += buffer.defined() && !buffer.is_inference() ? buffer._version() : 0;
   return sum;
 }
 
@@ -30,8 +31,9 @@ MicrobatchRange::Iterator MicrobatchRange::begin() {
 void MicrobatchRange::advance() {
   index_ = rounds_->next();
   if (index_ || versions_of_buffers(model_.module()) == buffer_versions_) return;
-  TORCH_WARN_ONCE("shoal: a microbatch has changed a buffer, as batch statistics do. Its values depend on the number of ",
-                  "ranks, and so does all that is computed from them.");
+  TORCH_WARN_ONCE(
+      "shoal: a microbatch has changed a buffer, as batch statistics do. Its values depend on the number of ",
+      "ranks, and so does all that is computed from them.");
 }
 
 }  // namespace shoal

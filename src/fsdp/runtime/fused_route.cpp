@@ -119,7 +119,8 @@ void install_route() {
   static std::once_flag once;
   std::call_once(once, [] {
     // Never destroyed, since other threads may still call operators at the exit.
-    auto& library = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
+    auto& library =
+        *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
     for (const char* name : {"_fused_adamw_", "_fused_adamw_.tensor_lr"})
       library.impl(name, torch::CppFunction::makeFromBoxedFunction<route>());
   });

@@ -50,7 +50,8 @@ void watch_operators() {
     if (!is_writing_collective(schema) && std::ranges::none_of(schema.arguments(), is_written)) continue;
     const std::string space(name.getNamespace().value_or(""));
     libraries.try_emplace(space, torch::Library::IMPL, space, kWatchKey, __FILE__, __LINE__)
-        .first->second.impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<announce_and_call>());
+        .first->second.impl(c10::toString(name).c_str(),
+                            torch::CppFunction::makeFromBoxedFunction<announce_and_call>());
   }
 }
 

@@ -209,7 +209,8 @@ void Backward::open(Run& run) {
   // A loss that used only what an evaluation has kept may be one of several.
   std::vector<ScheduledUnit*> kept;
   for (const auto& unit : units_) {
-    if (!run.follows_forward && unit->retention == Retention::Kept && !unit->awaits_backward) kept.push_back(unit.get());
+    if (!run.follows_forward && unit->retention == Retention::Kept && !unit->awaits_backward)
+      kept.push_back(unit.get());
     unit->awaits_backward |= run.follows_forward;
   }
   state_.pass.prepare(ever_used, Purpose::Backward);
@@ -413,7 +414,8 @@ void Backward::replay(std::shared_ptr<Backward> self, const Event& event) {
   const std::shared_ptr<Run> run = is_new ? backward.replayed_.back() : backward.replayed_.at(event.run);
   const c10::AutoGradMode grad_mode(event.kind == Event::Begin && event.unit != 0);
   if (event.kind == Event::Plan) {
-    const Step& step = run->steps.emplace_back(Step{static_cast<Action>(event.value), static_cast<std::size_t>(event.unit)});
+    const Step& step =
+        run->steps.emplace_back(Step{static_cast<Action>(event.value), static_cast<std::size_t>(event.unit)});
     run->holds_left[step.unit] += step.action == Action::Hold ? 1 : 0;
   } else if (event.kind == Event::Begin) {
     run->follows_forward = event.value != 0;

@@ -29,8 +29,9 @@ Forward::Forward(ScheduleState& state, const Backward& backward)
       touch_watch_(units_.storage_owners(), [this](std::span<const std::size_t> touched) { touch(touched); }) {}
 
 void Forward::enter(const ScheduledUnit& unit) {
-  state_.tell(Event::Enter, unit.index,
-              c10::GradMode::is_enabled() ? Event::WithGrad : (inside_custom_function() ? Event::InFunction : Event::NoGrad));
+  state_.tell(
+      Event::Enter, unit.index,
+      c10::GradMode::is_enabled() ? Event::WithGrad : (inside_custom_function() ? Event::InFunction : Event::NoGrad));
   Call call{.unit = unit.index, .backward_depth = backward_.depth()};
   call.purpose = c10::GradMode::is_enabled() ? Purpose::Training : Purpose::Evaluation;
   call.in_function = call.backward_depth == 0 && inside_custom_function();
@@ -253,7 +254,8 @@ void Forward::replay(const Event& event) {
     return enter(unit);
   }
   const PlainOps plain;
-  event.kind == Event::Touch ? hold_touched(unit, at::sequence_number::peek() - event.value) : release_touched(event.value);
+  event.kind == Event::Touch ? hold_touched(unit, at::sequence_number::peek() - event.value)
+                             : release_touched(event.value);
 }
 
 }  // namespace shoal::fsdp

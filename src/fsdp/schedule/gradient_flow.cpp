@@ -43,10 +43,11 @@ void GradientFlow::start_due() { reducer_.start(std::exchange(due_, {})); }
 
 void GradientFlow::reduce(ScheduledUnit& unit, bool joins_next) {
   pass_.prepare(unit, Purpose::Backward);
-  TORCH_CHECK(!unit.controls.sums_in_order || (is_reduced_plainly(unit) && unit.syncs_gradients() &&
-                                               !unit.controls.gradient_divide_factor && !stepper_),
-              "microbatches sums the gradients itself, after each backward, but ", unit.title(), " has sync turned off, ",
-              "a divide factor, a hook or collective of its own, tensor parallelism, or backward_and_step.");
+  TORCH_CHECK(
+      !unit.controls.sums_in_order ||
+          (is_reduced_plainly(unit) && unit.syncs_gradients() && !unit.controls.gradient_divide_factor && !stepper_),
+      "microbatches sums the gradients itself, after each backward, but ", unit.title(), " has sync turned off, ",
+      "a divide factor, a hook or collective of its own, tensor parallelism, or backward_and_step.");
   std::vector<std::size_t> early = std::exchange(early_[unit.index], {});
   if (!unit.controls.requires_gradient_sync) return unit.gradients.defer();
   note_reduced(unit);

@@ -23,7 +23,8 @@ struct ScheduleState {
 
   /// Comes before what it tells of.
   void tell(Event::Kind kind, std::size_t unit = 0, std::uint64_t value = 0, std::size_t run = 0) const {
-    if (relay) relay({kind, static_cast<std::int64_t>(unit), static_cast<std::int64_t>(value), static_cast<std::int64_t>(run)});
+    if (relay)
+      relay({kind, static_cast<std::int64_t>(unit), static_cast<std::int64_t>(value), static_cast<std::int64_t>(run)});
   }
 
   /// For all of it. Autograd's threads call in as well as the user's.

@@ -87,7 +87,9 @@ std::vector<int> Election::answering(const Membership& members) const {
 
 Election::Result Election::agree(const Membership& local, const Membership& last, std::chrono::milliseconds timeout) {
   ++votes_;
-  const std::vector<int> members = answering(last);
+  Membership staying = last;
+  std::erase_if(staying, [&](const auto& entry) { return has_left(entry.first); });
+  const std::vector<int> members = answering(staying);
   // Ranks that wait in a store, or for ranks that are well, would not hear of the fault.
   if (local.begin()->first == member_) tell_hosts(members, call_key(votes_), "+");
   Membership alive;
@@ -142,8 +144,11 @@ Election::Result Election::meet(c10d::Store& store, const Membership& local, con
 
 Election::Result Election::count(const std::map<std::string, Membership>& posted) const {
   std::set<std::string> hosts;
-  for (const Voter& voter : voters_) hosts.insert(voter.host);
-  if (2 * posted.size() + (posted.contains(voters_[0].host) ? 1 : 0) <= hosts.size()) {
+  std::string first;
+  for (const Voter& voter : voters_) {
+    if (!left_.contains(voter.host) && hosts.insert(voter.host).second && hosts.size() == 1) first = voter.host;
+  }
+  if (2 * posted.size() + (posted.contains(first) ? 1 : 0) <= hosts.size()) {
     return {{},
             c10::str("only ", posted.size(), " of the job's ", hosts.size(),
                      " hosts are left here, and the others may be going on by themselves")};

@@ -8,6 +8,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -21,7 +22,8 @@ namespace shoal::survival {
 ///
 /// Every rank serves a store. After a fault all post their keeper's list of members in that of the lowest member that
 /// answers, and the first result that is written there stands. It needs more than half of the hosts that the job began
-/// with, or half and the first, so two sides of a partition never both have one.
+/// with, or half and the first, so two sides of a partition never both have one. Hosts that have left on notice do not
+/// count.
 class Election final : public Hosts {
  public:
   /// All ranks call it. `port` is that of its candidate for the first run's store.
@@ -35,6 +37,8 @@ class Election final : public Hosts {
   int least_missed(const Membership& members) const override;
 
   Result agree(const Membership& local, const Membership& last, std::chrono::milliseconds timeout) override;
+  void note_left(int member) override { left_.insert(host_of(member)); }
+  bool has_left(int member) const override { return left_.contains(host_of(member)); }
   void veto(const std::string& why, const Membership& last) const override;
   bool has_fault(int watched) const override;
   /// Returns true once all of `last` have called it, and false if one is lost or `gives_up` first. A member that
@@ -68,6 +72,7 @@ class Election final : public Hosts {
   std::unique_ptr<StoreServer> own_store_;
   std::vector<Voter> voters_;
   Membership first_members_;
+  std::set<std::string> left_;
   std::atomic<std::int64_t> votes_ = 0;
 };
 

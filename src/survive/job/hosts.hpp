@@ -29,6 +29,9 @@ class Hosts {
   virtual Result agree(const Membership& local, const Membership& /*last*/, std::chrono::milliseconds /*timeout*/) {
     return {local};
   }
+  /// Its host has left for good, so it no longer counts towards a majority.
+  virtual void note_left(int /*member*/) {}
+  virtual bool has_left(int /*member*/) const { return false; }
   /// Makes the other hosts stop, and not go on without this one.
   virtual void veto(const std::string& /*why*/, const Membership& /*last*/) const {}
   /// Whether another host has begun to agree or has vetoed, or the process of `watched`, unless that is kNoMember, has

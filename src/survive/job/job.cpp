@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "shoal/backend/launch.hpp"
+#include "survive/memory/leftovers.hpp"
+
 namespace shoal::survival {
 
 Job& Job::of_this_process() {
@@ -34,10 +37,14 @@ Action Job::counted(Action action) {
   uses_of_name_.clear();
   runs_ = 0;
   recorder_.reset();
+  // An earlier function's ranks may still be writing, under a launcher that restarts.
+  if (KeeperClient* const client = functions_done_ == 0 || !launcher_restarts_ranks() ? keeper() : nullptr)
+    free_leftovers(client->held_files("")->list(), read_launch().rank);
   return action;
 }
 
 void Job::end() {
+  end_notice();
   if (recovery_) recovery_->end();
   session_.is_inside = false;
   session_.hooks = {};
@@ -52,6 +59,17 @@ KeeperClient* Job::keeper() {
 std::int64_t Job::begin_run() {
   if (const std::shared_ptr<Recorder> earlier = std::exchange(recorder_, {}).lock()) earlier->seal();
   return ++current_run_;
+}
+
+std::shared_ptr<void> Job::take_notice(std::function<bool()> has_failed) {
+  end_notice();
+  const auto notice = std::make_shared<std::optional<Notice>>(std::in_place, std::move(has_failed));
+  notice_ = notice;
+  return notice;
+}
+
+void Job::end_notice() {
+  if (const auto notice = notice_.lock()) notice->reset();
 }
 
 std::string Job::key_for(const std::string& name) {

@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 
+#include "survive/job/notice.hpp"
 #include "survive/job/recovery.hpp"
 #include "survive/memory/recorder.hpp"
 
@@ -20,8 +21,8 @@ class Job {
   void enter(const SurviveOptions& options, Hooks hooks);
   /// These throw c10::DistBackendError if the job cannot go on.
   Action begin() { return connect() ? counted(recovery_->begin()) : Action::Dismissed; }
-  Action fail(const Failure& failure) { return counted(recovery_->fail(failure)); }
-  Action finish() { return counted(recovery_->finish()); }
+  Action fail(const Failure& failure) { return end_notice(), counted(recovery_->fail(failure)); }
+  Action finish() { return end_notice(), counted(recovery_->finish()); }
   /// Follows enter(), after any last action or exception.
   void end();
 
@@ -39,6 +40,10 @@ class Job {
   /// A fault ends the calls of this backend too.
   void watch(const c10::intrusive_ptr<c10d::Backend>& backend);
   void note_step(std::int64_t step);
+  /// For as long as the result lives, and no later run has begun.
+  std::shared_ptr<void> take_notice(std::function<bool()> has_failed);
+  /// These ranks have handed their state over, and their hosts will take no more part.
+  void note_leaving(const std::vector<int>& ranks) { recovery_->note_leaving(ranks); }
   Loss take_loss() { return std::exchange(session_.loss, {}); }
 
  private:
@@ -46,6 +51,7 @@ class Job {
 
   /// False for a spare that is not needed.
   bool connect();
+  void end_notice();
   /// Begins a run's counts anew.
   Action counted(Action action);
 
@@ -57,6 +63,7 @@ class Job {
   std::int64_t current_run_ = 0;
   // In this run of the function.
   std::weak_ptr<Recorder> recorder_;
+  std::weak_ptr<std::optional<Notice>> notice_;
   std::map<std::string, int> uses_of_name_;
   std::int64_t runs_ = 0;
   std::int64_t steps_noted_ = 0;

@@ -70,6 +70,7 @@ class Recovery {
   /// From now until the next run, the function's groups will notice a death.
   virtual void note_groups_made() {}
   virtual void note_step() {}
+  virtual void note_leaving(const std::vector<int>& /*ranks*/) {}
 
   /// Whether memory that is protected now could ever be restored. If so, there is a keeper.
   virtual bool can_restore() const { return false; }

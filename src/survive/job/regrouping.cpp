@@ -48,6 +48,10 @@ Action Regrouping::finish() {
   return Action::Done;
 }
 
+void Regrouping::note_leaving(const std::vector<int>& ranks) {
+  for (const int rank : ranks) hosts_->note_left(std::next(members_.begin(), rank)->first);
+}
+
 void Regrouping::report_rerun() {
   const Loss loss = std::exchange(session_.loss, {});
   if (member_ == members_.begin()->first)
@@ -112,7 +116,9 @@ Membership Regrouping::agree(const Membership& local, std::chrono::milliseconds 
   if (!result.members.contains(member_)) keeper_->give_up("the other hosts have gone on without this one");
   for (const auto& [member, port] : members_) {
     if (result.members.contains(member) || hosts_->is_local(member)) continue;
-    session_.loss.add({c10::str("rank ", rank_among(members_, member), " was lost"), monotonic_now()});
+    session_.loss.add(
+        {c10::str("rank ", rank_among(members_, member), hosts_->has_left(member) ? " left on notice" : " was lost"),
+         monotonic_now()});
   }
   return std::move(result.members);
 }

@@ -27,6 +27,7 @@ class Regrouping : public Recovery {
   void end() override;
   void watch(const c10::intrusive_ptr<c10d::Backend>& backend) override { aborter_.watch(backend); }
   void note_groups_made() override { watched_member_ = kNoMember; }
+  void note_leaving(const std::vector<int>& ranks) override;
   bool can_restore() const override { return session_.is_inside; }
   KeeperClient* keeper() override { return keeper_.get(); }
 

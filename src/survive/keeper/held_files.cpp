@@ -26,7 +26,7 @@ void HeldFiles::serve(const Descriptor& socket, const protocol::FileRequest& req
     comm::make_room_for_descriptors(comm::kMostAttachments);
   } else if (request.kind == Kind::List) {
     for (const auto& [key, file] : files_) {
-      if (key.name != request.name) continue;
+      if (key.name != request.name && !request.name.empty()) continue;
       protocol::send(socket, protocol::FileRequest{Kind::Hold, key.name, key.generation}, std::array{file.get()});
     }
   }

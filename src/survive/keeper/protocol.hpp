@@ -170,7 +170,7 @@ struct FileRequest {
   enum class Kind : std::uint8_t {
     Hold,      ///< Those that come with it, as the generation `number`.
     Release,   ///< The one whose inode is `number`.
-    List,      ///< Each comes back in a Hold.
+    List,      ///< Each comes back in a Hold. With no name, those under all names do.
     KeepOnly,  ///< The generation `number`.
   };
   Kind kind = Kind::Hold;

@@ -1,6 +1,7 @@
 #include "survive/memory/backup.hpp"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 namespace shoal::survival {
@@ -32,8 +33,22 @@ std::vector<int> choose_buddies(const std::vector<std::string>& hosts) {
   return buddies;
 }
 
-Backup::Backup(Recorder& recorder, const std::vector<std::string>& hosts, int rank) : recorder_(recorder) {
-  const std::vector<int> buddies = choose_buddies(hosts);
+std::vector<int> choose_staying_buddies(const std::vector<std::string>& hosts, const std::vector<bool>& leaving) {
+  std::set<std::string> left;
+  for (std::size_t rank = 0; rank < hosts.size(); ++rank) {
+    if (leaving[rank]) left.insert(hosts[rank]);
+  }
+  std::vector<int> staying;
+  for (int rank = 0; rank < std::ssize(hosts); ++rank) {
+    if (!left.contains(hosts[rank])) staying.push_back(rank);
+  }
+  std::vector<int> buddies;
+  for (std::size_t rank = 0, taken = 0; rank < hosts.size() && !staying.empty(); ++rank)
+    buddies.push_back(left.contains(hosts[rank]) ? staying[taken++ % staying.size()] : -1);
+  return buddies;
+}
+
+Backup::Backup(Recorder& recorder, const std::vector<int>& buddies, int rank) : recorder_(recorder) {
   for (int other = 0; other < std::ssize(buddies); ++other) {
     if (other == rank) buddy_ = buddies[other];
     if (buddies[other] == rank) copies_[other] = {};
@@ -43,13 +58,16 @@ Backup::Backup(Recorder& recorder, const std::vector<std::string>& hosts, int ra
 void Backup::start(comm::Communicator& group) {
   constexpr auto kByte = comm::DataType::Byte;
   turn_ = 1 - turn_;
-  recorder_.write_whole(own_.at(turn_));
-  const Record own = own_.at(turn_).value();
-  own.header().state = RecordState::Committed;
-  const comm::Block sections = sections_of(own);
-  const auto keep = [own](const comm::Outcome& /*outcome*/) {};
-  transfers_.push_back(group.send({&own.contents(), sizeof(Record::Contents)}, kByte, buddy_, kContentsTag, {}, keep));
-  transfers_.push_back(group.send({sections.data, sections.count}, kByte, buddy_, kSectionsTag, {}, keep));
+  if (has_buddy()) {
+    recorder_.write_whole(own_.at(turn_));
+    const Record own = own_.at(turn_).value();
+    own.header().state = RecordState::Committed;
+    const comm::Block sections = sections_of(own);
+    const auto keep = [own](const comm::Outcome& /*outcome*/) {};
+    transfers_.push_back(
+        group.send({&own.contents(), sizeof(Record::Contents)}, kByte, buddy_, kContentsTag, {}, keep));
+    transfers_.push_back(group.send({sections.data, sections.count}, kByte, buddy_, kSectionsTag, {}, keep));
+  }
 
   for (auto& [owner, turns] : copies_) {
     Record::Contents contents;

@@ -101,8 +101,8 @@ void Journal::step(const fsdp::FusedBatch& batch) {
     const std::vector<UpdateResult> results = make_updates(*record_, files_.files(), first);
     for (std::size_t index = 0; index < logged.size(); ++index) {
       for (std::size_t operand = 0; operand < kChangedOperands; ++operand) {
-        expect(*logged[index].at(operand), results[index].before.at(operand).folded());
-        logged[index].at(operand)->expected = results[index].after.at(operand).folded();
+        expect(*logged[index].at(operand), results[index].before.at(operand));
+        logged[index].at(operand)->expected = results[index].after.at(operand);
       }
       // The first steps have the most escapes.
       if (!std::has_single_bit(static_cast<std::uint64_t>(batch.settings.step))) continue;
@@ -123,9 +123,8 @@ void Journal::step(const fsdp::FusedBatch& batch) {
 }
 
 bool Journal::has_written_parameters() const {
-  return std::ranges::any_of(places_, [](const auto& entry) {
-    return entry.second.is_parameter && entry.second.has_moved;
-  });
+  return std::ranges::any_of(places_,
+                             [](const auto& entry) { return entry.second.is_parameter && entry.second.has_moved; });
 }
 
 std::uint64_t Journal::check(const at::Tensor& tensor, bool rereads) {
@@ -144,7 +143,7 @@ void Journal::detach() {
     for (auto& [data, place] : places_) {
       if (place.gradient == nullptr) move(data, place);
     }
-    rewind(*record_, files_.files());
+    take_back(*record_, files_.files());
   }
   places_.clear();
   codes_.clear();

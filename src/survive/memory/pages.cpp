@@ -7,7 +7,20 @@
 #include <mutex>
 #include <utility>
 
+#include "comm/hash.hpp"
+#include "survive/keeper/held_files.hpp"
+
 namespace shoal::survival {
+namespace {
+
+std::uint64_t& first_word(const comm::Mapping& file) { return *reinterpret_cast<std::uint64_t*>(file.data()); }
+
+/// The engine's files may begin with any bytes, but not with those of their own inode.
+std::uint64_t scratch_mark(const comm::Mapping& file) {
+  return comm::Hash().add(std::string_view("scratch")).add(inode_of(file.file())).value();
+}
+
+}  // namespace
 
 /// Any thread may drop a block, also after the Pages.
 struct Pages::FreeList {
@@ -36,7 +49,11 @@ struct Pages::FreeList {
   }
 };
 
-Pages::Pages() : free_list_(std::make_shared<FreeList>()) {}
+Pages::Pages(bool is_scratch) : is_scratch_(is_scratch), free_list_(std::make_shared<FreeList>()) {}
+
+bool Pages::is_scratch(const comm::Mapping& file) {
+  return file.bytes() > comm::page_bytes() && first_word(file) == scratch_mark(file);
+}
 
 void Pages::keep_contents() {
   const std::lock_guard lock(free_list_->mutex);
@@ -50,9 +67,10 @@ std::shared_ptr<std::byte> Pages::allocate(std::size_t bytes, bool is_sparse) {
   FreeList::Block block = free_list_->take(bytes);
   if (!block.file) {
     if (!file_ || used_ + bytes > file_->bytes()) {
-      file_ =
-          comm::Mapping::of(comm::make_memory_file("shoal-state", std::max(bytes, kFileBytes)), /*keeps_file=*/true);
-      used_ = 0;
+      used_ = first_offset();
+      file_ = comm::Mapping::of(comm::make_memory_file("shoal-state", std::max(used_ + bytes, kFileBytes)),
+                                /*keeps_file=*/true);
+      if (is_scratch_) first_word(*file_) = scratch_mark(*file_);
     }
     block = {file_, file_->data() + std::exchange(used_, used_ + bytes)};
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <map>
 #include <memory>
 #include <span>
@@ -13,7 +14,12 @@ namespace shoal::survival {
 /// block of that size.
 class Pages {
  public:
-  Pages();
+  /// Scratch holds nothing that a program reads after a fault, so what no record names may be emptied.
+  explicit Pages(bool is_scratch = false);
+
+  static bool is_scratch(const comm::Mapping& file);
+  /// Of a file's first block. The page before it says what the file is.
+  static std::int64_t first_offset() { return static_cast<std::int64_t>(comm::page_bytes()); }
 
   /// Throws std::system_error if no file can be made. A sparse block gets its pages as they are touched.
   std::shared_ptr<std::byte> allocate(std::size_t bytes, bool is_sparse = false);
@@ -23,6 +29,7 @@ class Pages {
  private:
   struct FreeList;
 
+  bool is_scratch_;
   std::shared_ptr<comm::Mapping> file_;
   std::size_t used_ = 0;
   std::shared_ptr<FreeList> free_list_;
@@ -39,7 +46,7 @@ class Scratch {
 
  private:
   bool is_sparse_;
-  Pages pages_;
+  Pages pages_{/*is_scratch=*/true};
   std::multimap<std::size_t, std::shared_ptr<std::byte>> idle_;
 };
 

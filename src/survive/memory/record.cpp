@@ -3,11 +3,12 @@
 #include <ATen/Parallel.h>
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
-#include "comm/digest.hpp"
 #include "comm/hash.hpp"
 #include "survive/keeper/held_files.hpp"
+#include "survive/memory/quick_digest.hpp"
 
 namespace shoal::survival {
 namespace {
@@ -48,17 +49,17 @@ std::span<std::byte> bytes_at(const Location& location, const Record& record, co
 }
 
 std::uint64_t digest_of(std::span<const std::byte> bytes, std::byte* copy) {
-  constexpr std::int64_t kGrain = 1 << 20;
-  const auto of_part = [&](std::int64_t first, std::int64_t end, comm::Digest sum) {
-    for (; first < end; first += kTileBytes) {
-      const std::span<const std::byte> tile = bytes.subspan(first, std::min(kTileBytes, end - first));
-      if (copy != nullptr) std::ranges::copy(tile, copy + first);
-      sum.add(tile, first);
+  const auto of_tiles = [&](std::int64_t first, std::int64_t end, std::uint64_t sum) {
+    for (std::int64_t offset = first * kTileBytes; offset < end * kTileBytes; offset += kTileBytes) {
+      const std::span<const std::byte> tile = bytes.subspan(offset, std::min(kTileBytes, std::ssize(bytes) - offset));
+      if (copy != nullptr) std::ranges::copy(tile, copy + offset);
+      sum += digest_part(tile, offset);
     }
     return sum;
   };
-  const auto add = [](comm::Digest sum, const comm::Digest& more) { return sum += more; };
-  return at::parallel_reduce(0, std::ssize(bytes), kGrain, comm::Digest(), of_part, add).folded();
+  constexpr std::int64_t kGrain = 64;
+  const std::int64_t tiles = (std::ssize(bytes) + kTileBytes - 1) / kTileBytes;
+  return at::parallel_reduce(0, tiles, kGrain, std::uint64_t{0}, of_tiles, std::plus<>());
 }
 
 }  // namespace shoal::survival

@@ -37,7 +37,8 @@ void copy_source(const Listing::Entry& source, std::byte* to) {
 /// Returns whether it had other bytes.
 bool overwrite(const Listing::Entry& target, std::span<std::byte> bytes) {
   const at::Tensor present = elements_of(target).cpu().resolve_conj().resolve_neg().contiguous();
-  if (bytes.empty() || std::memcmp(present.const_data_ptr(), bytes.data(), bytes.size()) == 0) return false;
+  const void* const data = present.const_data_ptr();
+  if (bytes.empty() || data == bytes.data() || std::memcmp(data, bytes.data(), bytes.size()) == 0) return false;
   const at::Tensor whole = target.tensor.detach().contiguous();
   whole.view(-1)
       .narrow(0, target.range.first, target.range.count)
@@ -74,7 +75,8 @@ void Recorder::adopt(const checkpoint::JobState& state) {
   tensors_.reserve(count);
   std::map<std::size_t, const StateTensor*> parameters;
   for (std::size_t index = 0; index < state.model.size(); ++index) {
-    if (state.model[index].is_parameter) parameters[index] = &tensors_.emplace_back(StateTensor{state.model[index].tensor});
+    if (state.model[index].is_parameter)
+      parameters[index] = &tensors_.emplace_back(StateTensor{state.model[index].tensor});
   }
   for (const checkpoint::OptimizerState& optimizer : state.optimizers) {
     for (const auto& [index, own] : optimizer.states) {
@@ -109,8 +111,9 @@ std::vector<Region> Recorder::place_tensors(Journal& next) {
     if (tracked.owner != nullptr && tracked.owner->region == Entry::kCopied) continue;
     const std::optional<Location> location = tensor_files_.put(tracked.tensor);
     if (!location) continue;
-    const std::uint64_t digest = journal() != nullptr ? journal()->check(tracked.tensor, records_written_ < kWaryRecords)
-                                                      : digest_of(extent_of(tracked.tensor));
+    const std::uint64_t digest = journal() != nullptr
+                                     ? journal()->check(tracked.tensor, records_written_ < kWaryRecords)
+                                     : digest_of(extent_of(tracked.tensor));
     if (must_copy(tracked) || !next.add(tracked.tensor, tracked.name, tracked.owner == nullptr, digest)) continue;
     tracked.region = static_cast<int>(regions.size());
     regions.push_back({.live = *location, .digest = digest});
@@ -139,7 +142,8 @@ void Recorder::write(std::int64_t serial, std::int64_t step, const Snapshot& sna
   journals_.at(newest_) = std::move(next);
   names_.clear();
   for (const Listing& listing : listings_) {
-    if (records_written_ == 0) std::ranges::transform(listing.entries, std::back_inserter(names_), &Listing::Entry::name);
+    if (records_written_ == 0)
+      std::ranges::transform(listing.entries, std::back_inserter(names_), &Listing::Entry::name);
   }
   listings_[1] = {};
   ++records_written_;
@@ -198,9 +202,10 @@ bool Recorder::revert(const Snapshot& snapshot) {
   if (snapshot.is_new) adopt(snapshot.state);
   const Record& record = records_.at(newest_).value();
   const auto refuse = [](const std::string& what) {
-    throw CheckpointError(CheckpointError::Kind::Unfit, what + " since protect restored it, so the job cannot go on as it "
-                                                               "was. Make such changes before protect, or only in a run "
-                                                               "whose steps_done is 0");
+    throw CheckpointError(CheckpointError::Kind::Unfit, what +
+                                                            " since protect restored it, so the job cannot go on as it "
+                                                            "was. Make such changes before protect, or only in a run "
+                                                            "whose steps_done is 0");
   };
   if (!record.updates().empty()) journal()->detach();
   if (!rewind(record, tensor_files_.files())) refuse("the state has been written through NumPy or a raw pointer");
@@ -213,8 +218,9 @@ bool Recorder::revert(const Snapshot& snapshot) {
     for (std::size_t index = 0; index < listing.entries.size(); ++index) {
       const Listing::Entry& target = listing.entries[index];
       const auto found = entries.find(target.name);
-      const auto bytes =
-          found == entries.end() ? std::span<std::byte>() : bytes_at(record.location_of(found->second), record, tensor_files_.files());
+      const auto bytes = found == entries.end()
+                             ? std::span<std::byte>()
+                             : bytes_at(record.location_of(found->second), record, tensor_files_.files());
       const StateTensor* tracked = is_document ? nullptr : tensor_of_[index];
       if (std::ssize(bytes) == target.range.count * target.tensor.element_size()) {
         has_changed |= overwrite(target, bytes) && tracked != nullptr;
@@ -247,7 +253,8 @@ void Recorder::write_whole(std::optional<Record>& record) {
   Record::Contents contents = last.contents();
   std::vector<Region> regions;
   for (const Region& region : last.regions())
-    regions.push_back({.live = {0, take(contents, region.live.bytes).offset, region.live.bytes}, .digest = region.digest});
+    regions.push_back(
+        {.live = {0, take(contents, region.live.bytes).offset, region.live.bytes}, .digest = region.digest});
   make_room(record, contents.bytes);
   const Record& whole = record.value();
   std::copy(last.at(Record::kHeaderBytes), last.at(last.contents().bytes), whole.at(Record::kHeaderBytes));

@@ -47,7 +47,8 @@ std::int64_t Restorer::next_generation() const {
 
 std::string Restorer::loss() const {
   const std::string what = describe_loss(found_);
-  return what + (found_written_ && !what.empty() ? ", since tensors were changed in a way that Shoal could not see" : "");
+  return what +
+         (found_written_ && !what.empty() ? ", since tensors were changed in a way that Shoal could not see" : "");
 }
 
 std::optional<std::int64_t> Restorer::restore(std::int64_t earliest, const checkpoint::LoadSteps& steps) {

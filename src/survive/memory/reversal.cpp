@@ -20,8 +20,8 @@ constexpr std::array<unsigned, kChangedOperands> kShift{0, 4, 2};
 constexpr std::array<unsigned, kChangedOperands> kEscape{3, 15, 3};
 
 template <class T>
-using Bits = std::conditional_t<sizeof(T) == 8, std::uint64_t,
-                                std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint16_t>>;
+using Bits =
+    std::conditional_t<sizeof(T) == 8, std::uint64_t, std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint16_t>>;
 
 /// Both directions must round alike, so this uses only operations that IEEE 754 fixes, and none is contracted.
 template <class T>
@@ -37,13 +37,17 @@ class Estimator {
         average_gain_(gain(1.0 - static_cast<Wide>(1 - settings.beta1))),
         square_gain_(gain(static_cast<Wide>(settings.beta2))) {}
 
-  [[gnu::always_inline]] std::array<Bits<T>, kChangedOperands> operator()(T parameter, T average, T square,
-                                                                          T gradient) const {
-    const Wide m = average;
-    const Wide v = square;
-    const Wide g = gradient;
-    return {undecayed(static_cast<Wide>(parameter) + rate_ * m / (std::sqrt(v) * root_scale_ + eps_), parameter_gain_),
-            undecayed(m - gradient_share_ * g, average_gain_), undecayed(v - square_share_ * g * g, square_gain_)};
+  [[gnu::always_inline]] Bits<T> parameter(T value, T average, T square) const {
+    const Wide update =
+        rate_ * static_cast<Wide>(average) / (std::sqrt(static_cast<Wide>(square)) * root_scale_ + eps_);
+    return undecayed(static_cast<Wide>(value) + update, parameter_gain_);
+  }
+  [[gnu::always_inline]] Bits<T> average(T value, T gradient) const {
+    return undecayed(static_cast<Wide>(value) - gradient_share_ * static_cast<Wide>(gradient), average_gain_);
+  }
+  [[gnu::always_inline]] Bits<T> square(T value, T gradient) const {
+    const Wide wide = gradient;
+    return undecayed(static_cast<Wide>(value) - square_share_ * wide * wide, square_gain_);
   }
 
  private:
@@ -65,23 +69,30 @@ T* as(std::byte* bytes) {
   return reinterpret_cast<T*>(bytes);
 }
 
+template <std::size_t Operand, class Word>
+[[gnu::always_inline]] inline Word part_of_code(Word old, Word estimated) {
+  constexpr Word kMost = kEscape[Operand];
+  const Word off = old - estimated + kMost / 2;
+  return (off < kMost ? off : kMost) << kShift[Operand];
+}
+
 template <class T>
 [[gnu::always_inline]] inline void write_codes(const Tile& tile) {
   const Estimator<T> estimate(tile.settings);
-  const std::array after{as<T>(tile.after[0]), as<T>(tile.after[1]), as<T>(tile.after[2])};
-  const std::array before{as<T>(tile.before[0]), as<T>(tile.before[1]), as<T>(tile.before[2])};
-  const T* const gradient = reinterpret_cast<const T*>(tile.gradient);
+  const T* const parameters = as<T>(tile.after[0]);
+  const T* const averages = as<T>(tile.after[1]);
+  const T* const squares = as<T>(tile.after[2]);
+  const T* const gradients = reinterpret_cast<const T*>(tile.gradient);
+  const Bits<T>* const old_parameters = as<Bits<T>>(tile.before[0]);
+  const Bits<T>* const old_averages = as<Bits<T>>(tile.before[1]);
+  const Bits<T>* const old_squares = as<Bits<T>>(tile.before[2]);
   std::uint8_t* const codes = tile.codes;
+  const std::int64_t count = tile.count;
 #pragma omp simd
-  for (std::int64_t index = 0; index < tile.count; ++index) {
-    const auto [parameter, average, square] = estimate(after[0][index], after[1][index], after[2][index], gradient[index]);
-    const auto part = [](T old, Bits<T> estimated, unsigned escape) {
-      const Bits<T> off = std::bit_cast<Bits<T>>(old) - estimated + escape / 2;
-      return off < escape ? off : static_cast<Bits<T>>(escape);
-    };
-    codes[index] = part(before[0][index], parameter, kEscape[0]) << kShift[0] |
-                   part(before[1][index], average, kEscape[1]) << kShift[1] |
-                   part(before[2][index], square, kEscape[2]) << kShift[2];
+  for (std::int64_t at = 0; at < count; ++at) {
+    codes[at] = part_of_code<0>(old_parameters[at], estimate.parameter(parameters[at], averages[at], squares[at])) |
+                part_of_code<1>(old_averages[at], estimate.average(averages[at], gradients[at])) |
+                part_of_code<2>(old_squares[at], estimate.square(squares[at], gradients[at]));
   }
 }
 
@@ -117,10 +128,14 @@ void for_dtype(c10::ScalarType dtype, Body body) {
   const auto restore = c10::make_scope_exit([&] { std::fesetenv(&modes); });
   std::fesetenv(FE_DFL_ENV);
   switch (dtype) {
-    case c10::kDouble: return body(double{});
-    case c10::kBFloat16: return body(c10::BFloat16{});
-    case c10::kHalf: return body(c10::Half{});
-    default: return body(float{});
+    case c10::kDouble:
+      return body(double{});
+    case c10::kBFloat16:
+      return body(c10::BFloat16{});
+    case c10::kHalf:
+      return body(c10::Half{});
+    default:
+      return body(float{});
   }
 }
 
@@ -140,8 +155,10 @@ void decode_step(const Tile& tile, const std::byte* escapes) {
     const Estimator<T> estimate(tile.settings);
     const auto after = [&](std::size_t operand, std::int64_t index) { return as<T>(tile.after[operand])[index]; };
     for (std::int64_t index = 0; index < tile.count; ++index) {
-      const auto estimated = estimate(after(0, index), after(1, index), after(2, index),
-                                      reinterpret_cast<const T*>(tile.gradient)[index]);
+      const T gradient = reinterpret_cast<const T*>(tile.gradient)[index];
+      const std::array estimated{estimate.parameter(after(0, index), after(1, index), after(2, index)),
+                                 estimate.average(after(1, index), gradient),
+                                 estimate.square(after(2, index), gradient)};
       for (std::size_t operand = 0; operand < kChangedOperands; ++operand) {
         const Bits<T> old =
             estimated[operand] + (tile.codes[index] >> kShift[operand] & kEscape[operand]) - kEscape[operand] / 2;

@@ -52,7 +52,7 @@ class TensorFiles {
   Hold hold_;
   /// Apart, because a later generation may keep the first one's files.
   Pages state_pages_;
-  Pages gradient_pages_;
+  Pages gradient_pages_{/*is_scratch=*/true};
   Scratch copies_{/*is_sparse=*/false};
   Scratch codes_{/*is_sparse=*/true};
   Files files_;

@@ -4,16 +4,17 @@
 #include <ATen/ops/from_blob.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cstring>
 #include <mutex>
+
+#include "survive/memory/quick_digest.hpp"
 
 namespace shoal::survival {
 namespace {
 
 /// The kernel takes the last elements of a tensor one by one, which rounds differently. Cuts at multiples of this leave
 /// it the same last elements.
-constexpr std::int64_t kCutBytes = 1024;
+constexpr std::int64_t kCutBytes = kDigestBlockBytes;
 
 struct Segment {
   std::size_t update = 0;
@@ -137,7 +138,7 @@ bool has_all_files(const Record& record, const Files& files) {
 }  // namespace
 
 std::int64_t choose_chunk_bytes() {
-  constexpr std::int64_t kForEachThread = 64 << 10;
+  constexpr std::int64_t kForEachThread = 128 << 10;
   return kForEachThread * at::get_num_threads();
 }
 
@@ -151,7 +152,7 @@ std::vector<UpdateResult> make_updates(const Record& record, const Files& files,
     results.push_back({.code_bytes = CodeLayout(update.gradient.live.bytes, update.dtype).escapes});
   std::mutex mutex;
   const auto digest = [](const PlacedTile& tile, std::size_t operand, std::byte* copy) {
-    return comm::Digest().add({copy != nullptr ? copy : tile.after.at(operand), tile.bytes}, tile.offset);
+    return digest_part({copy != nullptr ? copy : tile.after.at(operand), tile.bytes}, tile.offset);
   };
   const Updater updater(record, files);
   for (const Chunk& chunk : cut_into_chunks(record, first)) {
@@ -159,7 +160,7 @@ std::vector<UpdateResult> make_updates(const Record& record, const Files& files,
     in_parallel(tiles, [&](const PlacedTile& tile) {
       for (std::size_t operand = 0; operand < kChangedOperands; ++operand) {
         std::memcpy(tile.before.at(operand), tile.after.at(operand), tile.bytes);
-        const comm::Digest part = digest(tile, operand, tile.before.at(operand));
+        const std::uint64_t part = digest(tile, operand, tile.before.at(operand));
         const std::lock_guard lock(mutex);
         results[tile.update - first].before.at(operand) += part;
       }
@@ -184,7 +185,7 @@ std::vector<UpdateResult> make_updates(const Record& record, const Files& files,
   return results;
 }
 
-bool rewind(const Record& record, const Files& files) {
+bool take_back(const Record& record, const Files& files) {
   if (!has_all_files(record, files)) return false;
   Record::Header& header = record.header();
   const std::vector<Chunk> chunks = cut_into_chunks(record, 0);
@@ -202,9 +203,15 @@ bool rewind(const Record& record, const Files& files) {
     --header.progress;
   }
   header.update_count = 0;
-  return std::ranges::all_of(record.regions(), [&](const Region& region) {
-    return digest_of(bytes_at(region.home(), record, files)) == region.digest;
-  });
+  return true;
+}
+
+bool rewind(const Record& record, const Files& files) {
+  return take_back(record, files) && std::ranges::all_of(record.regions(), [&](const Region& region) {
+           const std::span<std::byte> bytes = bytes_at(region.home(), record, files);
+           comm::make_present(bytes.data(), bytes.size(), /*for_writing=*/false);
+           return digest_of(bytes) == region.digest;
+         });
 }
 
 }  // namespace shoal::survival

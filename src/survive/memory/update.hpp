@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <vector>
 
-#include "comm/digest.hpp"
 #include "survive/memory/record.hpp"
 
 /// Makes a record's updates in place, and takes them back. Both go chunk by chunk, and have a chunk's old values in the
@@ -18,14 +17,16 @@ std::int64_t room_for_codes(std::int64_t bytes, c10::ScalarType dtype);
 
 struct UpdateResult {
   /// Of the changed operands, taken while they are in the cache.
-  std::array<comm::Digest, kChangedOperands> before, after;
+  std::array<std::uint64_t, kChangedOperands> before{}, after{};
   std::int64_t code_bytes = 0;
 };
 
 /// Makes the record's updates from `first` on. All before it have been made.
 std::vector<UpdateResult> make_updates(const Record& record, const Files& files, std::size_t first);
 
-/// Takes all updates back. Returns whether the regions then have the bytes that the record was written with.
+/// Takes all updates back. Returns false if a file is missing.
+bool take_back(const Record& record, const Files& files);
+/// The same, but returns whether the regions then have the bytes that the record was written with.
 bool rewind(const Record& record, const Files& files);
 
 }  // namespace shoal::survival

@@ -11,10 +11,11 @@ using Moment = Whereabouts::Moment;
 void Loop::check_usable() const {
   TORCH_CHECK(!is_broken_, "An earlier step of this run raised an error half way. Let that error end the function ",
               "that survives, or call protect again.");
-  TORCH_CHECK(protection_.is_current(),
-              "This run ended when protect was called again, since a death between the steps of two runs would restore ",
-              "them at different steps. Protect one module that holds all the models, with all their optimizers, and ",
-              "step them in one turn of `for step in run.steps(n)`.");
+  TORCH_CHECK(
+      protection_.is_current(),
+      "This run ended when protect was called again, since a death between the steps of two runs would restore ",
+      "them at different steps. Protect one module that holds all the models, with all their optimizers, and ",
+      "step them in one turn of `for step in run.steps(n)`.");
 }
 
 checkpoint::LoadSteps Loop::steps_to_load(Front& front) {
@@ -35,7 +36,8 @@ checkpoint::LoadSteps Loop::steps_to_load(Front& front) {
     restored_gradients_ = read_gradients(loaded, std::exchange(*model, {}));
     const auto whereabouts = loaded.documents.extract(kWhereaboutsName);
     whereabouts_ = whereabouts ? Whereabouts::from_json(whereabouts.mapped().text) : Whereabouts();
-    std::erase_if(loaded.documents, [](const auto& entry) { return entry.first.starts_with("run/") && entry.first != kRunName; });
+    std::erase_if(loaded.documents,
+                  [](const auto& entry) { return entry.first.starts_with("run/") && entry.first != kRunName; });
     accept(std::move(loaded));
   };
   return steps;
@@ -255,9 +257,10 @@ void Loop::catch_up_at_forward(Front& front, bool trains, const std::vector<at::
   const bool has_rewritten = revert(front, /*with_positions=*/false);
   if (trains && (lacked_buffer || has_rewritten)) positions_.check_inputs(inputs);
   if (has_rewritten && has_evaluated_) {
-    throw CheckpointError(CheckpointError::Kind::Unfit,
-                          "the job cannot go on as it was: the program changes parameters between an evaluation and the "
-                          "forward that trains, and that evaluation has seen them changed. Write the loop with run.steps");
+    throw CheckpointError(
+        CheckpointError::Kind::Unfit,
+        "the job cannot go on as it was: the program changes parameters between an evaluation and the "
+        "forward that trains, and that evaluation has seen them changed. Write the loop with run.steps");
   }
   has_evaluated_ = true;
 }
@@ -303,7 +306,8 @@ std::function<void()> Loop::save(Front& front, const SaveOptions& options, bool 
   asked_save_->options = options;
   asked_save_->in_background &= in_background;
   return [wait = asked_save_->wait] {
-    TORCH_CHECK(*wait, "A save is made as its turn of run.steps ends, so wait for it in a later turn, or after the loop.");
+    TORCH_CHECK(*wait,
+                "A save is made as its turn of run.steps ends, so wait for it in a later turn, or after the loop.");
     (*wait)();
   };
 }

@@ -27,6 +27,8 @@ class Loop {
   /// Restores the last whole step, if there is one.
   void start(Front& front);
   std::int64_t steps_done() const { return steps_done_; }
+  /// For a run that has restored nothing, in a framework that has loaded a checkpoint of its own.
+  void count_from(std::int64_t steps) { steps_done_ = steps; }
 
   /// Begins a loop of turns, and returns its number.
   std::int64_t begin_loop(Front& front, std::int64_t limit);
@@ -59,7 +61,8 @@ class Loop {
   void end_turn(Front& front);
   void leave_turn(Front& front);
   void make_asked_save(Front& front);
-  std::function<void()> save_now(Front& front, const SaveOptions& options, bool in_background, bool is_after_turn = false);
+  std::function<void()> save_now(Front& front, const SaveOptions& options, bool in_background,
+                                 bool is_after_turn = false);
   /// Returns false for a loop that the job had finished.
   bool catch_up_at_loop(Front& front, std::int64_t limit);
   void catch_up_at_forward(Front& front, bool trains, const std::vector<at::Tensor>& inputs);

@@ -40,11 +40,15 @@ std::string group_key(std::size_t optimizer, std::size_t group) { return c10::st
 
 ModuleFront::ModuleFront(ShardedModel model, Optimizers optimizers, torch::optim::LRScheduler* scheduler,
                          std::map<std::string, Stateful> objects)
-    : model_(std::move(model)), optimizers_(std::move(optimizers)), scheduler_(scheduler), objects_(std::move(objects)) {
+    : model_(std::move(model)),
+      optimizers_(std::move(optimizers)),
+      scheduler_(scheduler),
+      objects_(std::move(objects)) {
   TORCH_CHECK_VALUE(!optimizers_.all().empty(), "shoal::protect needs an optimizer.");
   for (const auto& [name, object] : objects_) {
-    TORCH_CHECK_VALUE(!name.empty() && name.find('/') == std::string::npos && object.state_dict && object.load_state_dict,
-                      "An object in `state` needs a name with no slash, and both its functions, unlike '", name, "'.");
+    TORCH_CHECK_VALUE(
+        !name.empty() && name.find('/') == std::string::npos && object.state_dict && object.load_state_dict,
+        "An object in `state` needs a name with no slash, and both its functions, unlike '", name, "'.");
   }
   own_documents();  // What cannot be kept is refused now.
   first_values_ = groups();
@@ -58,7 +62,8 @@ Extra ModuleFront::groups() const {
     const auto& groups = optimizers_.all()[number]->param_groups();
     for (std::size_t group = 0; group < groups.size(); ++group) {
       std::string members;
-      for (const at::Tensor& parameter : groups[group].params()) members += names[parameter.unsafeGetTensorImpl()] + '\n';
+      for (const at::Tensor& parameter : groups[group].params())
+        members += names[parameter.unsafeGetTensorImpl()] + '\n';
       found[group_key(number, group)] = members;
     }
   }
@@ -95,7 +100,8 @@ bool ModuleFront::restore_groups(const Extra& values) const {
   bool has_changed = false;
   for (std::size_t number = 0; number < optimizers_.all().size(); ++number) {
     torch::optim::Optimizer& optimizer = *optimizers_.all()[number];
-    for (std::size_t group = 0; group < optimizer.param_groups().size() || values.contains(group_key(number, group)); ++group) {
+    for (std::size_t group = 0; group < optimizer.param_groups().size() || values.contains(group_key(number, group));
+         ++group) {
       if (!values.contains(group_key(number, group))) continue;
       std::vector<at::Tensor> members;
       std::istringstream names(values.at(group_key(number, group)).toStringRef());
@@ -121,7 +127,9 @@ checkpoint::LoadSteps ModuleFront::steps_to_load() {
   loaded_ = {{kExtraName, {}}, {kRunName, {}}};
   for (const auto& [name, object] : objects_) loaded_[kStatePrefix + name];
   checkpoint::LoadSteps steps = checkpoint::steps_to_load(model_, optimizers_, loaded_);
-  steps.regroup = [this](const checkpoint::Documents& documents) { return restore_groups(copy_of(documents, kRunName)); };
+  steps.regroup = [this](const checkpoint::Documents& documents) {
+    return restore_groups(copy_of(documents, kRunName));
+  };
   steps.accept = [this, accept = std::move(steps.accept)](const checkpoint::Loaded& loaded) {
     TORCH_CHECK_VALUE(scheduler_ == nullptr || number_in(copy_of(loaded.documents, kRunName), "count"),
                       "The state that was restored has no scheduler of LibTorch's, but protect was given one.");
@@ -233,9 +241,10 @@ std::int64_t ModuleFront::count_steps() {
 
 void ModuleFront::report_forwards(bool reports) {
   if (!reports) return model_.set_before_forward(nullptr);
-  model_.set_before_forward([action = before_forward, &module = model_.module(), was_training = modes_.starts_with('1')] {
-    action(c10::GradMode::is_enabled() && (module.is_training() || !was_training));
-  });
+  model_.set_before_forward(
+      [action = before_forward, &module = model_.module(), was_training = modes_.starts_with('1')] {
+        action(c10::GradMode::is_enabled() && (module.is_training() || !was_training));
+      });
 }
 
 }  // namespace shoal::survival

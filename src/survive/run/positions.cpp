@@ -26,7 +26,8 @@ Document cloned(Document document) {
 
 /// Reading those on an accelerator would stall it.
 std::string describe_inputs(std::vector<at::Tensor> inputs) {
-  std::erase_if(inputs, [](const at::Tensor& each) { return !each.is_cpu() || each.is_nested() || !each.has_storage(); });
+  std::erase_if(inputs,
+                [](const at::Tensor& each) { return !each.is_cpu() || each.is_nested() || !each.has_storage(); });
   return std::to_string(digest_of(Document{"", std::move(inputs)}));
 }
 
@@ -52,8 +53,9 @@ void check_restorable(const checkpoint::Loaded& loaded, const std::string& objec
   if (!loaded.documents.contains(kStatePrefix + object))
     refuse("the run that was saved had nothing of that name. To add it, load that checkpoint and use another folder");
   if (!may_differ && !loaded.has_same_ranks && loaded.differing.contains(kStatePrefix + object))
-    refuse("each rank had its own, and the number of ranks has changed. Keep it the same on all ranks, or give the "
-           "job spares and a min_ranks");
+    refuse(
+        "each rank had its own, and the number of ranks has changed. Keep it the same on all ranks, or give the "
+        "job spares and a min_ranks");
 }
 
 Documents Positions::now(Front& front, bool all) const {
@@ -139,7 +141,8 @@ bool Positions::arrive(Front& front) const {
     if (at_step_.contains(name) && digest != digest_of(at_step_.at(name))) {
       throw CheckpointError(
           CheckpointError::Kind::Unfit,
-          c10::str(name, " could not be restored: the program has moved it otherwise since protect than it had between ",
+          c10::str(name,
+                   " could not be restored: the program has moved it otherwise since protect than it had between ",
                    "its last step and this forward, so this would be another batch. Write the loop with run.steps"));
     }
     supplied[name] = restored_.at(name);
@@ -151,9 +154,10 @@ bool Positions::arrive(Front& front) const {
 
 void Positions::check_inputs(const std::vector<at::Tensor>& inputs) const {
   if (!at_step_.contains(kInputs) || at_step_.at(kInputs).text == describe_inputs(inputs)) return;
-  throw CheckpointError(CheckpointError::Kind::Unfit,
-                        "the job cannot go on as it was: the program changes tensors of the model between run.step and "
-                        "the next forward, and this forward's inputs are not what they were. Write the loop with run.steps");
+  throw CheckpointError(
+      CheckpointError::Kind::Unfit,
+      "the job cannot go on as it was: the program changes tensors of the model between run.step and "
+      "the next forward, and this forward's inputs are not what they were. Write the loop with run.steps");
 }
 
 }  // namespace shoal::survival

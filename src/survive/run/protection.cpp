@@ -7,6 +7,8 @@
 
 #include "backend/recovery.hpp"
 #include "checkpoint/recovery.hpp"
+#include "comm/text.hpp"
+#include "shoal/backend/error.hpp"
 #include "shoal/backend/label.hpp"
 #include "shoal/checkpoint/error.hpp"
 #include "survive/job/job.hpp"
@@ -33,10 +35,12 @@ std::uint8_t meet(const checkpoint::Ranks& ranks, std::int64_t step, std::uint8_
 
 struct Protection::Memory {
   Memory(std::shared_ptr<HeldFilesClient> held_files, const std::vector<std::string>& hosts, int rank)
-      : recorder(std::move(held_files), rank, static_cast<int>(hosts.size())), backup(recorder, hosts, rank) {}
+      : recorder(std::move(held_files), rank, static_cast<int>(hosts.size())),
+        backup(recorder, choose_buddies(hosts), rank) {}
 
   Recorder recorder;
   Backup backup;
+  std::optional<Backup> handover;
 };
 
 Protection::Protection(const c10::intrusive_ptr<c10d::Backend>& group, ProtectOptions options)
@@ -54,6 +58,8 @@ Protection::Protection(const c10::intrusive_ptr<c10d::Backend>& group, ProtectOp
     std::vector<int> all(ranks_.size());
     std::iota(all.begin(), all.end(), 0);
     backend::with_torch_errors([&] { aside_ = backend::communicator_of(*group)->split(all, {.timeout = kNever}); });
+    if (memory_->backup.has_buddy())
+      notice_ = job.take_notice([watched = backend::communicator_of(*group)] { return watched->error().has_value(); });
   }
   if (!ranks_.leads()) return;
   if (!memory_ && ranks_.size() > 1) {
@@ -166,6 +172,7 @@ void Protection::write(std::int64_t step, const Snapshot* snapshot, bool goes_on
 bool Protection::settle(bool flag) {
   constexpr std::uint8_t kFlag = 1;
   constexpr std::uint8_t kUnwritten = 2;
+  constexpr std::uint8_t kNotice = 4;
   if (!unsettled_) return false;
   const auto [step, is_written] = *unsettled_;
   Backup& backup = memory_->backup;
@@ -173,9 +180,11 @@ bool Protection::settle(bool flag) {
   const int every = backup.has_buddy() ? options_.redundancy : 0;
   const bool backs_up = every > 0 && (is_first || step / every > *last_backed_up_ / every);
   if (backs_up) backend::with_torch_errors([&] { backup.finish(); });
-  const std::uint8_t bits = meet(ranks_, step, (flag ? kFlag : 0) | (is_written ? 0 : kUnwritten));
+  const std::uint8_t bits =
+      meet(ranks_, step, (flag ? kFlag : 0) | (is_written ? 0 : kUnwritten) | (Notice::has_come() ? kNotice : 0));
   unsettled_.reset();
   if (is_written) memory_->recorder.commit();
+  if (bits == kNotice) hand_over(step);
   if (bits != 0) return (bits & kFlag) != 0;
 
   if (backs_up || is_first) last_backed_up_ = step;
@@ -188,6 +197,32 @@ bool Protection::settle(bool flag) {
   memory_->recorder.held_files().keep_only(generation_);
   Job::of_this_process().release_earlier(key_);
   return false;
+}
+
+void Protection::hand_over(std::int64_t step) {
+  const Label label("handing the state over");
+  const std::vector<int> buddies = choose_staying_buddies(hosts_, ranks_.all_gather(Notice::has_come()));
+  if (!buddies.empty()) {
+    backend::with_torch_errors([&] {
+      memory_->backup.finish();
+      memory_->handover.emplace(memory_->recorder, buddies, ranks_.rank());
+      memory_->handover->start(*backend::communicator_of(*ranks_.backend()));
+      memory_->handover->finish();
+    });
+  }
+  std::vector<int> leaving;
+  for (int rank = 0; rank < ranks_.size(); ++rank) {
+    if (buddies.empty() || buddies[rank] >= 0) leaving.push_back(rank);
+  }
+  const bool leaves = std::ranges::count(leaving, ranks_.rank()) > 0;
+  if (!leaves) Job::of_this_process().note_leaving(leaving);
+  try {
+    meet(ranks_, step);
+  } catch (const c10::DistError&) {
+    // A rank that has got through may have left already.
+  }
+  if (leaves) Notice::leave();
+  throw_group_error({comm::ErrorKind::PeerLost, comm::ranks_text(leaving) + " left on notice", leaving});
 }
 
 void Protection::note_step(std::int64_t step) const {

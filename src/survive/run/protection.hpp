@@ -65,6 +65,8 @@ class Protection {
     bool is_written = false;
   };
 
+  /// The hosts that have had notice send their last record to the others, and leave. The others throw.
+  [[noreturn]] void hand_over(std::int64_t step);
   /// Returns whether there was a recovery to report.
   bool report(const std::string& source) const;
 
@@ -78,6 +80,8 @@ class Protection {
   std::shared_ptr<Memory> memory_;
   /// For barriers that a rank joins in the midst of the program's own calls, and perhaps never.
   std::unique_ptr<comm::Communicator> aside_;
+  /// Null on one host.
+  std::shared_ptr<void> notice_;
   std::int64_t generation_ = 0;
   std::int64_t serial_ = 0;
   std::optional<Unsettled> unsettled_;

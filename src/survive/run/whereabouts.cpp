@@ -12,16 +12,19 @@ Whereabouts::Meeting Whereabouts::meet(std::int64_t loop_limit, std::int64_t ste
 }
 
 std::string Whereabouts::to_json() const {
-  nlohmann::json values{
-      {"moment", moment}, {"limit", limit}, {"left early", left_early}, {"has spent", has_spent}, {"carries gradients", carries_gradients}};
+  nlohmann::json values{{"moment", moment},
+                        {"limit", limit},
+                        {"left early", left_early},
+                        {"has spent", has_spent},
+                        {"carries gradients", carries_gradients}};
   if (save) values["save"] = {save->step, save->options.keep_last, save->options.trainable_only};
   return values.dump();
 }
 
 Whereabouts Whereabouts::from_json(const std::string& text) {
   const nlohmann::json values = nlohmann::json::parse(text);
-  Whereabouts found{values.at("moment"), values.at("limit"), values.at("left early"), std::nullopt,
-                    values.at("has spent"), values.at("carries gradients")};
+  Whereabouts found{values.at("moment"), values.at("limit"),     values.at("left early"),
+                    std::nullopt,        values.at("has spent"), values.at("carries gradients")};
   if (values.contains("save")) found.save = {values["save"].at(0), {values["save"].at(1), values["save"].at(2)}};
   return found;
 }

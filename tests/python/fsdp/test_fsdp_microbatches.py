@@ -49,7 +49,9 @@ def train_stock(family, replicas=None, **options):
     kind, config = STOCK[family]
     model = kind(config).train()
     if replicas:
-        blocks = [each for each in model.modules() if type(each).__name__ in ("GPT2Block", "BertLayer", "LlamaDecoderLayer")]
+        blocks = [
+            each for each in model.modules() if type(each).__name__ in ("GPT2Block", "BertLayer", "LlamaDecoderLayer")
+        ]
         for module in (*blocks, model):
             shoal.fully_shard(module, mesh=hybrid_mesh(replicas) if replicas > 1 else None, **options)
 
@@ -86,7 +88,11 @@ class Odd(nn.Module):
 
     def forward(self, x, index):
         x = nn.functional.dropout(self.plain(self.frozen(x)).tanh())
-        x = self.recomputed(x) if self.recomputes is None else checkpoint(self.recomputed, x, use_reentrant=self.recomputes)
+        x = (
+            self.recomputed(x)
+            if self.recomputes is None
+            else checkpoint(self.recomputed, x, use_reentrant=self.recomputes)
+        )
         x = x.tanh() @ self.borrowed.weight
         return x * self.rare if index == 1 else x
 
@@ -123,7 +129,9 @@ def test_ranks_without_a_microbatch_take_part(variant):
         return train(sharded(Odd(recomputes), **options), odd_loss, 4, optimizer)
 
     layouts = [("shared", 1), ("shared", 3), ("gathered", 3), ("gloo", 3), ("mirrored", 3), ("gathered", 5)]
-    assert len({each for mode, size in layouts[: 6 if variant == "plain" else 3] for each in run(body, mode, size)}) == 1
+    assert (
+        len({each for mode, size in layouts[: 6 if variant == "plain" else 3] for each in run(body, mode, size)}) == 1
+    )
 
 
 def test_the_gradient_of_two_roots_is_the_mean_and_adds_to_an_earlier_one():

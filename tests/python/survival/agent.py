@@ -43,7 +43,9 @@ def attempt():
 def init(seconds=60):
     """A TCPStore's client that comes before its server waits half a second."""
     place = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
-    dist.init_process_group("shoal", init_method=f"file://{harness.store_path()}{attempt()}", timeout=timedelta(seconds=seconds), **place)
+    dist.init_process_group(
+        "shoal", init_method=f"file://{harness.store_path()}{attempt()}", timeout=timedelta(seconds=seconds), **place
+    )
 
 
 def run(body, sizes, *, restarts=10, env=None, deadline=120):
@@ -89,7 +91,9 @@ def _be_rank(body, rank, variables, report):
     code = 1
     try:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        os.environ.update({name: str(value) for name, value in (variables | {"RANK": rank, "LOCAL_RANK": rank}).items()})
+        os.environ.update(
+            {name: str(value) for name, value in (variables | {"RANK": rank, "LOCAL_RANK": rank}).items()}
+        )
         torch.set_num_threads(1)  # As in harness.py.
         result = body(rank)
         signal.setitimer(signal.ITIMER_REAL, 0)

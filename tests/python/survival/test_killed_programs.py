@@ -73,7 +73,12 @@ class Turns:
                 self.execute(side, statement)
             times.append(time.perf_counter() - began)
         side.reshard(model)
-        state = [model.state_dict(), model.shift, optimizer.state_dict(), [each.requires_grad for each in model.parameters()]]
+        state = [
+            model.state_dict(),
+            model.shift,
+            optimizer.state_dict(),
+            [each.requires_grad for each in model.parameters()],
+        ]
         return agent.attempt(), sorted(times or [0])[len(times) // 2], bits(state)
 
     @staticmethod

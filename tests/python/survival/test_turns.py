@@ -459,7 +459,8 @@ def bytes_in_memory_files():
 
 
 @pytest.mark.parametrize(
-    ("loop", "kind", "copies"), [("steps", "fused", 0), ("clears first", "fused", 0), ("step", "fused", 0), ("steps", "plain", 1)]
+    ("loop", "kind", "copies"),
+    [("steps", "fused", 0), ("clears first", "fused", 0), ("step", "fused", 0), ("steps", "plain", 1)],
 )
 def test_how_many_copies_a_run_keeps(loop, kind, copies):
     def train(_):
@@ -485,7 +486,11 @@ def test_misuse_is_named():
         optimizer = lessons.adamw(model.parameters())
         unsaveable = Reader()
         unsaveable.position = object()
-        for state, error in [({"a": 1}, "lacks state_dict"), ({"a/b": Reader()}, "no slash"), ({"a": unsaveable}, "cannot hold")]:
+        for state, error in [
+            ({"a": 1}, "lacks state_dict"),
+            ({"a/b": Reader()}, "no slash"),
+            ({"a": unsaveable}, "cannot hold"),
+        ]:
             with pytest.raises((TypeError, ValueError), match=error):
                 shoal.protect(model, optimizer, state=state)
         run = shoal.protect(model, optimizer)

@@ -42,7 +42,7 @@ ORDER = {
         python/shoal/fsdp/_module.py python/shoal/fsdp/_api.py
         python/shoal/fsdp/__init__.py
 
-        python/shoal/checkpoint/ python/shoal/survival python/shoal/__init__.py python
+        python/shoal/checkpoint/ python/shoal/survival python/shoal/survival/frameworks python/shoal/__init__.py python
     """,
 }
 

@@ -1,0 +1,97 @@
+"""Brings a loader of any kind back to where it was in its epoch, by reading that epoch's batches again."""
+
+import random
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import numpy
+import torch
+
+from shoal._C import checkpoint as native_checkpoint
+from shoal._C import survive as native
+from shoal.checkpoint import CheckpointError
+
+_Batch = TypeVar("_Batch")
+# Where loaders, and the wrappers of Accelerate and Lightning, keep their parts.
+_PARTS = ("generator", "synchronized_generator", "sampler", "batch_sampler", "base_dataloader", "dataset", "flattened")
+
+
+def _parts_of(loader: Any, depth: int = 5) -> Iterator[Any]:
+    yield loader
+    for name in _PARTS if depth else ():
+        part = getattr(loader, name, None)
+        for each in part if name == "flattened" and part else [part]:
+            if each is not None and not isinstance(each, torch.Tensor):
+                yield from _parts_of(each, depth - 1)
+
+
+def _tensors_in(batch: Any) -> Iterator[torch.Tensor]:
+    if isinstance(batch, torch.Tensor):
+        yield from [batch] * batch.is_cpu
+    elif isinstance(batch, Mapping | list | tuple):
+        for part in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from _tensors_in(part)
+
+
+class Position:
+    """It notes the generators as the iterator is made, at its first batch, and at its last two, since it may read ahead."""
+
+    def __init__(self) -> None:
+        self._own: list[torch.Generator] = []
+        self.marks: dict[str, Any] = {"count": 0, "states": {}}
+
+    def _follow(self, loader: Any) -> None:
+        parts = list(_parts_of(loader))
+        self._own = list(dict.fromkeys(each for each in parts if isinstance(each, torch.Generator)))
+        if any(getattr(each, "persistent_workers", False) for each in parts):
+            warnings.warn(
+                "shoal: persistent workers carry their generators from one epoch to the next, which a recovery cannot "
+                "restore. If they draw random numbers, set persistent_workers=False.",
+                stacklevel=2,
+            )
+
+    def _states(self) -> list[Any]:
+        own = [each.get_state() for each in (torch.default_generator, *self._own)]
+        return [random.getstate(), numpy.random.get_state(), *own]
+
+    def _set_states(self, states: list[Any]) -> None:
+        random.setstate(states[0])
+        numpy.random.set_state(states[1])
+        for generator, state in zip((torch.default_generator, *self._own), states[2:], strict=False):
+            generator.set_state(state)
+
+    def begin(self, loader: Any) -> None:
+        """An iterator over it is about to be made."""
+        self._follow(loader)
+        self.marks = {"count": 0, "made": self._states(), "states": {}}
+
+    def fetch(self, take: Callable[[], _Batch]) -> _Batch:
+        states = self._states()
+        batch = take()
+        count = self.marks["count"]
+        kept = {index: each for index, each in self.marks["states"].items() if index in (0, count - 1)}
+        self.marks |= {"states": kept | {count: states}, "count": count + 1}
+        self.marks["digest"] = native.digest(native_checkpoint.Document("", list(_tensors_in(batch))))
+        return batch
+
+    def kept(self) -> dict[str, Any]:
+        return self.marks | {"now": self._states()}
+
+    def replay(self, loader: Any, marks: Mapping[str, Any], make: Callable[[], Iterator[_Batch]]) -> Iterator[_Batch]:
+        """`marks` are from `kept`. `make` and its iterator must not come back here."""
+        self._follow(loader)
+        self._set_states(marks["made"])
+        self.begin(loader)
+        batches = make()
+        for index in range(marks["count"]):
+            if index in marks["states"]:
+                self._set_states(marks["states"][index])
+            self.fetch(batches.__next__)
+        self._set_states(marks["now"])
+        if self.marks.get("digest") != marks.get("digest"):
+            raise CheckpointError(
+                f"the position in the data could not be restored: batch {marks['count']} of this epoch is not what it "
+                "was. The loader must give the same batches whenever it starts an epoch from the same seeds"
+            )
+        return batches
