@@ -117,7 +117,7 @@ def fine_tune(arguments: argparse.Namespace) -> float:
         shoal.load_pretrained(arguments.model, model)
 
     report(f"held-out loss before: {held_out_loss(model, held_out):.4f}")
-    for step in range(run.steps_done + 1, arguments.steps + 1):
+    for step in (done + 1 for done in run.steps(arguments.steps)):
         started = time.perf_counter()
         batch = training[torch.randint(len(training), (arguments.batch,))]
         loss = next_token_loss(model, batch)

@@ -106,7 +106,9 @@ void train(const shoal::Sharded<Gpt>& model, const torch::Tensor& text, const Se
 
   const auto windows = text.unfold(0, kContext + 1, 1);
   auto reported_at = Clock::now();
-  for (std::int64_t step = resumed + 1, reported = resumed; step <= settings.steps; ++step) {
+  std::int64_t reported = resumed;
+  for (const std::int64_t done : run.steps(settings.steps)) {
+    const std::int64_t step = done + 1;
     const auto batch =
         windows.index({torch::randint(windows.size(0), {settings.batch}, torch::kLong)}).to(torch::kLong);
     const auto scores = model.forward(batch.slice(1, 0, kContext));

@@ -16,12 +16,12 @@ KILLS = int(os.environ.get("TEST_FRAMEWORK_KILLS", "20" if "TEST_FRAMEWORKS" in 
 STEPS = 2 * KILLS + 8
 # The program's imports come first, so that the spare has made them.
 SURVIVING = """
-import importlib, sys, shoal
+import runpy, shoal
 {imports}
 
 @shoal.survive(tries=5)
 def main():
-    importlib.reload(sys.modules["killed"]).main() if "killed" in sys.modules else importlib.import_module("killed").main()
+    runpy.run_module("killed", run_name="__main__")
 
 main()
 """

@@ -26,7 +26,7 @@ class UpdateOfRandomTensors {
     contents.chunk_bytes = std::int64_t{1024} << chance_() % 6;
     contents.undo = take(static_cast<std::int64_t>(kChangedOperands) * contents.chunk_bytes);
     contents.updates = take(kTensors * sizeof(Update));
-    contents.regions = take(kTensors * kChangedOperands * sizeof(Region));
+    contents.regions = take(kTensors * kChangedOperands * sizeof(MemoryRegion));
     record_.header().update_count = kTensors;
     Update kind;
     for (Update& update : record_.updates()) {
@@ -68,12 +68,12 @@ class UpdateOfRandomTensors {
     const auto place = [&](const at::Tensor& values) {
       const auto [offset, bytes] = take(static_cast<std::int64_t>(values.nbytes()));
       torch::from_blob(record_.at(offset), {count}, update.dtype).copy_(values);
-      return Region{.live = {0, offset, bytes}, .digest = digest_of({record_.at(offset), values.nbytes()})};
+      return MemoryRegion{.live = {0, offset, bytes}, .digest = digest_of({record_.at(offset), values.nbytes()})};
     };
     const std::array changed{draw(count, update.dtype), draw(count, update.dtype), draw(count, update.dtype).abs()};
     for (std::size_t operand = 0; operand < kChangedOperands; ++operand) {
       update.regions.at(operand) = static_cast<int>(actual_.size());
-      const Region region = record_.regions()[actual_.size()] = place(changed.at(operand));
+      const MemoryRegion region = record_.regions()[actual_.size()] = place(changed.at(operand));
       actual_.push_back(torch::from_blob(record_.at(region.live.offset), {count}, update.dtype));
       before_.push_back(changed.at(operand).clone());
       stepped_.push_back(changed.at(operand));

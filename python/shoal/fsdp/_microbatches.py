@@ -63,8 +63,8 @@ def _indices(model: nn.Module, count: int, seed: int) -> Iterator[int]:
     if changed := _versions(model).items() - buffers.items():
         _named.add(model)
         warnings.warn(
-            f"shoal: a microbatch has changed the buffer {min(changed)[0]}, as batch statistics do. Its values depend on "
-            "the number of ranks, and so does all that is computed from them.",
+            f"shoal: a microbatch has changed the buffer {min(changed)[0]}, as batch statistics do. Its values "
+            "depend on the number of ranks, and so does all that is computed from them.",
             stacklevel=2,
         )
 

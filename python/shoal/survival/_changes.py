@@ -30,7 +30,7 @@ def _fingerprint(buffer: torch.Tensor | None) -> object:
 
 
 class Changes:
-    """Which modules train, which parameters need gradients, their dtypes, the optimizers' groups, and non-persistent buffers."""
+    """Modules' modes, parameters' flags and dtypes, the optimizers' groups, and buffers that are not persistent."""
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers = optimizers

@@ -12,7 +12,7 @@ from shoal._C import checkpoint as native_checkpoint
 from shoal._C import survive as native
 from shoal._torch import private
 from shoal._torch.dtensors import make_dtensor, placed_like
-from shoal.checkpoint import CheckpointError, _generators, _model, _optimizer, _saving
+from shoal.checkpoint import CheckpointError, _generators, _model, _saving
 from shoal.checkpoint._values import decoder, document
 from shoal.fsdp._unit import units_in
 from shoal.survival._changes import Changes, settings_of

@@ -107,7 +107,7 @@ class Run:
         return self._front.extra
 
     def steps(self, limit: int) -> Turns:
-        """Yields `steps_done`, up to `limit`. After a fault all ranks have made a whole turn of the loop, or none of it."""
+        """Yields `steps_done`, up to `limit`. After a fault all ranks have made a whole turn, or none of it."""
         return Turns(self._front, operator.index(limit))
 
     def step(self, extra: Mapping[str, Any] | None = None) -> None:

@@ -39,8 +39,8 @@ class StepsSeen:
             stepped = {id(each) for group in optimizer.param_groups for each in group["params"]}
             if not stepped.isdisjoint(map(id, model.parameters())):
                 raise RuntimeError(
-                    f"shoal: a {type(optimizer).__name__} that protect was not given has stepped the model, so a recovery "
-                    "would lose its state. Make all optimizers before protect, or call protect again for the next phase"
+                    f"shoal: a {type(optimizer).__name__} that protect was not given has stepped the model, so a "
+                    "recovery would lose its state. Make all optimizers before protect, or protect each phase"
                 )
 
 

@@ -44,7 +44,7 @@ void Journal::move(const std::byte* data, Place& place) {
   if (copy != nullptr || place.expected) expect(place, digest_of({data, place.bytes}, copy));
   place.has_moved = true;
   if (copy == nullptr) return;
-  Region& region = place.gradient != nullptr ? *place.gradient : record_->regions()[place.region];
+  MemoryRegion& region = place.gradient != nullptr ? *place.gradient : record_->regions()[place.region];
   region.move_to(files_.locate({copy, place.bytes}).value());
 }
 

@@ -54,7 +54,7 @@ class Journal {
     std::string name;
     bool is_parameter = false;
     int region = Entry::kCopied;
-    Region* gradient = nullptr;
+    MemoryRegion* gradient = nullptr;
     /// Nothing after a write that was announced.
     std::optional<std::uint64_t> expected;
     bool is_updated = false;

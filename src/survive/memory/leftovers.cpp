@@ -45,7 +45,7 @@ void free_leftovers(const std::map<std::uint64_t, comm::Descriptor>& held, int r
   for (const Record& record : records) {
     lock_for_this_process(record.file()->file(), F_WRLCK);
     if (!has_successor(record, records)) take_back(record, files);
-    for (const Region& region : record.regions()) need(region.home());
+    for (const MemoryRegion& region : record.regions()) need(region.home());
     for (const Update& update : record.updates()) need(update.gradient.home()), need(update.codes);
     lock_for_this_process(record.file()->file(), F_UNLCK);
   }

@@ -33,8 +33,6 @@ constexpr auto kKeys = [] {
   return sum;
 }
 
-}  // namespace
-
 #ifdef __x86_64__
 [[gnu::target_clones("avx2", "default")]]
 #endif

@@ -30,7 +30,7 @@ struct Location {
 };
 
 /// A tensor in place. Before a write that is no logged update, it moves to a copy.
-struct Region {
+struct MemoryRegion {
   Location live;
   Location copy;
   bool has_moved = false;
@@ -60,7 +60,7 @@ struct Entry {
 /// AdamW's step of one parameter.
 struct Update {
   std::array<int, kChangedOperands> regions{};
-  Region gradient;
+  MemoryRegion gradient;
   /// See reversal.hpp.
   Location codes;
   c10::ScalarType dtype = c10::kFloat;
@@ -127,7 +127,7 @@ class Record {
   std::byte* at(std::int64_t offset) const { return file_->data() + offset; }
 
   std::span<Entry> entries() const { return array<Entry>(contents().entries); }
-  std::span<Region> regions() const { return array<Region>(contents().regions); }
+  std::span<MemoryRegion> regions() const { return array<MemoryRegion>(contents().regions); }
   std::span<Update> room_for_updates() const { return array<Update>(contents().updates); }
   std::span<Update> updates() const { return room_for_updates().first(header().update_count); }
   std::string_view index(std::size_t listing) const;

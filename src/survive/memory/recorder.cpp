@@ -100,11 +100,11 @@ bool Recorder::must_copy(const StateTensor& tracked) const {
   return always_copied_.contains(tracked.name) || (tracked.owner != nullptr && must_copy(*tracked.owner));
 }
 
-std::vector<Region> Recorder::place_tensors(Journal& next) {
+std::vector<MemoryRegion> Recorder::place_tensors(Journal& next) {
   // A write that follows an update unannounced also shows at the next update, but then this record has been wrong.
   constexpr int kWaryRecords = 2;
   tensor_files_.drop_fork_copies();
-  std::vector<Region> regions;
+  std::vector<MemoryRegion> regions;
   for (StateTensor& tracked : tensors_) {
     tracked.region = Entry::kCopied;
     if (tracked.name.empty() || must_copy(tracked)) continue;
@@ -134,7 +134,7 @@ void Recorder::write(std::int64_t serial, std::int64_t step, const Snapshot& sna
   if (snapshot.is_new) adopt(snapshot.state);
   listings_[1] = checkpoint::list_documents(snapshot.state);
   auto next = std::make_unique<Journal>(tensor_files_, always_copied_);
-  const std::vector<Region> regions = place_tensors(*next);
+  const std::vector<MemoryRegion> regions = place_tensors(*next);
   std::optional<Record>& record = records_.at(1 - newest_);
   fill(record, {generation_, serial, step, rank_, ranks_, choose_chunk_bytes()}, regions);
   next->attach(record.value());
@@ -239,7 +239,7 @@ void Recorder::seal() {
     if (!journals_.at(turn)) continue;
     journals_.at(turn)->detach();
     if (const std::optional<Record>& record = records_.at(turn)) {
-      for (const Region& region : record->regions()) needed.insert(region.home().inode);
+      for (const MemoryRegion& region : record->regions()) needed.insert(region.home().inode);
     }
   }
   for (const std::uint64_t inode : tensor_files_.keep_only(needed)) held_files_->release(inode);
@@ -251,8 +251,8 @@ void Recorder::seal() {
 void Recorder::write_whole(std::optional<Record>& record) {
   const Record& last = records_.at(newest_).value();
   Record::Contents contents = last.contents();
-  std::vector<Region> regions;
-  for (const Region& region : last.regions())
+  std::vector<MemoryRegion> regions;
+  for (const MemoryRegion& region : last.regions())
     regions.push_back(
         {.live = {0, take(contents, region.live.bytes).offset, region.live.bytes}, .digest = region.digest});
   make_room(record, contents.bytes);
@@ -266,7 +266,8 @@ void Recorder::write_whole(std::optional<Record>& record) {
   }
 }
 
-void Recorder::fill(std::optional<Record>& record, Record::Contents contents, const std::vector<Region>& regions) {
+void Recorder::fill(std::optional<Record>& record, Record::Contents contents,
+                    const std::vector<MemoryRegion>& regions) {
   contents.bytes = Record::kHeaderBytes;
   contents.undo = take(contents, regions.empty() ? 0 : kChangedOperands * contents.chunk_bytes);
   std::vector<Entry> entries;

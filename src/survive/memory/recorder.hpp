@@ -79,8 +79,8 @@ class Recorder final : public fsdp::StepObserver {
   void adopt(const checkpoint::JobState& state);
   bool must_copy(const StateTensor& tracked) const;
   /// Adds the tensors that may stay in place to `next`, and returns their regions.
-  std::vector<Region> place_tensors(Journal& next);
-  void fill(std::optional<Record>& record, Record::Contents contents, const std::vector<Region>& regions);
+  std::vector<MemoryRegion> place_tensors(Journal& next);
+  void fill(std::optional<Record>& record, Record::Contents contents, const std::vector<MemoryRegion>& regions);
   void release_older_for(std::span<const std::byte> written);
 
   std::shared_ptr<HeldFilesClient> held_files_;

@@ -129,7 +129,7 @@ void in_parallel(const std::vector<PlacedTile>& tiles, Visit visit) {
 
 bool has_all_files(const Record& record, const Files& files) {
   const auto is_there = [&](const Location& location) { return location.inode == 0 || files.contains(location.inode); };
-  return std::ranges::all_of(record.regions(), is_there, &Region::home) &&
+  return std::ranges::all_of(record.regions(), is_there, &MemoryRegion::home) &&
          std::ranges::all_of(record.updates(), [&](const Update& update) {
            return is_there(update.gradient.home()) && is_there(update.codes);
          });
@@ -207,7 +207,7 @@ bool take_back(const Record& record, const Files& files) {
 }
 
 bool rewind(const Record& record, const Files& files) {
-  return take_back(record, files) && std::ranges::all_of(record.regions(), [&](const Region& region) {
+  return take_back(record, files) && std::ranges::all_of(record.regions(), [&](const MemoryRegion& region) {
            const std::span<std::byte> bytes = bytes_at(region.home(), record, files);
            comm::make_present(bytes.data(), bytes.size(), /*for_writing=*/false);
            return digest_of(bytes) == region.digest;

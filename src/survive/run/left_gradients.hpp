@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "checkpoint/state.hpp"
+#include "checkpoint/load.hpp"
 #include "survive/memory/spent_gradients.hpp"
 #include "survive/run/front.hpp"
 

@@ -155,9 +155,4 @@ def with_lightning():
     return [weights_of(learner), learner.means, trainer.current_epoch]
 
 
-def main():
-    report(with_lightning() if "lightning" in VARIANT else with_trainer())
-
-
-if __name__ == "__main__":
-    main()
+report(with_lightning() if "lightning" in VARIANT else with_trainer())

@@ -120,7 +120,7 @@ def test_a_spare_takes_the_place_of_the_gpts_first_rank(tmp_path):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "errors": "replace"}
     with subprocess.Popen(list(map(str, command)), **pipes) as job:
         first_rank = int(job.stdout.readline())
-        next(line for line in job.stdout if line.startswith("step"))
+        next(line for line in job.stdout if line.startswith("step   20"))
         os.kill(first_rank, signal.SIGKILL)
         shown, errors = job.communicate(timeout=120)
     assert job.returncode == 0, errors

@@ -72,7 +72,7 @@ def test_stock_models_have_one_hash_in_random_layouts(family):
         replicas = chance.choice([1, 1, *(count for count in range(1, size + 1) if size % count == 0)])
         options = {"reshard_after_forward": chance.choice([None, True, False])}
         mode = chance.choice(MODES[:2])
-        hashes = run(lambda: train_stock(family, replicas, **options), mode, size, hosts=hosts)  # noqa: B023
+        hashes = run(lambda: train_stock(family, replicas, **options), mode, size, hosts=hosts)
         assert set(hashes) == {expected}, (size, hosts, replicas, options, mode)
 
 
@@ -190,7 +190,7 @@ def test_what_would_depend_on_the_layout_is_refused(fault):
             model.set_requires_gradient_sync(False)
         if fault == "hook":
             model.weight.register_hook(torch.tanh)
-        with pytest.raises((RuntimeError, ValueError), match="microbatch"):  # noqa: PT012
+        with pytest.raises((RuntimeError, ValueError), match="microbatch"):
             for _ in shoal.microbatches(model, 4, seed=dist.get_rank() if fault == "another seed" else 0):
                 for _ in range(2 if fault == "twice" else 1):
                     model(torch.ones(3)).sum().backward()

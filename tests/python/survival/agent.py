@@ -49,7 +49,7 @@ def init(seconds=60):
 
 
 def run(body, sizes, *, restarts=10, env=None, deadline=120):
-    """Returns each rank's result of `body(rank)`. `sizes` is a number, or has one for each try, the last for the rest."""
+    """Returns each rank's result of `body(rank)`. `sizes` is a number, or has one for each of the first tries."""
     sizes = [sizes] if isinstance(sizes, int) else sizes
 
     def be_agent(_):

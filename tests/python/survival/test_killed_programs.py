@@ -28,7 +28,8 @@ KILLS_IN_A_PROGRAM = 4
 # These replace the objects that protect was given, or keep state where it was not given any: in hooks, in a setting of
 # the engine, or in memory that two tensors share.
 BEYOND_THE_RUN = re.compile(
-    r"optimizer = |model\.extra|^hook\(|keep_weights_after|P\.data(, Q\.data)? = (fitting|kept)|transposed|save\(|load\("
+    r"optimizer = |model\.extra|^hook\(|keep_weights_after|"
+    r"P\.data(, Q\.data)? = (fitting|kept)|transposed|save\(|load\("
 )
 OPTIMIZERS = [
     lambda parameters: shoal.AdamW(parameters, 0.01, eps=1e-3),
@@ -107,7 +108,7 @@ def test_killed_programs_end_on_the_same_bits():
         try:
             killed = agent.run(Turns(seed, ranks, calm[0][1]), ranks, env=env)
         except agent.JobFailed as failure:
-            assert "CheckpointError" in str(failure), (seed, failure)  # noqa: PT017
+            assert "CheckpointError" in str(failure), (seed, failure)
             tally["refused"] += 1
             print(seed, str(failure).splitlines()[-1][:200])
             continue

@@ -53,7 +53,8 @@ class Job:
         self.risk()
 
     def loop(self):
-        for self.step in self.run.steps(STEPS):
+        for step in self.run.steps(STEPS):
+            self.step = step
             self.turn()
 
     def __call__(self, rank):
@@ -222,7 +223,8 @@ class ReadsInEpochs(Job):
 
     def loop(self):
         while self.run.steps_done < STEPS:
-            for self.step, rows in zip(self.run.steps(STEPS), iter(self.state["reader"]), strict=False):
+            for step, rows in zip(self.run.steps(STEPS), iter(self.state["reader"]), strict=False):
+                self.step = step
                 noise = torch.rand(6, generator=self.state["noise"]) * self.state["own"].random()
                 self.model(rows + noise).square().mean().backward()
                 self.update()
@@ -235,7 +237,8 @@ class HasCodeBetweenLoops(Job):
     def loop(self):
         self.step = None
         for end in (3, 6, STEPS):
-            for self.step in self.run.steps(end):
+            for step in self.run.steps(end):
+                self.step = step
                 self.turn()
             self.optimizer.param_groups[0]["lr"] /= 2
             self.model[0][0].weight.detach().mul_(0.9)
@@ -247,7 +250,8 @@ class StopsEarly(Job):
     fatal = (2, 3, 5)
 
     def loop(self):
-        for self.step in self.run.steps(100):
+        for step in self.run.steps(100):
+            self.step = step
             self.turn()
             if self.step == 2:
                 break
@@ -271,7 +275,8 @@ class WithStep(Job):
         pass
 
     def loop(self):
-        for self.step in range(self.run.steps_done, STEPS):
+        for step in range(self.run.steps_done, STEPS):
+            self.step = step
             self.before()
             self.risk("before the forward")
             self.backward()
@@ -343,7 +348,8 @@ class WritesUnseenOnce(Job):
 
 class MovesItsLimit(Job):
     def loop(self):
-        for self.step in self.run.steps(self.run.steps_done + STEPS):
+        for step in self.run.steps(self.run.steps_done + STEPS):
+            self.step = step
             self.turn()
 
 
@@ -369,7 +375,8 @@ class ReadsWhatItWritesAfterTheStep(DecaysBeforeForward):
 class AveragesInExtra(Job):
     def loop(self):
         total = self.run.extra.get("total", torch.zeros(()))
-        for self.step in range(self.run.steps_done, STEPS):
+        for step in range(self.run.steps_done, STEPS):
+            self.step = step
             loss = self.backward()
             self.risk()
             self.run.step({"total": total})
@@ -428,7 +435,8 @@ def test_no_save_is_lost(how, tmp_path):
         fatal = (3,)
 
         def loop(self):
-            for self.step in range(self.run.steps_done, 4) if how == "after run.step" else self.run.steps(STEPS):
+            for step in range(self.run.steps_done, 4) if how == "after run.step" else self.run.steps(STEPS):
+                self.step = step
                 self.backward()
                 if how == "cut off" and self.step == 3 and agent.attempt() == 0:
                     pending.wait()  # noqa: F821

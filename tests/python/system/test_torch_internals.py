@@ -14,12 +14,14 @@ from shoal._torch import patches, private
 ROOT = Path(__file__).parents[3]
 # The second runs as torch is imported, and must not load the package.
 HOMES = ("python/shoal/_torch/", "python/_shoal_store.py")
+# All private names in these are their frameworks'.
+FRAMEWORKS = ("python/shoal/survival/frameworks/trainer.py", "python/shoal/survival/frameworks/lightning.py")
 PYTHONS = {"_exit", "_fields", "_make", "_register_atexit", "_replace"}
 # Of transformers, PEFT, Accelerate, sentence-transformers and torchao.
 OTHER_LIBRARIES = re.compile(
     r"_(adjust_missing\w+|auto_class|from_model_config|get_lr|hf_peft_config_loaded|init_weights|is_hf_initialized"
     r"|keys_to_ignore\w*|load_from_checkpoint|mixed_precision|new_buffer|peft_config|precomputed_scale|shared_state"
-    r"|weight_conversions)"
+    r"|weight_conversions|reset_state)"
 )
 
 
@@ -60,7 +62,7 @@ def used_in(tree):
 
 
 def strays(trees):
-    outside = {name: tree for name, tree in trees.items() if not name.startswith(HOMES)}
+    outside = {name: tree for name, tree in trees.items() if not name.startswith(HOMES + FRAMEWORKS)}
     torchs = {name for path in private.NEEDED for name in re.findall(r"\w+", path)}
     own = {each for tree in outside.values() for each in defined_in(tree)} - torchs | PYTHONS | {"_flat_param_"}
     return sorted(

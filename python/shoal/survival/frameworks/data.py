@@ -35,7 +35,7 @@ def _tensors_in(batch: Any) -> Iterator[torch.Tensor]:
 
 
 class Position:
-    """It notes the generators as the iterator is made, at its first batch, and at its last two, since it may read ahead."""
+    """Notes the generators as an iterator is made, and at its first and last two batches, since it may read ahead."""
 
     def __init__(self) -> None:
         self._own: list[torch.Generator] = []

@@ -108,7 +108,7 @@ def train(
 ) -> Any:
     if not all(hasattr(trainer, name) for name in _Training.methods()):
         raise RuntimeError(
-            f"shoal: SHOAL_PROTECT does not know the Trainer of transformers {sys.modules['transformers'].__version__}. "
+            f"shoal: SHOAL_PROTECT does not know transformers {sys.modules['transformers'].__version__}. "
             "Install 5.24 or a later 5.x, or unset it"
         )
     training, home = _Training(trainer), sys.modules["transformers.trainer"]
