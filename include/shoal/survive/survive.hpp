@@ -91,7 +91,9 @@ class Run {
   /// Yields steps_done(), up to `limit`. After a fault all ranks have made a whole turn of the loop, or none of it.
   Turns steps(std::int64_t limit) { return {state_, limit}; }
   /// Steps the optimizers and the scheduler and clears the gradients. Outside steps() it also counts a step.
-  void step(const Extra& extra = {});
+  void step();
+  /// It also replaces extra().
+  void step(const Extra& extra);
   std::int64_t steps_done() const;
   /// What the last whole step was given. A turn may change it.
   Extra& extra() const;

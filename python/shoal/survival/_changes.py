@@ -16,7 +16,7 @@ from shoal._torch import private
 from shoal._torch.dtensors import local_of
 from shoal.checkpoint import CheckpointError, _model, _optimizer
 from shoal.fsdp._parameters import fsdp_param_of
-from shoal.survival._objects import fresh
+from shoal.survival._objects import assigned, fresh
 
 # A module's table of parameters or buffers, and a key in it. The tensor that is there may be replaced.
 _Slot = tuple[dict[str, Any], str]
@@ -30,7 +30,7 @@ def _fingerprint(buffer: torch.Tensor | None) -> object:
 
 
 class Changes:
-    """Modules' modes, parameters' flags and dtypes, the optimizers' groups, and buffers that are not persistent."""
+    """Modules' modes and numbers, parameters' flags and dtypes, the optimizers' groups, and non-persistent buffers."""
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers = optimizers
@@ -89,6 +89,9 @@ class Changes:
         """`device` is for buffers that have none yet."""
         for name, trains in values.get("training", {}).items():
             self._find(self._modules, name).training = trains
+        for name, value in values.get("numbers", {}).items():
+            key = name.rpartition(".")[2]
+            vars(self._find(self._modules, name.removesuffix(key)))[key] = value
         for name, needs in values.get("requires_grad", {}).items():
             table, key = self._find(self._parameters, name)
             table[key].requires_grad_(needs)
@@ -140,7 +143,7 @@ class Changes:
                 device,
             )
             for group, own in zip(groups, settings, strict=True):
-                group.update(_optimizer.placed_like(fresh(own, clones=True), group))
+                group.update({key: assigned(group.get(key), value) for key, value in own.items()})
 
         return put_back
 
@@ -149,6 +152,12 @@ class Changes:
         tensors = [(name, tensor) for name, (table, key) in slots if (tensor := table.get(key)) is not None]
         return {
             "training": {name: module.training for name, module in self._modules.items()},
+            "numbers": {
+                name + key: value
+                for name, module in self._modules.items()
+                for key, value in vars(module).items()
+                if type(value) in (int, float) and key[0] != "_"
+            },
             "requires_grad": {name: tensor.requires_grad for name, tensor in tensors},
             "dtype": {
                 name: (

@@ -14,7 +14,7 @@ from shoal._torch.dtensors import local_of
 from shoal.checkpoint import _loading, _model, _optimizer, _overrides, _saving
 from shoal.checkpoint._values import decoder, document
 from shoal.survival._changes import Changes
-from shoal.survival._objects import Objects
+from shoal.survival._objects import Objects, assigned
 
 
 def _settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
@@ -114,6 +114,8 @@ class Restoring(_loading.CheckpointLoading):
         super().accept(loaded)
 
     def install(self) -> None:
+        optimizers = _optimizer.listed(self._optimizer)
+        given = [[_optimizer.settings_in(group) for group in each.param_groups] for each in optimizers]
         super().install()
         self._objects.accept(self._values)
         device = _model.accelerator_of(self._items) or torch.device("cpu")
@@ -121,6 +123,10 @@ class Restoring(_loading.CheckpointLoading):
         for optimizer, groups in zip(_optimizer.listed(self._optimizer), self.values.get("settings", ()), strict=False):
             for group, settings in zip(optimizer.param_groups, groups, strict=True):
                 group.update(_optimizer.placed_like(settings, group))
+        # The program may go on to write a learning rate that is a tensor.
+        for optimizer, groups in zip(optimizers, given, strict=True):
+            for group, own in zip(optimizer.param_groups, groups, strict=False):
+                group.update({key: assigned(each, group[key]) for key, each in own.items() if torch.is_tensor(each)})
         self._install_rest(self)
 
     def _regroup(self, documents: dict[str, native.Document]) -> bool:

@@ -18,7 +18,7 @@ from shoal.fsdp._unit import units_in
 from shoal.survival._changes import Changes, settings_of
 from shoal.survival._description import Describer, Restoring
 from shoal.survival._forwards import ForwardWatch
-from shoal.survival._objects import Objects, fresh
+from shoal.survival._objects import Objects, assigned, fresh
 from shoal.survival._steps import steps_seen
 
 
@@ -38,7 +38,7 @@ class Front(native.Front):
         self._forwards = ForwardWatch(model, self.before_forward)
         self._units = units_in(model)
         self._items: list[_model.ModelTensor] = []
-        self._next_extra: Mapping[str, Any] = {}
+        self._next_extra: Mapping[str, Any] | None = None
         self.extra: dict[str, Any] = {}
         # What cannot be kept is refused now.
         document(self._values(), "the scheduler's state")
@@ -54,8 +54,9 @@ class Front(native.Front):
         """Refuses before anything changes."""
         if any(isinstance(each, torch.optim.lr_scheduler.ReduceLROnPlateau) for each in self._schedulers):
             raise TypeError("ReduceLROnPlateau needs a metric, so step it yourself, in a turn of run.steps")
-        self._next_extra = {} if extra is None else extra
-        _saving.extra_document(self._next_extra)
+        self._next_extra = extra
+        if extra is not None:
+            _saving.extra_document(extra)
 
     def step(self) -> None:
         for each in (*self._optimizers, *self._schedulers):
@@ -63,7 +64,8 @@ class Front(native.Front):
         for optimizer in self._optimizers:
             optimizer.zero_grad()
         self._changes.note_step()
-        self.extra = fresh(dict(self._next_extra))
+        if self._next_extra is not None and self._next_extra is not self.extra:
+            self.extra = fresh(dict(self._next_extra))
 
     def count_steps(self) -> int:
         return steps_seen().count
@@ -119,9 +121,7 @@ class Front(native.Front):
 
     def reinstall(self, with_objects: bool) -> None:
         extra, states, put_back_changes = self._restored
-        copy = fresh(extra, clones=True)
-        self.extra.clear()
-        self.extra |= copy
+        assigned(self.extra, extra)
         for scheduler, state in zip(self._schedulers, states, strict=False):
             scheduler.load_state_dict(fresh(state, clones=True))
         put_back_changes()

@@ -29,6 +29,23 @@ def fresh(value: Any, *, clones: bool = False) -> Any:
     return copy.copy(value)
 
 
+def assigned(present: Any, value: Any) -> Any:
+    """`present` with the contents of `value` where it can take them, since the program may hold it, or else a copy."""
+    if type(present) is not type(value):
+        return fresh(value, clones=True)
+    if isinstance(value, dict):
+        items = {key: assigned(present.get(key), item) for key, item in value.items()}
+        present.clear()
+        present.update(items)
+    elif isinstance(value, list):
+        present[:] = [assigned(present[at] if at < len(present) else None, item) for at, item in enumerate(value)]
+    elif isinstance(value, torch.Tensor) and (present.shape, present.dtype) == (value.shape, value.dtype):
+        present.detach().copy_(value)
+    else:
+        return fresh(value, clones=True)
+    return present
+
+
 class _Access(NamedTuple):
     get: Callable[[], Any]
     set: Callable[[Any], Any]

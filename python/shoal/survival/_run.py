@@ -111,7 +111,10 @@ class Run:
         return Turns(self._front, operator.index(limit))
 
     def step(self, extra: Mapping[str, Any] | None = None) -> None:
-        """Steps the optimizers and schedulers and clears the gradients. Outside `steps` it also counts a step."""
+        """Steps the optimizers and schedulers and clears the gradients. Outside `steps` it also counts a step.
+
+        `extra`, if it is given, replaces the run's.
+        """
         self._front.prepare_step(extra)
         self._loop.step(self._front)
 

@@ -1,8 +1,11 @@
 #include "survive/job/job.hpp"
 
 #include <algorithm>
+#include <cstdio>
+#include <cstdlib>
 
 #include "shoal/backend/launch.hpp"
+#include "shoal/checkpoint/error.hpp"
 #include "survive/memory/leftovers.hpp"
 
 namespace shoal::survival {
@@ -34,6 +37,7 @@ void Job::enter(const SurviveOptions& options, Hooks hooks) {
 
 Action Job::counted(Action action) {
   if (action != Action::Run) return action;
+  why_not_to_end_.clear();
   uses_of_name_.clear();
   runs_ = 0;
   recorder_.reset();
@@ -56,7 +60,25 @@ KeeperClient* Job::keeper() {
   return recovery_ && recovery_->can_restore() ? recovery_->keeper() : nullptr;
 }
 
+void Job::refuse_to_end(std::string why) {
+  why_not_to_end_ = std::move(why);
+  // glibc lets a handler call exit again, which runs the remaining handlers and takes the new status.
+  [[maybe_unused]] static const int registered = ::on_exit(
+      [](int status, void* /*unused*/) {
+        const std::string& why = of_this_process().why_not_to_end_;
+        if (status != 0 || why.empty()) return;
+        std::fprintf(stderr, "shoal: %s\n", why.c_str());
+        std::exit(1);  // NOLINT(concurrency-mt-unsafe)
+      },
+      nullptr);
+}
+
+void Job::check_may_end() {
+  if (!why_not_to_end_.empty()) throw CheckpointError(CheckpointError::Kind::Unfit, std::exchange(why_not_to_end_, {}));
+}
+
 std::int64_t Job::begin_run() {
+  check_may_end();
   if (const std::shared_ptr<Recorder> earlier = std::exchange(recorder_, {}).lock()) earlier->seal();
   return ++current_run_;
 }

@@ -22,7 +22,7 @@ class Job {
   /// These throw c10::DistBackendError if the job cannot go on.
   Action begin() { return connect() ? counted(recovery_->begin()) : Action::Dismissed; }
   Action fail(const Failure& failure) { return end_notice(), counted(recovery_->fail(failure)); }
-  Action finish() { return end_notice(), counted(recovery_->finish()); }
+  Action finish() { return end_notice(), check_may_end(), counted(recovery_->finish()); }
   /// Follows enter(), after any last action or exception.
   void end();
 
@@ -44,6 +44,8 @@ class Job {
   std::shared_ptr<void> take_notice(std::function<bool()> has_failed);
   /// These ranks have handed their state over, and their hosts will take no more part.
   void note_leaving(const std::vector<int>& ranks) { recovery_->note_leaving(ranks); }
+  /// Unless it is empty, the function may not return, nor another run begin, nor the process exit with 0.
+  void refuse_to_end(std::string why);
   Loss take_loss() { return std::exchange(session_.loss, {}); }
 
  private:
@@ -52,6 +54,7 @@ class Job {
   /// False for a spare that is not needed.
   bool connect();
   void end_notice();
+  void check_may_end();
   /// Begins a run's counts anew.
   Action counted(Action action);
 
@@ -62,6 +65,7 @@ class Job {
   int functions_done_ = 0;
   std::int64_t current_run_ = 0;
   // In this run of the function.
+  std::string why_not_to_end_;
   std::weak_ptr<Recorder> recorder_;
   std::weak_ptr<std::optional<Notice>> notice_;
   std::map<std::string, int> uses_of_name_;

@@ -37,7 +37,7 @@ constexpr auto kKeys = [] {
 [[gnu::target_clones("avx2", "default")]]
 #endif
 std::uint64_t
-digest_part(std::span<const std::byte> bytes, std::int64_t offset) {
+sum_blocks(std::span<const std::byte> bytes, std::int64_t offset) {
   std::uint64_t sum = 0;
   std::uint64_t block = kWords + offset / kDigestBlockBytes;
   for (; bytes.size() >= kDigestBlockBytes; bytes = bytes.subspan(kDigestBlockBytes))
@@ -47,5 +47,9 @@ digest_part(std::span<const std::byte> bytes, std::int64_t offset) {
   std::memcpy(last.data(), bytes.data(), bytes.size());
   return sum + sum_block(last.data()) * key(block);
 }
+
+}  // namespace
+
+std::uint64_t digest_part(std::span<const std::byte> bytes, std::int64_t offset) { return sum_blocks(bytes, offset); }
 
 }  // namespace shoal::survival

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "shoal/checkpoint/error.hpp"
+#include "survive/job/job.hpp"
 
 namespace shoal::survival {
 
@@ -70,7 +71,7 @@ void Loop::start(Front& front) {
   if (protection_.recorder() != nullptr) {
     count_at_record_ = front.count_steps();
     Snapshot snapshot = describe(front);
-    positions_.add_accepted(snapshot.state.documents);
+    positions_.add_noted(snapshot.state.documents);
     protection_.write(steps_done_, &snapshot, /*goes_on=*/false);
     protection_.settle();
     protection_.note_step(steps_done_);
@@ -82,6 +83,13 @@ void Loop::start(Front& front) {
   const std::optional<Whereabouts::Save> save = whereabouts_.save;
   if (save && save->step > protection_.steps_on_disk() && protection_.has_folder())
     save_now(front, save->options, /*in_background=*/false);
+  const bool is_at_forward = whereabouts_.moment == Moment::Forward;
+  if (is_at_forward || awaits_loop()) positions_.leave_generators_to_set_up(front, is_at_forward);
+}
+
+bool Loop::awaits_loop() const {
+  const Moment moment = whereabouts_.moment;
+  return is_catching_up_ && whereabouts_.limit >= 0 && (moment == Moment::Turn || moment == Moment::Loaded);
 }
 
 Snapshot Loop::describe(Front& front) {
@@ -109,6 +117,7 @@ bool Loop::revert(Front& front, bool with_positions) {
 
 bool Loop::end_catching_up(Front& front) {
   if (!std::exchange(is_catching_up_, false)) return false;
+  Job::of_this_process().refuse_to_end("");
   restored_gradients_ = {};
   positions_.forget_load();
   front.forget_load();
@@ -126,6 +135,13 @@ bool Loop::catch_up_at_loop(Front& front, std::int64_t limit) {
   }
   if (meeting == Whereabouts::Meeting::Skip) {
     has_skipped_loop_ = true;
+    if (awaits_loop()) positions_.go_to_loop_end(front);
+    if (whereabouts_.moment == Moment::Turn) {
+      Job::of_this_process().refuse_to_end(
+          c10::str("the job was in run.steps(", whereabouts_.limit, ") after step ", steps_done_, ", and has not come ",
+                   "back to that loop: the code between its loops has decided otherwise on the restored state. Move ",
+                   "that code into the turns of one loop"));
+    }
     return false;
   }
   if (whereabouts_.moment == Moment::Turn) {
@@ -149,7 +165,7 @@ std::int64_t Loop::begin_loop(Front& front, std::int64_t limit) {
   const bool has_caught_up = end_catching_up(front);
   front.report_forwards(false);
   awaits_forward_ = has_seen_forward_ = false;
-  if (limit <= steps_done_) return loop;
+  if (limit <= steps_done_) return positions_.note_loop_end(front), loop;
 
   open_loop_ = loop;
   const bool is_new_loop = std::exchange(whereabouts_.limit, limit) != limit || !has_caught_up;
@@ -166,7 +182,7 @@ bool Loop::next_turn(Front& front, std::int64_t loop) {
   check_usable();
   if (is_in_turn_) end_turn(front);
   is_in_turn_ = steps_done_ < whereabouts_.limit;
-  if (!is_in_turn_) open_loop_ = 0;
+  if (!is_in_turn_) open_loop_ = 0, positions_.note_loop_end(front);
   count_at_turn_ = front.count_steps();
   return is_in_turn_;
 }
@@ -186,7 +202,8 @@ void Loop::record_turn(Front& front) {
   whereabouts_.moment = Moment::Turn;
   std::erase_if(whereabouts_.left_early, [&](std::int64_t limit) { return limit <= steps_done_; });
   const auto record = [&] {
-    const Snapshot snapshot = describe(front);
+    Snapshot snapshot = describe(front);
+    positions_.add_noted(snapshot.state.documents);
     protection_.write(steps_done_, &snapshot, /*goes_on=*/false);
     return protection_.settle(recorder->spent_gradients().are_carried() && !whereabouts_.carries_gradients);
   };
@@ -202,6 +219,7 @@ void Loop::leave_turn(Front& front) {
   if (!std::exchange(is_in_turn_, false)) return;
   open_loop_ = 0;
   whereabouts_.left_early.insert(whereabouts_.limit);
+  positions_.note_loop_end(front);
   if (front.count_steps() != count_at_turn_) {
     ++steps_done_;
     whereabouts_.has_spent = true;
@@ -223,6 +241,7 @@ void Loop::step(Front& front) {
   check_usable();
   if (is_in_turn_) return front.step();
   Recorder* const recorder = protection_.recorder();
+  if (awaits_loop()) positions_.reinstall_generators(front);
   end_catching_up(front);
   if (recorder != nullptr) {
     if (std::exchange(awaits_forward_, false)) protection_.write(steps_done_, nullptr, /*goes_on=*/true);
@@ -284,6 +303,7 @@ std::function<void()> Loop::save_now(Front& front, const SaveOptions& options, b
                 "syncs them.");
     checkpoint::JobState state = front.describe_for_save(options.trainable_only, is_after_turn);
     state.documents[kWhereaboutsName] = {whereabouts_.to_json()};
+    if (loops_ > 0 || awaits_loop()) positions_.add_noted(state.documents);
     if (loops_ > 0 && (!whereabouts_.has_spent || whereabouts_.carries_gradients))
       state.documents[kGradientsName] = describe_gradients(state.model, front.gradients(), nullptr);
     return state;
@@ -300,6 +320,8 @@ void Loop::make_asked_save(Front& front) {
 
 std::function<void()> Loop::save(Front& front, const SaveOptions& options, bool in_background) {
   TORCH_CHECK_VALUE(protection_.has_folder(), "This run cannot save, because protect was given no folder.");
+  // The job has made that save, of an earlier step than the one that the program has now.
+  if (awaits_loop() && has_skipped_loop_) return [] {};
   if (!is_in_turn_) return save_now(front, options, in_background);
   TORCH_CHECK_VALUE(options.keep_last >= 1, "keep_last must be at least 1, not ", options.keep_last);
   if (!asked_save_) asked_save_ = {.in_background = true, .wait = std::make_shared<std::function<void()>>()};

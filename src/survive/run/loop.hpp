@@ -53,6 +53,8 @@ class Loop {
   };
 
   void check_usable() const;
+  /// Whether the program has yet to reach the loop of turns that the job was in.
+  bool awaits_loop() const;
   checkpoint::LoadSteps steps_to_load(Front& front);
   void install_gradients(Front& front);
   Snapshot describe(Front& front);

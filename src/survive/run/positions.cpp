@@ -79,6 +79,8 @@ void Positions::note_step(Front& front) {
   }
 }
 
+void Positions::note_loop_end(Front& front) { at_step_ = now(front, /*all=*/false); }
+
 void Positions::add_to_record(Front& front, const std::vector<at::Tensor>& inputs, Documents& documents) {
   documents[std::string(kAtStepPrefix) + kInputs] = {describe_inputs(inputs)};
   for (const auto& [name, document] : now(front, /*all=*/true)) {
@@ -88,7 +90,8 @@ void Positions::add_to_record(Front& front, const std::vector<at::Tensor>& input
   }
 }
 
-void Positions::add_wanted(Front& front, Documents& wanted) const {
+void Positions::add_wanted(Front& front, Documents& wanted) {
+  before_load_.merge(now(front, /*all=*/false));
   Documents names = now(front, /*all=*/true);
   names.insert(wanted.begin(), wanted.end());
   names[kInputs];
@@ -107,7 +110,7 @@ void Positions::accept(const checkpoint::Loaded& loaded) {
   }
 }
 
-void Positions::add_accepted(Documents& documents) const {
+void Positions::add_noted(Documents& documents) const {
   for (const auto& [name, document] : at_step_) documents[kAtStepPrefix + name] = document;
 }
 
@@ -122,6 +125,20 @@ void Positions::note_restored(Front& front, bool is_at_forward) {
     if (name != kInputs) copies[name] = cloned(document);
   }
   install(front, copies);
+}
+
+void Positions::leave_generators_to_set_up(Front& front, bool is_at_forward) const {
+  Documents generators = before_load_;
+  std::erase_if(generators, [&](const auto& entry) {
+    return is_at_forward && (!has_same_ranks_ || at_step_.contains(entry.first));
+  });
+  install(front, generators);
+}
+
+void Positions::go_to_loop_end(Front& front) const {
+  Documents generators = at_step_;
+  std::erase_if(generators, [](const auto& entry) { return !checkpoint::is_generator(entry.first); });
+  install(front, generators);
 }
 
 void Positions::reinstall_generators(Front& front) const {

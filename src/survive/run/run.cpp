@@ -56,6 +56,8 @@ void Run::Turns::advance() {
   if (state_->loop.next_turn(state_->front, loop_)) step_ = state_->loop.steps_done();
 }
 
+void Run::step() { step(extra()); }
+
 void Run::step(const Extra& extra) {
   checkpoint::encode_extra(extra);  // What cannot be kept is refused before anything changes.
   state_->front.next_extra = extra;

@@ -57,6 +57,9 @@ class Job:
             self.step = step
             self.turn()
 
+    def end(self):
+        pass
+
     def __call__(self, rank):
         agent.init()
         self.model = lessons.shard(lessons.make_model())
@@ -65,6 +68,7 @@ class Job:
         self.build()
         self.run = shoal.protect(self.model, [self.optimizer, *self.optimizers], state=self.state, folder=self.folder)
         self.loop()
+        self.end()
         states = [each.state_dict() for each in (self.model, self.optimizer, *self.optimizers)]
         states += [each.state_dict() for each in self.state.values() if hasattr(each, "state_dict")]
         rest = self.run.extra, self.run.steps_done, torch.rand(()), random.random(), numpy.random.rand()
@@ -265,6 +269,40 @@ class InitialisesAfterProtect(Job):
         super().loop()
 
 
+class DrawsOutsideItsLoops(Job):
+    fatal = (1, 4, 6)
+
+    def loop(self):
+        data = torch.randn(4, 2, 6)
+        for end in (4, STEPS):
+            order = torch.randperm(4)
+            for step in self.run.steps(end):
+                self.step = step
+                nn.functional.dropout(self.model(data[order[step % 4]])).square().mean().backward()
+                self.update()
+                self.risk()
+
+
+class HoldsPartsOfItsState(Job):
+    def make_optimizer(self):
+        self.rate = torch.tensor(0.1)
+        return torch.optim.Adam(self.model.parameters(), self.rate)
+
+    def build(self):
+        self.model[2].gain = 1.0
+
+    def loop(self):
+        losses, total = self.run.extra.setdefault("losses", []), self.run.extra.setdefault("total", torch.zeros(()))
+        for step in self.run.steps(STEPS):
+            self.step = step
+            self.model[2].gain *= 0.9
+            self.rate.fill_(0.1 / (1 + step))
+            losses.append(total.add_(self.backward()).item() * self.model[2].gain)
+            self.run.step()
+            self.risk()
+        assert len(self.run.extra["losses"]) == STEPS
+
+
 class WithStep(Job):
     """With `run.step`, whose turns Shoal cannot see."""
 
@@ -319,7 +357,7 @@ class AveragesAndEvaluatesAfterStep(WithStep):
 
 class MakesItsLoaderAfterProtect(Job):
     def loop(self):
-        for rows in torch.utils.data.DataLoader(torch.arange(6.0 * STEPS).view(-1, 6)[self.run.steps_done :]):
+        for rows in torch.utils.data.DataLoader(torch.randn(STEPS, 6)[self.run.steps_done :]):
             self.step = self.run.steps_done
             nn.functional.dropout(self.model(rows)).square().mean().backward()
             self.risk()
@@ -330,7 +368,7 @@ PROGRAMS = [
     *(Job, ClearsFirst, ZeroesInPlace, Accumulates, AccumulatesUnsynced, NeverClears, WritesInOneTurn),
     *(WritesThroughNumpy, StepsTwice, ScalesAndAverages, UnfreezesAndCasts, ReadsInEpochs, HasCodeBetweenLoops),
     *(StopsEarly, InitialisesAfterProtect, ClampsAfterStep, DecaysBeforeForward, AveragesAndEvaluatesAfterStep),
-    MakesItsLoaderAfterProtect,
+    *(MakesItsLoaderAfterProtect, DrawsOutsideItsLoops, HoldsPartsOfItsState),
 ]
 
 
@@ -351,6 +389,21 @@ class MovesItsLimit(Job):
         for step in self.run.steps(self.run.steps_done + STEPS):
             self.step = step
             self.turn()
+
+
+class DecidesBetweenLoops(Job):
+    fatal = (4,)
+
+    def loop(self):
+        for end in (3, STEPS):
+            for step in self.run.steps(end):
+                self.step = step
+                self.turn()
+            if self.model[2].calls > 3:
+                break
+
+    def end(self):
+        shoal.protect(self.model, self.optimizer)
 
 
 class MakesAnotherOptimizer(Job):
@@ -388,6 +441,7 @@ class AveragesInExtra(Job):
     [
         (WritesUnseenOnce, "after step 4 is gone, since tensors were changed in a way that Shoal could not see"),
         (MovesItsLimit, r"was in run.steps\(8\) after step 1, but now asks for run.steps\(9\)"),
+        (DecidesBetweenLoops, "has not come back to that loop"),
         (MakesAnotherOptimizer, "a AdamW that protect was not given"),
         (DrawsOnBothSidesOfTheStep, "random/cpu could not be restored.*run.steps"),
         (ReadsWhatItWritesAfterTheStep, "inputs are not what they were.*run.steps"),

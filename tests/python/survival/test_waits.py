@@ -73,6 +73,7 @@ def test_a_frozen_keeper_is_named():
             ):
                 shoal.survive(training)(seat)
         finally:
-            own_keeper().kill()
+            if keeper := own_keeper():
+                keeper.kill()
 
     run(body, 2, doomed=[1])

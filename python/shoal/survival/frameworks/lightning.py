@@ -55,6 +55,10 @@ class _Fitting:
             raise RuntimeError(
                 "shoal: SHOAL_PROTECT cannot restore loaders that reload_dataloaders_every_n_epochs makes"
             )
+        for kind in (kind.__name__ for each in trainer.callbacks for kind in type(each).__mro__):
+            if kind in ("StochasticWeightAveraging", "ModelPruning"):
+                raise RuntimeError(f"shoal: SHOAL_PROTECT cannot restore what {kind} replaces as the training goes on")
+        self._kept = self._steppers()
         callbacks = {f"callback {index}": each for index, each in enumerate(trainer.callbacks)}
         metrics = {f"metric {name}": each for name, each in model.named_modules() if hasattr(each, "add_state")}
         stateful = {f"scheduler {index}": each.scheduler for index, each in enumerate(trainer.lr_scheduler_configs)}
@@ -68,7 +72,12 @@ class _Fitting:
             trainer.global_step,
         )
 
+    def _steppers(self) -> list[Any]:
+        return [*self._trainer.optimizers, *(each.scheduler for each in self._trainer.lr_scheduler_configs)]
+
     def _more(self) -> dict[str, Any]:
+        if self._steppers() != self._kept:
+            raise RuntimeError("shoal: an optimizer or scheduler has been replaced, which SHOAL_PROTECT cannot restore")
         loop, connector = self._trainer.fit_loop, self._trainer._logger_connector
         results = loop.epoch_loop._results
         sums = {
