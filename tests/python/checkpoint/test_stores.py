@@ -114,9 +114,9 @@ def test_a_protected_job_outlives_the_rank_that_holds_its_lock(url, hosts, going
         protected = shoal.protect(model, optimizer, folder=url)
         starts.append((protected.steps_done, dist.get_world_size()))
         for step in range(protected.steps_done, 5):
+            backward(model, step)
             if (seat, step) == (0, 3):
                 os.kill(os.getpid(), signal.SIGKILL)
-            backward(model, step)
             protected.step()
             if step in (1, 4):
                 protected.async_save().wait()
