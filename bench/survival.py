@@ -150,7 +150,8 @@ def recovery_memory(way: str) -> dict[str, float]:
 
     def sample() -> None:
         while not is_over.wait(0.005):
-            samples.extend((time.monotonic(), _job_memory(each)) for each in psutil.Process().children())
+            with contextlib.suppress(psutil.NoSuchProcess):
+                samples.extend((time.monotonic(), _job_memory(each)) for each in psutil.Process().children())
 
     (sampler := threading.Thread(target=sample)).start()
     try:
