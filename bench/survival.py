@@ -166,38 +166,43 @@ def recovery_memory(way: str) -> dict[str, float]:
     }
 
 
+def _steps(optimizer_name: str, redundancy: int, *, is_protected: bool) -> Iterator[None]:
+    """Makes a step for each item after the first."""
+    shape = SHAPES["wide"]
+    text = torch.randint(VOCABULARY, (shape.sequences, shape.tokens + 1))
+    with torch.device("meta"):
+        model = Gpt(shape)
+    for unit in (*model.layers, model):
+        shoal.fully_shard(unit)
+    shoal.materialize(model)
+    optimizer = OPTIMIZERS[optimizer_name](model.parameters())
+    for _ in shoal.protect(model, optimizer, redundancy=redundancy).steps(10**6) if is_protected else range(10**6):
+        yield
+        functional.cross_entropy(model(text[:, :-1]).flatten(end_dim=1), text[:, 1:].flatten()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 def _train(optimizer_name: str, redundancy: int, rounds: int, *, protects: bool) -> list[float]:
     """The seconds of each round. Of several, every second is protected, and a single one is if `protects`."""
     dist.init_process_group("shoal")
     torch.manual_seed(0)
-    shape, steppers = SHAPES["wide"], []
-    text = torch.randint(VOCABULARY, (shape.sequences, shape.tokens + 1))
-    for is_protected in (False, True) if rounds > 1 else (protects,):
-        with torch.device("meta"):
-            model = Gpt(shape)
-        for unit in (*model.layers, model):
-            shoal.fully_shard(unit)
-        shoal.materialize(model)
-        optimizer = OPTIMIZERS[optimizer_name](model.parameters())
-        turns = iter(
-            shoal.protect(model, optimizer, redundancy=redundancy).steps(10**6) if is_protected else range(10**6)
-        )
-        next(turns)
-        steppers.append((model, optimizer, turns))
+    jobs = [
+        _steps(optimizer_name, redundancy, is_protected=on) for on in ((False, True) if rounds > 1 else (protects,))
+    ]
 
-    def take(steps: int, model: Gpt, optimizer: torch.optim.Optimizer, turns: Iterator[int]) -> float:
+    def take(steps: int, job: Iterator[None]) -> float:
         began = time.perf_counter()
         for _ in range(steps):
-            functional.cross_entropy(model(text[:, :-1]).flatten(end_dim=1), text[:, 1:].flatten()).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            next(turns)
+            next(job)
         return time.perf_counter() - began
 
+    for job in jobs:
+        next(job)
     if rounds > 1:
         # A copy then leaves with a round's first step, and does not travel in the other model's time.
-        take(redundancy - 1, *steppers[-1])
-    seconds = [take(max(5, redundancy), *stepper) for stepper in steppers * rounds]
+        take(redundancy - 1, jobs[-1])
+    seconds = [take(max(5, redundancy), job) for job in jobs * rounds]
     dist.destroy_process_group()
     return seconds
 

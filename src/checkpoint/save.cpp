@@ -194,6 +194,12 @@ void check_at_exit() {
       nullptr);
 }
 
+thread_local std::weak_ptr<const std::function<void()>> save_observer;
+
+void announce_save() {
+  if (const auto observer = save_observer.lock()) (*observer)();
+}
+
 }  // namespace
 
 void report_failed_save(const std::string& problem) {
@@ -219,7 +225,10 @@ bool end_background_saves() {
   return !background_saves().has_untold_failure;
 }
 
+void observe_saves(std::weak_ptr<const std::function<void()>> observer) { save_observer = std::move(observer); }
+
 void save_state(const Ranks& ranks, const fs::path& root, const Describe& describe, int keep_last) {
+  announce_save();
   finish_background_save(ranks);
   const Label label("saving a checkpoint");
   Draft draft(ranks, root, describe, keep_last, /*copy=*/false);
@@ -230,6 +239,7 @@ void save_state(const Ranks& ranks, const fs::path& root, const Describe& descri
 
 std::function<void()> start_saving_state(const Ranks& ranks, const fs::path& root, const Describe& describe,
                                          int keep_last) {
+  announce_save();
   finish_background_save(ranks);
   const Label label("starting an asynchronous save");
   auto save = std::make_shared<BackgroundSave>(ranks, Draft(ranks, root, describe, keep_last, /*copy=*/true));

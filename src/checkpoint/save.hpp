@@ -15,6 +15,9 @@ using Describe = std::function<JobState()>;
 /// Marks the parameters that need no gradient, have no optimizer state, and are not among those to `keep`.
 void leave_out_frozen(JobState& state, const std::set<std::string>& keep);
 
+/// Replaces what this thread calls before each of its saves. What that throws reaches the caller.
+void observe_saves(std::weak_ptr<const std::function<void()>> observer);
+
 void save_state(const Ranks& ranks, const std::filesystem::path& root, const Describe& describe, int keep_last);
 
 /// Returns once this rank's share is copied. The result waits for the rest and throws its error; it is a collective

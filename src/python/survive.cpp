@@ -88,6 +88,7 @@ void bind_survive(py::module_& parent) {
   module.attr("STATE_PREFIX") = kStatePrefix;
   module.attr("BUFFER_PREFIX") = kBufferPrefix;
   module.def("digest", [](const checkpoint::Document& document) { return digest_of(document); });
+  module.def("check_same", check_same);
   module.def("check_restorable", check_restorable);
   py::class_<Snapshot>(module, "Snapshot").def(py::init<checkpoint::JobState, bool>());
   py::class_<Front, PythonFront>(module, "Front").def(py::init());
@@ -99,11 +100,14 @@ void bind_survive(py::module_& parent) {
         return std::make_unique<Loop>(group.value_or(nullptr), ProtectOptions{folder, redundancy, name});
       }))
       .def_property_readonly("steps_done", &Loop::steps_done)
+      .def_property_readonly("can_restore", &Loop::can_restore)
       .def("start", &Loop::start, WithoutLock())
       .def("count_from", &Loop::count_from)
       .def("begin_loop", &Loop::begin_loop, WithoutLock())
       .def("next_turn", &Loop::next_turn, WithoutLock())
       .def("leave_loop", &Loop::leave_loop, WithoutLock())
+      .def("note_use", &Loop::note_use)
+      .def("require_loop", &Loop::require_loop)
       .def("step", &Loop::step, WithoutLock())
       .def("before_forward", &Loop::before_forward, WithoutLock())
       .def(

@@ -15,7 +15,7 @@ from shoal._torch.private import find, need
 IMPORT, SWITCH = "`import shoal`", "`SHOAL_REPLACE`"
 GLOO, FSDP = "`SHOAL_REPLACE=gloo`", "`SHOAL_REPLACE=fsdp`"
 PROTECT = "`SHOAL_PROTECT`"
-GROUP, SURVIVE = "The first group", "Inside `shoal.survive`"
+GROUP, SURVIVE, RUN = "The first group", "Inside `shoal.survive`", "The first `shoal.protect`"
 SHARD, NO_SYNC, STEP = (
     "The first sharded model",
     "The first time that sync is off",
@@ -70,6 +70,13 @@ CALLBACKS = _list(
 )
 RENDEZVOUS = _list(
     SURVIVE, "Each run meets in a store of its own", need("torch.distributed.rendezvous:_rendezvous_handlers")
+)
+LOADERS = _list(RUN, "A recovery brings its iterators back to where they were", "torch.utils.data:DataLoader.__iter__")
+MODEL_READS = _list(
+    RUN,
+    "Code that runs again between two loops must not get a later state",
+    "torch.nn:Module.state_dict",
+    "torch.nn:Module.__getstate__",
 )
 GROUP_MAKING = _list(
     SWITCH,

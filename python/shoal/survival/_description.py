@@ -13,6 +13,7 @@ from shoal._torch import private
 from shoal._torch.dtensors import local_of
 from shoal.checkpoint import _loading, _model, _optimizer, _overrides, _saving
 from shoal.checkpoint._values import decoder, document
+from shoal.survival import _found
 from shoal.survival._changes import Changes
 from shoal.survival._objects import Objects, assigned
 
@@ -94,11 +95,13 @@ class Restoring(_loading.CheckpointLoading):
         optimizers: Sequence[Optimizer],
         changes: Changes,
         objects: Objects,
+        accept_rest: Callable[[dict[str, Any], native.Loaded], None],
         install_rest: Callable[["Restoring"], None],
     ) -> None:
         super().__init__(model, optimizers)
-        self.documents = (*self.documents, native_survive.DOCUMENT, *objects.names)
-        self._changes, self._objects, self._install_rest, self._unfilled = changes, objects, install_rest, []
+        self.documents = (*self.documents, native_survive.DOCUMENT, *objects.names, *_found.DOCUMENTS)
+        self._changes, self._objects, self._unfilled = changes, objects, []
+        self._accept_rest, self._install_rest = accept_rest, install_rest
 
     def steps(self) -> native.LoadSteps:
         steps = super().steps()
@@ -112,6 +115,7 @@ class Restoring(_loading.CheckpointLoading):
     def accept(self, loaded: native.Loaded) -> None:
         self._objects.check(loaded)
         super().accept(loaded)
+        self._accept_rest(self._values, loaded)
 
     def install(self) -> None:
         optimizers = _optimizer.listed(self._optimizer)

@@ -18,8 +18,11 @@ from shoal.fsdp._unit import units_in
 from shoal.survival._changes import Changes, settings_of
 from shoal.survival._description import Describer, Restoring
 from shoal.survival._forwards import ForwardWatch
+from shoal.survival._found import Found
+from shoal.survival._loaders import Loaders
 from shoal.survival._objects import Objects, assigned, fresh
 from shoal.survival._steps import steps_seen
+from shoal.survival._variables import Caller
 
 
 class Front(native.Front):
@@ -31,11 +34,14 @@ class Front(native.Front):
         super().__init__()
         self._model, self._optimizers, self._schedulers = model, optimizers, schedulers
         self._objects = Objects(state)
-        self._kept = [*optimizers, *state.values()]
+        self._kept = [*optimizers, *schedulers, *state.values()]
         steps_seen().forget()
         self._describer = Describer(model, optimizers)
         self._changes = Changes(model, optimizers)
-        self._forwards = ForwardWatch(model, self.before_forward)
+        self._forwards = ForwardWatch(model, self.before_forward, self._before_reading)
+        self._found: Found | None = None
+        self._loaders: Loaders | None = None
+
         self._units = units_in(model)
         self._items: list[_model.ModelTensor] = []
         self._next_extra: Mapping[str, Any] | None = None
@@ -43,6 +49,20 @@ class Front(native.Front):
         # What cannot be kept is refused now.
         document(self._values(), "the scheduler's state")
         self._objects.documents()
+
+    def look_around(self, caller: Caller) -> None:
+        """Also keeps what the program has not given, from the caller of `protect` on."""
+        self._found, self._loaders = Found(self._model, self._kept, caller), Loaders(self._kept)
+
+    def install_found_modules(self) -> None:
+        if self._found and (missing := self._found.install_modules()):
+            self.loop.require_loop(
+                f"`{missing[0]}` could not be restored, since the program has begun no loop of run.steps after making "
+                "it. Make it before protect"
+            )
+
+    def _before_reading(self, what: str) -> None:
+        self.loop.note_use(what)
 
     def before_forward(self, trains: bool, inputs: list[torch.Tensor]) -> None:
         self.loop.before_forward(self, trains, inputs)
@@ -70,8 +90,20 @@ class Front(native.Front):
     def count_steps(self) -> int:
         return steps_seen().count
 
-    def check_turn(self) -> None:
-        steps_seen().refuse_others(self._model, self._kept)
+    def before_loop(self, caller: Caller) -> None:
+        if self._found and self._loaders:
+            self._found.look(caller, after_turn=False)
+            self._loaders.has_turns = True
+
+    def note_turn(self, is_open: bool) -> None:
+        if self._loaders:
+            self._loaders.is_in_turn = is_open
+
+    def end_turn(self, caller: Caller) -> None:
+        if self._found and self._loaders:
+            self._found.look(caller, after_turn=True)
+            self._loaders.end_turn()
+        steps_seen().refuse_others(self._model, [*self._kept, *(self._found.kept().values() if self._found else ())])
 
     def settings(self) -> dict[str, str]:
         return settings_of(self._optimizers, self._schedulers)
@@ -81,7 +113,7 @@ class Front(native.Front):
 
     def describe(self) -> native.Snapshot:
         self._changes.note_step()
-        snapshot = self._describer.describe(self._documents(), self._values())
+        snapshot = self._describer.describe(self._documents() | self._found_documents(), self._values())
         self._items = self._describer.items
         return snapshot
 
@@ -89,18 +121,30 @@ class Front(native.Front):
         if is_after_turn:
             self._changes.note_step()
         own = {native.DOCUMENT: document(self._values(), "the scheduler's state")} | self._objects.documents()
+        own |= self._found_documents()
         self._items = _model.model_tensors(_model.unwrap(self._model))
         return _saving.describe(self._model, self._optimizers, self.extra, trainable_only, own)
 
     def _values(self) -> dict[str, Any]:
         states = [scheduler.state_dict() for scheduler in self._schedulers]
-        return {"schedulers": states, "scheduler kinds": self._scheduler_kinds(), "changes": self._changes.values()}
+        values = {"schedulers": states, "scheduler kinds": self._scheduler_kinds(), "changes": self._changes.values()}
+        return values | ({"loaders": self._loaders.values()} if self._loaders else {})
+
+    def _found_documents(self) -> dict[str, native_checkpoint.Document]:
+        return self._found.documents() if self._found else {}
 
     def _scheduler_kinds(self) -> list[str]:
         return [type(scheduler).__name__ for scheduler in self._schedulers]
 
     def steps_to_load(self) -> native_checkpoint.LoadSteps:
-        return Restoring(self._model, self._optimizers, self._changes, self._objects, self._install).steps()
+        return Restoring(
+            self._model, self._optimizers, self._changes, self._objects, self._accept, self._install
+        ).steps()
+
+    def _accept(self, values: dict[str, Any], loaded: native_checkpoint.Loaded) -> None:
+        if self._found and self._loaders:
+            self._found.accept(values, loaded)
+            self._loaders.accept(values.get(native.DOCUMENT, {}).get("loaders", {}), loaded.has_same_ranks)
 
     def _install(self, restoring: Restoring) -> None:
         extra, values = restoring.extra, restoring.values
@@ -116,19 +160,25 @@ class Front(native.Front):
                     f"the restored state is that of a {saved}, but protect was given a {own}. To change the schedule, "
                     "load the checkpoint with shoal.load, and protect the run with another folder"
                 )
-        self._restored = extra, states, self._changes.hold()
+        self._restored = extra, states, self._changes.hold(), self._changes.hold_settings()
         self.reinstall(True)
 
     def reinstall(self, with_objects: bool) -> None:
-        extra, states, put_back_changes = self._restored
+        extra, states, put_back_changes, put_back_settings = self._restored
         assigned(self.extra, extra)
         for scheduler, state in zip(self._schedulers, states, strict=False):
             scheduler.load_state_dict(fresh(state, clones=True))
         put_back_changes()
+        put_back_settings()
         if with_objects:
             self._objects.install()
 
     def forget_load(self) -> None:
+        if self._found and self._loaders:
+            self._loaders.catch_up()
+            # A scheduler has set the rates as it was made.
+            if any(hasattr(each, "optimizer") for each in self._found.install()):
+                self._restored[-1]()
         del self._restored
         self._objects.forget_load()
 

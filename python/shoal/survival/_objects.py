@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from shoal._C import checkpoint as native_checkpoint
 from shoal._C import survive as native
@@ -51,7 +52,7 @@ class _Access(NamedTuple):
     set: Callable[[Any], Any]
 
 
-def _access(name: str, value: Any) -> _Access:
+def access_to(name: str, value: Any) -> _Access:
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
         return _Access(value.state_dict, value.load_state_dict)
     if isinstance(value, random.Random):
@@ -67,6 +68,15 @@ def _access(name: str, value: Any) -> _Access:
     )
 
 
+def _is_plain_loader(value: Any) -> bool:
+    return isinstance(value, DataLoader) and not hasattr(value, "state_dict")
+
+
+def make_loadable(value: Any) -> None:
+    if isinstance(value, nn.Module) and any(each.is_meta for each in value.parameters()):
+        _model.allocate(value)
+
+
 class Objects:
     def __init__(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping):
@@ -74,8 +84,9 @@ class Objects:
         for name in state:
             if not isinstance(name, str) or not name or "/" in name:
                 raise ValueError(f"a name in state must be a string with no slash, not {name!r}")
-        self._state = dict(state)
-        self._access = {native.STATE_PREFIX + name: _access(name, value) for name, value in state.items()}
+        # A run keeps the position of a loader that has no state dict anyway.
+        self._state = {name: value for name, value in state.items() if not _is_plain_loader(value)}
+        self._access = {native.STATE_PREFIX + name: access_to(name, value) for name, value in self._state.items()}
         self._loaded: dict[str, Any] = {}
         # Of each object's state just after it was loaded.
         self._digests: dict[str, int] = {}
@@ -95,9 +106,8 @@ class Objects:
 
     def accept(self, values: Mapping[str, Any]) -> None:
         self._loaded = {name: values[name] for name in self._access}
-        for module in self._state.values():
-            if isinstance(module, nn.Module) and any(each.is_meta for each in module.parameters()):
-                _model.allocate(module)
+        for value in self._state.values():
+            make_loadable(value)
 
     def install(self) -> None:
         """A loader that is loaded again may lose the iterator that the program has made, so it is only if it must."""

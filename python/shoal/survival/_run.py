@@ -13,6 +13,7 @@ from shoal._C import survive as native
 from shoal._torch import private
 from shoal.checkpoint import PendingSave, _optimizer, _stores
 from shoal.survival._front import Front
+from shoal.survival._variables import Caller
 
 
 def protect(
@@ -47,8 +48,22 @@ def protect(
         if not all(hasattr(each, name) for name in ("step", "state_dict", "load_state_dict")):
             raise TypeError(f"a scheduler needs step, state_dict and load_state_dict, unlike {type(each).__name__}")
     front = Front(model, optimizers, schedulers, {} if state is None else state)
+    return start(front, folder, redundancy, name, Caller())
+
+
+def start(
+    front: Front,
+    folder: str | os.PathLike[str] | None = None,
+    redundancy: int = 0,
+    name: str | None = None,
+    caller: Caller | None = None,
+) -> "Run":
+    """Without a `caller`, it keeps only what it is given."""
     front.loop = native.Loop(_own_group(), os.fsencode(_stores.location(folder or "")), redundancy, name)
+    if caller is not None and front.loop.can_restore:
+        front.look_around(caller)
     front.loop.start(front)
+    front.install_found_modules()
     return Run(front)
 
 
@@ -65,8 +80,8 @@ def _own_group() -> Any:
 class Turns:
     """What `Run.steps` returns. It has a length, for progress bars."""
 
-    def __init__(self, _front: Front, _limit: int) -> None:
-        self._front, self._limit = _front, _limit
+    def __init__(self, _front: Front, _limit: int, _caller: Caller) -> None:
+        self._front, self._limit, self._caller = _front, _limit, _caller
         self._started: Iterator[int] | None = None
 
     def __len__(self) -> int:
@@ -74,20 +89,23 @@ class Turns:
 
     def __iter__(self) -> Iterator[int]:
         # The `for` is its only owner, so it ends as soon as the loop is left.
-        return self._started or _turns(self._front, self._limit)
+        return self._started or _turns(self._front, self._limit, self._caller)
 
     def __next__(self) -> int:
         self._started = iter(self)
         return next(self._started)
 
 
-def _turns(front: Front, limit: int) -> Iterator[int]:
+def _turns(front: Front, limit: int, caller: Caller) -> Iterator[int]:
+    front.before_loop(caller)
     number = front.loop.begin_loop(front, limit)
     try:
         while front.loop.next_turn(front, number):
+            front.note_turn(True)
             yield front.loop.steps_done
-            front.check_turn()
+            front.end_turn(caller)
     finally:
+        front.note_turn(False)
         front.loop.leave_loop(front, number)
 
 
@@ -108,7 +126,7 @@ class Run:
 
     def steps(self, limit: int) -> Turns:
         """Yields `steps_done`, up to `limit`. After a fault all ranks have made a whole turn, or none of it."""
-        return Turns(self._front, operator.index(limit))
+        return Turns(self._front, operator.index(limit), Caller())
 
     def step(self, extra: Mapping[str, Any] | None = None) -> None:
         """Steps the optimizers and schedulers and clears the gradients. Outside `steps` it also counts a step.

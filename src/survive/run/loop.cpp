@@ -1,5 +1,7 @@
 #include "survive/run/loop.hpp"
 
+#include <c10/util/ScopeExit.h>
+
 #include <utility>
 
 #include "shoal/checkpoint/error.hpp"
@@ -8,6 +10,9 @@
 namespace shoal::survival {
 
 using Moment = Whereabouts::Moment;
+
+constexpr const char* kIntoLastTurn =
+    "Move that code into the last turn of the loop before it, or call protect again for each phase";
 
 void Loop::check_usable() const {
   TORCH_CHECK(!is_broken_, "An earlier step of this run raised an error half way. Let that error end the function ",
@@ -55,6 +60,8 @@ void Loop::start(Front& front) {
   const Settings given = front.settings();
   std::optional<Protection::Restored> restored = protection_.restore(steps_to_load(front));
   front.report_forwards(protection_.recorder() != nullptr);
+  save_observer_ = std::make_shared<const std::function<void()>>([this] { note_use("saves the model"); });
+  checkpoint::observe_saves(save_observer_);
   if (!restored) return;
   if (restored->is_from_folder) {
     whereabouts_.moment = Moment::Loaded;
@@ -90,6 +97,34 @@ void Loop::start(Front& front) {
 bool Loop::awaits_loop() const {
   const Moment moment = whereabouts_.moment;
   return is_catching_up_ && whereabouts_.limit >= 0 && (moment == Moment::Turn || moment == Moment::Loaded);
+}
+
+void Loop::require_loop(const std::string& why) const {
+  if (whereabouts_.moment == Moment::Turn) Job::of_this_process().refuse_to_end(why);
+}
+
+void Loop::note_use(const std::string& what) {
+  if (open_loop_ != 0 || loops_ == 0 || !protection_.is_current()) return;
+  if (use_after_loop_.empty()) use_after_loop_ = what;
+  if (!awaits_loop() || skipped_loop_.value_or(steps_done_) == steps_done_) return;
+  throw CheckpointError(
+      CheckpointError::Kind::Unfit,
+      c10::str("the job cannot go on as it was: the program ", what, " after run.steps(", *skipped_loop_,
+               "), but the state that is left is that of step ", steps_done_, ". ", kIntoLastTurn));
+}
+
+void Loop::warn_of_use(const std::string& what) {
+  if (!can_restore() || std::exchange(has_warned_of_use_, true)) return;
+  TORCH_WARN("shoal: the program ", what,
+             " between two loops of run.steps. A recovery from a later step will fail if "
+             "it runs that code again. ",
+             kIntoLastTurn, ".");
+}
+
+void Loop::note_loop_end(Front& front) {
+  open_loop_ = 0;
+  positions_.note_loop_end(front);
+  front.report_forwards(can_restore());
 }
 
 Snapshot Loop::describe(Front& front) {
@@ -134,7 +169,8 @@ bool Loop::catch_up_at_loop(Front& front, std::int64_t limit) {
                  "same number in every try, and let finished loops run: they yield nothing"));
   }
   if (meeting == Whereabouts::Meeting::Skip) {
-    has_skipped_loop_ = true;
+    skipped_loop_ = limit;
+    front.report_forwards(true);
     if (awaits_loop()) positions_.go_to_loop_end(front);
     if (whereabouts_.moment == Moment::Turn) {
       Job::of_this_process().refuse_to_end(
@@ -147,7 +183,7 @@ bool Loop::catch_up_at_loop(Front& front, std::int64_t limit) {
   if (whereabouts_.moment == Moment::Turn) {
     install_gradients(front);
     revert(front, /*with_positions=*/true);
-  } else if (whereabouts_.moment == Moment::Loaded && has_skipped_loop_) {
+  } else if (whereabouts_.moment == Moment::Loaded && skipped_loop_) {
     protection_.load_folder(steps_to_load(front));
     install_gradients(front);
   }
@@ -159,20 +195,24 @@ std::int64_t Loop::begin_loop(Front& front, std::int64_t limit) {
   TORCH_CHECK_VALUE(limit >= 0, "run.steps takes the number of steps at which the loop ends, not ", limit, ".");
   check_usable();
   leave_turn(front);
-  open_loop_ = 0;
   const std::int64_t loop = ++loops_;
-  if (is_catching_up_ && !catch_up_at_loop(front, limit)) return loop;
+  const std::string use = std::exchange(use_after_loop_, {});
+  // What Shoal itself reads here is no use.
+  open_loop_ = loop;
+  if (is_catching_up_ && !catch_up_at_loop(front, limit)) return open_loop_ = 0, loop;
   const bool has_caught_up = end_catching_up(front);
   front.report_forwards(false);
   awaits_forward_ = has_seen_forward_ = false;
-  if (limit <= steps_done_) return positions_.note_loop_end(front), loop;
+  if (limit <= steps_done_) return note_loop_end(front), loop;
 
-  open_loop_ = loop;
+  const bool follows_use = !use.empty() && whereabouts_.limit != limit;
+  if (follows_use) warn_of_use(use);
   const bool is_new_loop = std::exchange(whereabouts_.limit, limit) != limit || !has_caught_up;
   if (protection_.recorder() == nullptr) return loop;
   protection_.settle();
-  // Otherwise a recovery could not tell whether the code before this loop has run.
-  if (steps_done_ > 0 && is_new_loop) record_turn(front);
+  // Otherwise a recovery could not tell whether the code before this loop has run. If that has read the model, it is
+  // better run again.
+  if (steps_done_ > 0 && is_new_loop && !follows_use) record_turn(front);
   if (!std::exchange(is_surveyed_, true)) protection_.recorder()->survey(describe(front));
   return loop;
 }
@@ -182,7 +222,7 @@ bool Loop::next_turn(Front& front, std::int64_t loop) {
   check_usable();
   if (is_in_turn_) end_turn(front);
   is_in_turn_ = steps_done_ < whereabouts_.limit;
-  if (!is_in_turn_) open_loop_ = 0, positions_.note_loop_end(front);
+  if (!is_in_turn_) note_loop_end(front);
   count_at_turn_ = front.count_steps();
   return is_in_turn_;
 }
@@ -217,9 +257,10 @@ void Loop::record_turn(Front& front) {
 
 void Loop::leave_turn(Front& front) {
   if (!std::exchange(is_in_turn_, false)) return;
-  open_loop_ = 0;
+  const auto ends = c10::make_scope_exit([&] { open_loop_ = 0; });
   whereabouts_.left_early.insert(whereabouts_.limit);
   positions_.note_loop_end(front);
+  front.report_forwards(can_restore());
   if (front.count_steps() != count_at_turn_) {
     ++steps_done_;
     whereabouts_.has_spent = true;
@@ -285,6 +326,10 @@ void Loop::catch_up_at_forward(Front& front, bool trains, const std::vector<at::
 }
 
 void Loop::before_forward(Front& front, bool trains, const std::vector<at::Tensor>& inputs) {
+  const bool was_unused = use_after_loop_.empty();
+  note_use("calls the model");
+  if (was_unused && !use_after_loop_.empty() && !awaits_forward_ && !is_catching_up_)
+    return front.report_forwards(false);
   if (protection_.recorder() == nullptr || !protection_.is_current() || is_broken_) return front.report_forwards(false);
   const bool catches_up = is_catching_up_ && whereabouts_.moment == Moment::Forward;
   if (catches_up) catch_up_at_forward(front, trains, inputs);
@@ -321,8 +366,11 @@ void Loop::make_asked_save(Front& front) {
 std::function<void()> Loop::save(Front& front, const SaveOptions& options, bool in_background) {
   TORCH_CHECK_VALUE(protection_.has_folder(), "This run cannot save, because protect was given no folder.");
   // The job has made that save, of an earlier step than the one that the program has now.
-  if (awaits_loop() && has_skipped_loop_) return [] {};
-  if (!is_in_turn_) return save_now(front, options, in_background);
+  if (awaits_loop() && skipped_loop_) return [] {};
+  if (!is_in_turn_) {
+    const auto is_no_use = c10::make_scope_exit([this, use = use_after_loop_] { use_after_loop_ = use; });
+    return save_now(front, options, in_background);
+  }
   TORCH_CHECK_VALUE(options.keep_last >= 1, "keep_last must be at least 1, not ", options.keep_last);
   if (!asked_save_) asked_save_ = {.in_background = true, .wait = std::make_shared<std::function<void()>>()};
   asked_save_->options = options;

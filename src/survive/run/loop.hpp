@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "survive/run/front.hpp"
@@ -27,6 +28,10 @@ class Loop {
   /// Restores the last whole step, if there is one.
   void start(Front& front);
   std::int64_t steps_done() const { return steps_done_; }
+  /// Whether memory or a folder could give a later try this run's state.
+  bool can_restore() const { return protection_.recorder() != nullptr || protection_.has_folder(); }
+  /// If the state came from memory, the job may not end before it has begun a loop or made a step.
+  void require_loop(const std::string& why) const;
   /// For a run that has restored nothing, in a framework that has loaded a checkpoint of its own.
   void count_from(std::int64_t steps) { steps_done_ = steps; }
 
@@ -36,6 +41,10 @@ class Loop {
   bool next_turn(Front& front, std::int64_t loop);
   /// The program has left the loop, by a break or an exception. Its open turn counts if an optimizer has stepped in it.
   void leave_loop(Front& front, std::int64_t loop) noexcept;
+
+  /// The program is about to read the model, in the way that `what` says. Throws if it has skipped a finished loop and
+  /// not yet caught up, since it would get a later state than the job did.
+  void note_use(const std::string& what);
 
   void step(Front& front);
   /// `trains` tells the forward of the next step from an evaluation.
@@ -62,6 +71,8 @@ class Loop {
   void record_step(Front& front, Whereabouts::Moment moment, const std::vector<at::Tensor>& inputs);
   void end_turn(Front& front);
   void leave_turn(Front& front);
+  void note_loop_end(Front& front);
+  void warn_of_use(const std::string& what);
   void make_asked_save(Front& front);
   std::function<void()> save_now(Front& front, const SaveOptions& options, bool in_background,
                                  bool is_after_turn = false);
@@ -85,7 +96,8 @@ class Loop {
 
   // Of a restored program.
   bool is_catching_up_ = false;
-  bool has_skipped_loop_ = false;
+  /// The limit of the last loop that it has skipped.
+  std::optional<std::int64_t> skipped_loop_;
   bool has_evaluated_ = false;
   RestoredGradients restored_gradients_;
 
@@ -97,6 +109,10 @@ class Loop {
   std::int64_t count_at_turn_ = 0;
   std::int64_t count_at_record_ = 0;
   std::optional<AskedSave> asked_save_;
+  /// How the program has first read the model since a loop ended.
+  std::string use_after_loop_;
+  bool has_warned_of_use_ = false;
+  std::shared_ptr<const std::function<void()>> save_observer_;
 
   // Of Run::step.
   bool has_seen_forward_ = false;

@@ -46,16 +46,23 @@ std::uint64_t digest_of(const Document& document) {
   return hash.value();
 }
 
+void check_same(const checkpoint::Loaded& loaded, const std::string& document, const std::string& what) {
+  if (loaded.has_same_ranks || !loaded.differing.contains(document)) return;
+  throw CheckpointError(CheckpointError::Kind::Damaged,
+                        what +
+                            " cannot be restored: each rank had its own, and the number of ranks has changed. "
+                            "Keep it the same on all ranks, or give the job spares and a min_ranks");
+}
+
 void check_restorable(const checkpoint::Loaded& loaded, const std::string& object, bool may_differ) {
-  const auto refuse = [&](const char* why) {
-    throw CheckpointError(CheckpointError::Kind::Damaged, c10::str("state['", object, "'] cannot be restored: ", why));
-  };
-  if (!loaded.documents.contains(kStatePrefix + object))
-    refuse("the run that was saved had nothing of that name. To add it, load that checkpoint and use another folder");
-  if (!may_differ && !loaded.has_same_ranks && loaded.differing.contains(kStatePrefix + object))
-    refuse(
-        "each rank had its own, and the number of ranks has changed. Keep it the same on all ranks, or give the "
-        "job spares and a min_ranks");
+  const std::string what = "state['" + object + "']";
+  if (!loaded.documents.contains(kStatePrefix + object)) {
+    throw CheckpointError(CheckpointError::Kind::Damaged,
+                          what +
+                              " cannot be restored: the run that was saved had nothing of that name. To add it, "
+                              "load that checkpoint and use another folder");
+  }
+  if (!may_differ) check_same(loaded, kStatePrefix + object, what);
 }
 
 Documents Positions::now(Front& front, bool all) const {

@@ -13,6 +13,8 @@ namespace shoal::survival {
 /// A digest of a document's text and of all its tensors' bytes on this rank.
 std::uint64_t digest_of(const checkpoint::Document& document);
 
+/// Throws if each rank had its own such document, and their number has changed. `what` names it for the user.
+void check_same(const checkpoint::Loaded& loaded, const std::string& document, const std::string& what);
 /// Throws unless the load has the state of that object in `state`, and it is this rank's. With `may_differ`, another
 /// number of ranks takes rank 0's.
 void check_restorable(const checkpoint::Loaded& loaded, const std::string& object, bool may_differ);

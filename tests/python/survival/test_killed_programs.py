@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from program_sides import Shoal
 from program_writer import write_program
-from test_turns import bits
+from turn_jobs import bits
 
 import shoal
 

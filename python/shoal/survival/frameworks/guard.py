@@ -11,9 +11,10 @@ import torch.distributed as dist
 from torch import nn
 
 from shoal.checkpoint import CheckpointError, _model
-from shoal.survival._run import protect
+from shoal.survival._front import Front
+from shoal.survival._position import Position
+from shoal.survival._run import start
 from shoal.survival.frameworks.attributes import Attributes, pack, unpack
-from shoal.survival.frameworks.data import Position
 
 _ENDLESS = 2**62
 
@@ -61,9 +62,8 @@ class Guard:
                 if isinstance(value, nn.Module) and known.isdisjoint(own := set(map(id, value.parameters()))) and own:
                     models[f"{name} {key}".replace(".", " ")] = _model.unwrap(value)
                     known |= own
-        run = protect(
-            models, optimizers, state={"the trainer's data and logs": _Kept(self)}, name="a framework's training"
-        )
+        front = Front(models, optimizers, [], {"the trainer's data and logs": _Kept(self)})
+        run = start(front, name="a framework's training")
         if self.restored is None and self._unfinished is not None:
             raise CheckpointError(
                 f"the save of {self._unfinished} was cut off. Remove it, and resume from an earlier one"

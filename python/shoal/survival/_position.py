@@ -1,11 +1,12 @@
 """Brings a loader of any kind back to where it was in its epoch, by reading that epoch's batches again."""
 
+import contextlib
 import random
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-import numpy
 import torch
 
 from shoal._C import checkpoint as native_checkpoint
@@ -17,13 +18,13 @@ _Batch = TypeVar("_Batch")
 _PARTS = ("generator", "synchronized_generator", "sampler", "batch_sampler", "base_dataloader", "dataset", "flattened")
 
 
-def _parts_of(loader: Any, depth: int = 5) -> Iterator[Any]:
+def parts_of(loader: Any, depth: int = 5) -> Iterator[Any]:
     yield loader
     for name in _PARTS if depth else ():
         part = getattr(loader, name, None)
         for each in part if name == "flattened" and part else [part]:
             if each is not None and not isinstance(each, torch.Tensor):
-                yield from _parts_of(each, depth - 1)
+                yield from parts_of(each, depth - 1)
 
 
 def _tensors_in(batch: Any) -> Iterator[torch.Tensor]:
@@ -41,9 +42,17 @@ class Position:
         self._own: list[torch.Generator] = []
         self.marks: dict[str, Any] = {"count": 0, "states": {}}
 
+    @property
+    def count(self) -> int:
+        return int(self.marks["count"])
+
     def _follow(self, loader: Any) -> None:
-        parts = list(_parts_of(loader))
-        self._own = list(dict.fromkeys(each for each in parts if isinstance(each, torch.Generator)))
+        parts = list(parts_of(loader))
+        self._own = list(
+            dict.fromkeys(
+                each for each in parts if isinstance(each, torch.Generator) and each is not torch.default_generator
+            )
+        )
         if any(getattr(each, "persistent_workers", False) for each in parts):
             warnings.warn(
                 "shoal: persistent workers carry their generators from one epoch to the next, which a recovery cannot "
@@ -53,11 +62,13 @@ class Position:
 
     def _states(self) -> list[Any]:
         own = [each.get_state() for each in (torch.default_generator, *self._own)]
-        return [random.getstate(), numpy.random.get_state(), *own]
+        numpy = sys.modules.get("numpy")
+        return [random.getstate(), numpy and numpy.random.get_state(), *own]
 
     def _set_states(self, states: list[Any]) -> None:
         random.setstate(states[0])
-        numpy.random.set_state(states[1])
+        if states[1] and (numpy := sys.modules.get("numpy")):
+            numpy.random.set_state(states[1])
         for generator, state in zip((torch.default_generator, *self._own), states[2:], strict=False):
             generator.set_state(state)
 
@@ -65,6 +76,10 @@ class Position:
         """An iterator over it is about to be made."""
         self._follow(loader)
         self.marks = {"count": 0, "made": self._states(), "states": {}}
+
+    def undo_beginning(self) -> None:
+        """Takes back what making the iterator has drawn from the default generators."""
+        self._set_states(self.marks["made"][:3])
 
     def fetch(self, take: Callable[[], _Batch]) -> _Batch:
         states = self._states()
@@ -78,18 +93,30 @@ class Position:
     def kept(self) -> dict[str, Any]:
         return self.marks | {"now": self._states()}
 
-    def replay(self, loader: Any, marks: Mapping[str, Any], make: Callable[[], Iterator[_Batch]]) -> Iterator[_Batch]:
-        """`marks` are from `kept`. `make` and its iterator must not come back here."""
+    def replay(
+        self,
+        loader: Any,
+        marks: Mapping[str, Any],
+        make: Callable[[], Iterator[_Batch]],
+        *,
+        keeps_generators: bool = False,
+    ) -> Iterator[_Batch]:
+        """`marks` are from `kept`. `make` and its iterator must not come back here.
+
+        The default generators end as they were then, or with `keeps_generators` as they are now.
+        """
         self._follow(loader)
+        defaults = (self._states() if keeps_generators else marks["now"])[:3]
         self._set_states(marks["made"])
         self.begin(loader)
         batches = make()
-        for index in range(marks["count"]):
-            if index in marks["states"]:
-                self._set_states(marks["states"][index])
-            self.fetch(batches.__next__)
-        self._set_states(marks["now"])
-        if self.marks.get("digest") != marks.get("digest"):
+        with contextlib.suppress(StopIteration):
+            for index in range(marks["count"]):
+                if index in marks["states"]:
+                    self._set_states(marks["states"][index])
+                self.fetch(batches.__next__)
+        self._set_states([*defaults, *marks["now"][3:]])
+        if (self.count, self.marks.get("digest")) != (marks["count"], marks.get("digest")):
             raise CheckpointError(
                 f"the position in the data could not be restored: batch {marks['count']} of this epoch is not what it "
                 "was. The loader must give the same batches whenever it starts an epoch from the same seeds"
