@@ -33,11 +33,25 @@ class Describer:
         self._layout: list[Any] = []
         # Of this rank's part of each tensor among them. They stay behind if that is given other data.
         self._aliases: list[torch.Tensor] = []
+        self._first_names = self._parameter_names()
+
+    def _parameter_names(self) -> set[str]:
+        modules = _model.named_modules(self._model)
+        tables = ((prefix, private.parameters(module)) for prefix, module in modules)
+        return {prefix + key for prefix, table in tables for key, each in table.items() if each is not None}
+
+    def _check_names(self) -> None:
+        if changed := self._parameter_names() ^ self._first_names:
+            raise RuntimeError(
+                f"shoal: the parameter {min(changed)} has been added or removed since protect, so a recovery could not "
+                "load this state into the model that it builds. Call protect again after such a change"
+            )
 
     def describe(self, more: dict[str, native.Document], values: dict[str, Any]) -> native_survive.Snapshot:
         """`values` are the run's own."""
         tensors, optimizers = [], []
         if is_new := not self._is_unchanged():
+            self._check_names()
             items = self.items = _model.model_tensors(self._model)
             self._documents = _saving.model_documents(self._model, self._optimizers, items)[0]
             self._members = None

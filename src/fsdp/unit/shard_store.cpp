@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "comm/os/memory.hpp"
 #include "fsdp/runtime/collectives.hpp"
 #include "fsdp/runtime/heap.hpp"
 #include "fsdp/runtime/storages.hpp"
@@ -296,7 +297,9 @@ ShardIdentity ShardStore::identify(std::size_t piece) const {
 at::Tensor ShardStore::blank_shard(std::size_t piece) {
   if (released_ || guarded_) return {};
   vacate(piece);
-  as_bytes(block(piece)).zero_();
+  const at::Tensor bytes = as_bytes(block(piece));
+  if (bytes.is_cpu()) comm::make_present(bytes.const_data_ptr(), bytes.nbytes(), /*for_writing=*/true);
+  bytes.zero_();
   return blocks_[piece].make_shard();
 }
 

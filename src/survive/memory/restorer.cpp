@@ -77,7 +77,6 @@ std::shared_ptr<std::byte> Restorer::adopt(const Record& record, std::size_t ent
   const Location location = record.location_of(entry);
   if (location.inode == 0 || record.regions()[record.entries()[entry].region].has_moved) return nullptr;
   std::byte* data = bytes_at(location, record, files_).data();
-  comm::make_present(data, location.bytes, /*for_writing=*/true);
   return tensor_files_.guard({files_.at(location.inode), data}, location.bytes);
 }
 

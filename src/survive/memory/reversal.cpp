@@ -87,13 +87,27 @@ template <class T>
   const Bits<T>* const old_averages = as<Bits<T>>(tile.before[1]);
   const Bits<T>* const old_squares = as<Bits<T>>(tile.before[2]);
   std::uint8_t* const codes = tile.codes;
-  const std::int64_t count = tile.count;
+  const auto write = [&](std::int64_t first, std::int64_t count) __attribute__((always_inline)) {
 #pragma omp simd
-  for (std::int64_t at = 0; at < count; ++at) {
-    codes[at] = part_of_code<0>(old_parameters[at], estimate.parameter(parameters[at], averages[at], squares[at])) |
-                part_of_code<1>(old_averages[at], estimate.average(averages[at], gradients[at])) |
-                part_of_code<2>(old_squares[at], estimate.square(squares[at], gradients[at]));
+    for (std::int64_t at = first; at < first + count; ++at) {
+      codes[at] = part_of_code<0>(old_parameters[at], estimate.parameter(parameters[at], averages[at], squares[at])) |
+                  part_of_code<1>(old_averages[at], estimate.average(averages[at], gradients[at])) |
+                  part_of_code<2>(old_squares[at], estimate.square(squares[at], gradients[at]));
+    }
+  };
+  // All of this tile is in the cache, so the memory has time for the next chunk.
+  constexpr std::int64_t kLine = 64 / sizeof(T);
+  const std::int64_t ahead = tile.stride / static_cast<std::int64_t>(sizeof(T));
+  const std::int64_t count = tile.count;
+  std::int64_t first = 0;
+  for (; first + 2 * kLine <= count; first += 2 * kLine) {
+    for (const T* const operand : {parameters, averages, squares, gradients}) {
+      __builtin_prefetch(operand + ahead + first, 0, 2);
+      __builtin_prefetch(operand + ahead + first + kLine, 0, 2);
+    }
+    write(first, 2 * kLine);
   }
+  write(first, count - first);
 }
 
 #ifdef __x86_64__

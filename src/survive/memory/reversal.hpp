@@ -27,6 +27,8 @@ struct Tile {
   std::array<std::byte*, kChangedOperands> after{};
   const std::byte* gradient = nullptr;
   std::uint8_t* codes = nullptr;
+  /// The bytes from this tile to the one that its thread will take in the next chunk.
+  std::int64_t stride = 0;
 };
 
 /// Writes the codes and the escapes, and returns the bytes of the latter, which are at most those of `before`.

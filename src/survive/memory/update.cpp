@@ -76,6 +76,7 @@ class Updater {
     PlacedTile tile{{update.dtype, update.settings, bytes / width}, segment.update, offset};
     tile.bytes = static_cast<std::size_t>(bytes);
     const Record::Contents& contents = record_.contents();
+    tile.stride = contents.chunk_bytes;
     std::byte* undo = record_.at(contents.undo.offset) + segment.undo_offset + from;
     for (std::size_t operand = 0; operand < kChangedOperands; ++operand, undo += contents.chunk_bytes) {
       tile.before.at(operand) = undo;
@@ -208,9 +209,7 @@ bool take_back(const Record& record, const Files& files) {
 
 bool rewind(const Record& record, const Files& files) {
   return take_back(record, files) && std::ranges::all_of(record.regions(), [&](const MemoryRegion& region) {
-           const std::span<std::byte> bytes = bytes_at(region.home(), record, files);
-           comm::make_present(bytes.data(), bytes.size(), /*for_writing=*/false);
-           return digest_of(bytes) == region.digest;
+           return digest_of(bytes_at(region.home(), record, files)) == region.digest;
          });
 }
 

@@ -194,8 +194,10 @@ bool Protection::settle(bool flag) {
     backend::with_torch_errors([&] { backup.finish(); });
     meet(ranks_, step);
   }
-  memory_->recorder.held_files().keep_only(generation_);
+  // The last to let a file go takes the time to free it, and the keeper has that time.
   Job::of_this_process().release_earlier(key_);
+  meet(ranks_, step);
+  memory_->recorder.held_files().keep_only(generation_);
   return false;
 }
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.utils import prune
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from turn_jobs import STEPS, Job, check
 
@@ -339,6 +340,18 @@ class MakesAnotherOptimizer(Job):
         super().update()
 
 
+class Prunes(Job):
+    fatal = ()
+
+    def build(self):
+        self.model.append(nn.Linear(6, 6).requires_grad_(False))
+
+    def update(self):
+        super().update()
+        if self.step == 2:
+            prune.l1_unstructured(self.model[3], "weight", 0.5)
+
+
 class DrawsOnBothSidesOfTheStep(WithStep):
     def after(self):
         torch.rand(())
@@ -370,6 +383,7 @@ class AveragesInExtra(Job):
         (MovesItsLimit, r"was in run.steps\(8\) after step 1, but now asks for run.steps\(9\)"),
         (DecidesBetweenLoops, "has not come back to that loop"),
         (MakesAnotherOptimizer, "a AdamW that protect was not given"),
+        (Prunes, "the parameter 3.weight has been added or removed"),
         (DrawsOnBothSidesOfTheStep, "random/cpu could not be restored.*run.steps"),
         (ReadsWhatItWritesAfterTheStep, "inputs are not what they were.*run.steps"),
         (AveragesInExtra, "a tensor in the `extra` of run.step was changed"),
