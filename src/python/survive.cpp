@@ -86,6 +86,7 @@ void bind_survive(py::module_& parent) {
   bind_job(module);
   module.attr("DOCUMENT") = kRunName;
   module.attr("STATE_PREFIX") = kStatePrefix;
+  module.attr("OWN_GENERATORS") = kOwnGenerators;
   module.attr("BUFFER_PREFIX") = kBufferPrefix;
   module.def("digest", [](const checkpoint::Document& document) { return digest_of(document); });
   module.def("check_same", check_same);
@@ -101,6 +102,7 @@ void bind_survive(py::module_& parent) {
       }))
       .def_property_readonly("steps_done", &Loop::steps_done)
       .def_property_readonly("can_restore", &Loop::can_restore)
+      .def_property_readonly("limit", &Loop::limit)
       .def("start", &Loop::start, WithoutLock())
       .def("count_from", &Loop::count_from)
       .def("begin_loop", &Loop::begin_loop, WithoutLock())

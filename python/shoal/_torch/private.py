@@ -172,7 +172,7 @@ STATE_DICT_HOOKS = [
 ]
 DYNAMO = "torch._dynamo"
 LOADER_ITERATOR = need("torch.utils.data.dataloader:_BaseDataLoaderIter")
-SCHEDULER_MARK = "_wrapped_by_lr_sched"
+SCHEDULER_MARK, STEPPED_MARK = "_wrapped_by_lr_sched", "_opt_called"
 # By module and name, what the metadata of torch's checkpoints holds beside its public classes.
 CHECKPOINT_PICKLES = (
     ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),

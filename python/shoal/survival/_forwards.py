@@ -1,4 +1,4 @@
-"""Finds the next call or reading of a model, or of any part of it, with no hook that a copy or a pickle of it would keep."""
+"""Finds the next call or reading of a model, or of a part of it, with no hook that a copy of it would keep."""
 
 import functools
 import threading

@@ -19,8 +19,8 @@ from shoal.survival._changes import Changes, settings_of
 from shoal.survival._description import Describer, Restoring
 from shoal.survival._forwards import ForwardWatch
 from shoal.survival._found import Found
-from shoal.survival._loaders import Loaders
-from shoal.survival._objects import Objects, assigned, fresh
+from shoal.survival._loaders import Loaders, zipped_with
+from shoal.survival._objects import Objects, access_to, assigned, fresh
 from shoal.survival._steps import steps_seen
 from shoal.survival._variables import Caller
 
@@ -41,6 +41,7 @@ class Front(native.Front):
         self._forwards = ForwardWatch(model, self.before_forward, self._before_reading)
         self._found: Found | None = None
         self._loaders: Loaders | None = None
+        self._has_begun_loop = False
 
         self._units = units_in(model)
         self._items: list[_model.ModelTensor] = []
@@ -54,12 +55,13 @@ class Front(native.Front):
         """Also keeps what the program has not given, from the caller of `protect` on."""
         self._found, self._loaders = Found(self._model, self._kept, caller), Loaders(self._kept)
 
-    def install_found_modules(self) -> None:
-        if self._found and (missing := self._found.install_modules()):
-            self.loop.require_loop(
-                f"`{missing[0]}` could not be restored, since the program has begun no loop of run.steps after making "
-                "it. Make it before protect"
-            )
+    def install_found(self, caller: Caller) -> None:
+        if not self._found or not self._found.missing:
+            return
+        self._found.install_early(caller)
+        if not self._has_begun_loop:
+            why = "`{}` could not be restored, since the program has begun no loop of run.steps. Make it before protect"
+            self.loop.require_loop(why.format(self._found.missing[0]) if self._found.missing else "")
 
     def _before_reading(self, what: str) -> None:
         self.loop.note_use(what)
@@ -90,14 +92,24 @@ class Front(native.Front):
     def count_steps(self) -> int:
         return steps_seen().count
 
-    def before_loop(self, caller: Caller) -> None:
+    def expect_loop(self) -> None:
+        if self._loaders:
+            self._loaders.is_loop_due = True
+
+    def before_loop(self, caller: Caller, limit: int, turns: object) -> None:
+        """`turns` is what the loop iterates over."""
+        self._has_begun_loop = True
         if self._found and self._loaders:
             self._found.look(caller, after_turn=False)
-            self._loaders.has_turns = True
+            self._loaders.begin_loop(zipped_with(turns) if caller.uses("zip") else [], is_new=limit != self.loop.limit)
 
-    def note_turn(self, is_open: bool) -> None:
+    def begin_turn(self) -> None:
         if self._loaders:
-            self._loaders.is_in_turn = is_open
+            self._loaders.is_in_turn = True
+
+    def end_loop(self) -> None:
+        if self._loaders:
+            self._loaders.end_loop()
 
     def end_turn(self, caller: Caller) -> None:
         if self._found and self._loaders:
@@ -162,6 +174,9 @@ class Front(native.Front):
                 )
         self._restored = extra, states, self._changes.hold(), self._changes.hold_settings()
         self.reinstall(True)
+        for optimizer in self._optimizers:
+            # Or a scheduler that is stepped between two loops would warn.
+            setattr(optimizer, private.STEPPED_MARK, True)
 
     def reinstall(self, with_objects: bool) -> None:
         extra, states, put_back_changes, put_back_settings = self._restored
@@ -175,10 +190,10 @@ class Front(native.Front):
 
     def forget_load(self) -> None:
         if self._found and self._loaders:
-            self._loaders.catch_up()
             # A scheduler has set the rates as it was made.
             if any(hasattr(each, "optimizer") for each in self._found.install()):
                 self._restored[-1]()
+            self._loaders.catch_up()
         del self._restored
         self._objects.forget_load()
 
@@ -200,9 +215,13 @@ class Front(native.Front):
     def _documents(self) -> dict[str, native_checkpoint.Document]:
         return _generators.documents() | {"extra": _saving.extra_document(self.extra)} | self._objects.documents()
 
+    def _own_generators(self) -> dict[str, Any]:
+        return self._objects.generators() | (self._found.generators() if self._found else {})
+
     def positions(self, all_kinds: bool) -> dict[str, native_checkpoint.Document]:
         if not all_kinds:
-            return _generators.documents()
+            states = {name: access_to(name, each).get() for name, each in self._own_generators().items()}
+            return _generators.documents() | {native.OWN_GENERATORS: document(states, "a generator")}
         buffers = self._changes.plain_buffers().items()
         return self._documents() | {
             native.BUFFER_PREFIX + name: native_checkpoint.Document("{}", [each]) for name, each in buffers
@@ -215,3 +234,6 @@ class Front(native.Front):
                 self._changes.set_buffer(name.removeprefix(native.BUFFER_PREFIX), saved.tensors[0])
         _generators.install(values, {})
         self._objects.load(values)
+        for name, generator in self._own_generators().items():
+            if name in values.get(native.OWN_GENERATORS, ()):
+                access_to(name, generator).set(values[native.OWN_GENERATORS][name])

@@ -8,11 +8,13 @@ import contextlib
 import functools
 import gc
 import itertools
+import operator
 import os
 import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from types import GeneratorType
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -44,6 +46,9 @@ class _Batches:
         self._inner = make()
         self.kind = f"{type(loader.dataset).__name__} {loader.batch_size}"
         self.is_made_in_turn, self.has_ended = owner.is_in_turn, False
+        # It was made between run.steps and the loop's start, as by zip, and so ends with the loop.
+        self.is_of_loop = owner.is_loop_due
+        self.is_shared = owner.has_shared(self.kind)
         # What the job had noted of it, until this one has got there.
         self.due: _Note | None = None
         # The batches that it has given in this turn, and in its first two.
@@ -65,7 +70,13 @@ class _Batches:
         if owner is not None and self.due is not None and self._position.count == 0:
             self._go_to(self.due, owner.has_same_ranks)
         try:
-            batch = self._position.fetch(self._inner.__next__)
+            is_again = self.due is not None and self._position.count < self.due["marks"]["count"]
+            fetch = (
+                functools.partial(self._position.fetch_again, self.due["marks"])
+                if self.due and is_again
+                else self._position.fetch
+            )
+            batch = fetch(self._inner.__next__)
         except StopIteration:
             self.has_ended = True
             raise
@@ -79,6 +90,15 @@ class _Batches:
         if self.due is not None and not self.due["is uncertain"]:
             self._position.undo_beginning()
 
+    def make_again(self) -> None:
+        """From the generators as they are now."""
+        if self._position.count == 0:
+            self._position.begin(self._loader)
+            self._inner = self._make()
+
+    def _is_held_by(self, kind: type) -> bool:
+        return any(type(each) is kind for each in gc.get_referrers(self))
+
     def _lengths(self) -> list[int | None]:
         return [_length_of(self._loader), _length_of(self._loader.dataset)]
 
@@ -90,7 +110,9 @@ class _Batches:
         if note["is uncertain"] or self._is_placed_by_program(note, has_same_ranks):
             self.due, self._may_have_gone_on = None, note["is uncertain"]
             return
-        if note["is ahead"] or any(type(each) is itertools.islice for each in gc.get_referrers(self)):
+        if note["is ahead"] or self._is_held_by(itertools.islice):
+            start = note["marks"] | {"count": 0, "digest": None, "now": note["marks"]["made"]}
+            self._inner = self._position.replay(self._loader, start, self._make, keeps_generators=True)
             return
         self.due, afresh = None, self._position.kept()
         try:
@@ -102,8 +124,7 @@ class _Batches:
             # A stream that begins where the program has told it to.
             self._inner = self._position.replay(self._loader, afresh, self._make, keeps_generators=True)
 
-    def end_turn(self, has_same_ranks: bool) -> bool:
-        """Returns whether this is the second turn that has taken from it."""
+    def end_turn(self, has_same_ranks: bool, *, is_first_of_kind: bool) -> None:
         if (note := self.due) is not None and self._position.count > 0:
             count, digest = note["marks"]["count"], note["marks"].get("digest")
             has_passed = count == 0 or self._digests[count - 1 : count] == [digest]
@@ -112,8 +133,14 @@ class _Batches:
             self.due = None
         taking, self._taking = self._taking, 0
         if taking == 0 or len(self._taken) == 2:
-            return False
+            return
         self._taken.append(taking)
+        if is_first_of_kind and self._is_held_by(itertools.cycle):
+            raise RuntimeError(
+                "shoal: itertools.cycle keeps the first epoch's batches, which a recovery would lose. Take them from "
+                "a generator that does `while True: yield from loader`"
+            )
+        self.is_shared |= len(self._taken) == 2 or (is_first_of_kind and self._is_held_by(GeneratorType))
         if len(self._taken) == 2 and self._may_have_gone_on:
             raise _lost("the death came before Shoal had seen that the turns share its iterator")
         if self._taken[0] > taking and not self.has_ended and self._position.count != _length_of(self._loader):
@@ -126,18 +153,27 @@ class _Batches:
                     f"a recovery will fail. {_REMEDY}.",
                     stacklevel=1,
                 )
-        return len(self._taken) == 2
 
-    def note(self, is_shared: bool) -> _Note:
-        """`is_shared` says that an iterator of its kind has served several turns."""
+    @property
+    def has_given(self) -> bool:
+        return self._position.count > 0
+
+    def note(self) -> _Note:
         return self.due or {
             "kind": self.kind,
             "lengths": self._lengths(),
             "marks": self._position.kept(),
+            "is of loop": self.is_of_loop,
             "is ahead": self._is_ahead,
             "is made in turn": self.is_made_in_turn,
-            "is uncertain": self.is_made_in_turn and not is_shared and not self._was_moved,
+            "is uncertain": self.is_made_in_turn and not self.is_shared and not self._was_moved,
         }
+
+
+def zipped_with(turns: object) -> list[Any]:
+    """The iterators that a zip has beside `turns`, if they say how much is left, as those of lists and tensors do."""
+    rows = (each for each in gc.get_referrers(turns) if type(each) is tuple)
+    return [each for row in rows for each in row if hasattr(type(each), "__length_hint__")]
 
 
 class Loaders:
@@ -149,9 +185,12 @@ class Loaders:
         self._given, self._place = list(given), (os.getpid(), threading.get_ident())
         self._iterators: list[weakref.ref[_Batches]] = []
         self._shared_kinds: set[str] = set()
+        self._seen_kinds: set[str] = set()
+        self._zipped: list[Any] = []
+        self._zipped_left: list[int] = []
         # Those of the restored state that no iterator has taken over.
         self._notes: list[_Note] = []
-        self.is_in_turn = self.is_catching_up = self.has_turns = False
+        self.is_in_turn = self.is_loop_due = self.is_catching_up = self._has_turns = self._is_new_loop = False
         self.has_same_ranks = True
         _patch()
         Loaders.current = weakref.ref(self)
@@ -176,23 +215,47 @@ class Loaders:
         index = next((index for index, note in enumerate(self._notes) if note["kind"] == batches.kind), None)
         batches.due = None if index is None else self._notes.pop(index)
 
+    def has_shared(self, kind: str) -> bool:
+        """Whether an iterator of that kind has served several turns."""
+        return kind in self._shared_kinds
+
+    def begin_loop(self, zipped: list[Any], *, is_new: bool) -> None:
+        self._zipped, self._is_new_loop, self._has_turns, self.is_loop_due = zipped, is_new, True, False
+
+    def end_loop(self) -> None:
+        self.is_in_turn, self._zipped = False, []
+
     def end_turn(self) -> None:
-        self._shared_kinds |= {each.kind for each in self._living() if each.end_turn(self.has_same_ranks)}
+        for each in self._living():
+            each.end_turn(self.has_same_ranks, is_first_of_kind=each.kind not in self._seen_kinds)
+        self._seen_kinds |= {each.kind for each in self._living() if each.has_given}
+        self._shared_kinds |= {each.kind for each in self._living() if each.is_shared}
 
     def values(self) -> dict[str, Any]:
-        living = self._living() if self.has_turns and not self.is_catching_up else []
-        notes = [*(each.note(each.kind in self._shared_kinds) for each in living), *self._notes]
-        return {"notes": notes, "shared": sorted(self._shared_kinds)}
+        living = self._living() if self._has_turns and not self.is_catching_up else []
+        return {
+            "notes": [*(each.note() for each in living), *self._notes],
+            "shared": sorted(self._shared_kinds),
+            "left": self._zipped_left if self.is_catching_up else list(map(operator.length_hint, self._zipped)),
+        }
 
     def accept(self, values: dict[str, Any], has_same_ranks: bool) -> None:
         self._notes, self._shared_kinds = list(values.get("notes", ())), set(values.get("shared", ()))
+        self._zipped_left = list(values.get("left", ()))
         self.is_catching_up, self.has_same_ranks = True, has_same_ranks
 
     def catch_up(self) -> None:
+        """Follows the generators' last restoring."""
         self.is_catching_up = False
+        self._notes = [note for note in self._notes if not (self._is_new_loop and note["is of loop"])]
         for each in self._living():
             self._assign(each)
+            if each.due is None and each.is_of_loop:
+                each.make_again()
         self._notes = [note for note in self._notes if note["is made in turn"]]
+        for iterator, left in zip(() if self._is_new_loop else self._zipped, self._zipped_left, strict=False):
+            for _ in range(operator.length_hint(iterator) - left):
+                next(iterator)
 
 
 @functools.cache

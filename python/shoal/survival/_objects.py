@@ -47,6 +47,12 @@ def assigned(present: Any, value: Any) -> Any:
     return present
 
 
+def is_generator(value: Any) -> bool:
+    numpy = sys.modules.get("numpy.random")
+    kinds = (torch.Generator, random.Random, *((numpy.Generator, numpy.RandomState) if numpy else ()))
+    return issubclass(type(value), kinds) and type(value) is not random.SystemRandom
+
+
 class _Access(NamedTuple):
     get: Callable[[], Any]
     set: Callable[[Any], Any]
@@ -95,6 +101,9 @@ class Objects:
     def names(self) -> tuple[str, ...]:
         """Those of their documents."""
         return tuple(self._access)
+
+    def generators(self) -> dict[str, Any]:
+        return {native.STATE_PREFIX + name: value for name, value in self._state.items() if is_generator(value)}
 
     def documents(self) -> dict[str, native_checkpoint.Document]:
         return {name: self._document(name) for name in self._access}

@@ -90,6 +90,15 @@ class Position:
         self.marks["digest"] = native.digest(native_checkpoint.Document("", list(_tensors_in(batch))))
         return batch
 
+    def fetch_again(self, marks: Mapping[str, Any], take: Callable[[], _Batch]) -> _Batch:
+        """Takes a batch that `marks` has behind it, and leaves the default generators as they are."""
+        defaults = self._states()[:3]
+        self._set_states(marks["states"].get(self.count, defaults))
+        try:
+            return self.fetch(take)
+        finally:
+            self._set_states([*defaults, *(marks["now"][3:] if self.count == marks["count"] else ())])
+
     def kept(self) -> dict[str, Any]:
         return self.marks | {"now": self._states()}
 

@@ -2,7 +2,8 @@
 
 import operator
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -63,7 +64,8 @@ def start(
     if caller is not None and front.loop.can_restore:
         front.look_around(caller)
     front.loop.start(front)
-    front.install_found_modules()
+    if caller is not None:
+        front.install_found(caller)
     return Run(front)
 
 
@@ -89,23 +91,27 @@ class Turns:
 
     def __iter__(self) -> Iterator[int]:
         # The `for` is its only owner, so it ends as soon as the loop is left.
-        return self._started or _turns(self._front, self._limit, self._caller)
+        if self._started is not None:
+            return self._started
+        turns = _turns(self._front, self._limit, self._caller, lambda: weak())
+        weak = weakref.ref(turns)
+        return turns
 
     def __next__(self) -> int:
         self._started = iter(self)
         return next(self._started)
 
 
-def _turns(front: Front, limit: int, caller: Caller) -> Iterator[int]:
-    front.before_loop(caller)
+def _turns(front: Front, limit: int, caller: Caller, itself: Callable[[], object]) -> Iterator[int]:
+    front.before_loop(caller, limit, itself())
     number = front.loop.begin_loop(front, limit)
     try:
         while front.loop.next_turn(front, number):
-            front.note_turn(True)
+            front.begin_turn()
             yield front.loop.steps_done
             front.end_turn(caller)
     finally:
-        front.note_turn(False)
+        front.end_loop()
         front.loop.leave_loop(front, number)
 
 
@@ -117,6 +123,7 @@ class Run:
 
     @property
     def steps_done(self) -> int:
+        self._front.install_found(Caller())
         return self._loop.steps_done
 
     @property
@@ -126,6 +133,7 @@ class Run:
 
     def steps(self, limit: int) -> Turns:
         """Yields `steps_done`, up to `limit`. After a fault all ranks have made a whole turn, or none of it."""
+        self._front.expect_loop()
         return Turns(self._front, operator.index(limit), Caller())
 
     def step(self, extra: Mapping[str, Any] | None = None) -> None:

@@ -15,6 +15,8 @@ namespace shoal::survival {
 /// The document in which a front keeps what it wants, and what precedes the name of each object in `state`.
 inline constexpr const char* kRunName = "run/values";
 inline constexpr const char* kStatePrefix = "state/";
+/// The position that has the generators which the program has made itself.
+inline constexpr const char* kOwnGenerators = "random/own";
 /// What precedes a buffer's name among the positions. Its document has one tensor.
 inline constexpr const char* kBufferPrefix = "buffer/";
 
@@ -47,8 +49,8 @@ class Front {
   virtual void set_gradients(const Gradients& gradients) = 0;
   virtual bool has_unsynced_gradients() = 0;
 
-  /// The documents of the language's own generators. With `all` also those of `extra`, the objects in `state`, and the
-  /// buffers that are not sharded.
+  /// The documents of the language's default generators, and kOwnGenerators. With `all`, in place of that, those of
+  /// `extra`, the objects in `state`, and the buffers that are not sharded.
   virtual checkpoint::Documents positions(bool all) = 0;
   /// Takes some of those, with no sharded tensors, and never `extra`.
   virtual void set_positions(const checkpoint::Documents& positions) = 0;

@@ -159,6 +159,11 @@ bool Loop::end_catching_up(Front& front) {
   return true;
 }
 
+void Loop::load_again(Front& front) {
+  protection_.load_folder(steps_to_load(front));
+  install_gradients(front);
+}
+
 bool Loop::catch_up_at_loop(Front& front, std::int64_t limit) {
   const Whereabouts::Meeting meeting = whereabouts_.meet(limit, steps_done_);
   if (meeting == Whereabouts::Meeting::Refuse) {
@@ -184,8 +189,7 @@ bool Loop::catch_up_at_loop(Front& front, std::int64_t limit) {
     install_gradients(front);
     revert(front, /*with_positions=*/true);
   } else if (whereabouts_.moment == Moment::Loaded && skipped_loop_) {
-    protection_.load_folder(steps_to_load(front));
-    install_gradients(front);
+    load_again(front);
   }
   positions_.reinstall_generators(front);
   return true;
@@ -205,6 +209,7 @@ std::int64_t Loop::begin_loop(Front& front, std::int64_t limit) {
   awaits_forward_ = has_seen_forward_ = false;
   if (limit <= steps_done_) return note_loop_end(front), loop;
 
+  whereabouts_.saves_after_loop = 0;
   const bool follows_use = !use.empty() && whereabouts_.limit != limit;
   if (follows_use) warn_of_use(use);
   const bool is_new_loop = std::exchange(whereabouts_.limit, limit) != limit || !has_caught_up;
@@ -366,9 +371,20 @@ void Loop::make_asked_save(Front& front) {
 std::function<void()> Loop::save(Front& front, const SaveOptions& options, bool in_background) {
   TORCH_CHECK_VALUE(protection_.has_folder(), "This run cannot save, because protect was given no folder.");
   // The job has made that save, of an earlier step than the one that the program has now.
-  if (awaits_loop() && skipped_loop_) return [] {};
+  if (awaits_loop() && skipped_loop_) {
+    if (skipped_loop_ == whereabouts_.limit && ++saves_skipped_ == whereabouts_.saves_after_loop) {
+      load_again(front);
+      positions_.reinstall_generators(front);
+      end_catching_up(front);
+    }
+    return [] {};
+  }
   if (!is_in_turn_) {
     const auto is_no_use = c10::make_scope_exit([this, use = use_after_loop_] { use_after_loop_ = use; });
+    if (loops_ > 0 && steps_done_ == whereabouts_.limit)
+      ++whereabouts_.saves_after_loop;
+    else
+      whereabouts_.saves_after_loop = 0;
     return save_now(front, options, in_background);
   }
   TORCH_CHECK_VALUE(options.keep_last >= 1, "keep_last must be at least 1, not ", options.keep_last);

@@ -28,9 +28,12 @@ class Loop {
   /// Restores the last whole step, if there is one.
   void start(Front& front);
   std::int64_t steps_done() const { return steps_done_; }
+  /// Of the last loop of turns that the job has begun, or -1.
+  std::int64_t limit() const { return whereabouts_.limit; }
   /// Whether memory or a folder could give a later try this run's state.
   bool can_restore() const { return protection_.recorder() != nullptr || protection_.has_folder(); }
-  /// If the state came from memory, the job may not end before it has begun a loop or made a step.
+  /// If the state came from memory, the job may not end before it has begun a loop or made a step, unless `why`
+  /// is empty.
   void require_loop(const std::string& why) const;
   /// For a run that has restored nothing, in a framework that has loaded a checkpoint of its own.
   void count_from(std::int64_t steps) { steps_done_ = steps; }
@@ -78,6 +81,8 @@ class Loop {
                                  bool is_after_turn = false);
   /// Returns false for a loop that the job had finished.
   bool catch_up_at_loop(Front& front, std::int64_t limit);
+  /// For a program that has skipped loops, on the way to where the checkpoint was saved.
+  void load_again(Front& front);
   void catch_up_at_forward(Front& front, bool trains, const std::vector<at::Tensor>& inputs);
   /// Returns whether the program had still been catching up.
   bool end_catching_up(Front& front);
@@ -98,6 +103,7 @@ class Loop {
   bool is_catching_up_ = false;
   /// The limit of the last loop that it has skipped.
   std::optional<std::int64_t> skipped_loop_;
+  int saves_skipped_ = 0;
   bool has_evaluated_ = false;
   RestoredGradients restored_gradients_;
 

@@ -98,10 +98,10 @@ void Positions::add_to_record(Front& front, const std::vector<at::Tensor>& input
 }
 
 void Positions::add_wanted(Front& front, Documents& wanted) {
-  before_load_.merge(now(front, /*all=*/false));
+  for (const auto& [name, document] : now(front, /*all=*/false)) before_load_.try_emplace(name, cloned(document));
   Documents names = now(front, /*all=*/true);
   names.insert(wanted.begin(), wanted.end());
-  names[kInputs];
+  names[kInputs], names[kOwnGenerators];
   for (const auto& [name, document] : names) wanted[kAtStepPrefix + name];
 }
 
@@ -113,7 +113,8 @@ void Positions::accept(const checkpoint::Loaded& loaded) {
     const std::string name = stored.substr(std::string_view(kAtStepPrefix).size());
     if (name == kExtra) throw CheckpointError(CheckpointError::Kind::Damaged, kChangedExtra);
     // Other ranks draw other numbers anyway.
-    if (has_same_ranks_ || !(checkpoint::is_generator(name) || name == kInputs)) at_step_[name] = document;
+    const bool is_common = name == kOwnGenerators && !loaded.differing.contains(stored);
+    if (has_same_ranks_ || is_common || !(checkpoint::is_generator(name) || name == kInputs)) at_step_[name] = document;
   }
 }
 
@@ -137,7 +138,7 @@ void Positions::note_restored(Front& front, bool is_at_forward) {
 void Positions::leave_generators_to_set_up(Front& front, bool is_at_forward) const {
   Documents generators = before_load_;
   std::erase_if(generators, [&](const auto& entry) {
-    return is_at_forward && (!has_same_ranks_ || at_step_.contains(entry.first));
+    return is_at_forward && (!has_same_ranks_ || entry.first == kOwnGenerators || at_step_.contains(entry.first));
   });
   install(front, generators);
 }

@@ -36,6 +36,8 @@ struct Whereabouts {
   /// Whether the last turn had a step, and whether the program has ever used gradients after one. See SpentGradients.
   bool has_spent = false;
   bool carries_gradients = false;
+  /// How many saves the program has made since that loop came to its limit.
+  int saves_after_loop = 0;
 
   Meeting meet(std::int64_t loop_limit, std::int64_t steps_done) const;
 

@@ -146,8 +146,6 @@ class ReadsInLoopsOfItsOwn(Reads):
 
 
 class ReadsForever(Reads):
-    fatal = (2, 3, 4, 7)
-
     def loop(self):
         loader, held_out = self.loader(), DataLoader(DATA, 4, shuffle=True)
         batches = (rows for _ in itertools.count() for rows in loader)
@@ -202,7 +200,75 @@ class EvaluatesAtItsLoopsEnd(Job):
                 self.run.extra[f"loss {end}"] = self.model(DATA).mean().item()
 
 
+class ShufflesBetweenLoops(Job):
+    fatal = (1, 3, 5)
+
+    def build(self):
+        self.state = {"order": torch.Generator().manual_seed(1)}
+
+    def loop(self):
+        own = numpy.random.default_rng(0)
+        for end in (4, STEPS):
+            order = torch.randperm(8, generator=self.state["order"]) + int(own.integers(30))
+            for step in self.run.steps(end):
+                self.step = step
+                self.model(
+                    DATA[order[step]] * torch.rand((), generator=self.state["order"]) * own.random()
+                ).sum().backward()
+                self.update()
+                self.risk()
+
+
+class ZipsAList(Reads):
+    def loader(self):
+        return DATA[:6].split(2)
+
+
+class ZipsWhatIsLeft(Reads):
+    def loader(self):
+        return DATA.view(-1, 2, 6)[self.run.steps_done :]
+
+
+class SkipsWhatItShuffles(SkipsLazily):
+    def loader(self):
+        return DataLoader(DATA, 2, shuffle=True)
+
+
+class PassesItsTurnsOn(Job):
+    def loop(self):
+        generator = torch.Generator()
+        self.fit(self.run.steps(STEPS), lambda: torch.rand((), generator=generator))
+
+    def fit(self, turns, draw):
+        schedulers = [StepLR(self.optimizer, 3), StepLR(self.optimizer, 2)]
+        average = {name: each.detach().clone() for name, each in self.model.named_parameters()}
+        for step in turns:
+            self.step = step
+            self.model[0][0].weight.detach().mul_(draw())
+            self.turn()
+            for scheduler in schedulers:
+                scheduler.step()
+            for name, each in self.model.named_parameters():
+                average[name] = average[name].lerp(each.detach(), 0.5)
+        self.run.extra["average"] = bits(average)
+
+
+class SkipsItsLoopWhenDone(Job):
+    fatal = (STEPS - 1,)
+
+    def loop(self):
+        shadow, self.step = Shadow(self.model), None
+        if self.run.steps_done < STEPS:
+            for step in self.run.steps(STEPS):
+                self.step = step
+                self.backward(), self.update(), shadow.update()
+        self.risk()
+        self.run.extra["average"] = bits(shadow.values)
+        torch.manual_seed(0), random.seed(0), numpy.random.seed(0)
+
+
 PROGRAMS = [
+    *(ShufflesBetweenLoops, ZipsAList, ZipsWhatIsLeft, SkipsWhatItShuffles, PassesItsTurnsOn, SkipsItsLoopWhenDone),
     *(Schedules, SchedulesEachEpoch, AveragesAndDraws, CopiesItsModelAfterProtect, EvaluatesAtItsLoopsEnd),
     *(Reads, ReadsWithWorkers, ReadsInLoopsOfItsOwn, ReadsForever, ReadsAStream),
     *(PlacesItsStream, SlicesItsData, SkipsLazily, SkipsFirst),
@@ -221,7 +287,54 @@ class ReadsAndSaves(Reads):
             self.run.save()
 
 
-@pytest.mark.parametrize("program", [Schedules, ReadsAndSaves])
+class SavesBetweenLoops(Reads):
+    def first_epoch(self):
+        return 0
+
+    def build(self):
+        self.state = {"scheduler": StepLR(self.optimizer, 1, 0.5)}
+
+    def loop(self):
+        loader = self.loader()
+        for epoch in range(self.first_epoch(), 3):
+            for step, rows in zip(self.run.steps(3 * epoch + 3), loader, strict=False):
+                self.step = step
+                self.learn(rows)
+            self.end_epoch(epoch)
+
+    def end_epoch(self, epoch):
+        self.state["scheduler"].step()
+        if epoch == 1:
+            self.run.save()
+
+
+class ChangesAfterItsSave(SavesBetweenLoops):
+    def end_epoch(self, epoch):
+        if epoch < 2:
+            super().end_epoch(epoch)
+            self.run.save() if epoch == 0 else None
+        self.model[0][0].weight.detach().mul_(torch.rand(()))
+
+
+class StartsAtItsEpoch(SavesBetweenLoops):
+    def first_epoch(self):
+        return self.run.steps_done // 3
+
+
+class StartsAfterALastTurn(StartsAtItsEpoch):
+    def update(self):
+        super().update()
+        if self.step == 5:
+            self.run.save()
+
+    def end_epoch(self, _):
+        pass
+
+
+@pytest.mark.parametrize(
+    "program",
+    [Schedules, ReadsAndSaves, SavesBetweenLoops, ChangesAfterItsSave, StartsAtItsEpoch, StartsAfterALastTurn],
+)
 def test_a_checkpoint_has_it_too(program, tmp_path):
     assert agent.run(program(tmp_path, dies=False), 2) == agent.run(program(tmp_path, dies=False), 2)
 
@@ -266,6 +379,13 @@ class SkipsInAGenerator(ReadsAhead):
         return (rows for index, rows in enumerate(loader) if index >= done)
 
 
+class Cycles(Reads):
+    fatal = ()
+
+    def batches(self, loader):
+        return itertools.cycle(loader)
+
+
 class ReadsOtherData(Reads):
     def loader(self):
         return DataLoader(DATA + agent.attempt(), 2)
@@ -274,11 +394,12 @@ class ReadsOtherData(Reads):
 @pytest.mark.parametrize(
     ("program", "message"),
     [
-        (MakesItsSchedulerLate, "changes `late`, a StepLR that an earlier turn has made"),
+        (MakesItsSchedulerLate, "changes `late`, a StepLR that was not in reach as the loop began"),
         (IteratesBeforeProtect, "changes `self.early`, .* older than the run"),
         (ReadsAhead, "reads ahead in it or skips, and has not come to what was batch 5"),
         (ReadsAheadAndDiesAtOnce, "reads ahead in it or skips"),
         (SkipsInAGenerator, "reads ahead in it or skips"),
+        (Cycles, "itertools.cycle keeps"),
         (ReadsOtherData, "does not give the batches that it gave"),
     ],
 )
