@@ -15,7 +15,8 @@ from torch.distributed.tensor import DTensor
 import shoal
 
 ROWS = 12  # Divides among any number of ranks here.
-torch.optim.SGD([nn.Parameter(torch.zeros(1))])  # Imports what each forked rank otherwise would.
+# Imports what each forked rank otherwise would.
+torch.optim.SGD([nn.Parameter(torch.zeros(1))]), shoal.protect, shoal.fully_shard, shoal.AdamW
 
 
 def whole(tensor):
