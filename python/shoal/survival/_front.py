@@ -107,9 +107,9 @@ class Front(native.Front):
         if self._loaders:
             self._loaders.is_in_turn = True
 
-    def end_loop(self) -> None:
+    def end_loop(self, *, counts_last_turn: bool) -> None:
         if self._loaders:
-            self._loaders.end_loop()
+            self._loaders.end_loop(counts_last_turn=counts_last_turn)
 
     def end_turn(self, caller: Caller) -> None:
         if self._found and self._loaders:

@@ -33,6 +33,10 @@ def _length_of(sized: Any) -> int | None:
     return None
 
 
+def _has_run_out(note: _Note) -> bool:
+    return bool(note["marks"]["count"] == note["lengths"][0])
+
+
 def _lost(why: str) -> CheckpointError:
     return CheckpointError(f"the position of a DataLoader could not be restored: {why}. {_REMEDY}")
 
@@ -188,6 +192,9 @@ class Loaders:
         self._seen_kinds: set[str] = set()
         self._zipped: list[Any] = []
         self._zipped_left: list[int] = []
+        # The open loop's own iterators, and where they and the zipped ones stood as its last turn ended.
+        self._of_loop: list[_Batches] = []
+        self._left_off: dict[str, list[Any]] = {}
         # Those of the restored state that no iterator has taken over.
         self._notes: list[_Note] = []
         self.is_in_turn = self.is_loop_due = self.is_catching_up = self._has_turns = self._is_new_loop = False
@@ -221,22 +228,37 @@ class Loaders:
 
     def begin_loop(self, zipped: list[Any], *, is_new: bool) -> None:
         self._zipped, self._is_new_loop, self._has_turns, self.is_loop_due = zipped, is_new, True, False
+        self._of_loop, self._left_off = [each for each in self._living() if each.is_of_loop], {}
 
-    def end_loop(self) -> None:
-        self.is_in_turn, self._zipped = False, []
+    def _note_left_off(self) -> None:
+        notes = [each.note() for each in self._of_loop if not each.has_ended]
+        self._left_off = {"notes": notes, "left": list(map(operator.length_hint, self._zipped))}
+
+    def end_loop(self, *, counts_last_turn: bool) -> None:
+        """A save that follows has where the loop left off, for a job that goes on with it."""
+        if counts_last_turn and not self.is_catching_up:
+            self._note_left_off()
+        if any(each.has_ended for each in self._of_loop) or 0 in self._left_off.get("left", ()):
+            self._left_off = {}
+        self.is_in_turn, self._zipped, self._of_loop = False, [], []
 
     def end_turn(self) -> None:
         for each in self._living():
             each.end_turn(self.has_same_ranks, is_first_of_kind=each.kind not in self._seen_kinds)
+        self._note_left_off()
         self._seen_kinds |= {each.kind for each in self._living() if each.has_given}
         self._shared_kinds |= {each.kind for each in self._living() if each.is_shared}
 
     def values(self) -> dict[str, Any]:
-        living = self._living() if self._has_turns and not self.is_catching_up else []
-        return {
-            "notes": [*(each.note() for each in living), *self._notes],
-            "shared": sorted(self._shared_kinds),
-            "left": self._zipped_left if self.is_catching_up else list(map(operator.length_hint, self._zipped)),
+        values = {"notes": self._notes, "shared": sorted(self._shared_kinds), "left": self._zipped_left}
+        if self.is_catching_up or not self._has_turns:
+            return values
+        if self._zipped or self._of_loop:
+            self._note_left_off()
+        notes = [each.note() for each in self._living() if not each.is_of_loop]
+        return values | {
+            "notes": [*notes, *self._left_off.get("notes", ()), *self._notes],
+            "left": self._left_off.get("left", []),
         }
 
     def accept(self, values: dict[str, Any], has_same_ranks: bool) -> None:
@@ -247,14 +269,16 @@ class Loaders:
     def catch_up(self) -> None:
         """Follows the generators' last restoring."""
         self.is_catching_up = False
-        self._notes = [note for note in self._notes if not (self._is_new_loop and note["is of loop"])]
+        # Another limit is that of the next epoch if the data had run out, and otherwise that of a longer job.
+        if self._is_new_loop:
+            self._notes = [note for note in self._notes if not (note["is of loop"] and _has_run_out(note))]
         for each in self._living():
             self._assign(each)
             if each.due is None and each.is_of_loop:
                 each.make_again()
         self._notes = [note for note in self._notes if note["is made in turn"]]
-        for iterator, left in zip(() if self._is_new_loop else self._zipped, self._zipped_left, strict=False):
-            for _ in range(operator.length_hint(iterator) - left):
+        for iterator, left in zip(self._zipped, self._zipped_left, strict=False):
+            for _ in range(0 if self._is_new_loop and left == 0 else operator.length_hint(iterator) - left):
                 next(iterator)
 
 

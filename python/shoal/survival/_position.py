@@ -12,6 +12,7 @@ import torch
 from shoal._C import checkpoint as native_checkpoint
 from shoal._C import survive as native
 from shoal.checkpoint import CheckpointError
+from shoal.survival._objects import access_to, is_generator
 
 _Batch = TypeVar("_Batch")
 # Where loaders, and the wrappers of Accelerate and Lightning, keep their parts.
@@ -27,6 +28,13 @@ def parts_of(loader: Any, depth: int = 5) -> Iterator[Any]:
                 yield from parts_of(each, depth - 1)
 
 
+def generators_in(loader: Any) -> list[Any]:
+    near = (each for part in parts_of(loader) for each in (part, *getattr(part, "__dict__", {}).values()))
+    return list(
+        {id(each): each for each in near if is_generator(each) and each is not torch.default_generator}.values()
+    )
+
+
 def _tensors_in(batch: Any) -> Iterator[torch.Tensor]:
     if isinstance(batch, torch.Tensor):
         yield from [batch] * batch.is_cpu
@@ -39,7 +47,7 @@ class Position:
     """Notes the generators as an iterator is made, and at its first and last two batches, since it may read ahead."""
 
     def __init__(self) -> None:
-        self._own: list[torch.Generator] = []
+        self._own: list[Any] = []
         self.marks: dict[str, Any] = {"count": 0, "states": {}}
 
     @property
@@ -47,13 +55,8 @@ class Position:
         return int(self.marks["count"])
 
     def _follow(self, loader: Any) -> None:
-        parts = list(parts_of(loader))
-        self._own = list(
-            dict.fromkeys(
-                each for each in parts if isinstance(each, torch.Generator) and each is not torch.default_generator
-            )
-        )
-        if any(getattr(each, "persistent_workers", False) for each in parts):
+        self._own = generators_in(loader)
+        if any(getattr(each, "persistent_workers", False) for each in parts_of(loader)):
             warnings.warn(
                 "shoal: persistent workers carry their generators from one epoch to the next, which a recovery cannot "
                 "restore. If they draw random numbers, set persistent_workers=False.",
@@ -61,7 +64,7 @@ class Position:
             )
 
     def _states(self) -> list[Any]:
-        own = [each.get_state() for each in (torch.default_generator, *self._own)]
+        own = [access_to("", each).get() for each in (torch.default_generator, *self._own)]
         numpy = sys.modules.get("numpy")
         return [random.getstate(), numpy and numpy.random.get_state(), *own]
 
@@ -70,7 +73,7 @@ class Position:
         if states[1] and (numpy := sys.modules.get("numpy")):
             numpy.random.set_state(states[1])
         for generator, state in zip((torch.default_generator, *self._own), states[2:], strict=False):
-            generator.set_state(state)
+            access_to("", generator).set(state)
 
     def begin(self, loader: Any) -> None:
         """An iterator over it is about to be made."""

@@ -111,8 +111,9 @@ def _turns(front: Front, limit: int, caller: Caller, itself: Callable[[], object
             yield front.loop.steps_done
             front.end_turn(caller)
     finally:
-        front.end_loop()
+        before = front.loop.steps_done
         front.loop.leave_loop(front, number)
+        front.end_loop(counts_last_turn=front.loop.steps_done > before)
 
 
 class Run:

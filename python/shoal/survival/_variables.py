@@ -20,7 +20,7 @@ from shoal._C import survive as native
 from shoal._torch import private
 from shoal._torch.dtensors import local_of
 from shoal.survival._objects import access_to, is_generator
-from shoal.survival._position import parts_of
+from shoal.survival._position import generators_in
 
 _DEPTH = 4
 # A longer container holds data.
@@ -97,8 +97,9 @@ class Finder:
                 if (self._has_state(value) and not self._is_holder(value)) or self._has_weights(value):
                     found[name] = value
                 elif issubclass(type(value), DataLoader):
-                    generators = (part for part in parts_of(value) if isinstance(part, torch.Generator))
-                    deeper += [(f"{name}.generator{index or ''}", each) for index, each in enumerate(generators)]
+                    deeper += [
+                        (f"{name}.generator{index or ''}", each) for index, each in enumerate(generators_in(value))
+                    ]
                 elif not type(value).__module__.startswith("shoal."):
                     deeper += [(name + step, part) for step, part in _parts_of(value)]
             level = deeper

@@ -88,11 +88,14 @@ class CopiesItsModelAfterProtect(Job):
 
 
 class Noisy(Dataset):
+    def __init__(self):
+        self.own = numpy.random.default_rng(0)
+
     def __len__(self):
         return 6
 
     def __getitem__(self, index):
-        return DATA[index] + torch.rand(())
+        return DATA[index] + torch.rand(()) * self.own.random()
 
 
 class Stream(IterableDataset):
@@ -337,6 +340,27 @@ class StartsAfterALastTurn(StartsAtItsEpoch):
 )
 def test_a_checkpoint_has_it_too(program, tmp_path):
     assert agent.run(program(tmp_path, dies=False), 2) == agent.run(program(tmp_path, dies=False), 2)
+
+
+@pytest.mark.parametrize("data", [DataLoader(DATA, 2, shuffle=True), DATA.split(2)], ids=["loader", "tuple"])
+@pytest.mark.parametrize("end", ["limit", "break first", "break last"])
+def test_a_longer_job_goes_on_in_the_data(data, end, tmp_path):
+    def job(folder, limit):
+        class Longer(Reads):
+            def loop(self):
+                for step, rows in zip(self.run.steps(limit if end == "limit" else STEPS), data, strict=False):
+                    self.step = step
+                    if end == "break first" and step == limit:
+                        break
+                    self.learn(rows)
+                    if end == "break last" and step == limit - 1:
+                        break
+                self.run.save()
+
+        return agent.run(Longer(tmp_path / folder, dies=False), 2)
+
+    job("in two", 3)
+    assert job("in two", STEPS) == job("in one", STEPS)
 
 
 class MakesItsSchedulerLate(Job):
