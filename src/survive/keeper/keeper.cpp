@@ -68,7 +68,10 @@ void Keeper::on_message(Client& client, const Message& message, std::vector<Desc
   if (std::holds_alternative<Suspect>(message)) on_suspect(client);
   if (const auto* resume = std::get_if<Resume>(&message)) on_resume(client, *resume);
   if (const auto* leave = std::get_if<Leave>(&message)) on_leave(client, *leave);
-  if (const auto* advanced = std::get_if<Advanced>(&message)) note_progress(advanced->progress);
+  if (const auto* advanced = std::get_if<Advanced>(&message)) {
+    if (advanced->progress > progress_) fork_ahead();
+    note_progress(advanced->progress);
+  }
   if (const auto* at_work = std::get_if<AtWork>(&message)) client.is_at_work = at_work->is_so;
   if (std::holds_alternative<Ping>(message)) send(client.socket, Pong{});
   if (std::holds_alternative<Pong>(message)) client.owes_pong = false;
@@ -278,13 +281,23 @@ bool Keeper::fill_vacancies() {
     forks_pending_ = 0;
     forks_overdue_.reset();
   }
-  const auto forker = std::ranges::find(clients_, Role::Forker, &Client::role);
-  for (; forker != clients_.end() && coming + forks_pending_ < vacant_.size(); ++forks_pending_) {
-    const std::array<Descriptor, 2> output = launcher_->open_output(++last_fork_id_);
-    send(forker->socket, Fork{last_fork_id_}, std::array{output[0].get(), output[1].get()});
-    forks_overdue_ = Clock::now() + kForkTime;
-  }
+  while (coming + forks_pending_ < vacant_.size() && ask_for_fork()) forks_overdue_.reset();
+  if (forks_pending_ > 0 && !forks_overdue_) forks_overdue_ = Clock::now() + kForkTime;
   return vacant_.empty();
+}
+
+bool Keeper::ask_for_fork() {
+  const auto forker = std::ranges::find(clients_, Role::Forker, &Client::role);
+  if (launcher_ == nullptr || forker == clients_.end()) return false;
+  const std::array<Descriptor, 2> output = launcher_->open_output(++last_fork_id_);
+  send(forker->socket, Fork{last_fork_id_}, std::array{output[0].get(), output[1].get()});
+  ++forks_pending_;
+  return true;
+}
+
+void Keeper::fork_ahead() {
+  const bool has_spare = forks_pending_ > 0 || std::ranges::count(clients_, Role::Spare, &Client::role) > 0;
+  if (!has_spare && !alarmed_ && finished_ == 0) ask_for_fork();
 }
 
 void Keeper::proceed() {

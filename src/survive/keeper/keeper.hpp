@@ -91,6 +91,10 @@ class Keeper {
   void call_roll();
   /// False while it waits for a spare.
   bool fill_vacancies();
+  /// Returns whether there is a spare that forks.
+  bool ask_for_fork();
+  /// Has one process ready, so that a recovery need not wait for a fork.
+  void fork_ahead();
   void proceed();
   void finish();
 

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <vector>
 
 #include "survive/memory/pages.hpp"
@@ -13,11 +12,9 @@ namespace shoal::survival {
 namespace {
 
 /// It ends with the process, and does not extend to others that were handed the same descriptor.
-void lock_for_this_process(const comm::Descriptor& file, short kind) {
+bool try_lock(const comm::Descriptor& file, short kind) {
   const flock whole{.l_type = kind, .l_whence = SEEK_SET};
-  while (fcntl(file.get(), F_SETLKW, &whole) != 0) {
-    if (errno != EINTR) comm::throw_errno("locking protected memory");
-  }
+  return fcntl(file.get(), F_SETLK, &whole) == 0;
 }
 
 /// Taking its updates back would spoil the later one, which may be whole on all ranks.
@@ -43,16 +40,16 @@ void free_leftovers(const std::map<std::uint64_t, comm::Descriptor>& held, int r
   std::map<std::uint64_t, std::map<std::int64_t, std::int64_t>> needed;
   const auto need = [&](const Location& place) { needed[place.inode][place.offset] = place.offset + place.bytes; };
   for (const Record& record : records) {
-    lock_for_this_process(record.file()->file(), F_WRLCK);
+    // The holder will do the rest. If it freezes, the group that it does not join names it.
+    if (!try_lock(record.file()->file(), F_WRLCK)) return;
     if (!has_successor(record, records)) take_back(record, files);
     for (const MemoryRegion& region : record.regions()) need(region.home());
     for (const Update& update : record.updates()) need(update.gradient.home()), need(update.codes);
-    lock_for_this_process(record.file()->file(), F_UNLCK);
+    try_lock(record.file()->file(), F_UNLCK);
   }
   for (const auto& [inode, file] : files) {
     // Ranks that empty one file together only wait for each other. The lock ends as the file is closed.
-    const flock all{.l_type = F_WRLCK, .l_whence = SEEK_SET};
-    if (!Pages::is_scratch(*file) || fcntl(file->file().get(), F_SETLK, &all) != 0) continue;
+    if (!Pages::is_scratch(*file) || !try_lock(file->file(), F_WRLCK)) continue;
     const std::span whole(file->data(), file->bytes());
     std::int64_t start = Pages::first_offset();
     for (const auto& [first, end] : needed[inode]) {

@@ -117,6 +117,38 @@ void write_float_codes(const Tile& tile) {
   write_codes<float>(tile);
 }
 
+template <std::size_t Operand, class Word>
+[[gnu::always_inline]] inline Word corrected(Word estimated, std::uint8_t code) {
+  return estimated + (code >> kShift[Operand] & kEscape[Operand]) - kEscape[Operand] / 2;
+}
+
+template <class T>
+[[gnu::always_inline]] inline void read_codes(const Tile& tile) {
+  const Estimator<T> estimate(tile.settings);
+  const T* const parameters = as<T>(tile.after[0]);
+  const T* const averages = as<T>(tile.after[1]);
+  const T* const squares = as<T>(tile.after[2]);
+  const T* const gradients = reinterpret_cast<const T*>(tile.gradient);
+  Bits<T>* const old_parameters = as<Bits<T>>(tile.before[0]);
+  Bits<T>* const old_averages = as<Bits<T>>(tile.before[1]);
+  Bits<T>* const old_squares = as<Bits<T>>(tile.before[2]);
+  const std::uint8_t* const codes = tile.codes;
+  const std::int64_t count = tile.count;
+#pragma omp simd
+  for (std::int64_t at = 0; at < count; ++at) {
+    old_parameters[at] = corrected<0>(estimate.parameter(parameters[at], averages[at], squares[at]), codes[at]);
+    old_averages[at] = corrected<1>(estimate.average(averages[at], gradients[at]), codes[at]);
+    old_squares[at] = corrected<2>(estimate.square(squares[at], gradients[at]), codes[at]);
+  }
+}
+
+#ifdef __x86_64__
+[[gnu::target_clones("avx2", "default")]]
+#endif
+void read_float_codes(const Tile& tile) {
+  read_codes<float>(tile);
+}
+
 /// Calls `visit` with the address of each old value that is an escape. It looks at eight codes at once.
 template <class T, class Visit>
 void for_each_escape(const Tile& tile, Visit visit) {
@@ -166,19 +198,7 @@ std::int64_t encode_step(const Tile& tile, std::byte* escapes) {
 
 void decode_step(const Tile& tile, const std::byte* escapes) {
   for_dtype(tile.dtype, [&]<class T>(T /*kind*/) {
-    const Estimator<T> estimate(tile.settings);
-    const auto after = [&](std::size_t operand, std::int64_t index) { return as<T>(tile.after[operand])[index]; };
-    for (std::int64_t index = 0; index < tile.count; ++index) {
-      const T gradient = reinterpret_cast<const T*>(tile.gradient)[index];
-      const std::array estimated{estimate.parameter(after(0, index), after(1, index), after(2, index)),
-                                 estimate.average(after(1, index), gradient),
-                                 estimate.square(after(2, index), gradient)};
-      for (std::size_t operand = 0; operand < kChangedOperands; ++operand) {
-        const Bits<T> old =
-            estimated[operand] + (tile.codes[index] >> kShift[operand] & kEscape[operand]) - kEscape[operand] / 2;
-        as<T>(tile.before[operand])[index] = std::bit_cast<T>(old);
-      }
-    }
+    std::is_same_v<T, float> ? read_float_codes(tile) : read_codes<T>(tile);
     for_each_escape<T>(tile, [&](T* old) {
       std::memcpy(static_cast<void*>(old), escapes, sizeof(T));
       escapes += sizeof(T);

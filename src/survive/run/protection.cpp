@@ -197,7 +197,8 @@ bool Protection::settle(bool flag) {
   // The last to let a file go takes the time to free it, and the keeper has that time.
   Job::of_this_process().release_earlier(key_);
   meet(ranks_, step);
-  memory_->recorder.held_files().keep_only(generation_);
+  const bool leads_host = std::ranges::find(hosts_, hosts_[ranks_.rank()]) - hosts_.begin() == ranks_.rank();
+  if (leads_host) memory_->recorder.held_files().keep_only(generation_);
   return false;
 }
 
