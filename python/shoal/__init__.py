@@ -15,6 +15,7 @@ from shoal._build import VERSION as __version__
 from shoal._C import AbortedError, MismatchError, Options, PeerLostError, TimedOutError
 from shoal._record_streams import avoid_record_streams
 from shoal._replace import replace
+from shoal._torch import followers as _followers  # noqa: F401
 from shoal._torch import optimizers as _optimizers
 from shoal._torch import private as _private
 

@@ -89,7 +89,6 @@ void bind_survive(py::module_& parent) {
   module.attr("OWN_GENERATORS") = kOwnGenerators;
   module.attr("BUFFER_PREFIX") = kBufferPrefix;
   module.def("digest", [](const checkpoint::Document& document) { return digest_of(document); });
-  module.def("check_same", check_same);
   module.def("check_restorable", check_restorable);
   py::class_<Snapshot>(module, "Snapshot").def(py::init<checkpoint::JobState, bool>());
   py::class_<Front, PythonFront>(module, "Front").def(py::init());
@@ -109,7 +108,6 @@ void bind_survive(py::module_& parent) {
       .def("next_turn", &Loop::next_turn, WithoutLock())
       .def("leave_loop", &Loop::leave_loop, WithoutLock())
       .def("note_use", &Loop::note_use)
-      .def("require_loop", &Loop::require_loop)
       .def("step", &Loop::step, WithoutLock())
       .def("before_forward", &Loop::before_forward, WithoutLock())
       .def(

@@ -65,6 +65,15 @@ DEBUG_WRAPPER = _list(
     need(f"{_C10D}:_create_process_group_wrapper", "wrapped_pg"),
 )
 NEW_OPTIMIZERS = _list(IMPORT, "A load that unties a parameter finds its optimizers", "torch.optim:Optimizer.__init__")
+FOLLOWERS = _list(
+    IMPORT,
+    "A protected run refuses one that it was not given",
+    *(
+        f"torch.optim.lr_scheduler:{kind}.__init__"
+        for kind in ("LRScheduler", "ReduceLROnPlateau", "SequentialLR", "ChainedScheduler")
+    ),
+    "torch.optim.swa_utils:AveragedModel.__init__",
+)
 CALLBACKS = _list(
     GROUP, "A collective is known by its callback", "torch._C:Future.then", "torch._C:Future.add_done_callback"
 )

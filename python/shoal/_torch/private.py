@@ -171,7 +171,6 @@ STATE_DICT_HOOKS = [
     for time in ("pre", "post")
 ]
 DYNAMO = "torch._dynamo"
-LOADER_ITERATOR = need("torch.utils.data.dataloader:_BaseDataLoaderIter")
 SCHEDULER_MARK, STEPPED_MARK = "_wrapped_by_lr_sched", "_opt_called"
 # By module and name, what the metadata of torch's checkpoints holds beside its public classes.
 CHECKPOINT_PICKLES = (

@@ -5,24 +5,28 @@ neither skips any nor reads ahead. Either shows as a first turn that takes more 
 """
 
 import contextlib
-import gc
-import itertools
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from types import GeneratorType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from torch.utils.data import DataLoader
 
 from shoal.checkpoint import CheckpointError
 from shoal.survival._position import Position
 
-if TYPE_CHECKING:
-    from shoal.survival._loaders import Loaders
-
 _REMEDY = "Give protect a loader or a sampler that has a state dict in `state`, and write zip(run.steps(n), loader)"
 Note = dict[str, Any]
+
+
+class Owner(Protocol):
+    is_in_turn: bool
+    is_loop_due: bool
+    is_catching_up: bool
+    has_same_ranks: bool
+
+    def has_shared(self, kind: str) -> bool: ...
+    def note_end(self, batches: "Batches") -> None: ...
 
 
 def _length_of(sized: Any) -> int | None:
@@ -42,7 +46,7 @@ def _lost(why: str) -> CheckpointError:
 class Batches:
     """Stands in for a loader's iterator."""
 
-    def __init__(self, owner: "Loaders", loader: DataLoader[Any], make: Callable[[], Iterator[Any]]) -> None:
+    def __init__(self, owner: Owner, loader: DataLoader[Any], make: Callable[[], Iterator[Any]]) -> None:
         self._owner, self._loader, self._make, self._position = weakref.ref(owner), loader, make, Position()
         self._position.begin(loader)
         self._inner = make()
@@ -78,6 +82,8 @@ class Batches:
                 batch = self._position.fetch(self._inner.__next__)
         except StopIteration:
             self.has_ended = True
+            if owner is not None:
+                owner.note_end(self)
             raise
         self._taking += 1
         if owner is not None and (owner.is_catching_up or self.due is not None):
@@ -95,9 +101,6 @@ class Batches:
             self._position.begin(self._loader)
             self._inner = self._make()
 
-    def _is_held_by(self, kind: type) -> bool:
-        return any(type(each) is kind for each in gc.get_referrers(self))
-
     def _lengths(self) -> list[int | None]:
         return [_length_of(self._loader), _length_of(self._loader.dataset)]
 
@@ -109,7 +112,7 @@ class Batches:
         if note["is uncertain"] or self._is_placed_by_program(note, has_same_ranks):
             self.due, self._may_have_gone_on = None, note["is uncertain"]
             return
-        if note["is ahead"] or self._is_held_by(itertools.islice):
+        if note["is ahead"]:
             start = note["marks"] | {"count": 0, "digest": None, "now": note["marks"]["made"]}
             self._inner = self._position.replay(self._loader, start, self._make, keeps_generators=True)
             return
@@ -123,7 +126,7 @@ class Batches:
             # A stream that begins where the program has told it to.
             self._inner = self._position.replay(self._loader, afresh, self._make, keeps_generators=True)
 
-    def end_turn(self, has_same_ranks: bool, *, is_first_of_kind: bool) -> None:
+    def end_turn(self, has_same_ranks: bool) -> None:
         if (note := self.due) is not None and self._position.count > 0:
             count, digest = note["marks"]["count"], note["marks"].get("digest")
             has_passed = count == 0 or self._digests[count - 1 : count] == [digest]
@@ -134,12 +137,7 @@ class Batches:
         if taking == 0 or len(self._taken) == 2:
             return
         self._taken.append(taking)
-        if is_first_of_kind and self._is_held_by(itertools.cycle):
-            raise RuntimeError(
-                "shoal: itertools.cycle keeps the first epoch's batches, which a recovery would lose. Take them from "
-                "a generator that does `while True: yield from loader`"
-            )
-        self.is_shared |= len(self._taken) == 2 or (is_first_of_kind and self._is_held_by(GeneratorType))
+        self.is_shared |= len(self._taken) == 2
         if len(self._taken) == 2 and self._may_have_gone_on:
             raise _lost("the death came before Shoal had seen that the turns share its iterator")
         if self._taken[0] > taking and not self.has_ended and self._position.count != _length_of(self._loader):
@@ -152,10 +150,6 @@ class Batches:
                     f"a recovery will fail. {_REMEDY}.",
                     stacklevel=1,
                 )
-
-    @property
-    def has_given(self) -> bool:
-        return self._position.count > 0
 
     def note(self) -> Note:
         return self.due or {

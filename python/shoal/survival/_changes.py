@@ -127,10 +127,12 @@ class Changes:
         return True
 
     def hold(self) -> Callable[[], None]:
-        """Returns how to put all of it back as it is now."""
+        """Returns how to put all of it back as it is now, and the groups' settings too."""
         flags, device = self._flags(), torch.device("cpu")
         buffers = {name: fresh(table.get(key), clones=True) for name, (table, key) in self._buffers.items()}
         fingerprints = {name: _fingerprint(buffer) for name, buffer in buffers.items()}
+        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        settings = [fresh(_optimizer.settings_in(group), clones=True) for group in groups]
 
         def put_back() -> None:
             now = {name: _fingerprint(table.get(key)) for name, (table, key) in self._buffers.items()}
@@ -140,15 +142,6 @@ class Changes:
                 {kind: dict(flags[kind].items() - present[kind].items()) for kind in flags} | {"buffers": changed},
                 device,
             )
-
-        return put_back
-
-    def hold_settings(self) -> Callable[[], None]:
-        """The same for the groups' settings."""
-        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
-        settings = [fresh(_optimizer.settings_in(group), clones=True) for group in groups]
-
-        def put_back() -> None:
             for group, own in zip(groups, settings, strict=True):
                 group.update({key: assigned(group.get(key), value) for key, value in own.items()})
 

@@ -13,7 +13,6 @@ from shoal._torch import private
 from shoal._torch.dtensors import local_of
 from shoal.checkpoint import _loading, _model, _optimizer, _overrides, _saving
 from shoal.checkpoint._values import decoder, document
-from shoal.survival import _found
 from shoal.survival._changes import Changes
 from shoal.survival._objects import Objects, assigned
 
@@ -113,7 +112,7 @@ class Restoring(_loading.CheckpointLoading):
         install_rest: Callable[["Restoring"], None],
     ) -> None:
         super().__init__(model, optimizers)
-        self.documents = (*self.documents, native_survive.DOCUMENT, *objects.names, *_found.DOCUMENTS)
+        self.documents = (*self.documents, native_survive.DOCUMENT, *objects.names)
         self._changes, self._objects, self._unfilled = changes, objects, []
         self._accept_rest, self._install_rest = accept_rest, install_rest
 

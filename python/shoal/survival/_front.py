@@ -18,11 +18,9 @@ from shoal.fsdp._unit import units_in
 from shoal.survival._changes import Changes, settings_of
 from shoal.survival._description import Describer, Restoring
 from shoal.survival._forwards import ForwardWatch
-from shoal.survival._found import Found
-from shoal.survival._loaders import Loaders, zipped_with
+from shoal.survival._loaders import Loaders
 from shoal.survival._objects import Objects, access_to, assigned, fresh
-from shoal.survival._steps import steps_seen
-from shoal.survival._variables import Caller
+from shoal.survival._steps import Strays, steps_seen
 
 
 class Front(native.Front):
@@ -39,9 +37,8 @@ class Front(native.Front):
         self._describer = Describer(model, optimizers)
         self._changes = Changes(model, optimizers)
         self._forwards = ForwardWatch(model, self.before_forward, self._before_reading)
-        self._found: Found | None = None
+        self._strays: Strays | None = None
         self._loaders: Loaders | None = None
-        self._has_begun_loop = False
 
         self._units = units_in(model)
         self._items: list[_model.ModelTensor] = []
@@ -51,17 +48,9 @@ class Front(native.Front):
         document(self._values(), "the scheduler's state")
         self._objects.documents()
 
-    def look_around(self, caller: Caller) -> None:
-        """Also keeps what the program has not given, from the caller of `protect` on."""
-        self._found, self._loaders = Found(self._model, self._kept, caller), Loaders(self._kept)
-
-    def install_found(self, caller: Caller) -> None:
-        if not self._found or not self._found.missing:
-            return
-        self._found.install_early(caller)
-        if not self._has_begun_loop:
-            why = "`{}` could not be restored, since the program has begun no loop of run.steps. Make it before protect"
-            self.loop.require_loop(why.format(self._found.missing[0]) if self._found.missing else "")
+    def watch_surroundings(self) -> None:
+        """For what the program has not given."""
+        self._strays, self._loaders = Strays(self._optimizers, self._kept, self._model), Loaders(self._kept)
 
     def _before_reading(self, what: str) -> None:
         self.loop.note_use(what)
@@ -96,12 +85,10 @@ class Front(native.Front):
         if self._loaders:
             self._loaders.is_loop_due = True
 
-    def before_loop(self, caller: Caller, limit: int, turns: object) -> None:
-        """`turns` is what the loop iterates over."""
-        self._has_begun_loop = True
-        if self._found and self._loaders:
-            self._found.look(caller, after_turn=False)
-            self._loaders.begin_loop(zipped_with(turns) if caller.uses("zip") else [], is_new=limit != self.loop.limit)
+    def before_loop(self, limit: int) -> None:
+        if self._strays and self._loaders:
+            self._strays.refuse_moved()
+            self._loaders.begin_loop(is_new=limit != self.loop.limit)
 
     def begin_turn(self) -> None:
         if self._loaders:
@@ -111,11 +98,11 @@ class Front(native.Front):
         if self._loaders:
             self._loaders.end_loop(counts_last_turn=counts_last_turn)
 
-    def end_turn(self, caller: Caller) -> None:
-        if self._found and self._loaders:
-            self._found.look(caller, after_turn=True)
+    def end_turn(self) -> None:
+        if self._strays and self._loaders:
+            self._strays.refuse_moved()
             self._loaders.end_turn()
-        steps_seen().refuse_others(self._model, [*self._kept, *(self._found.kept().values() if self._found else ())])
+        steps_seen().refuse_others(self._model, self._kept)
 
     def settings(self) -> dict[str, str]:
         return settings_of(self._optimizers, self._schedulers)
@@ -125,7 +112,7 @@ class Front(native.Front):
 
     def describe(self) -> native.Snapshot:
         self._changes.note_step()
-        snapshot = self._describer.describe(self._documents() | self._found_documents(), self._values())
+        snapshot = self._describer.describe(self._documents(), self._values())
         self._items = self._describer.items
         return snapshot
 
@@ -133,7 +120,6 @@ class Front(native.Front):
         if is_after_turn:
             self._changes.note_step()
         own = {native.DOCUMENT: document(self._values(), "the scheduler's state")} | self._objects.documents()
-        own |= self._found_documents()
         self._items = _model.model_tensors(_model.unwrap(self._model))
         return _saving.describe(self._model, self._optimizers, self.extra, trainable_only, own)
 
@@ -141,9 +127,6 @@ class Front(native.Front):
         states = [scheduler.state_dict() for scheduler in self._schedulers]
         values = {"schedulers": states, "scheduler kinds": self._scheduler_kinds(), "changes": self._changes.values()}
         return values | ({"loaders": self._loaders.values()} if self._loaders else {})
-
-    def _found_documents(self) -> dict[str, native_checkpoint.Document]:
-        return self._found.documents() if self._found else {}
 
     def _scheduler_kinds(self) -> list[str]:
         return [type(scheduler).__name__ for scheduler in self._schedulers]
@@ -154,8 +137,7 @@ class Front(native.Front):
         ).steps()
 
     def _accept(self, values: dict[str, Any], loaded: native_checkpoint.Loaded) -> None:
-        if self._found and self._loaders:
-            self._found.accept(values, loaded)
+        if self._loaders:
             self._loaders.accept(values.get(native.DOCUMENT, {}).get("loaders", {}), loaded.has_same_ranks)
 
     def _install(self, restoring: Restoring) -> None:
@@ -172,27 +154,23 @@ class Front(native.Front):
                     f"the restored state is that of a {saved}, but protect was given a {own}. To change the schedule, "
                     "load the checkpoint with shoal.load, and protect the run with another folder"
                 )
-        self._restored = extra, states, self._changes.hold(), self._changes.hold_settings()
+        self._restored = extra, states, self._changes.hold()
         self.reinstall(True)
         for optimizer in self._optimizers:
             # Or a scheduler that is stepped between two loops would warn.
             setattr(optimizer, private.STEPPED_MARK, True)
 
     def reinstall(self, with_objects: bool) -> None:
-        extra, states, put_back_changes, put_back_settings = self._restored
+        extra, states, put_back_changes = self._restored
         assigned(self.extra, extra)
         for scheduler, state in zip(self._schedulers, states, strict=False):
             scheduler.load_state_dict(fresh(state, clones=True))
         put_back_changes()
-        put_back_settings()
         if with_objects:
             self._objects.install()
 
     def forget_load(self) -> None:
-        if self._found and self._loaders:
-            # A scheduler has set the rates as it was made.
-            if any(hasattr(each, "optimizer") for each in self._found.install()):
-                self._restored[-1]()
+        if self._loaders:
             self._loaders.catch_up()
         del self._restored
         self._objects.forget_load()
@@ -215,12 +193,9 @@ class Front(native.Front):
     def _documents(self) -> dict[str, native_checkpoint.Document]:
         return _generators.documents() | {"extra": _saving.extra_document(self.extra)} | self._objects.documents()
 
-    def _own_generators(self) -> dict[str, Any]:
-        return self._objects.generators() | (self._found.generators() if self._found else {})
-
     def positions(self, all_kinds: bool) -> dict[str, native_checkpoint.Document]:
         if not all_kinds:
-            states = {name: access_to(name, each).get() for name, each in self._own_generators().items()}
+            states = {name: access_to(name, each).get() for name, each in self._objects.generators().items()}
             return _generators.documents() | {native.OWN_GENERATORS: document(states, "a generator")}
         buffers = self._changes.plain_buffers().items()
         return self._documents() | {
@@ -234,6 +209,6 @@ class Front(native.Front):
                 self._changes.set_buffer(name.removeprefix(native.BUFFER_PREFIX), saved.tensors[0])
         _generators.install(values, {})
         self._objects.load(values)
-        for name, generator in self._own_generators().items():
+        for name, generator in self._objects.generators().items():
             if name in values.get(native.OWN_GENERATORS, ()):
                 access_to(name, generator).set(values[native.OWN_GENERATORS][name])

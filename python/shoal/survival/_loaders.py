@@ -1,8 +1,6 @@
 """Finds the iterators that a loop takes its data from, and pairs them with those of the restored state."""
 
 import functools
-import gc
-import operator
 import os
 import threading
 import weakref
@@ -16,12 +14,6 @@ from shoal.survival._batches import Batches, Note, has_run_out
 from shoal.survival._position import parts_of
 
 
-def zipped_with(turns: object) -> list[Any]:
-    """The iterators that a zip has beside `turns`, if they say how much is left, as those of lists and tensors do."""
-    rows = (each for each in gc.get_referrers(turns) if type(each) is tuple)
-    return [each for row in rows for each in row if hasattr(type(each), "__length_hint__")]
-
-
 class Loaders:
     """Watches the iterators that this thread makes from now on."""
 
@@ -31,15 +23,11 @@ class Loaders:
         self._given, self._place = list(given), (os.getpid(), threading.get_ident())
         self._iterators: list[weakref.ref[Batches]] = []
         self._shared_kinds: set[str] = set()
-        self._seen_kinds: set[str] = set()
-        self._zipped: list[Any] = []
-        # As the loop began, and those of the restored state.
-        self._zipped_lengths: list[int] = []
-        self._restored_lengths: list[int] = []
-        self._zipped_left: list[int] = []
-        # The open loop's own iterators, and where they and the zipped ones stood as its last turn ended.
+        # Those whose shared iterator has run out in this turn.
+        self._ended_kinds: set[str] = set()
+        # The open loop's own iterators, and where they stood as its last turn ended.
         self._of_loop: list[Batches] = []
-        self._left_off: dict[str, list[Any]] = {}
+        self._left_off: list[Note] = []
         # Those of the restored state that no iterator has taken over.
         self._notes: list[Note] = []
         self.is_in_turn = self.is_loop_due = self.is_catching_up = self._has_turns = self._is_new_loop = False
@@ -71,46 +59,52 @@ class Loaders:
         """Whether an iterator of that kind has served several turns."""
         return kind in self._shared_kinds
 
-    def begin_loop(self, zipped: list[Any], *, is_new: bool) -> None:
-        self._zipped, self._is_new_loop, self._has_turns, self.is_loop_due = zipped, is_new, True, False
-        self._zipped_lengths = list(map(operator.length_hint, zipped))
-        self._of_loop, self._left_off = [each for each in self._living() if each.is_of_loop], {}
+    def note_end(self, batches: Batches) -> None:
+        if self.is_in_turn and batches.is_shared and not batches.is_made_in_turn:
+            self._ended_kinds.add(batches.kind)
+
+    def begin_loop(self, *, is_new: bool) -> None:
+        self._is_new_loop, self._has_turns, self.is_loop_due = is_new, True, False
+        self._of_loop, self._left_off, self._ended_kinds = (
+            [each for each in self._living() if each.is_of_loop],
+            [],
+            set(),
+        )
 
     def _note_left_off(self) -> None:
-        notes = [each.note() for each in self._of_loop if not each.has_ended]
-        self._left_off = {"notes": notes, "left": list(map(operator.length_hint, self._zipped))}
+        if self._of_loop and not self.is_catching_up:
+            self._left_off = [each.note() for each in self._of_loop]
 
     def end_loop(self, *, counts_last_turn: bool) -> None:
         """A save that follows has where the loop left off, for a job that goes on with it."""
-        if counts_last_turn and not self.is_catching_up:
+        if counts_last_turn:
             self._note_left_off()
-        if any(each.has_ended for each in self._of_loop) or 0 in self._left_off.get("left", ()):
-            self._left_off = {}
-        self.is_in_turn, self._zipped, self._of_loop = False, [], []
+        if any(each.has_ended for each in self._of_loop):
+            self._left_off = []
+        self.is_in_turn, self._of_loop = False, []
 
     def end_turn(self) -> None:
         for each in self._living():
-            each.end_turn(self.has_same_ranks, is_first_of_kind=each.kind not in self._seen_kinds)
-        self._note_left_off()
-        self._seen_kinds |= {each.kind for each in self._living() if each.has_given}
+            each.end_turn(self.has_same_ranks)
+        self._of_loop = [each for each in self._of_loop if not each.has_ended]
+        self._left_off = [each.note() for each in self._of_loop]
         self._shared_kinds |= {each.kind for each in self._living() if each.is_shared}
+        if self._ended_kinds - {each.kind for each in self._living()}:
+            raise RuntimeError(
+                "shoal: the loop goes on after its DataLoader has run out, as with itertools.cycle, so a recovery "
+                "would lose its position. Take batches from a generator that does `while True: yield from loader`"
+            )
+        self._ended_kinds.clear()
 
     def values(self) -> dict[str, Any]:
-        values = {"notes": self._notes, "shared": sorted(self._shared_kinds)}
-        if self.is_catching_up or not self._has_turns:
-            return values | {"left": self._zipped_left, "lengths": self._restored_lengths}
-        if self._zipped or self._of_loop:
+        notes = self._notes
+        if self._has_turns and not self.is_catching_up:
             self._note_left_off()
-        notes = [each.note() for each in self._living() if not each.is_of_loop]
-        return values | {
-            "notes": [*notes, *self._left_off.get("notes", ()), *self._notes],
-            "left": self._left_off.get("left", []),
-            "lengths": self._zipped_lengths,
-        }
+            notes = [*(each.note() for each in self._living() if not each.is_of_loop), *self._left_off, *notes]
+        return {"notes": notes, "shared": sorted(self._shared_kinds)}
 
     def accept(self, values: dict[str, Any], has_same_ranks: bool) -> None:
         self._notes, self._shared_kinds = list(values.get("notes", ())), set(values.get("shared", ()))
-        self._zipped_left, self._restored_lengths = list(values.get("left", ())), list(values.get("lengths", ()))
         self.is_catching_up, self.has_same_ranks = True, has_same_ranks
 
     def catch_up(self) -> None:
@@ -124,14 +118,6 @@ class Loaders:
             if each.due is None and each.is_of_loop:
                 each.make_again()
         self._notes = [note for note in self._notes if note["is made in turn"]]
-        # Otherwise the program has dealt its data out anew.
-        if self.has_same_ranks or self._zipped_lengths == self._restored_lengths:
-            self._drop_zipped()
-
-    def _drop_zipped(self) -> None:
-        for iterator, left in zip(self._zipped, self._zipped_left, strict=False):
-            for _ in range(0 if self._is_new_loop and left == 0 else operator.length_hint(iterator) - left):
-                next(iterator)
 
 
 @functools.cache

@@ -78,11 +78,6 @@ def _is_plain_loader(value: Any) -> bool:
     return isinstance(value, DataLoader) and not hasattr(value, "state_dict")
 
 
-def make_loadable(value: Any) -> None:
-    if isinstance(value, nn.Module) and any(each.is_meta for each in value.parameters()):
-        _model.allocate(value)
-
-
 class Objects:
     def __init__(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping):
@@ -115,8 +110,9 @@ class Objects:
 
     def accept(self, values: Mapping[str, Any]) -> None:
         self._loaded = {name: values[name] for name in self._access}
-        for value in self._state.values():
-            make_loadable(value)
+        for module in self._state.values():
+            if isinstance(module, nn.Module) and any(each.is_meta for each in module.parameters()):
+                _model.allocate(module)
 
     def install(self) -> None:
         """A loader that is loaded again may lose the iterator that the program has made, so it is only if it must."""

@@ -2,8 +2,7 @@
 
 import operator
 import os
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -14,7 +13,6 @@ from shoal._C import survive as native
 from shoal._torch import private
 from shoal.checkpoint import PendingSave, _optimizer, _stores
 from shoal.survival._front import Front
-from shoal.survival._variables import Caller
 
 
 def protect(
@@ -49,7 +47,7 @@ def protect(
         if not all(hasattr(each, name) for name in ("step", "state_dict", "load_state_dict")):
             raise TypeError(f"a scheduler needs step, state_dict and load_state_dict, unlike {type(each).__name__}")
     front = Front(model, optimizers, schedulers, {} if state is None else state)
-    return start(front, folder, redundancy, name, Caller())
+    return start(front, folder, redundancy, name, watches=True)
 
 
 def start(
@@ -57,15 +55,14 @@ def start(
     folder: str | os.PathLike[str] | None = None,
     redundancy: int = 0,
     name: str | None = None,
-    caller: Caller | None = None,
+    *,
+    watches: bool = False,
 ) -> "Run":
-    """Without a `caller`, it keeps only what it is given."""
+    """With `watches` it also follows plain loaders, and refuses schedulers and averages that it was not given."""
     front.loop = native.Loop(_own_group(), os.fsencode(_stores.location(folder or "")), redundancy, name)
-    if caller is not None and front.loop.can_restore:
-        front.look_around(caller)
+    if watches and front.loop.can_restore:
+        front.watch_surroundings()
     front.loop.start(front)
-    if caller is not None:
-        front.install_found(caller)
     return Run(front)
 
 
@@ -82,8 +79,8 @@ def _own_group() -> Any:
 class Turns:
     """What `Run.steps` returns. It has a length, for progress bars."""
 
-    def __init__(self, _front: Front, _limit: int, _caller: Caller) -> None:
-        self._front, self._limit, self._caller = _front, _limit, _caller
+    def __init__(self, _front: Front, _limit: int) -> None:
+        self._front, self._limit = _front, _limit
         self._started: Iterator[int] | None = None
 
     def __len__(self) -> int:
@@ -91,25 +88,21 @@ class Turns:
 
     def __iter__(self) -> Iterator[int]:
         # The `for` is its only owner, so it ends as soon as the loop is left.
-        if self._started is not None:
-            return self._started
-        turns = _turns(self._front, self._limit, self._caller, lambda: weak())
-        weak = weakref.ref(turns)
-        return turns
+        return self._started or _turns(self._front, self._limit)
 
     def __next__(self) -> int:
         self._started = iter(self)
         return next(self._started)
 
 
-def _turns(front: Front, limit: int, caller: Caller, itself: Callable[[], object]) -> Iterator[int]:
-    front.before_loop(caller, limit, itself())
+def _turns(front: Front, limit: int) -> Iterator[int]:
+    front.before_loop(limit)
     number = front.loop.begin_loop(front, limit)
     try:
         while front.loop.next_turn(front, number):
             front.begin_turn()
             yield front.loop.steps_done
-            front.end_turn(caller)
+            front.end_turn()
     finally:
         before = front.loop.steps_done
         front.loop.leave_loop(front, number)
@@ -124,7 +117,6 @@ class Run:
 
     @property
     def steps_done(self) -> int:
-        self._front.install_found(Caller())
         return self._loop.steps_done
 
     @property
@@ -135,7 +127,7 @@ class Run:
     def steps(self, limit: int) -> Turns:
         """Yields `steps_done`, up to `limit`. After a fault all ranks have made a whole turn, or none of it."""
         self._front.expect_loop()
-        return Turns(self._front, operator.index(limit), Caller())
+        return Turns(self._front, operator.index(limit))
 
     def step(self, extra: Mapping[str, Any] | None = None) -> None:
         """Steps the optimizers and schedulers and clears the gradients. Outside `steps` it also counts a step.

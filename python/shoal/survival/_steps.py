@@ -1,4 +1,4 @@
-"""Sees the steps of all optimizers."""
+"""Sees the steps of all optimizers, schedulers and weight averages."""
 
 import functools
 import weakref
@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from shoal._torch import followers
 
 
 class StepsSeen:
@@ -44,7 +46,38 @@ class StepsSeen:
                 )
 
 
-def _holds(owner: Any, optimizer: Optimizer, depth: int = 3) -> bool:
+class Strays:
+    """The schedulers of a run's optimizers, and the weight averages, that the run does not keep."""
+
+    def __init__(self, optimizers: Sequence[Optimizer], kept: Sequence[Any], model: nn.Module) -> None:
+        self._optimizers, self._kept, self._model = optimizers, kept, model
+        # How far each had got when it was first seen, or None if it is no stray.
+        self._counts: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
+
+    def _is_stray(self, follower: Any) -> bool:
+        if any(_holds(each, follower) for each in self._kept):
+            return False
+        if isinstance(follower, nn.Module):
+            modules = (each for each in (self._model, *self._kept) if isinstance(each, nn.Module))
+            return not any(part is follower for module in modules for part in module.modules())
+        return any(_holds(each, follower.optimizer) or _holds(follower.optimizer, each) for each in self._optimizers)
+
+    def refuse_moved(self) -> None:
+        for follower in list(followers.made):
+            if follower not in self._counts:
+                self._counts[follower] = _count_of(follower) if self._is_stray(follower) else None
+            elif self._counts[follower] is not None and self._counts[follower] != _count_of(follower):
+                raise RuntimeError(
+                    f"shoal: the job has stepped a {type(follower).__name__} that protect was not given, so a recovery "
+                    "would lose its state. Make it before protect, and give it in `state`"
+                )
+
+
+def _count_of(follower: Any) -> int:
+    return int(getattr(follower, "n_averaged" if isinstance(follower, nn.Module) else "last_epoch", 0))
+
+
+def _holds(owner: Any, optimizer: object, depth: int = 3) -> bool:
     """Frameworks wrap optimizers."""
     if owner is optimizer or depth == 0 or isinstance(owner, nn.Module | torch.Tensor):
         return owner is optimizer

@@ -99,10 +99,6 @@ bool Loop::awaits_loop() const {
   return is_catching_up_ && whereabouts_.limit >= 0 && (moment == Moment::Turn || moment == Moment::Loaded);
 }
 
-void Loop::require_loop(const std::string& why) const {
-  if (whereabouts_.moment == Moment::Turn) Job::of_this_process().refuse_to_end(why);
-}
-
 void Loop::note_use(const std::string& what) {
   if (open_loop_ != 0 || loops_ == 0 || !protection_.is_current()) return;
   if (use_after_loop_.empty()) use_after_loop_ = what;

@@ -32,9 +32,6 @@ class Loop {
   std::int64_t limit() const { return whereabouts_.limit; }
   /// Whether memory or a folder could give a later try this run's state.
   bool can_restore() const { return protection_.recorder() != nullptr || protection_.has_folder(); }
-  /// If the state came from memory, the job may not end before it has begun a loop or made a step, unless `why`
-  /// is empty.
-  void require_loop(const std::string& why) const;
   /// For a run that has restored nothing, in a framework that has loaded a checkpoint of its own.
   void count_from(std::int64_t steps) { steps_done_ = steps; }
 

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import random
 import warnings
 
 import agent
@@ -14,7 +13,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, OneCycleLR, StepLR
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
-from turn_jobs import STEPS, Job, bits, check
+from turn_jobs import STEPS, Job, check
 
 import shoal
 
@@ -28,8 +27,6 @@ class Schedules(Job):
             self.step = step
             self.turn()
             scheduler.step()
-            if self.step == 4 and self.folder:
-                self.run.save()
 
 
 class SchedulesEachEpoch(Job):
@@ -44,47 +41,23 @@ class SchedulesEachEpoch(Job):
             parts["schedulers"][0].step()
 
 
-class Shadow:
-    def __init__(self, model):
-        self.model, self.values = model, [each.detach().clone() for each in model.parameters()]
+class Averages(Job):
+    def loop(self):
+        average = AveragedModel(self.model)
+        for step in self.run.steps(STEPS):
+            self.step = step
+            self.turn()
+            average.update_parameters(self.model)
+
+
+class GivesItsSchedulers(Job):
+    def build(self):
+        parts = [StepLR(self.optimizer, 1, 0.9), StepLR(self.optimizer, 1, 0.5)]
+        self.state = {"scheduler": torch.optim.lr_scheduler.SequentialLR(self.optimizer, parts, [3])}
 
     def update(self):
-        for own, each in zip(self.values, self.model.parameters(), strict=True):
-            own.data.lerp_(each.detach(), 0.5)
-
-    def state_dict(self):
-        return {"values": self.values}
-
-    def load_state_dict(self, state):
-        self.values = state["values"]
-
-
-class AveragesAndDraws(Job):
-    def loop(self):
-        average, shadow, head = AveragedModel(self.model), Shadow(self.model), nn.Linear(6, 1)
-        other = torch.optim.Adam(head.parameters())
-        own = torch.Generator().manual_seed(dist.get_rank()), random.Random(1), numpy.random.default_rng(2)
-        for step in self.run.steps(STEPS):
-            self.step = step
-            passing = torch.Generator().manual_seed(self.step)
-            rows = torch.randn(2, 6, generator=own[0]) * own[1].random() + own[2].random()
-            head(self.model(rows + torch.rand((), generator=passing))).square().mean().backward()
-            self.update()
-            other.step(), other.zero_grad(), shadow.update(), average.update_parameters(self.model)
-            self.risk()
-        self.run.extra["rest"] = bits([average.state_dict(), shadow.values, head.state_dict()])
-
-
-class CopiesItsModelAfterProtect(Job):
-    def loop(self):
-        teacher = copy.deepcopy(self.model)
-        for step in self.run.steps(STEPS):
-            self.step = step
-            with torch.no_grad():
-                target = teacher.eval()[0](DATA[:2])
-            (self.model(DATA[:2]) - target).square().mean().backward()
-            self.update()
-            self.risk()
+        super().update()
+        self.state["scheduler"].step()
 
 
 class Noisy(Dataset):
@@ -149,6 +122,8 @@ class ReadsInLoopsOfItsOwn(Reads):
 
 
 class ReadsForever(Reads):
+    fatal = (2, 3, 4, 7)
+
     def loop(self):
         loader, held_out = self.loader(), DataLoader(DATA, 4, shuffle=True)
         batches = (rows for _ in itertools.count() for rows in loader)
@@ -207,10 +182,10 @@ class ShufflesBetweenLoops(Job):
     fatal = (1, 3, 5)
 
     def build(self):
-        self.state = {"order": torch.Generator().manual_seed(1)}
+        self.state = {"order": torch.Generator().manual_seed(1), "own": numpy.random.default_rng(0)}
 
     def loop(self):
-        own = numpy.random.default_rng(0)
+        own = self.state["own"]
         for end in (4, STEPS):
             order = torch.randperm(8, generator=self.state["order"]) + int(own.integers(30))
             for step in self.run.steps(end):
@@ -222,59 +197,9 @@ class ShufflesBetweenLoops(Job):
                 self.risk()
 
 
-class ZipsAList(Reads):
-    def loader(self):
-        return DATA[:6].split(2)
-
-
-class ZipsWhatIsLeft(Reads):
-    def loader(self):
-        return DATA.view(-1, 2, 6)[self.run.steps_done :]
-
-
-class SkipsWhatItShuffles(SkipsLazily):
-    def loader(self):
-        return DataLoader(DATA, 2, shuffle=True)
-
-
-class PassesItsTurnsOn(Job):
-    def loop(self):
-        generator = torch.Generator()
-        self.fit(self.run.steps(STEPS), lambda: torch.rand((), generator=generator))
-
-    def fit(self, turns, draw):
-        schedulers = [StepLR(self.optimizer, 3), StepLR(self.optimizer, 2)]
-        average = {name: each.detach().clone() for name, each in self.model.named_parameters()}
-        for step in turns:
-            self.step = step
-            self.model[0][0].weight.detach().mul_(draw())
-            self.turn()
-            for scheduler in schedulers:
-                scheduler.step()
-            for name, each in self.model.named_parameters():
-                average[name] = average[name].lerp(each.detach(), 0.5)
-        self.run.extra["average"] = bits(average)
-
-
-class SkipsItsLoopWhenDone(Job):
-    fatal = (STEPS - 1,)
-
-    def loop(self):
-        shadow, self.step = Shadow(self.model), None
-        if self.run.steps_done < STEPS:
-            for step in self.run.steps(STEPS):
-                self.step = step
-                self.backward(), self.update(), shadow.update()
-        self.risk()
-        self.run.extra["average"] = bits(shadow.values)
-        torch.manual_seed(0), random.seed(0), numpy.random.seed(0)
-
-
 PROGRAMS = [
-    *(ShufflesBetweenLoops, ZipsAList, ZipsWhatIsLeft, SkipsWhatItShuffles, PassesItsTurnsOn, SkipsItsLoopWhenDone),
-    *(Schedules, SchedulesEachEpoch, AveragesAndDraws, CopiesItsModelAfterProtect, EvaluatesAtItsLoopsEnd),
-    *(Reads, ReadsWithWorkers, ReadsInLoopsOfItsOwn, ReadsForever, ReadsAStream),
-    *(PlacesItsStream, SlicesItsData, SkipsLazily, SkipsFirst),
+    *(ShufflesBetweenLoops, EvaluatesAtItsLoopsEnd, Reads, ReadsWithWorkers, ReadsInLoopsOfItsOwn, ReadsForever),
+    *(GivesItsSchedulers, ReadsAStream, PlacesItsStream, SlicesItsData, SkipsFirst),
 ]
 
 
@@ -298,7 +223,7 @@ class SavesBetweenLoops(Reads):
         self.state = {"scheduler": StepLR(self.optimizer, 1, 0.5)}
 
     def loop(self):
-        loader = self.loader()
+        loader = DataLoader(DATA[:6], 2, shuffle=True)
         for epoch in range(self.first_epoch(), 3):
             for step, rows in zip(self.run.steps(3 * epoch + 3), loader, strict=False):
                 self.step = step
@@ -336,15 +261,16 @@ class StartsAfterALastTurn(StartsAtItsEpoch):
 
 @pytest.mark.parametrize(
     "program",
-    [Schedules, ReadsAndSaves, SavesBetweenLoops, ChangesAfterItsSave, StartsAtItsEpoch, StartsAfterALastTurn],
+    [ReadsAndSaves, SavesBetweenLoops, ChangesAfterItsSave, StartsAtItsEpoch, StartsAfterALastTurn],
 )
 def test_a_checkpoint_has_it_too(program, tmp_path):
     assert agent.run(program(tmp_path, dies=False), 2) == agent.run(program(tmp_path, dies=False), 2)
 
 
-@pytest.mark.parametrize("data", [DataLoader(DATA, 2, shuffle=True), DATA.split(2)], ids=["loader", "tuple"])
 @pytest.mark.parametrize("end", ["limit", "break first", "break last"])
-def test_a_longer_job_goes_on_in_the_data(data, end, tmp_path):
+def test_a_longer_job_goes_on_in_the_data(end, tmp_path):
+    data = DataLoader(DATA, 2, shuffle=True)
+
     def job(folder, limit):
         class Longer(Reads):
             def loop(self):
@@ -374,16 +300,6 @@ class MakesItsSchedulerLate(Job):
                 late = StepLR(self.optimizer, 1)
             if self.step > 2:
                 late.step()
-
-
-class IteratesBeforeProtect(Reads):
-    fatal = ()
-
-    def build(self):
-        self.early = iter(DataLoader(DATA, 2))
-
-    def batches(self, _):
-        return self.early
 
 
 class ReadsAhead(SkipsLazily):
@@ -418,12 +334,15 @@ class ReadsOtherData(Reads):
 @pytest.mark.parametrize(
     ("program", "message"),
     [
-        (MakesItsSchedulerLate, "changes `late`, a StepLR that was not in reach as the loop began"),
-        (IteratesBeforeProtect, "changes `self.early`, .* older than the run"),
+        (Schedules, "stepped a OneCycleLR that protect was not given"),
+        (SchedulesEachEpoch, "stepped a LambdaLR that protect was not given"),
+        (MakesItsSchedulerLate, "stepped a StepLR that protect was not given"),
+        (Averages, "stepped a AveragedModel that protect was not given"),
+        (SkipsLazily, "reads ahead in it or skips"),
         (ReadsAhead, "reads ahead in it or skips, and has not come to what was batch 5"),
         (ReadsAheadAndDiesAtOnce, "reads ahead in it or skips"),
         (SkipsInAGenerator, "reads ahead in it or skips"),
-        (Cycles, "itertools.cycle keeps"),
+        (Cycles, "as with itertools.cycle"),
         (ReadsOtherData, "does not give the batches that it gave"),
     ],
 )
@@ -432,13 +351,8 @@ def test_what_cannot_be_restored_is_named(program, message):
         agent.run(program(), 2)
 
 
-@pytest.mark.parametrize(("program", "message"), [(AveragesAndDraws, "each rank had its own"), (Reads, None)])
-def test_another_number_of_ranks(program, message):
-    if message is None:
-        assert len(agent.run(program(), [3, 2])) == 2
-    else:
-        with pytest.raises(agent.JobFailed, match=message):
-            agent.run(program(), [3, 2])
+def test_ranks_that_read_the_same_batches_go_on_in_another_number():
+    assert len(agent.run(Reads(), [3, 2])) == 2
 
 
 USES = {
@@ -471,7 +385,7 @@ def test_code_between_loops_never_gets_a_later_state(use, tmp_path):
 def test_a_second_loop_says_what_a_recovery_would_meet(capfd):
     agent.run(EvaluatesAtItsLoopsEnd(dies=False), 2)
     assert "calls the model between two loops" in capfd.readouterr().err
-    agent.run(SchedulesEachEpoch(dies=False), 2)
+    agent.run(ShufflesBetweenLoops(dies=False), 2)
     assert "between two loops" not in capfd.readouterr().err
 
 
